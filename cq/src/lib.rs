@@ -1,0 +1,1 @@
+//! A bounded, lossless, resizable completion queue.
