@@ -1,0 +1,29 @@
+//! `urxe env`: what `urxe run` would set, as commands for a POSIX shell.
+
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::process::ExitCode;
+
+use crate::options::DeviceOptions;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    device: DeviceOptions,
+}
+
+pub fn main(args: Args) -> anyhow::Result<ExitCode> {
+    let mut out = io::stdout().lock();
+    for (name, value) in args.device.environment()? {
+        write!(out, "export {name}=")?;
+        out.write_all(&quoted(value.as_bytes()))?;
+        writeln!(out)?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// `text` as one shell word, in which nothing is expanded.
+fn quoted(text: &[u8]) -> Vec<u8> {
+    let pieces: Vec<_> = text.split(|&byte| byte == b'\'').collect();
+    [b"'", &pieces.join(&br"'\''"[..])[..], b"'"].concat()
+}

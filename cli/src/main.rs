@@ -1,0 +1,39 @@
+//! The urxe command. Each subcommand is a module with its `Args` and a `main`.
+
+#![allow(clippy::print_stdout)]
+
+mod env;
+mod library;
+mod options;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// A RoCEv2 RDMA device in userspace, for unmodified libibverbs and librdmacm programs
+#[derive(Parser)]
+#[command(name = "urxe", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a program and its children with the RDMA device rxe0
+    Run(run::Args),
+    /// Print the exports that give a whole shell or CI job the device: eval "$(urxe env)"
+    Env(env::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Run(args) => run::main(args),
+        Command::Env(args) => env::main(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("urxe: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,3 @@
+//! Real programs on the C ABI, under `urxe run`.
+
+mod run;
