@@ -28,6 +28,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    urxe_log::init();
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
         Command::Env(args) => env::main(args),

@@ -1,0 +1,181 @@
+//! The edge between C and Rust: no panic crosses it, and each function fails in its own convention.
+
+use std::borrow::Cow;
+use std::ffi::c_int;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{io, ptr};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a call failed: an `errno` for the program, and a reason for the log.
+#[derive(Debug)]
+pub struct Error {
+    pub errno: c_int,
+    pub reason: Cow<'static, str>,
+}
+
+impl Error {
+    pub fn new(errno: c_int, reason: impl Into<Cow<'static, str>>) -> Self {
+        Self { errno, reason: reason.into() }
+    }
+
+    pub fn invalid(reason: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(libc::EINVAL, reason)
+    }
+
+    pub fn unsupported(reason: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(libc::EOPNOTSUPP, reason)
+    }
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        Self::new(error.raw_os_error().unwrap_or(libc::EIO), error.to_string())
+    }
+}
+
+/// Fails with `EINVAL` unless `condition` holds.
+pub fn ensure(condition: bool, otherwise: &'static str) -> Result<()> {
+    if condition { Ok(()) } else { Err(Error::invalid(otherwise)) }
+}
+
+/// Fails with `EOPNOTSUPP` if `mask` has a bit that is not `known`.
+pub fn ensure_known(mask: impl Into<u64>, known: impl Into<u64>, name: &str) -> Result<()> {
+    match mask.into() & !known.into() {
+        0 => Ok(()),
+        bits => Err(Error::unsupported(format!("{name} has the unsupported bits {bits:#x}"))),
+    }
+}
+
+/// A pointer argument, taken as `Option<&T>` or `Option<&mut T>`, that must not be null.
+pub trait Required<T> {
+    fn required(self) -> Result<T>;
+}
+
+impl<T> Required<T> for Option<T> {
+    fn required(self) -> Result<T> {
+        self.ok_or_else(|| Error::invalid("a required pointer is null"))
+    }
+}
+
+/// A C array that may be null if it is empty.
+///
+/// # Safety
+/// Unless null, `start` must point at `length` values that stay unchanged for `'a`.
+pub unsafe fn array<'a, T>(start: *const T, length: impl TryInto<usize>) -> Result<&'a [T]> {
+    let length = length.try_into().map_err(|_| Error::invalid("a count is negative"))?;
+    if length == 0 {
+        return Ok(&[]);
+    }
+    ensure(!start.is_null(), "an array is null")?;
+    ensure(length <= isize::MAX as usize / size_of::<T>(), "an array is larger than memory")?;
+    // SAFETY: the caller's promise.
+    Ok(unsafe { std::slice::from_raw_parts(start, length) })
+}
+
+/// How a C function reports its outcome. Every failure also sets `errno`.
+pub trait Convention {
+    type Value;
+    fn success(value: Self::Value) -> Self;
+    fn failure(errno: c_int) -> Self;
+}
+
+/// 0, or the error number.
+#[repr(transparent)]
+pub struct Status(pub c_int);
+
+/// 0, or -1.
+#[repr(transparent)]
+pub struct MinusOne(pub c_int);
+
+/// A count, or the error number negated.
+#[repr(transparent)]
+pub struct Count<T>(pub T);
+
+macro_rules! conventions {
+    ($([$($generic:ident)?] $type:ty: $success:pat_param, $value:ty => $ok:expr, $errno:pat_param => $bad:expr;)*) => {$(
+        impl$(<$generic>)? Convention for $type {
+            type Value = $value;
+            fn success($success: $value) -> Self { $ok }
+            fn failure($errno: c_int) -> Self { $bad }
+        }
+    )*};
+}
+
+conventions! {
+    [] (): (), () => (), _ => ();
+    [] Status: (), () => Self(0), errno => Self(errno);
+    [] MinusOne: (), () => Self(0), _ => Self(-1);
+    [] Count<c_int>: count, c_int => Self(count), errno => Self(-errno);
+    [] Count<isize>: count, isize => Self(count), errno => Self(-errno as isize);
+    [] c_int: value, c_int => value, _ => -1;
+    [] u8: value, u8 => value, _ => 0;
+    [] u16: value, u16 => value, _ => 0;
+    [] u32: value, u32 => value, _ => 0;
+    [] u64: value, u64 => value, _ => 0;
+    [T] *const T: pointer, *const T => pointer, _ => ptr::null();
+    [T] *mut T: pointer, *mut T => pointer, _ => ptr::null_mut();
+}
+
+/// Defines C functions whose bodies give a [`Result`], which the return type turns into C's terms.
+///
+/// Their pointer arguments are trusted to be null or valid, as in any C library.
+macro_rules! callbacks {
+    ($($(#[$meta:meta])* $vis:vis fn $name:ident($($arg:ident: $type:ty),* $(,)?) -> $c:ty $body:block)*) => {$(
+        $(#[$meta])*
+        $vis extern "C" fn $name($($arg: $type),*) -> $c {
+            $crate::boundary::call(stringify!($name), move || $body)
+        }
+    )*};
+}
+
+/// As [`callbacks`], and exports each function under its name.
+macro_rules! exports {
+    ($($(#[$meta:meta])* fn $name:ident($($arg:ident: $type:ty),* $(,)?) -> $c:ty $body:block)*) => {
+        callbacks! {$(
+            $(#[$meta])*
+            #[unsafe(no_mangle)]
+            pub fn $name($($arg: $type),*) -> $c $body
+        )*}
+    };
+}
+
+#[inline(always)]
+pub fn call<C: Convention>(name: &'static str, body: impl FnOnce() -> Result<C::Value>) -> C {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(value)) => C::success(value),
+        Ok(Err(error)) => C::failure(report(name, error)),
+        Err(_) => C::failure(report(name, Error::new(libc::EIO, "urxe panicked"))),
+    }
+}
+
+#[cold]
+fn report(name: &str, Error { errno, reason }: Error) -> c_int {
+    // "Nothing yet" is an answer, not a refusal.
+    if errno != libc::EAGAIN {
+        tracing::info!("{name} fails with errno {errno}: {reason}");
+    }
+    drop(reason);
+    // SAFETY: the location of this thread's errno is always valid.
+    unsafe { *libc::__errno_location() = errno };
+    errno
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    callbacks! {
+        fn status() -> Status { panic!("a bug") }
+        fn pointer() -> *const u8 { panic!("a bug") }
+        fn count() -> Count<c_int> { Err(Error::invalid("a wrong argument")) }
+    }
+
+    #[test]
+    fn a_panic_or_error_becomes_the_functions_own_failure_value() {
+        assert_eq!(status().0, libc::EIO);
+        assert!(pointer().is_null());
+        assert_eq!(count().0, -libc::EINVAL);
+        assert_eq!(io::Error::last_os_error().raw_os_error(), Some(libc::EINVAL));
+    }
+}

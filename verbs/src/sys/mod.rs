@@ -1,0 +1,24 @@
+//! What `<infiniband/verbs.h>` declares, as far as the device needs it.
+
+#[macro_use]
+pub mod layout;
+
+mod attributes;
+mod extended;
+mod objects;
+mod work;
+
+pub use attributes::*;
+pub use extended::verbs_context;
+pub use objects::*;
+pub use work::*;
+
+#[cfg(test)]
+const HEADER: &str = "#include <infiniband/verbs.h>";
+
+#[test]
+fn every_layout_is_that_of_the_systems_header() {
+    for layouts in [attributes::LAYOUTS, objects::LAYOUTS, work::LAYOUTS] {
+        layout::assert_matches_headers(HEADER, layouts, &[]);
+    }
+}
