@@ -1,1 +1,45 @@
 //! UDP for urxe: io_uring and socket back ends, GSO, GRO and port sharing.
+//!
+//! A [`Port`] owns the sockets of one device. Any thread sends through a [`Sender`] and polls the
+//! [`Receiver`]; one background thread sleeps in a [`Waiter`], which also does the housekeeping.
+
+#[allow(dead_code)]
+mod alarm;
+#[allow(dead_code)]
+mod bpf;
+mod config;
+mod datagram;
+mod doorbell;
+mod error;
+mod fork;
+mod link;
+mod netlink;
+mod port;
+mod receiver;
+mod sender;
+mod sharing;
+#[allow(dead_code)]
+mod socket;
+#[allow(dead_code)]
+mod sys;
+mod waiter;
+
+pub use alarm::Notice;
+pub use config::{Config, Io, ParseIoError};
+pub use datagram::{Datagrams, Route, Sink};
+pub use doorbell::Doorbell;
+pub use error::Error;
+pub use fork::fork_generation;
+pub use link::Link;
+pub use port::Port;
+pub use receiver::Receiver;
+pub use sender::Sender;
+pub use sharing::ServiceClaim;
+pub use waiter::Waiter;
+
+/// How many QP numbers a process claims at a time.
+pub const QP_RANGE: u32 = 1 << 14;
+
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,55 @@
+//! What the user chooses.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// The I/O back end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Io {
+    /// io_uring where the kernel allows it, and plain sockets elsewhere.
+    #[default]
+    Auto,
+    Uring,
+    Sockets,
+}
+
+impl fmt::Display for Io {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Io::Auto => "auto",
+            Io::Uring => "uring",
+            Io::Sockets => "sockets",
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("unknown I/O back end {0:?}: use auto, uring or sockets")]
+pub struct ParseIoError(String);
+
+impl FromStr for Io {
+    type Err = ParseIoError;
+
+    fn from_str(text: &str) -> Result<Io, ParseIoError> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "auto" => Ok(Io::Auto),
+            "uring" | "io_uring" | "io-uring" => Ok(Io::Uring),
+            "sockets" => Ok(Io::Sockets),
+            _ => Err(ParseIoError(text.trim().to_owned())),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Config {
+    /// The interface to serve. `None` is the default device, which only this host can reach.
+    pub netdev: Option<String>,
+    pub udp_port: u16,
+    pub io: Io,
+}
+
+impl Default for Config {
+    fn default() -> Config {
+        Config { netdev: None, udp_port: 4791, io: Io::Auto }
+    }
+}

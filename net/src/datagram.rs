@@ -1,0 +1,53 @@
+//! What crosses the boundary between this crate and the device.
+
+use std::net::{IpAddr, SocketAddr};
+
+/// The IP header of an outgoing datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+}
+
+impl Route {
+    /// ECT(0). A route with both defaults needs no control message.
+    pub const DEFAULT_TRAFFIC_CLASS: u8 = 2;
+    pub const DEFAULT_HOP_LIMIT: u8 = 64;
+
+    pub fn new(source: IpAddr, destination: IpAddr) -> Route {
+        let (traffic_class, hop_limit) = (Route::DEFAULT_TRAFFIC_CLASS, Route::DEFAULT_HOP_LIMIT);
+        Route { source, destination, traffic_class, hop_limit }
+    }
+}
+
+/// One datagram, or a GRO batch of them.
+#[derive(Clone, Copy, Debug)]
+pub struct Datagrams<'a> {
+    pub source: SocketAddr,
+    pub destination: IpAddr,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+    /// The length of each datagram but the last, which may be shorter. Never zero.
+    pub segment_size: usize,
+    pub bytes: &'a [u8],
+}
+
+impl<'a> Datagrams<'a> {
+    #[inline]
+    pub fn segments(&self) -> std::slice::Chunks<'a, u8> {
+        self.bytes.chunks(self.segment_size)
+    }
+}
+
+pub trait Sink {
+    fn receive(&mut self, datagrams: Datagrams<'_>);
+}
+
+impl<F: FnMut(Datagrams<'_>)> Sink for F {
+    #[inline]
+    fn receive(&mut self, datagrams: Datagrams<'_>) {
+        self(datagrams)
+    }
+}

@@ -1,0 +1,59 @@
+use std::io;
+use std::net::IpAddr;
+
+/// Each message is one line with the cause and the way out.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no network interface is named {name:?}: give --netdev one of {}", known.join(", "))]
+    UnknownInterface { name: String, known: Vec<String> },
+    #[error(
+        "interface {name} has no usable IP address: bring it up (ip link set {name} up) and give it one, \
+         or choose another with --netdev"
+    )]
+    NoAddress { name: String },
+    #[error(
+        "UDP port {port} on {address} is held by kernel rxe, another user or another program: \
+         free it, or choose another on both ends with --udp-port"
+    )]
+    PortHeld { address: IpAddr, port: u16 },
+    #[error("UDP port {port} cannot be used: choose one from 1024 to 65535 with --udp-port")]
+    PortForbidden { port: u16 },
+    #[error("io_uring is not available ({0}): use --io sockets")]
+    UringRefused(#[source] io::Error),
+    #[error("every range of QP numbers is taken: close some devices, or choose another --udp-port")]
+    NoQpRange,
+    #[error("RDMA port {} is in use: choose another, or stop the program that holds it", service & 0xffff)]
+    ServiceInUse { service: u32 },
+    #[error("{0} is not a multicast address: use one in 224.0.0.0/4 or ff00::/8")]
+    NotMulticast(IpAddr),
+    #[error("this device was opened before a fork: open it again in the child")]
+    Inherited,
+    #[error("cannot {action}: {source}{}", way_out(source))]
+    System { action: &'static str, source: io::Error },
+}
+
+impl Error {
+    pub fn errno(&self) -> i32 {
+        match self {
+            Error::UnknownInterface { .. } => libc::ENODEV,
+            Error::NoAddress { .. } => libc::EADDRNOTAVAIL,
+            Error::PortHeld { .. } | Error::ServiceInUse { .. } => libc::EADDRINUSE,
+            Error::PortForbidden { .. } => libc::EACCES,
+            Error::NoQpRange => libc::ENOMEM,
+            Error::NotMulticast(_) => libc::EINVAL,
+            Error::Inherited => libc::EBADF,
+            Error::UringRefused(source) | Error::System { source, .. } => {
+                source.raw_os_error().unwrap_or(libc::EIO)
+            }
+        }
+    }
+
+    /// For `map_err`.
+    pub(crate) fn during<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Error {
+        move |source| Error::System { action, source: source.into() }
+    }
+}
+
+fn way_out(error: &io::Error) -> &'static str {
+    if error.raw_os_error() == Some(libc::EMFILE) { "; raise the limit with ulimit -n" } else { "" }
+}

@@ -1,0 +1,103 @@
+//! The interface under a device, and its GID table.
+
+use std::net::IpAddr;
+
+use crate::Error;
+use crate::netlink::{self, Address, Interface};
+
+/// Each address costs a socket, and some hosts have thousands.
+const MAX_ADDRESSES: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Link {
+    pub name: String,
+    pub ifindex: u32,
+    pub mtu: u32,
+    pub up: bool,
+    pub mac: [u8; 6],
+    /// Nothing enters or leaves the host.
+    pub loopback_only: bool,
+    /// The GID table: the link-local IPv6 address (`::1` on loopback), the IPv4 address, then the
+    /// others. Where one of the first two is missing the other stands in for it. Empty only if the
+    /// interface has lost every address since the port was opened.
+    pub addresses: Vec<IpAddr>,
+}
+
+impl Link {
+    /// Describes `netdev`, or the default device. Binds nothing.
+    pub fn query(netdev: Option<&str>) -> Result<Link, Error> {
+        Survey::take(netdev)?.with_an_address().map(|survey| survey.link)
+    }
+}
+
+/// A link, with the interface of each of its addresses.
+pub(crate) struct Survey {
+    pub link: Link,
+    pub addresses: Vec<Address>,
+}
+
+impl Survey {
+    pub fn take(netdev: Option<&str>) -> Result<Survey, Error> {
+        let interfaces = netlink::interfaces().map_err(Error::during("list the network interfaces"))?;
+        let chosen = choose(&interfaces, netdev)?;
+        let enabled = |index| interfaces.iter().any(|other| other.index == index && other.is_enabled());
+        let mut addresses = netlink::addresses().map_err(Error::during("list the host's addresses"))?;
+        addresses.retain(|address| {
+            address.interface == chosen.index || (netdev.is_none() && enabled(address.interface))
+        });
+        addresses.sort_by_key(|address| {
+            let foreign = address.interface != chosen.index;
+            (foreign, !address.ip.is_loopback(), is_link_local(address.ip) == foreign)
+        });
+        let link = Link {
+            name: chosen.name.clone(),
+            ifindex: chosen.index,
+            mtu: chosen.mtu,
+            up: chosen.is_up(),
+            mac: chosen.mac,
+            loopback_only: chosen.is_loopback(),
+            addresses: Vec::new(),
+        };
+        let mut survey = Survey { link, addresses };
+        let mut seen = Vec::new();
+        survey.retain(|address| {
+            let keep = seen.len() < MAX_ADDRESSES && !seen.contains(&address.ip);
+            seen.extend(keep.then_some(address.ip));
+            keep
+        });
+        Ok(survey)
+    }
+
+    pub fn with_an_address(self) -> Result<Survey, Error> {
+        if self.link.addresses.is_empty() { Err(Error::NoAddress { name: self.link.name }) } else { Ok(self) }
+    }
+
+    /// Drops addresses, and lays out the GID table from those that remain.
+    pub fn retain(&mut self, keep: impl FnMut(&Address) -> bool) {
+        self.addresses.retain(keep);
+        let own = self.addresses.iter().filter(|address| address.interface == self.link.ifindex);
+        let first = |v6| own.clone().map(|address| address.ip).find(|ip| ip.is_ipv6() == v6);
+        let (v6, v4) = (first(true), first(false));
+        self.link.addresses = v6.or(v4).into_iter().chain(v4.or(v6)).collect();
+        if !self.link.addresses.is_empty() {
+            let all = self.addresses.iter().map(|address| address.ip);
+            self.link.addresses.extend(all.filter(|&ip| Some(ip) != v6 && Some(ip) != v4));
+        }
+    }
+}
+
+fn choose<'a>(interfaces: &'a [Interface], netdev: Option<&str>) -> Result<&'a Interface, Error> {
+    let found = match netdev.map(str::trim) {
+        None => interfaces.iter().find(|interface| interface.is_loopback()),
+        Some(name) => (interfaces.iter().find(|interface| interface.name == name))
+            .or_else(|| interfaces.iter().find(|interface| interface.name.eq_ignore_ascii_case(name))),
+    };
+    found.ok_or_else(|| Error::UnknownInterface {
+        name: netdev.unwrap_or("lo").to_owned(),
+        known: interfaces.iter().map(|interface| interface.name.clone()).collect(),
+    })
+}
+
+pub(crate) fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}

@@ -1,0 +1,161 @@
+//! Interfaces and addresses from rtnetlink. `getifaddrs` does not say which addresses are tentative.
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{OwnedFd, RawFd};
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::netlink::SocketAddrNetlink;
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+use crate::fork::Private;
+
+const MESSAGE_HEADER: usize = 16;
+const LINK_HEADER: usize = 16;
+const ADDRESS_HEADER: usize = 8;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Interface {
+    pub name: String,
+    pub index: u32,
+    pub mtu: u32,
+    pub mac: [u8; 6],
+    flags: u32,
+}
+
+impl Interface {
+    pub fn is_loopback(&self) -> bool {
+        self.has(libc::IFF_LOOPBACK)
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.has(libc::IFF_UP)
+    }
+
+    /// `IFF_RUNNING` alone lags the carrier by up to a second.
+    pub fn is_up(&self) -> bool {
+        self.is_enabled() && self.has(libc::IFF_RUNNING | libc::IFF_LOWER_UP)
+    }
+
+    fn has(&self, flags: i32) -> bool {
+        self.flags & flags as u32 != 0
+    }
+
+    fn parse(body: &[u8]) -> Option<Interface> {
+        let mut interface = Interface { index: word(body, 4)?, flags: word(body, 8)?, ..Default::default() };
+        for (kind, value) in attributes(body.get(LINK_HEADER..)?) {
+            match kind {
+                libc::IFLA_IFNAME => {
+                    interface.name = String::from_utf8_lossy(value).trim_end_matches('\0').to_owned();
+                }
+                libc::IFLA_MTU => interface.mtu = word(value, 0)?,
+                libc::IFLA_ADDRESS => interface.mac = value.try_into().unwrap_or_default(),
+                _ => {}
+            }
+        }
+        Some(interface)
+    }
+}
+
+/// An address of this host that can be bound.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Address {
+    pub ip: IpAddr,
+    pub interface: u32,
+}
+
+impl Address {
+    fn parse(body: &[u8]) -> Option<Address> {
+        let flags = u32::from(*body.get(2)?);
+        if flags & (libc::IFA_F_TENTATIVE | libc::IFA_F_DADFAILED) != 0 {
+            return None;
+        }
+        let find = |wanted| attributes(body.get(ADDRESS_HEADER..)?).find(|&(kind, _)| kind == wanted);
+        // On a point-to-point link IFA_ADDRESS is the far end.
+        let (_, value) = find(libc::IFA_LOCAL).or_else(|| find(libc::IFA_ADDRESS))?;
+        let ip = match i32::from(body[0]) {
+            libc::AF_INET => IpAddr::from(<[u8; 4]>::try_from(value).ok()?),
+            libc::AF_INET6 => IpAddr::from(<[u8; 16]>::try_from(value).ok()?),
+            _ => return None,
+        };
+        (!ip.is_multicast()).then_some(Address { ip, interface: word(body, 4)? })
+    }
+}
+
+pub(crate) fn interfaces() -> io::Result<Vec<Interface>> {
+    dump(libc::RTM_GETLINK, LINK_HEADER, Interface::parse)
+}
+
+pub(crate) fn addresses() -> io::Result<Vec<Address>> {
+    dump(libc::RTM_GETADDR, ADDRESS_HEADER, Address::parse)
+}
+
+/// Becomes readable when any interface or address changes.
+#[derive(Debug)]
+pub(crate) struct Monitor(Private<OwnedFd>);
+
+impl Monitor {
+    pub fn open() -> io::Result<Monitor> {
+        let socket = route_socket()?;
+        let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
+        if let Err(error) = net::bind(socket.get()?, &SocketAddrNetlink::new(0, groups as u32)) {
+            tracing::info!(%error, "changes of link and address will go unnoticed");
+        }
+        Ok(Monitor(socket))
+    }
+
+    pub fn raw(&self) -> RawFd {
+        self.0.raw()
+    }
+
+    /// Discards the messages: asking afresh is simpler, and also right after an overrun.
+    pub fn clear(&self) {
+        let Ok(socket) = self.0.get() else { return };
+        while let Ok(_) | Err(Errno::NOBUFS) = net::recv(socket, &mut [0; 1], RecvFlags::DONTWAIT) {}
+    }
+}
+
+fn route_socket() -> io::Result<Private<OwnedFd>> {
+    Private::open(|| net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None))
+}
+
+fn dump<T>(kind: u16, header: usize, parse: fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
+    let socket = route_socket()?;
+    let socket = socket.get()?;
+    let mut request = vec![0; MESSAGE_HEADER + header];
+    request[..4].copy_from_slice(&((MESSAGE_HEADER + header) as u32).to_ne_bytes());
+    request[4..6].copy_from_slice(&kind.to_ne_bytes());
+    request[6..8].copy_from_slice(&((libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16).to_ne_bytes());
+    net::send(socket, &request, SendFlags::empty())?;
+
+    let (mut found, mut buffer) = (Vec::new(), vec![0; 32 << 10]);
+    loop {
+        let (len, _) = retry_on_intr(|| net::recv(socket, &mut buffer[..], RecvFlags::empty()))?;
+        let mut rest = &buffer[..len];
+        while let Some(body) = word(rest, 0).and_then(|len| rest.get(MESSAGE_HEADER..len as usize)) {
+            match i32::from(u16::from_ne_bytes([rest[4], rest[5]])) {
+                libc::NLMSG_DONE => return Ok(found),
+                libc::NLMSG_ERROR => {
+                    let errno = word(body, 0).map_or(libc::EIO, |code| code.wrapping_neg() as i32);
+                    return Err(io::Error::from_raw_os_error(errno));
+                }
+                _ => found.extend(parse(body)),
+            }
+            rest = rest.get((MESSAGE_HEADER + body.len()).next_multiple_of(4)..).unwrap_or_default();
+        }
+    }
+}
+
+fn attributes(mut rest: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let &[a, b, c, d] = rest.first_chunk()?;
+        let len = usize::from(u16::from_ne_bytes([a, b]));
+        let value = rest.get(4..len)?;
+        rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();
+        Some((u16::from_ne_bytes([c, d]), value))
+    })
+}
+
+fn word(bytes: &[u8], at: usize) -> Option<u32> {
+    Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
+}

@@ -1,0 +1,285 @@
+//! The sockets of one device, kept in step with its link.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::IpAddr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+
+use crate::alarm::Alarm;
+use crate::link::Survey;
+use crate::netlink::Monitor;
+use crate::sharing::{Members, Service, ServiceClaim};
+use crate::socket::UdpSocket;
+use crate::{Config, Error, Link, Notice, Receiver, Route, Sender, fork_generation, lock};
+
+/// The link and its sockets at one moment. Each user keeps one, so the packet path takes no lock.
+pub(crate) struct View {
+    version: u64,
+    pub link: Arc<Link>,
+    /// Those of the link's addresses, then those of multicast groups.
+    pub sockets: Vec<Arc<UdpSocket>>,
+}
+
+impl View {
+    #[inline]
+    pub fn socket_for(&self, route: &Route) -> io::Result<&UdpSocket> {
+        if !self.reaches(route.destination) {
+            return Err(io::Error::from_raw_os_error(libc::ENETUNREACH));
+        }
+        let socket = self.sockets.iter().find(|socket| socket.local.ip() == route.source);
+        socket.map(Arc::as_ref).ok_or_else(|| io::Error::from_raw_os_error(libc::EADDRNOTAVAIL))
+    }
+
+    /// Whether a socket may send to `destination`: those of a loopback device stay on the host.
+    #[inline]
+    pub fn reaches(&self, destination: IpAddr) -> bool {
+        !self.link.loopback_only
+            || destination.is_loopback()
+            || (destination.is_ipv4() && destination.is_multicast())
+            || self.link.addresses.contains(&destination)
+    }
+}
+
+struct Group {
+    joins: usize,
+    socket: Arc<UdpSocket>,
+}
+
+struct State {
+    view: Arc<View>,
+    unicast: Vec<Arc<UdpSocket>>,
+    groups: HashMap<IpAddr, Group>,
+}
+
+pub struct Port {
+    pub(crate) config: Config,
+    generation: u64,
+    receive_buffer: usize,
+    gso: AtomicBool,
+    version: AtomicU64,
+    /// Locked before the lock of `members`. The sockets close first, so that neighbours who learn
+    /// that this port has gone find its places empty.
+    state: Mutex<State>,
+    /// What a forked child sees if `state` was locked at the time. It has no sockets.
+    first_view: Arc<View>,
+    pub(crate) members: Members,
+    pub(crate) alarm: Arc<Alarm>,
+    pub(crate) monitor: Monitor,
+}
+
+impl Port {
+    /// Binds the link's addresses and claims a first range of QP numbers. Once this returns, packets
+    /// for that range reach the receiver.
+    pub fn open(config: &Config) -> Result<(Arc<Port>, Receiver), Error> {
+        if config.udp_port == 0 {
+            return Err(Error::PortForbidden { port: 0 });
+        }
+        // Opened first, so that no change after the survey is missed.
+        let monitor = Monitor::open().map_err(Error::during("watch the network interfaces"))?;
+        let mut survey = Survey::take(config.netdev.as_deref())?.with_an_address()?;
+        let alarm = Arc::new(Alarm::new().map_err(Error::during("make an eventfd"))?);
+        let members = Members::join(config.udp_port, survey.link.loopback_only, alarm.clone())?;
+        let (unicast, failure) = bind(&mut survey, &[], config.udp_port);
+        failure.map_or(Ok(()), Err)?;
+        let link = Arc::new(survey.with_an_address()?.link);
+        let view = Arc::new(View { version: 0, link: link.clone(), sockets: unicast.clone() });
+        members.seat(&unicast);
+        let port = Arc::new(Port {
+            config: config.clone(),
+            generation: fork_generation(),
+            receive_buffer: unicast[0].receive_buffer().map_err(Error::during("read SO_RCVBUF"))?,
+            gso: unicast[0].has_gso().into(),
+            version: 0.into(),
+            state: Mutex::new(State { view, unicast, groups: HashMap::new() }),
+            first_view: Arc::new(View { version: u64::MAX, link, sockets: Vec::new() }),
+            members,
+            alarm,
+            monitor,
+        });
+        let mut receiver = Receiver::new(port.clone());
+        port.members.settle(&mut receiver);
+        Ok((port, receiver))
+    }
+
+    pub fn link(&self) -> Arc<Link> {
+        self.view().link.clone()
+    }
+
+    pub fn udp_port(&self) -> u16 {
+        self.config.udp_port
+    }
+
+    /// `SO_RCVBUF` as the kernel reports it, which counts its own overhead too.
+    pub fn receive_buffer(&self) -> usize {
+        self.receive_buffer
+    }
+
+    /// Whether datagrams are sent in batches.
+    #[inline]
+    pub fn has_gso(&self) -> bool {
+        self.gso.load(Relaxed)
+    }
+
+    /// The first QP number of the range that `open` claimed.
+    pub fn first_qp_range(&self) -> u32 {
+        self.members.first_range()
+    }
+
+    /// Claims [`QP_RANGE`](crate::QP_RANGE) more QP numbers, and returns the first.
+    pub fn claim_qp_range(&self) -> Result<u32, Error> {
+        self.check_owner()?;
+        self.members.claim_range()
+    }
+
+    /// Claims the connection requests for `service`, the low 32 bits of a CM service id, on one
+    /// address or on all of the device's.
+    pub fn claim_service(&self, service: u32, address: Option<IpAddr>) -> Result<ServiceClaim, Error> {
+        self.check_owner()?;
+        let default_device = self.config.netdev.is_none();
+        let link = self.link();
+        self.members.claim_service(Service { id: service, address }, (!default_device).then_some(&link))
+    }
+
+    /// Starts to receive the datagrams of a multicast group. Joins are counted.
+    pub fn join(&self, group: IpAddr) -> Result<(), Error> {
+        self.check_owner()?;
+        if !group.is_multicast() {
+            return Err(Error::NotMulticast(group));
+        }
+        let mut state = lock(&self.state);
+        if let Some(joined) = state.groups.get_mut(&group) {
+            joined.joins += 1;
+            return Ok(());
+        }
+        let link = state.view.link.clone();
+        let socket = UdpSocket::multicast(&link, group, self.udp_port())
+            .map_err(Error::during("join the multicast group"))?;
+        state.groups.insert(group, Group { joins: 1, socket: Arc::new(socket) });
+        self.publish(&mut state, link);
+        Ok(())
+    }
+
+    pub fn leave(&self, group: IpAddr) {
+        if self.is_inherited() {
+            return;
+        }
+        let mut state = lock(&self.state);
+        let Some(joined) = state.groups.get_mut(&group) else { return };
+        joined.joins -= 1;
+        if joined.joins == 0 {
+            state.groups.remove(&group);
+            let link = state.view.link.clone();
+            self.publish(&mut state, link);
+        }
+    }
+
+    pub fn sender(self: &Arc<Self>) -> Sender {
+        Sender::new(self.clone())
+    }
+
+    /// Ends the waiter's current or next `wait` or `nap`.
+    #[inline]
+    pub fn wake(&self) {
+        self.alarm.ring();
+    }
+
+    /// In a forked child the descriptors are closed, and a lock may be held for ever.
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.generation != fork_generation()
+    }
+
+    pub(crate) fn check_owner(&self) -> Result<(), Error> {
+        if self.is_inherited() { Err(Error::Inherited) } else { Ok(()) }
+    }
+
+    pub(crate) fn view(&self) -> Arc<View> {
+        if self.is_inherited() {
+            return self
+                .state
+                .try_lock()
+                .map_or_else(|_| self.first_view.clone(), |state| state.view.clone());
+        }
+        lock(&self.state).view.clone()
+    }
+
+    /// Replaces `view` if it is out of date, and says so.
+    #[inline]
+    pub(crate) fn update(&self, view: &mut Arc<View>) -> bool {
+        let stale = view.version != self.version.load(Acquire);
+        if stale {
+            *view = self.view();
+        }
+        stale
+    }
+
+    pub(crate) fn give_up_gso(&self, error: &io::Error) {
+        if self.gso.swap(false, Relaxed) {
+            tracing::warn!(%error, "the interface refuses GSO: sending datagrams one by one");
+        }
+    }
+
+    pub(crate) fn serve_neighbours(&self) {
+        self.members.serve();
+    }
+
+    /// Looks at the link again, binds its new addresses and closes those that have gone.
+    pub(crate) fn follow_link(&self) {
+        let mut state = lock(&self.state);
+        let before = state.view.link.clone();
+        let mut survey = match Survey::take(self.config.netdev.as_deref()) {
+            Ok(survey) => survey,
+            Err(Error::UnknownInterface { .. }) => {
+                Survey { link: Link { up: false, ..Link::clone(&before) }, addresses: Vec::new() }
+            }
+            Err(error) => return tracing::warn!(%error, "missed a change of the link"),
+        };
+        let (unicast, failure) = bind(&mut survey, &state.unicast, self.udp_port());
+        if let Some(error) = failure {
+            tracing::warn!(%error, "an address is left out of the GID table");
+        }
+        let after = Arc::new(survey.link);
+        if after != before || !unicast.iter().map(Arc::as_ptr).eq(state.unicast.iter().map(Arc::as_ptr)) {
+            self.members.seat(&unicast);
+            state.unicast = unicast;
+            self.publish(&mut state, after.clone());
+        }
+        if after != before {
+            self.alarm.post(Notice::LinkChanged { before, after });
+        }
+    }
+
+    fn publish(&self, state: &mut State, link: Arc<Link>) {
+        let multicast = state.groups.values().map(|group| &group.socket);
+        let sockets = state.unicast.iter().chain(multicast).cloned().collect();
+        state.view = Arc::new(View { version: state.view.version + 1, link, sockets });
+        self.version.store(state.view.version, Release);
+        self.wake();
+    }
+}
+
+/// Gives each address a socket, from `bound` if it has one, and drops those that get none from the
+/// survey. Also returns the first failure on an address that the device cannot do without.
+fn bind(survey: &mut Survey, bound: &[Arc<UdpSocket>], port: u16) -> (Vec<Arc<UdpSocket>>, Option<Error>) {
+    let (link, mut sockets, mut failure) = (survey.link.clone(), Vec::new(), None);
+    survey.retain(|&address| {
+        let old = bound.iter().find(|old| (old.local.ip(), old.ifindex) == (address.ip, address.interface));
+        let socket = old.cloned().map_or_else(|| UdpSocket::unicast(&link, address, port).map(Arc::new), Ok);
+        let Err(error) = socket.map(|socket| sockets.push(socket)) else { return true };
+        tracing::info!(address = %address.ip, %error, "cannot bind");
+        let essential = address.interface == link.ifindex;
+        failure = failure.take().or(match error.raw_os_error() {
+            Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT) => None,
+            Some(libc::EADDRINUSE) if essential => Some(Error::PortHeld { address: address.ip, port }),
+            Some(libc::EACCES) if essential && port < 1024 => Some(Error::PortForbidden { port }),
+            errno if essential || errno == Some(libc::EMFILE) => {
+                Some(Error::during("bind a UDP socket")(error))
+            }
+            _ => None,
+        });
+        false
+    });
+    (sockets, failure)
+}

@@ -1,0 +1,257 @@
+//! `sendmmsg` and `recvmmsg`, with their addresses and control messages.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+use std::os::fd::RawFd;
+use std::ptr;
+
+use libc::c_int;
+
+use super::check;
+use crate::{Datagrams, Route};
+
+/// A `sockaddr_in6`, rounded up so that what follows it is aligned.
+pub(super) const NAME: usize = 32;
+const WORD: usize = size_of::<usize>();
+const CONTROL_HEADER: usize = size_of::<libc::cmsghdr>();
+const CONTROL_SPACE: usize = (CONTROL_HEADER + size_of::<c_int>()).next_multiple_of(WORD);
+/// Traffic class, hop limit and segment size.
+pub(super) const CONTROL: usize = 3 * CONTROL_SPACE;
+/// Holds any datagram or GRO batch. The odd size keeps slots from sharing cache sets.
+pub(super) const SLOT: usize = (64 << 10) + 320;
+
+pub(super) fn empty_header() -> libc::msghdr {
+    // SAFETY: a `msghdr` is integers and pointers, for which zero is valid.
+    unsafe { std::mem::zeroed() }
+}
+
+/// The address and control messages of one message, as the kernel lays them out.
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+pub(crate) struct Envelope {
+    name: [u8; NAME],
+    control: [u8; CONTROL],
+    name_len: usize,
+    control_len: usize,
+}
+
+impl Envelope {
+    const EMPTY: Envelope = Envelope { name: [0; NAME], control: [0; CONTROL], name_len: 0, control_len: 0 };
+
+    /// A link-local destination takes its scope from `ifindex`; the kernel ignores it for others.
+    #[inline]
+    pub fn new(route: &Route, port: u16, ifindex: u32, segment_size: Option<u16>) -> Envelope {
+        let mut envelope = Envelope::EMPTY;
+        let name = &mut envelope.name;
+        name[2..4].copy_from_slice(&port.to_be_bytes());
+        let (family, level, class, hops) = match route.destination {
+            IpAddr::V4(ip) => {
+                name[4..8].copy_from_slice(&ip.octets());
+                envelope.name_len = size_of::<libc::sockaddr_in>();
+                (libc::AF_INET, libc::SOL_IP, libc::IP_TOS, libc::IP_TTL)
+            }
+            IpAddr::V6(ip) => {
+                name[8..24].copy_from_slice(&ip.octets());
+                name[24..28].copy_from_slice(&ifindex.to_ne_bytes());
+                envelope.name_len = size_of::<libc::sockaddr_in6>();
+                (libc::AF_INET6, libc::SOL_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT)
+            }
+        };
+        name[..2].copy_from_slice(&(family as u16).to_ne_bytes());
+        if route.traffic_class != Route::DEFAULT_TRAFFIC_CLASS {
+            envelope.add(level, class, &c_int::from(route.traffic_class).to_ne_bytes());
+        }
+        if route.hop_limit != Route::DEFAULT_HOP_LIMIT {
+            // IPv4 refuses zero, which programs pass for a peer on the same link.
+            envelope.add(level, hops, &c_int::from(route.hop_limit.max(1)).to_ne_bytes());
+        }
+        if let Some(size) = segment_size {
+            envelope.add(libc::SOL_UDP, libc::UDP_SEGMENT, &size.to_ne_bytes());
+        }
+        envelope
+    }
+
+    #[inline]
+    fn add(&mut self, level: c_int, kind: c_int, value: &[u8]) {
+        let room = &mut self.control[self.control_len..][..CONTROL_SPACE];
+        room[..WORD].copy_from_slice(&(CONTROL_HEADER + value.len()).to_ne_bytes());
+        room[WORD..][..4].copy_from_slice(&level.to_ne_bytes());
+        room[WORD + 4..][..4].copy_from_slice(&kind.to_ne_bytes());
+        room[CONTROL_HEADER..][..value.len()].copy_from_slice(value);
+        self.control_len += CONTROL_SPACE;
+    }
+
+    /// Sends one message without blocking.
+    #[inline]
+    pub fn send(&self, fd: RawFd, bytes: &[u8]) -> io::Result<()> {
+        let flags = libc::MSG_DONTWAIT;
+        let result = if self.control_len == 0 {
+            let (name, name_len) = (self.name.as_ptr(), self.name_len);
+            // SAFETY: the kernel reads `bytes` and the name, within their lengths.
+            unsafe { libc::syscall(libc::SYS_sendto, fd, bytes.as_ptr(), bytes.len(), flags, name, name_len) }
+        } else {
+            let mut vector = vector(bytes);
+            let header = self.header(&mut vector);
+            // SAFETY: the header points into `self`, `vector` and `bytes`, which the kernel only reads.
+            unsafe { libc::syscall(libc::SYS_sendmsg, fd, &raw const header, flags) }
+        };
+        check(result).map(drop)
+    }
+
+    fn header(&self, vector: *mut libc::iovec) -> libc::msghdr {
+        let mut header = empty_header();
+        header.msg_name = self.name.as_ptr().cast_mut().cast();
+        header.msg_namelen = self.name_len as _;
+        header.msg_control = self.control.as_ptr().cast_mut().cast();
+        header.msg_controllen = self.control_len as _;
+        header.msg_iov = vector;
+        header.msg_iovlen = 1;
+        header
+    }
+}
+
+fn vector(bytes: &[u8]) -> libc::iovec {
+    libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() }
+}
+
+/// A message to send: its envelope, and where its bytes are in a buffer.
+pub(crate) type Parcel = (Envelope, Range<usize>);
+
+/// Room for the arguments of `sendmmsg`.
+#[derive(Default)]
+pub(crate) struct Outgoing {
+    parcels: Vec<Parcel>,
+    vectors: Vec<libc::iovec>,
+    headers: Vec<libc::mmsghdr>,
+}
+
+// SAFETY: the pointers are written afresh before each use, and mean nothing between calls.
+unsafe impl Send for Outgoing {}
+
+impl Outgoing {
+    /// Returns how many parcels went, or why the first did not.
+    pub fn send(
+        &mut self,
+        fd: RawFd,
+        buffer: &[u8],
+        parcels: impl Iterator<Item = Parcel>,
+    ) -> io::Result<usize> {
+        self.parcels.clear();
+        self.parcels.extend(parcels);
+        if let [(envelope, bytes)] = &self.parcels[..] {
+            return envelope.send(fd, &buffer[bytes.clone()]).map(|()| 1);
+        }
+        self.vectors.clear();
+        self.vectors.extend(self.parcels.iter().map(|(_, bytes)| vector(&buffer[bytes.clone()])));
+        self.headers.clear();
+        self.headers.extend(
+            (self.parcels.iter().zip(&mut self.vectors)).map(|((envelope, _), vector)| libc::mmsghdr {
+                msg_hdr: envelope.header(vector),
+                msg_len: 0,
+            }),
+        );
+        let (headers, count) = (self.headers.as_mut_ptr(), self.headers.len());
+        // SAFETY: the headers point into `self` and `buffer`, and the kernel writes only `msg_len`.
+        check(unsafe { libc::syscall(libc::SYS_sendmmsg, fd, headers, count, libc::MSG_DONTWAIT) })
+    }
+}
+
+/// Buffers for `recvmmsg`. Their pages become resident only as they are used.
+pub(crate) struct Incoming {
+    slots: Vec<u8>,
+    envelopes: Vec<Envelope>,
+    /// Only the kernel reads these, through `headers`.
+    _vectors: Vec<libc::iovec>,
+    headers: Vec<libc::mmsghdr>,
+    filled: usize,
+}
+
+// SAFETY: the pointers lead only into allocations that the value owns.
+unsafe impl Send for Incoming {}
+
+impl Incoming {
+    pub const CAPACITY: usize = 16;
+
+    pub fn new() -> Incoming {
+        let mut slots = vec![0u8; Self::CAPACITY * SLOT];
+        let mut envelopes = vec![Envelope::EMPTY; Self::CAPACITY];
+        let slot =
+            |i| libc::iovec { iov_base: slots.as_mut_ptr().wrapping_add(i * SLOT).cast(), iov_len: SLOT };
+        let mut vectors: Vec<_> = (0..Self::CAPACITY).map(slot).collect();
+        let header = |i| {
+            let envelope = envelopes.as_mut_ptr().wrapping_add(i).cast::<u8>();
+            let mut header = empty_header();
+            header.msg_name = envelope.cast();
+            header.msg_control = envelope.wrapping_add(std::mem::offset_of!(Envelope, control)).cast();
+            header.msg_iov = vectors.as_mut_ptr().wrapping_add(i);
+            header.msg_iovlen = 1;
+            libc::mmsghdr { msg_hdr: header, msg_len: 0 }
+        };
+        let headers = (0..Self::CAPACITY).map(header).collect();
+        Incoming { slots, envelopes, _vectors: vectors, headers, filled: Self::CAPACITY }
+    }
+
+    /// Takes up to `limit` messages without blocking, and returns how many.
+    #[inline]
+    pub fn receive(&mut self, fd: RawFd, limit: usize) -> usize {
+        for header in &mut self.headers[..self.filled] {
+            header.msg_hdr.msg_namelen = NAME as _;
+            header.msg_hdr.msg_controllen = CONTROL as _;
+        }
+        let (headers, limit) = (self.headers.as_mut_ptr(), limit.min(Self::CAPACITY));
+        let (flags, timeout) = (libc::MSG_DONTWAIT, ptr::null::<libc::timespec>());
+        // SAFETY: each header points at buffers of `self`, with their true lengths.
+        let result = unsafe { libc::syscall(libc::SYS_recvmmsg, fd, headers, limit, flags, timeout) };
+        self.filled = result.max(0) as usize;
+        self.filled
+    }
+
+    /// What the last `receive` took from a socket bound to `destination`.
+    #[inline]
+    pub fn messages(&self, destination: IpAddr) -> impl Iterator<Item = Datagrams<'_>> {
+        (0..self.filled).filter_map(move |i| {
+            let (header, envelope) = (&self.headers[i], &self.envelopes[i]);
+            let control = envelope.control.get(..header.msg_hdr.msg_controllen as _)?;
+            parse(&envelope.name, control, &self.slots[i * SLOT..][..header.msg_len as usize], destination)
+        })
+    }
+}
+
+/// `None` for an empty datagram.
+#[inline]
+pub(super) fn parse<'a>(
+    name: &[u8],
+    mut control: &[u8],
+    bytes: &'a [u8],
+    destination: IpAddr,
+) -> Option<Datagrams<'a>> {
+    let ip = match destination {
+        IpAddr::V4(_) => IpAddr::from(field::<4>(name, 4)?),
+        IpAddr::V6(_) => IpAddr::from(field::<16>(name, 8)?),
+    };
+    let source = SocketAddr::new(ip, u16::from_be_bytes(field(name, 2)?));
+    let (traffic_class, hop_limit) = (0, Route::DEFAULT_HOP_LIMIT);
+    let mut parsed =
+        Datagrams { source, destination, traffic_class, hop_limit, segment_size: bytes.len(), bytes };
+    while let Some(len) = field(control, 0).map(usize::from_ne_bytes) {
+        let int = |at| field(control, at).map(c_int::from_ne_bytes);
+        let Some(value) = control.get(CONTROL_HEADER..len) else { break };
+        match (int(WORD)?, int(WORD + 4)?) {
+            (libc::SOL_IP, libc::IP_TOS) => parsed.traffic_class = *value.first()?,
+            (libc::SOL_IPV6, libc::IPV6_TCLASS) => parsed.traffic_class = int(CONTROL_HEADER)? as u8,
+            (libc::SOL_IP, libc::IP_TTL) | (libc::SOL_IPV6, libc::IPV6_HOPLIMIT) => {
+                parsed.hop_limit = int(CONTROL_HEADER)? as u8;
+            }
+            (libc::SOL_UDP, libc::UDP_GRO) => parsed.segment_size = int(CONTROL_HEADER)? as usize,
+            _ => {}
+        }
+        control = control.get(len.next_multiple_of(WORD)..).unwrap_or_default();
+    }
+    (parsed.segment_size > 0).then_some(parsed)
+}
+
+#[inline]
+fn field<const N: usize>(bytes: &[u8], at: usize) -> Option<[u8; N]> {
+    bytes.get(at..)?.first_chunk().copied()
+}

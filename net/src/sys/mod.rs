@@ -1,0 +1,78 @@
+//! System calls that neither `socket2` nor `rustix` offers in a form fit for the packet path.
+//!
+//! They go through `syscall`, so they are no cancellation points and no preload intercepts them.
+#![allow(unsafe_code)]
+
+mod message;
+
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::ptr;
+use std::time::Duration;
+
+use libc::{c_int, c_long};
+pub(crate) use message::{Envelope, Incoming, Outgoing, Parcel};
+
+fn check(result: c_long) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+/// `T` must have no padding.
+fn set_raw_option<T>(socket: &impl AsRawFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
+    let (fd, len) = (socket.as_raw_fd(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the kernel reads `len` bytes of `value`.
+    check(unsafe { libc::setsockopt(fd, level, name, ptr::from_ref(value).cast(), len) }.into()).map(drop)
+}
+
+pub(crate) fn set_option(socket: &impl AsRawFd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
+    set_raw_option(socket, level, name, &value)
+}
+
+/// Chooses the interface by index, where `socket2` takes an address that two interfaces may share.
+pub(crate) fn set_multicast_interface_v4(socket: &impl AsRawFd, ifindex: u32) -> io::Result<()> {
+    let any = libc::in_addr { s_addr: 0 };
+    let request = libc::ip_mreqn { imr_multiaddr: any, imr_address: any, imr_ifindex: ifindex as c_int };
+    set_raw_option(socket, libc::SOL_IP, libc::IP_MULTICAST_IF, &request)
+}
+
+/// Attaches a classic BPF program with the socket option `name`.
+pub(crate) fn attach(socket: &impl AsRawFd, name: c_int, program: &[libc::sock_filter]) -> io::Result<()> {
+    let len = program.len().try_into().map_err(|_| io::Error::from_raw_os_error(libc::EINVAL))?;
+    let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut() };
+    set_raw_option(socket, libc::SOL_SOCKET, name, &program)
+}
+
+pub(crate) fn readable(fd: RawFd) -> libc::pollfd {
+    libc::pollfd { fd, events: libc::POLLIN, revents: 0 }
+}
+
+/// Whether any descriptor is ready. A signal counts as a timeout.
+#[inline]
+pub(crate) fn poll(fds: &mut [libc::pollfd], timeout: Option<Duration>) -> bool {
+    let mut timeout = timeout.map(|timeout| libc::timespec {
+        tv_sec: timeout.as_secs().min(i32::MAX as u64) as _,
+        tv_nsec: timeout.subsec_nanos() as _,
+    });
+    let timeout = timeout.as_mut().map_or(ptr::null_mut(), ptr::from_mut);
+    // SAFETY: the kernel reads and writes only `fds` and `timeout`.
+    unsafe { libc::syscall(libc::SYS_ppoll, fds.as_mut_ptr(), fds.len(), timeout, 0usize, 0usize) > 0 }
+}
+
+/// Runs an `F_OFD_*` command on a range of bytes, and returns the kind of lock that it leaves.
+pub(crate) fn lock_bytes(
+    file: &impl AsRawFd,
+    command: c_int,
+    kind: c_int,
+    bytes: &std::ops::RangeInclusive<i64>,
+) -> io::Result<c_int> {
+    let mut lock = libc::flock {
+        l_type: kind as _,
+        l_whence: libc::SEEK_SET as _,
+        l_start: *bytes.start(),
+        l_len: bytes.end() - bytes.start() + 1,
+        l_pid: 0,
+    };
+    // SAFETY: these commands read and write one `flock`.
+    check(unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) }.into())?;
+    Ok(lock.l_type.into())
+}
