@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod cm;
 mod numbers;
 mod time;
 

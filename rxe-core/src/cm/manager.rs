@@ -1,0 +1,363 @@
+//! The manager's calls and timers. What it does with a MAD is in `receive`.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::ops::Range;
+use std::time::Duration;
+
+use super::connection::{Connection, State, Table};
+use super::listeners::{Listener, Listeners};
+use super::mad::{Answers, Bare, Dreq, Ids, Rej, Rep, Req, Sender, SidrRep, SidrReq};
+use super::outbox::Outbox;
+use super::{
+    CommId, Error, Event, ListenerId, MAX_BACKLOG, Mad, Offer, Path, PortSpace, Reason, Scope, Service,
+    Terms, Transmit, Transport,
+};
+use crate::{Instant, Mtu, Psn};
+
+/// The most connections of one manager, those in time-wait included.
+pub const MAX_CONNECTIONS: usize = 1 << 18;
+/// The most incoming connections that are not yet established. Further requests are dropped.
+pub const MAX_HALF_OPEN: usize = 8192;
+/// Twice the default retransmit timeout, and longer than the wait before a first repeat.
+pub(super) const TIME_WAIT: Duration = Duration::from_millis(1100);
+
+/// The connection manager of one device in one process.
+pub struct Manager {
+    pub(super) guid: u64,
+    /// The largest that the link carries.
+    pub(super) mtu: Mtu,
+    steering: Range<u32>,
+    pub(super) random: fastrand::Rng,
+    pub(super) table: Table,
+    pub(super) listeners: Listeners,
+    pub(super) outbox: Outbox,
+    /// All wait equally long, so the first is the next to end.
+    lingering: VecDeque<(Instant, CommId)>,
+    events: VecDeque<(CommId, Event)>,
+}
+
+impl Manager {
+    /// The low 24 bits of each local id will lie in `steering`, which holds 2,048 numbers or more.
+    /// `seed` decides ids and PSNs, so outside a test it must be hard to guess.
+    pub fn new(guid: u64, mtu: Mtu, steering: Range<u32>, seed: u64) -> Self {
+        assert!(steering.len() * 255 > MAX_CONNECTIONS, "too few ids");
+        Self {
+            guid,
+            mtu,
+            steering,
+            random: fastrand::Rng::with_seed(seed),
+            table: Table::default(),
+            listeners: Listeners::default(),
+            outbox: Outbox::default(),
+            lingering: VecDeque::new(),
+            events: VecDeque::new(),
+        }
+    }
+
+    /// Follows a change of the link's MTU.
+    pub fn set_mtu(&mut self, mtu: Mtu) {
+        self.mtu = mtu;
+    }
+
+    /// Starts to listen, or changes the backlog, for which zero means the most. The caller sees to
+    /// it that listeners on one service do not overlap.
+    pub fn listen(
+        &mut self,
+        id: ListenerId,
+        service: Service,
+        scope: Scope,
+        transport: Transport,
+        backlog: usize,
+    ) {
+        let backlog = if backlog == 0 { MAX_BACKLOG } else { backlog.min(MAX_BACKLOG) };
+        self.listeners.insert(service, Listener { id, scope, transport, backlog, waiting: 0 });
+    }
+
+    /// Requests that were already reported live on.
+    pub fn stop_listening(&mut self, id: ListenerId, service: Service) {
+        self.listeners.remove(service, id);
+    }
+
+    /// The program has seen this request, which makes room in its listener's backlog.
+    pub fn take_request(&mut self, id: CommId) {
+        if let Some(connection) = self.table.by_id.get_mut(&id)
+            && let Some(listener) = connection.backlog.take()
+            && let Some(listener) = self.listeners.get(connection.service, listener)
+        {
+            listener.waiting = listener.waiting.saturating_sub(1);
+        }
+    }
+
+    /// Sends a REQ, or for UD a SIDR request, to the port in `path.remote`.
+    pub fn connect(
+        &mut self,
+        now: Instant,
+        space: PortSpace,
+        transport: Transport,
+        path: Path,
+        offer: &Offer,
+    ) -> Result<CommId, Error> {
+        let id = self.fresh_id().ok_or(Error::TooManyConnections)?;
+        let ids = Ids { transaction: id.0.into(), local: id, remote: CommId(0) };
+        let service = Service::new(space, path.remote.port());
+        let psn = Psn::new(self.random.u32(..));
+        let mad = match transport {
+            Transport::Ud => SidrReq::build(ids, service, &path, &offer.private_data)?,
+            _ => Req::build(Sender { ids, guid: self.guid, transport, psn, offer }, service, &path)?,
+        };
+        let mut connection = Connection::new(ids, service, transport, path);
+        connection.local_qpn = offer.qpn;
+        connection.terms.receive_psn = psn;
+        connection.terms.retry_count = offer.retry_count.min(7);
+        self.table.by_id.insert(id, connection);
+        self.ask(now, id, State::ReqSent, mad);
+        Ok(id)
+    }
+
+    /// Answers a request with a REP or a SIDR reply.
+    pub fn accept(&mut self, now: Instant, id: CommId, offer: &Offer) -> Result<(), Error> {
+        let guid = self.guid;
+        let connection = self.in_state(id, &State::ReqReceived)?;
+        let Connection { ids, transport, service, .. } = *connection;
+        if transport == Transport::Ud {
+            let reply = SidrRep::new(ids, service, SidrRep::ACCEPTED).with_offer(offer)?;
+            self.conclude(now, id, reply.build());
+            return Ok(());
+        }
+        let mad = Rep::build(Sender { ids, guid, transport, psn: connection.terms.receive_psn, offer })?;
+        connection.local_qpn = offer.qpn;
+        connection.terms.responder_resources = offer.responder_resources;
+        connection.terms.initiator_depth = offer.initiator_depth;
+        self.ask(now, id, State::RepSent, mad);
+        Ok(())
+    }
+
+    /// Refuses a connection that is not yet established, from either side.
+    pub fn reject(
+        &mut self,
+        now: Instant,
+        id: CommId,
+        reason: Reason,
+        private_data: &[u8],
+    ) -> Result<(), Error> {
+        let connection = self.table.by_id.get(&id).ok_or(Error::WrongState)?;
+        let rej = |answers| Rej::new(connection.ids, answers, reason).with_private_data(private_data);
+        let mad = match (&connection.state, connection.transport) {
+            (State::ReqReceived, Transport::Ud) => {
+                let offer = Offer { private_data: private_data.to_vec(), ..Offer::default() };
+                SidrRep::new(connection.ids, connection.service, SidrRep::REJECTED)
+                    .with_offer(&offer)?
+                    .build()
+            }
+            (_, Transport::Ud) => return Err(Error::WrongState),
+            (State::ReqReceived, _) => rej(Answers::Req)?.build(),
+            (State::RepReceived, _) => rej(Answers::Rep)?.build(),
+            (State::RepSent, _) => rej(Answers::Other)?.build(),
+            (State::ReqSent, _) => {
+                Rej::timeout(connection.ids, self.guid).with_private_data(private_data)?.build()
+            }
+            _ => return Err(Error::WrongState),
+        };
+        self.conclude(now, id, mad);
+        Ok(())
+    }
+
+    /// Answers a reply with an RTU, once the QP is ready.
+    pub fn confirm(&mut self, now: Instant, id: CommId) -> Result<(), Error> {
+        let ids = self.in_state(id, &State::RepReceived)?.ids;
+        self.send(id, Bare::rtu(ids));
+        self.enter(now, id, State::Established);
+        Ok(())
+    }
+
+    /// Data has arrived on the QP, which shows what a lost RTU would have said.
+    pub fn establish(&mut self, now: Instant, id: CommId) -> Result<(), Error> {
+        if self.in_state(id, &State::Established).is_ok() {
+            return Err(Error::AlreadyEstablished);
+        }
+        self.in_state(id, &State::RepSent)?;
+        self.report(now, id, State::Established, Event::Established);
+        Ok(())
+    }
+
+    /// Sends a DREQ, or the DREP that the peer waits for. In any other state it does nothing.
+    pub fn disconnect(&mut self, now: Instant, id: CommId) {
+        let Some(connection) = self.table.by_id.get(&id) else { return };
+        let ids = connection.ids;
+        match connection.state {
+            State::Established | State::RepSent => {
+                let mad = Dreq::build(Ids { transaction: id.0.into(), ..ids }, connection.terms.remote_qpn);
+                self.ask(now, id, State::DreqSent, mad);
+            }
+            State::DreqReceived => {
+                self.send(id, Bare::drep(ids));
+                self.enter(now, id, State::TimeWait);
+            }
+            _ => {}
+        }
+    }
+
+    /// Lets go of a connection in any state. The peer is told, and `id` gives no more events.
+    pub fn release(&mut self, now: Instant, id: CommId) {
+        self.take_request(id);
+        let Some(connection) = self.table.by_id.get_mut(&id) else { return };
+        connection.released = true;
+        match (&connection.state, connection.transport) {
+            (State::Closed, _) | (State::ReqSent, Transport::Ud) => self.enter(now, id, State::Closed),
+            (State::Established | State::DreqReceived, _) => self.disconnect(now, id),
+            // This fails where the connection is already ending.
+            _ => drop(self.reject(now, id, Reason::CONSUMER, &[])),
+        }
+    }
+
+    /// Ends the connections whose peer, given by its address and id, is known to be dead.
+    pub fn peers_died(&mut self, now: Instant, is_dead: impl Fn(IpAddr, CommId) -> bool) {
+        let connections = self.table.by_id.values();
+        let mut orphans: Vec<_> = connections
+            .filter(|connection| is_dead(connection.path.remote.ip(), connection.ids.remote))
+            .map(|connection| connection.ids.local)
+            .collect();
+        orphans.sort_unstable();
+        for id in orphans {
+            self.ended_by_peer(now, id, Reason::CONSUMER, Vec::new());
+        }
+    }
+
+    /// Whether the request of `id` still waits for its answer.
+    pub fn is_requesting(&self, id: CommId) -> bool {
+        self.table.by_id.get(&id).is_some_and(|connection| connection.state == State::ReqSent)
+    }
+
+    /// No device runs at the far end of this request, so nobody listens there.
+    pub fn port_unreachable(&mut self, now: Instant, id: CommId) {
+        let event = match self.in_state(id, &State::ReqSent).map(|connection| connection.transport) {
+            Ok(Transport::Ud) => Event::Unresolved { status: SidrRep::UNSUPPORTED, private_data: Vec::new() },
+            Ok(_) => Event::Rejected { reason: Reason::INVALID_SERVICE_ID, private_data: Vec::new() },
+            Err(_) => return,
+        };
+        self.report(now, id, State::Closed, event);
+    }
+
+    /// What the QP must be set to, from when the peer has made its offer until the connection ends.
+    pub fn terms(&self, id: CommId) -> Option<(Path, Terms)> {
+        let connection = self.table.by_id.get(&id)?;
+        let is_agreed = matches!(
+            connection.state,
+            State::ReqReceived | State::RepSent | State::RepReceived | State::Established
+        );
+        is_agreed.then_some((connection.path, connection.terms))
+    }
+
+    /// Does what was due by `now`.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        while let Some(id) = self.outbox.next_given_up(now) {
+            self.give_up(now, id);
+        }
+        while let Some((_, id)) = self.lingering.pop_front_if(|(end, _)| *end <= now) {
+            if self.in_state(id, &State::TimeWait).is_ok() {
+                self.emit(id, Event::TimeWaitExit);
+            }
+            self.enter(now, id, State::Closed);
+        }
+    }
+
+    /// When to call [`Self::handle_timeout`]: `NEVER` if nothing is under way.
+    pub fn deadline(&self) -> Instant {
+        self.outbox.deadline().min(self.lingering.front().map_or(Instant::NEVER, |&(end, _)| end))
+    }
+
+    /// Whether some message has yet to be sent for the first time.
+    pub fn is_holding_back(&self) -> bool {
+        self.outbox.is_holding_back()
+    }
+
+    pub fn poll_transmit(&mut self) -> Option<Transmit> {
+        self.outbox.poll()
+    }
+
+    pub fn poll_event(&mut self) -> Option<(CommId, Event)> {
+        self.events.pop_front()
+    }
+
+    fn give_up(&mut self, now: Instant, id: CommId) {
+        let Some(connection) = self.table.by_id.get(&id) else { return };
+        if connection.state == State::DreqSent {
+            return self.report(now, id, State::TimeWait, Event::Disconnected { timed_out: true });
+        }
+        if connection.transport != Transport::Ud {
+            self.send(id, Rej::timeout(connection.ids, self.guid).build());
+        }
+        self.report(now, id, State::Closed, Event::Unreachable);
+    }
+
+    /// To a program that thinks it is connected, any end is a disconnection.
+    pub(super) fn ended_by_peer(&mut self, now: Instant, id: CommId, reason: Reason, private_data: Vec<u8>) {
+        let Some(connection) = self.table.by_id.get(&id) else { return };
+        match connection.state {
+            _ if connection.transport == Transport::Ud => {}
+            State::ReqSent | State::ReqReceived | State::RepSent | State::RepReceived => {
+                let stale = Rej::new(connection.ids, Answers::Other, Reason::STALE_CONNECTION).build();
+                self.report(
+                    now,
+                    id,
+                    State::Answered(Box::new(stale)),
+                    Event::Rejected { reason, private_data },
+                );
+            }
+            State::Established | State::DreqSent => {
+                self.report(now, id, State::TimeWait, Event::Disconnected { timed_out: false });
+            }
+            State::DreqReceived | State::TimeWait | State::Answered(_) | State::Closed => {}
+        }
+    }
+
+    pub(super) fn fresh_id(&mut self) -> Option<CommId> {
+        (self.table.by_id.len() < MAX_CONNECTIONS)
+            .then(|| self.table.fresh_id(&self.steering, &mut self.random))
+    }
+
+    pub(super) fn in_state(&mut self, id: CommId, state: &State) -> Result<&mut Connection, Error> {
+        self.table.by_id.get_mut(&id).filter(|connection| connection.state == *state).ok_or(Error::WrongState)
+    }
+
+    /// Changes state. Whatever the old state was repeating has had its answer.
+    pub(super) fn enter(&mut self, now: Instant, id: CommId, state: State) {
+        self.outbox.stop(now, id);
+        if matches!(state, State::TimeWait | State::Answered(_)) {
+            self.lingering.push_back((now + TIME_WAIT, id));
+        }
+        self.table.set_state(id, state);
+    }
+
+    pub(super) fn report(&mut self, now: Instant, id: CommId, state: State, event: Event) {
+        self.emit(id, event);
+        self.enter(now, id, state);
+    }
+
+    fn emit(&mut self, id: CommId, event: Event) {
+        if self.table.by_id.get(&id).is_some_and(|connection| !connection.released) {
+            self.events.push_back((id, event));
+        }
+    }
+
+    pub(super) fn send(&mut self, id: CommId, mad: Mad) {
+        if let Some(connection) = self.table.by_id.get(&id) {
+            self.outbox.send_once(connection.transmit(mad));
+        }
+    }
+
+    /// Enters a state that lasts until `mad` is answered.
+    pub(super) fn ask(&mut self, now: Instant, id: CommId, state: State, mad: Mad) {
+        self.enter(now, id, state);
+        if let Some(connection) = self.table.by_id.get(&id) {
+            self.outbox.send_until_answered(now, id, connection.transmit(mad));
+        }
+    }
+
+    /// Has the last word.
+    fn conclude(&mut self, now: Instant, id: CommId, mad: Mad) {
+        self.send(id, mad);
+        self.enter(now, id, State::Answered(Box::new(mad)));
+    }
+}

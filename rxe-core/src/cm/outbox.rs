@@ -1,0 +1,135 @@
+//! Sends MADs, and repeats those that want an answer until it comes.
+
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::mad::{MAX_RETRIES, RESPONSE_TIMEOUT, SERVICE_TIMEOUT};
+use super::{CommId, Mad};
+use crate::Instant;
+use crate::time::ib_timeout;
+
+/// The first repeat comes after 0.54 s, and the wait then doubles up to the response timeout.
+const FIRST_TIMEOUT: u8 = 17;
+/// At most this many new messages go unanswered at once, so that a thousand connections made
+/// together do not overrun the peer's socket.
+pub(super) const WINDOW: usize = 64;
+/// Programs answer when they like, so a full window opens again after this long.
+const WINDOW_TIMEOUT: Duration = Duration::from_millis(10);
+
+/// A MAD for QP 1 at `remote`.
+#[derive(Clone, Debug)]
+pub struct Transmit {
+    pub local: IpAddr,
+    pub remote: IpAddr,
+    pub traffic_class: u8,
+    pub mad: Mad,
+}
+
+struct Unanswered {
+    transmit: Transmit,
+    first_sent: Instant,
+    /// `NEVER` while it waits for the window.
+    due: Instant,
+    timeout: u8,
+    give_up: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    ready: VecDeque<Transmit>,
+    unanswered: HashMap<CommId, Box<Unanswered>>,
+    timers: BTreeSet<(Instant, CommId)>,
+    window: HashSet<CommId>,
+    window_opens: Instant,
+    waiting: VecDeque<CommId>,
+}
+
+fn patience(timeout: u8) -> Duration {
+    ib_timeout(timeout) * (u32::from(MAX_RETRIES) + 1)
+}
+
+impl Outbox {
+    pub fn send_once(&mut self, transmit: Transmit) {
+        self.ready.push_back(transmit);
+    }
+
+    /// Takes the place of whatever `id` was repeating.
+    pub fn send_until_answered(&mut self, now: Instant, id: CommId, transmit: Transmit) {
+        self.stop(now, id);
+        let give_up = now + patience(RESPONSE_TIMEOUT);
+        let message =
+            Unanswered { transmit, first_sent: now, due: Instant::NEVER, timeout: FIRST_TIMEOUT, give_up };
+        self.unanswered.insert(id, Box::new(message));
+        self.waiting.push_back(id);
+        self.fill_window(now);
+    }
+
+    /// Gives back the message that `id` was repeating.
+    pub fn stop(&mut self, now: Instant, id: CommId) -> Option<Transmit> {
+        let message = self.unanswered.remove(&id)?;
+        self.timers.remove(&(message.due, id));
+        self.window.remove(&id);
+        self.fill_window(now);
+        Some(message.transmit)
+    }
+
+    /// The peer has the message and asks for time. Repeats go on, since they show that it lives.
+    pub fn extend(&mut self, now: Instant, id: CommId, service_timeout: u8) {
+        if let Some(message) = self.unanswered.get_mut(&id) {
+            let timeout = service_timeout.min(SERVICE_TIMEOUT);
+            let asked = (now + ib_timeout(timeout)).min(message.first_sent + patience(timeout));
+            message.give_up = message.give_up.max(asked);
+        }
+    }
+
+    fn fill_window(&mut self, now: Instant) {
+        if now >= self.window_opens {
+            self.window.clear();
+        }
+        while self.window.len() < WINDOW
+            && let Some(id) = self.waiting.pop_front()
+        {
+            if self.unanswered.get(&id).is_some_and(|message| message.due == Instant::NEVER) {
+                self.window.insert(id);
+                self.window_opens = now + WINDOW_TIMEOUT;
+                self.transmit(now, id);
+            }
+        }
+    }
+
+    fn transmit(&mut self, now: Instant, id: CommId) {
+        let Some(message) = self.unanswered.get_mut(&id) else { return };
+        message.due = (now + ib_timeout(message.timeout)).min(message.give_up);
+        message.timeout = (message.timeout + 1).min(RESPONSE_TIMEOUT);
+        self.timers.insert((message.due, id));
+        self.ready.push_back(message.transmit.clone());
+    }
+
+    /// Repeats what is due, until it meets a message that has waited too long.
+    pub fn next_given_up(&mut self, now: Instant) -> Option<CommId> {
+        self.fill_window(now);
+        while let Some(&(_, id)) = self.timers.first().filter(|(due, _)| *due <= now) {
+            self.timers.pop_first();
+            if self.unanswered.get(&id).is_some_and(|message| message.give_up <= now) {
+                self.stop(now, id);
+                return Some(id);
+            }
+            self.transmit(now, id);
+        }
+        None
+    }
+
+    pub fn deadline(&self) -> Instant {
+        let repeat = self.timers.first().map_or(Instant::NEVER, |&(due, _)| due);
+        if self.waiting.is_empty() { repeat } else { repeat.min(self.window_opens) }
+    }
+
+    pub fn is_holding_back(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    pub fn poll(&mut self) -> Option<Transmit> {
+        self.ready.pop_front()
+    }
+}

@@ -1,0 +1,192 @@
+//! What the manager and its caller say to each other.
+
+use std::net::SocketAddr;
+
+use super::ListenerId;
+use crate::{Mtu, Psn, Qpn};
+
+/// A communication id or a SIDR request id: one side's name for a connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CommId(pub u32);
+
+impl CommId {
+    /// The low 24 bits, which lie in a QP range of the process that made the id.
+    pub fn steering(self) -> Qpn {
+        Qpn::new(self.0)
+    }
+}
+
+/// A set of 65,536 ports. The values are bits 16 to 31 of a service id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PortSpace {
+    /// Connections.
+    Tcp = 0x0106,
+    /// Datagrams.
+    Udp = 0x0111,
+    /// Either.
+    Ib = 0x013f,
+}
+
+/// A port in its space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Service(pub(super) u64);
+
+impl Service {
+    pub fn new(space: PortSpace, port: u16) -> Self {
+        Self((space as u64) << 16 | u64::from(port))
+    }
+
+    /// The low half of the service id. The high half is zero for every IP port.
+    pub fn low_bits(self) -> u32 {
+        self.0 as u32
+    }
+
+    pub(super) fn port(self) -> u16 {
+        self.0 as u16
+    }
+}
+
+/// The kind of QP at each end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transport {
+    Rc,
+    Uc,
+    Xrc,
+    /// No connection: a SIDR exchange tells the active side the other's QP number and Q_Key.
+    Ud,
+}
+
+/// The way between the two ends, as this end sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Path {
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+    pub mtu: Mtu,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+    pub flow_label: u32,
+    /// The QPs' retransmit timeout: 4.096 µs × 2 to this power.
+    pub ack_timeout: u8,
+}
+
+impl Path {
+    /// With Linux's defaults for RoCE.
+    pub fn new(local: SocketAddr, remote: SocketAddr, mtu: Mtu) -> Self {
+        Self { local, remote, mtu, traffic_class: 0, hop_limit: 64, flow_label: 0, ack_timeout: 17 }
+    }
+}
+
+/// Enhanced connection establishment: vendor options, which the manager only carries.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ece {
+    /// The vendor's OUI, 24 bits.
+    pub vendor_id: u32,
+    /// Bits that the vendor defines.
+    pub options: u32,
+}
+
+/// What one side puts in its request or reply.
+///
+/// In an event the two depths are already exchanged, so that they are what the receiver should use.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Offer {
+    pub qpn: Qpn,
+    /// In a SIDR reply only.
+    pub qkey: u32,
+    pub responder_resources: u8,
+    pub initiator_depth: u8,
+    pub flow_control: bool,
+    /// For both QPs, and in a request only.
+    pub retry_count: u8,
+    /// For the receiver's QP.
+    pub rnr_retry_count: u8,
+    pub srq: bool,
+    pub ece: Ece,
+    /// Arrives padded with zeros to the most that its message holds.
+    pub private_data: Vec<u8>,
+}
+
+/// What this side's QP must be set to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Terms {
+    pub remote_qpn: Qpn,
+    pub send_psn: Psn,
+    pub receive_psn: Psn,
+    pub responder_resources: u8,
+    pub initiator_depth: u8,
+    pub retry_count: u8,
+    pub rnr_retry_count: u8,
+}
+
+/// Why a connection was rejected, by InfiniBand's numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reason(pub u16);
+
+impl Reason {
+    /// The other side gave up.
+    pub const TIMEOUT: Self = Self(4);
+    /// The request has no IP addressing header.
+    pub const UNSUPPORTED: Self = Self(5);
+    /// The other side knows no such connection.
+    pub const INVALID_COMM_ID: Self = Self(6);
+    /// Nobody listens on the port.
+    pub const INVALID_SERVICE_ID: Self = Self(8);
+    /// The listener wants another kind of QP.
+    pub const INVALID_TRANSPORT: Self = Self(9);
+    /// The QP belongs to an earlier connection.
+    pub const STALE_CONNECTION: Self = Self(10);
+    /// The other side's link cannot carry the path MTU.
+    pub const INVALID_MTU: Self = Self(26);
+    /// The program said no.
+    pub const CONSUMER: Self = Self(28);
+    /// The program does not support the vendor options.
+    pub const VENDOR_OPTION: Self = Self(35);
+}
+
+/// Something that happened to a connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// A new connection: accept, reject or release it.
+    Request {
+        listener: ListenerId,
+        path: Path,
+        offer: Offer,
+    },
+    /// The peer accepted: ready the QP, then confirm.
+    Reply(Offer),
+    /// The peer confirmed.
+    Established,
+    Rejected {
+        reason: Reason,
+        private_data: Vec<u8>,
+    },
+    /// A request or reply was never answered.
+    Unreachable,
+    /// Comes once, whichever side began it.
+    Disconnected {
+        timed_out: bool,
+    },
+    /// Packets of the connection have left the network, and its QP may be used again.
+    TimeWaitExit,
+    /// A SIDR request was accepted.
+    Resolved(Offer),
+    /// A SIDR request was refused: status 1 if nobody listens, 2 if the program said no.
+    Unresolved {
+        status: u8,
+        private_data: Vec<u8>,
+    },
+}
+
+/// A call that was refused, and changed nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("the connection's state does not allow this")]
+    WrongState,
+    #[error("the connection is already established")]
+    AlreadyEstablished,
+    #[error("this message holds at most {0} bytes of private data")]
+    PrivateDataTooLong(usize),
+    #[error("a device holds at most {} connections", super::MAX_CONNECTIONS)]
+    TooManyConnections,
+}
