@@ -40,6 +40,10 @@ impl Program {
         self.push(BPF_ALU | libc::BPF_AND | BPF_K, mask)
     }
 
+    pub fn skip(self, instructions: u32) -> Program {
+        self.push(BPF_JMP | libc::BPF_JA, instructions)
+    }
+
     pub fn answer(self, value: u32) -> Program {
         self.push(BPF_RET | BPF_K, value)
     }
@@ -60,7 +64,7 @@ impl Program {
         for (i, &key) in keys.iter().enumerate() {
             self = self.jump(BPF_JMP | libc::BPF_JEQ | BPF_K, key, (keys.len() - i) as u8, 0);
         }
-        self.push(BPF_JMP | libc::BPF_JA, body.0.len() as u32).then(body)
+        self.skip(body.0.len() as u32).then(body)
     }
 
     /// Runs `body` if the packet comes from this host.

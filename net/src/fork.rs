@@ -79,6 +79,11 @@ impl<T: AsRawFd> Private<T> {
         self.check().map(|()| &*self.inner)
     }
 
+    #[inline]
+    pub fn get_mut(&mut self) -> io::Result<&mut T> {
+        self.check().map(|()| &mut *self.inner)
+    }
+
     /// -1 in a child, which system calls refuse and `poll` skips.
     #[inline]
     pub fn raw(&self) -> RawFd {

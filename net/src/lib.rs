@@ -3,9 +3,7 @@
 //! A [`Port`] owns the sockets of one device. Any thread sends through a [`Sender`] and polls the
 //! [`Receiver`]; one background thread sleeps in a [`Waiter`], which also does the housekeeping.
 
-#[allow(dead_code)]
 mod alarm;
-#[allow(dead_code)]
 mod bpf;
 mod config;
 mod datagram;
@@ -18,10 +16,9 @@ mod port;
 mod receiver;
 mod sender;
 mod sharing;
-#[allow(dead_code)]
 mod socket;
-#[allow(dead_code)]
 mod sys;
+mod uring;
 mod waiter;
 
 pub use alarm::Notice;

@@ -32,6 +32,12 @@ impl View {
         socket.map(Arc::as_ref).ok_or_else(|| io::Error::from_raw_os_error(libc::EADDRNOTAVAIL))
     }
 
+    /// Loopback has no route for IPv6 multicast, so that goes from member to member instead.
+    #[inline]
+    pub fn relays(&self, destination: IpAddr) -> bool {
+        self.link.loopback_only && destination.is_ipv6() && destination.is_multicast()
+    }
+
     /// Whether a socket may send to `destination`: those of a loopback device stay on the host.
     #[inline]
     pub fn reaches(&self, destination: IpAddr) -> bool {
@@ -44,7 +50,8 @@ impl View {
 
 struct Group {
     joins: usize,
-    socket: Arc<UdpSocket>,
+    /// `None` if the group is relayed.
+    socket: Option<Arc<UdpSocket>>,
 }
 
 struct State {
@@ -134,7 +141,7 @@ impl Port {
     }
 
     /// Claims the connection requests for `service`, the low 32 bits of a CM service id, on one
-    /// address or on all of the device's.
+    /// address, on the device's addresses of one family (`0.0.0.0` or `::`), or on all of them.
     pub fn claim_service(&self, service: u32, address: Option<IpAddr>) -> Result<ServiceClaim, Error> {
         self.check_owner()?;
         let default_device = self.config.netdev.is_none();
@@ -154,9 +161,14 @@ impl Port {
             return Ok(());
         }
         let link = state.view.link.clone();
-        let socket = UdpSocket::multicast(&link, group, self.udp_port())
-            .map_err(Error::during("join the multicast group"))?;
-        state.groups.insert(group, Group { joins: 1, socket: Arc::new(socket) });
+        let socket = if state.view.relays(group) {
+            self.members.set_relayed(group, true);
+            None
+        } else {
+            let socket = UdpSocket::multicast(&link, group, self.udp_port());
+            Some(Arc::new(socket.map_err(Error::during("join the multicast group"))?))
+        };
+        state.groups.insert(group, Group { joins: 1, socket });
         self.publish(&mut state, link);
         Ok(())
     }
@@ -169,7 +181,11 @@ impl Port {
         let Some(joined) = state.groups.get_mut(&group) else { return };
         joined.joins -= 1;
         if joined.joins == 0 {
-            state.groups.remove(&group);
+            match state.groups.remove(&group).and_then(|left| left.socket) {
+                // Idle senders may keep the socket open for a long time.
+                Some(socket) => socket.leave(),
+                None => self.members.set_relayed(group, false),
+            }
             let link = state.view.link.clone();
             self.publish(&mut state, link);
         }
@@ -221,10 +237,6 @@ impl Port {
         }
     }
 
-    pub(crate) fn serve_neighbours(&self) {
-        self.members.serve();
-    }
-
     /// Looks at the link again, binds its new addresses and closes those that have gone.
     pub(crate) fn follow_link(&self) {
         let mut state = lock(&self.state);
@@ -252,7 +264,7 @@ impl Port {
     }
 
     fn publish(&self, state: &mut State, link: Arc<Link>) {
-        let multicast = state.groups.values().map(|group| &group.socket);
+        let multicast = state.groups.values().flat_map(|group| &group.socket);
         let sockets = state.unicast.iter().chain(multicast).cloned().collect();
         state.view = Arc::new(View { version: state.view.version + 1, link, sockets });
         self.version.store(state.view.version, Release);

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Sink;
 use crate::port::{Port, View};
+use crate::socket::UdpSocket;
 use crate::sys::{self, Incoming};
+use crate::{Datagrams, Sink};
 
 /// One poll in this many looks at every socket.
 const SWEEP_EVERY: u32 = 32;
@@ -16,8 +17,8 @@ const LARGE: usize = 16 << 10;
 const LARGE_AT_A_TIME: usize = 2;
 
 pub struct Receiver {
-    port: Arc<Port>,
     view: Arc<View>,
+    port: Arc<Port>,
     /// The view's sockets, and after them the descriptor of the neighbours.
     fds: Vec<libc::pollfd>,
     incoming: Incoming,
@@ -46,11 +47,14 @@ impl Receiver {
     }
 
     /// Delivers what waits on the socket that was last active, and now and then on the others.
-    /// Returns the number of [`Datagrams`](crate::Datagrams) delivered. Never blocks.
+    /// Returns the number of [`Datagrams`] delivered. Never blocks.
     #[inline]
     pub fn poll(&mut self, sink: &mut impl Sink) -> usize {
+        if self.port.is_inherited() {
+            return 0;
+        }
         self.polls = self.polls.wrapping_add(1);
-        if self.sweeps_owed > 0 || self.polls.is_multiple_of(SWEEP_EVERY) {
+        if self.update() || self.sweeps_owed > 0 || self.polls.is_multiple_of(SWEEP_EVERY) {
             self.sweeps_owed = self.sweeps_owed.saturating_sub(1);
             return self.sweep(sink);
         }
@@ -79,14 +83,12 @@ impl Receiver {
         let any = sys::poll(&mut self.fds, timeout);
         others.copy_from_slice(&self.fds[sockets + 1..]);
         if any && self.fds[sockets].revents != 0 {
-            self.port.serve_neighbours();
+            self.port.members.serve();
         }
         let mut delivered = self.port.members.deliver_forwarded(sink);
         for index in 0..sockets {
             if any && self.fds[index].revents != 0 {
-                if std::mem::replace(&mut self.active, index) != index {
-                    self.sweeps_owed = SWEEPS_AFTER_A_MOVE;
-                }
+                self.activate(index);
                 if self.appetite == 1 {
                     self.appetite = Incoming::CAPACITY;
                 }
@@ -96,11 +98,40 @@ impl Receiver {
         delivered
     }
 
-    /// Lets go of sockets that the port has closed, and takes up new ones.
-    pub(crate) fn update(&mut self) {
-        if self.port.update(&mut self.view) {
+    /// Delivers what another back end took from `socket`, so that the next poll looks there first.
+    #[inline]
+    pub(crate) fn deliver(
+        &mut self,
+        socket: &Arc<UdpSocket>,
+        datagrams: Datagrams<'_>,
+        sink: &mut impl Sink,
+    ) -> usize {
+        let Some(index) = self.view.sockets.iter().position(|open| Arc::ptr_eq(open, socket)) else {
+            return 0;
+        };
+        self.activate(index);
+        self.port.members.sort(socket, datagrams, sink)
+    }
+
+    pub(crate) fn view(&self) -> &Arc<View> {
+        &self.view
+    }
+
+    #[inline]
+    fn activate(&mut self, index: usize) {
+        if std::mem::replace(&mut self.active, index) != index {
+            self.sweeps_owed = SWEEPS_AFTER_A_MOVE;
+        }
+    }
+
+    /// Lets go of sockets that the port has closed, and takes up new ones. Says whether it did.
+    #[inline]
+    pub(crate) fn update(&mut self) -> bool {
+        let changed = self.port.update(&mut self.view);
+        if changed {
             self.list_descriptors();
         }
+        changed
     }
 
     fn list_descriptors(&mut self) {

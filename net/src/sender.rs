@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::port::{Port, View};
 use crate::socket::UdpSocket;
 use crate::sys::{self, Envelope, Outgoing, Parcel};
-use crate::{QP_RANGE, Route};
+use crate::{Datagrams, QP_RANGE, Route};
 
 /// Two full batches, and small enough to stay in the L2 cache until the kernel copies it.
 const STAGING: usize = 132 << 10;
@@ -59,8 +59,8 @@ struct Reserved {
 
 /// Sends datagrams in order. What is not flushed when it is dropped is lost.
 pub struct Sender {
-    port: Arc<Port>,
     view: Arc<View>,
+    port: Arc<Port>,
     staging: Vec<u8>,
     used: usize,
     batches: Vec<Batch>,
@@ -179,11 +179,34 @@ impl Sender {
     /// Sends the batches from `first` on that share its socket, and returns how many went.
     fn send_from(&mut self, first: usize) -> io::Result<usize> {
         let (view, route) = (&*self.view, self.batches[first].route);
+        if view.relays(route.destination) {
+            return self.relay(&self.batches[first]).map(|()| 1);
+        }
         let socket = view.socket_for(&route)?;
         let run = self.batches[first..]
             .iter()
             .take_while(|batch| batch.route.source == route.source && view.reaches(batch.route.destination));
         self.outgoing.send(socket.raw(), &self.staging, run.map(|batch| batch.parcel(socket)))
+    }
+
+    #[cold]
+    fn relay(&self, batch: &Batch) -> io::Result<()> {
+        self.port.check_owner().map_err(io::Error::other)?;
+        if batch.segment_size > MAX_BATCH_BYTES {
+            return Err(io::Error::from_raw_os_error(libc::EMSGSIZE));
+        }
+        let Route { source, destination, traffic_class, hop_limit } = batch.route;
+        let (source, segment_size) = ((source, self.port.udp_port()).into(), batch.segment_size);
+        let bytes = &self.staging[batch.bytes.clone()];
+        self.port.members.relay(Datagrams {
+            source,
+            destination,
+            traffic_class,
+            hop_limit,
+            segment_size,
+            bytes,
+        });
+        Ok(())
     }
 
     #[cold]

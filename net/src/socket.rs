@@ -107,6 +107,17 @@ impl UdpSocket {
         self.socket.raw()
     }
 
+    /// Ends the membership of a multicast socket ahead of its closing.
+    pub fn leave(&self) {
+        let left = self.socket.get().and_then(|socket| match self.local.ip() {
+            IpAddr::V4(group) => {
+                socket.leave_multicast_v4_n(&group, &InterfaceIndexOrAddress::Index(self.ifindex))
+            }
+            IpAddr::V6(group) => socket.leave_multicast_v6(&group, self.ifindex),
+        });
+        optional("leaving the group", left);
+    }
+
     pub fn receive_buffer(&self) -> io::Result<usize> {
         self.socket.get()?.recv_buffer_size()
     }

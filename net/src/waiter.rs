@@ -1,56 +1,112 @@
-//! Where the background thread sleeps.
+//! Where the background thread sleeps, and does the housekeeping.
 
-use std::marker::PhantomData;
+use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::uring::Uring;
 use crate::{Error, Io, Notice, Port, Receiver, Sink, sys};
 
-/// Made and used on the background thread only.
+/// By default the kernel lets a timer of this thread run 50 µs late.
+const TIMER_SLACK_NANOS: u64 = 1000;
+
+/// The descriptors that end a sleep, apart from the UDP sockets.
+pub(crate) struct Chores {
+    pub fds: [libc::pollfd; Chores::COUNT],
+}
+
+impl Chores {
+    pub const COUNT: usize = 3;
+
+    fn of(port: &Port) -> Chores {
+        Chores { fds: [port.alarm.raw(), port.monitor.raw(), port.members.raw()].map(sys::readable) }
+    }
+
+    /// Those that a [`Receiver`] does not watch by itself.
+    fn without_neighbours(&mut self) -> &mut [libc::pollfd] {
+        &mut self.fds[..2]
+    }
+
+    fn run(self, port: &Port) {
+        let [alarm, link, neighbours] = self.fds.map(|fd| fd.revents != 0);
+        if link {
+            port.monitor.clear();
+            port.follow_link();
+        }
+        if neighbours {
+            port.members.serve();
+        }
+        if alarm {
+            port.alarm.clear();
+        }
+    }
+}
+
+/// Made and used on the background thread only. Any sleep may end early.
 pub struct Waiter {
+    /// `None` on plain sockets.
+    uring: Option<Uring>,
     port: Arc<Port>,
-    _one_thread: PhantomData<*const ()>,
 }
 
 impl Waiter {
+    /// Picks the back end.
     pub fn new(port: Arc<Port>) -> Result<Waiter, Error> {
-        let _ = rustix::thread::set_current_timer_slack(std::num::NonZero::new(1000));
-        Ok(Waiter { port, _one_thread: PhantomData })
+        port.check_owner()?;
+        let uring = match port.config.io {
+            Io::Sockets => None,
+            Io::Uring => Some(Uring::new(&port).map_err(Error::UringRefused)?),
+            Io::Auto => Uring::new(&port)
+                .inspect_err(|error| tracing::info!(%error, "no io_uring: using sockets"))
+                .ok(),
+        };
+        if let Err(error) = rustix::thread::set_current_timer_slack(NonZero::new(TIMER_SLACK_NANOS)) {
+            tracing::debug!(%error, "timers keep their default slack");
+        }
+        Ok(Waiter { uring, port })
     }
 
+    /// The back end in use. Never [`Io::Auto`].
     pub fn io(&self) -> Io {
-        Io::Sockets
+        if self.uring.is_some() { Io::Uring } else { Io::Sockets }
     }
 
+    /// Sleeps until datagrams, [`Port::wake`], housekeeping or the timeout. Delivers a bounded number
+    /// of [`Datagrams`](crate::Datagrams), and returns it. Every datagram that it takes from a socket
+    /// is delivered, so order holds if another thread polls next.
     pub fn wait(
         &mut self,
         receiver: &mut Receiver,
         timeout: Option<Duration>,
         sink: &mut impl Sink,
     ) -> usize {
-        let mut fds = [self.port.alarm.raw(), self.port.monitor.raw()].map(sys::readable);
-        let delivered = receiver.wait(&mut fds, timeout, sink);
-        self.chores(&fds);
-        delivered
-    }
-
-    pub fn nap(&mut self, timeout: Duration) {
-        let mut fds = [self.port.alarm.raw(), self.port.monitor.raw()].map(sys::readable);
-        sys::poll(&mut fds, Some(timeout));
-        self.chores(&fds);
-    }
-
-    fn chores(&self, fds: &[libc::pollfd; 2]) {
-        if fds[0].revents != 0 {
-            self.port.alarm.clear();
+        if self.port.is_inherited() {
+            return 0;
         }
-        if fds[1].revents != 0 {
-            self.port.monitor.clear();
-            self.port.follow_link();
+        let timeout = if self.port.members.has_forwarded() { Some(Duration::ZERO) } else { timeout };
+        let mut chores = Chores::of(&self.port);
+        let delivered = match &mut self.uring {
+            None => receiver.wait(chores.without_neighbours(), timeout, sink),
+            Some(uring) => uring.wait(receiver, &mut chores, timeout, sink).unwrap_or_else(|error| {
+                tracing::warn!(%error, "io_uring failed: going on with sockets");
+                self.uring = None;
+                0
+            }),
+        };
+        chores.run(&self.port);
+        delivered + self.port.members.deliver_forwarded(sink)
+    }
+
+    /// Stands back while other threads poll: sleeps until [`Port::wake`], housekeeping or the timeout.
+    /// Takes no UDP datagram, and is not woken by one.
+    pub fn nap(&mut self, timeout: Duration) {
+        let mut chores = Chores::of(&self.port);
+        if !self.port.is_inherited() && sys::poll(&mut chores.fds, Some(timeout)) {
+            chores.run(&self.port);
         }
     }
 
     pub fn next_notice(&mut self) -> Option<Notice> {
-        self.port.alarm.next_notice()
+        if self.port.is_inherited() { None } else { self.port.alarm.next_notice() }
     }
 }

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod message;
+mod ring;
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -12,12 +13,15 @@ use std::time::Duration;
 
 use libc::{c_int, c_long};
 pub(crate) use message::{Envelope, Incoming, Outgoing, Parcel};
+pub(crate) use ring::Ring;
+
+/// Longer timeouts are cut to this, which every kernel's clock can hold.
+const FOR_EVER: Duration = Duration::from_secs(1 << 30);
 
 fn check(result: c_long) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
 
-/// `T` must have no padding.
 fn set_raw_option<T>(socket: &impl AsRawFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
     let (fd, len) = (socket.as_raw_fd(), size_of::<T>() as libc::socklen_t);
     // SAFETY: the kernel reads `len` bytes of `value`.
@@ -42,6 +46,17 @@ pub(crate) fn attach(socket: &impl AsRawFd, name: c_int, program: &[libc::sock_f
     set_raw_option(socket, libc::SOL_SOCKET, name, &program)
 }
 
+/// `rustix` cannot represent a peer in another PID namespace, whose id reads as 0.
+pub(crate) fn peer_uid(socket: &impl AsRawFd) -> io::Result<u32> {
+    let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
+    let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes of `peer`.
+    let result = unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
+    };
+    check(result.into()).map(|_| peer.uid)
+}
+
 pub(crate) fn readable(fd: RawFd) -> libc::pollfd {
     libc::pollfd { fd, events: libc::POLLIN, revents: 0 }
 }
@@ -50,7 +65,7 @@ pub(crate) fn readable(fd: RawFd) -> libc::pollfd {
 #[inline]
 pub(crate) fn poll(fds: &mut [libc::pollfd], timeout: Option<Duration>) -> bool {
     let mut timeout = timeout.map(|timeout| libc::timespec {
-        tv_sec: timeout.as_secs().min(i32::MAX as u64) as _,
+        tv_sec: timeout.min(FOR_EVER).as_secs() as _,
         tv_nsec: timeout.subsec_nanos() as _,
     });
     let timeout = timeout.as_mut().map_or(ptr::null_mut(), ptr::from_mut);
