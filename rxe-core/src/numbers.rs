@@ -73,6 +73,14 @@ pub struct Lkey(pub u32);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Rkey(pub u32);
 
+impl Rkey {
+    /// The same window's or region's key, with its low eight bits counted on by one.
+    #[must_use]
+    pub const fn next(self) -> Self {
+        Self(self.0 & !0xff | self.0.wrapping_add(1) & 0xff)
+    }
+}
+
 /// The largest payload of one packet. The values are InfiniBand's codes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 #[allow(missing_docs)]

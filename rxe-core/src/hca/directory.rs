@@ -1,0 +1,92 @@
+//! Which QP numbers are in use and in which lane, and who is in which multicast group.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::net::IpAddr;
+use std::ops::Range;
+
+use super::QpId;
+use crate::secret::Secrets;
+use crate::sync::NumberMap;
+use crate::{Limits, Qpn, Result, ensure};
+
+#[derive(Default)]
+pub(super) struct Directory {
+    ranges: Vec<Range<u32>>,
+    /// How many numbers the ranges hold.
+    numbers: usize,
+    lanes: NumberMap<Qpn, u8>,
+    groups: HashMap<IpAddr, Vec<QpId>>,
+}
+
+impl Directory {
+    /// Draws a free QP number.
+    pub fn add(
+        &mut self,
+        lane: usize,
+        most: u32,
+        secrets: &Secrets,
+        more: impl FnOnce() -> Result<Range<u32>>,
+    ) -> Result<Qpn> {
+        ensure!(self.lanes.len() < most as usize, ENOMEM, "the device has its {most} QPs; destroy some");
+        // A quarter stays free, so that a free number is soon drawn and not soon drawn again.
+        if self.lanes.len() >= self.numbers * 3 / 4 {
+            let range = more()?;
+            self.numbers += range.len();
+            self.ranges.push(range);
+        }
+        loop {
+            let range = &self.ranges[secrets.draw() as usize % self.ranges.len()];
+            let qpn = Qpn::new(range.start + secrets.draw() % range.len() as u32);
+            if let Entry::Vacant(entry) = self.lanes.entry(qpn) {
+                entry.insert(lane as u8);
+                return Ok(qpn);
+            }
+        }
+    }
+
+    /// Gives the groups that it was in.
+    pub fn remove(&mut self, qpn: Qpn) -> Vec<IpAddr> {
+        self.lanes.remove(&qpn);
+        let mut left = Vec::new();
+        self.groups.retain(|&group, members| {
+            left.extend(members.extract_if(.., |member| member.qpn == qpn).map(|_| group));
+            !members.is_empty()
+        });
+        left
+    }
+
+    pub fn lane(&self, qpn: Qpn) -> Option<usize> {
+        self.lanes.get(&qpn).map(|&lane| lane.into())
+    }
+
+    pub fn members(&self, group: IpAddr) -> &[QpId] {
+        self.groups.get(&group).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn attach(&mut self, id: QpId, group: IpAddr, limits: &Limits) -> Result<bool> {
+        let members = self.members(group);
+        if members.contains(&id) {
+            return Ok(false);
+        }
+        let (groups, qps) = (limits.multicast_groups, limits.multicast_qps);
+        ensure!(members.len() < qps as usize, ENOMEM, "group {group} has its {qps} QPs");
+        ensure!(
+            !members.is_empty() || self.groups.len() < groups as usize,
+            ENOMEM,
+            "the device is in its {groups} groups"
+        );
+        self.groups.entry(group).or_default().push(id);
+        Ok(true)
+    }
+
+    pub fn detach(&mut self, id: QpId, group: IpAddr) -> Result<()> {
+        ensure!(self.members(group).contains(&id), EINVAL, "QP {} is not attached to {group}", id.qpn);
+        let members = self.groups.entry(group).or_default();
+        members.retain(|&member| member != id);
+        if members.is_empty() {
+            self.groups.remove(&group);
+        }
+        Ok(())
+    }
+}

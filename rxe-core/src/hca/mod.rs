@@ -1,0 +1,246 @@
+//! The channel adapter: all of a device but its sockets and its clock.
+//!
+//! Its QPs are spread over lanes, each with a lock of its own. QPs with the same send CQ share a
+//! lane, so threads that use different CQs do not meet.
+
+mod directory;
+mod posting;
+mod receiving;
+
+use std::net::IpAddr;
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use directory::Directory;
+pub use posting::Posting;
+pub use receiving::{Mad, Receiving};
+
+use crate::lane::Lane;
+use crate::memory::Keys;
+use crate::outbox::Outbox;
+use crate::qp::{PortView, Qp, QpParts};
+use crate::secret::Secrets;
+use crate::sync::{Mutex, MutexGuard, RwLock};
+use crate::wire::{Body, Header, Position, Service, Wire};
+use crate::{
+    Counters, Extra, Instant, Limits, Mtu, Psn, QpAttr, QpChange, QpState, QpType, Qpn, Result, Route, Xrcd,
+    ensure,
+};
+
+/// The well-known Q_Key of QP 1.
+const GSI_QKEY: u32 = 0x8001_0000;
+
+pub struct Settings {
+    /// All keys and QP numbers follow from it.
+    pub seed: u128,
+    pub udp_port: u16,
+    /// The most bytes in flight from a lane to one peer.
+    pub window: u64,
+    /// From 1 to 32.
+    pub lanes: usize,
+    pub limits: Limits,
+}
+
+/// A QP of an [`Hca`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QpId {
+    qpn: Qpn,
+    lane: usize,
+}
+
+impl QpId {
+    pub fn qpn(self) -> Qpn {
+        self.qpn
+    }
+}
+
+/// Apart from its neighbours' cache lines.
+#[repr(align(128))]
+struct LaneCell {
+    lane: Mutex<Lane>,
+    /// The lane's deadline when it was last unlocked.
+    deadline: AtomicU64,
+}
+
+pub struct Hca {
+    lanes: Box<[LaneCell]>,
+    /// How many CQs have been given a lane.
+    lanes_given: AtomicUsize,
+    directory: RwLock<Directory>,
+    keys: Arc<Keys>,
+    secrets: Secrets,
+    limits: Limits,
+    gsi_psn: AtomicU64,
+}
+
+impl Hca {
+    /// `wire` is called once for each lane.
+    pub fn new(settings: Settings, mut wire: impl FnMut() -> Box<dyn Wire>) -> Self {
+        let keys = Arc::new(Keys::new(!settings.seed));
+        let lane = |_| {
+            let lane = Lane::new(keys.clone(), Outbox::new(wire(), settings.udp_port), settings.window);
+            LaneCell { lane: Mutex::new(lane), deadline: AtomicU64::new(Instant::NEVER.as_nanos()) }
+        };
+        let lanes = (0..settings.lanes.clamp(1, 32)).map(lane).collect();
+        let (lanes_given, directory, gsi_psn) = Default::default();
+        Self {
+            lanes,
+            lanes_given,
+            directory,
+            keys,
+            secrets: Secrets::new(settings.seed),
+            limits: settings.limits,
+            gsi_psn,
+        }
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    pub fn keys(&self) -> &Keys {
+        &self.keys
+    }
+
+    pub fn create_xrcd(&self) -> Arc<Xrcd> {
+        Arc::new(Xrcd::new((0..4).fold(0, |seed, _| seed << 32 | u128::from(self.secrets.draw()))))
+    }
+
+    /// `more_numbers` is asked for a range of QP numbers when those given so far run short.
+    pub fn create_qp(
+        &self,
+        parts: QpParts,
+        more_numbers: impl FnOnce() -> Result<Range<u32>>,
+    ) -> Result<QpId> {
+        let next_lane = || self.lanes_given.fetch_add(1, Relaxed) % self.lanes.len();
+        let lane = parts.send_cq.as_ref().map_or(0, |cq| *cq.lane.get_or_init(next_lane));
+        let qpn = self.directory.write().add(lane, self.limits.qps, &self.secrets, more_numbers)?;
+        let qp =
+            Qp::new(qpn, parts, &self.limits).inspect_err(|_| drop(self.directory.write().remove(qpn)))?;
+        self.lock(lane).insert(qp);
+        Ok(QpId { qpn, lane })
+    }
+
+    pub fn modify_qp(&self, id: QpId, change: &QpChange, port: PortView<'_>, now: Instant) -> Result<()> {
+        let mut lane = self.lock(id.lane);
+        lane.set_time(now);
+        lane.modify(id.qpn, change, port, &self.limits)
+    }
+
+    /// None once it has been destroyed.
+    pub fn query_qp(&self, id: QpId) -> Option<QpAttr> {
+        self.lock(id.lane).qp(id.qpn).map(|qp| qp.query())
+    }
+
+    /// Gives the multicast groups that it was still attached to.
+    pub fn destroy_qp(&self, id: QpId, now: Instant) -> Vec<IpAddr> {
+        let mut lane = self.lock(id.lane);
+        lane.set_time(now);
+        let nowhere = PortView { gids: &[], mtu: Mtu::default() };
+        let reset = lane.modify(id.qpn, &QpChange::to(QpState::Reset), nowhere, &self.limits);
+        debug_assert!(reset.is_ok(), "any state may go to reset");
+        lane.remove(id.qpn);
+        drop(lane);
+        self.directory.write().remove(id.qpn)
+    }
+
+    /// Gives false if it was attached already.
+    pub fn attach(&self, id: QpId, group: IpAddr) -> Result<bool> {
+        let kind = self.lock(id.lane).qp(id.qpn).map(|qp| qp.kind);
+        ensure!(kind == Some(QpType::Ud), EINVAL, "QP {} is not of type UD, so cannot join a group", id.qpn);
+        ensure!(group.is_multicast(), EINVAL, "{group} is no multicast address");
+        self.directory.write().attach(id, group, &self.limits)
+    }
+
+    pub fn detach(&self, id: QpId, group: IpAddr) -> Result<()> {
+        self.directory.write().detach(id, group)
+    }
+
+    /// Sends a management datagram from QP 1 to QP 1.
+    pub fn send_mad(&self, route: &Route, mad: &[u8]) {
+        let service = Service::Ud { qkey: GSI_QKEY, source_qp: Qpn::GSI };
+        let psn = Psn::new(self.gsi_psn.fetch_add(1, Relaxed) as u32);
+        let mut lane = self.lock(0);
+        lane.out.send_bytes(
+            Qpn::GSI,
+            route,
+            &Header::new(service, Qpn::GSI, psn, Body::Send(Position::Only, Extra::None)),
+            mad,
+        );
+        lane.publish();
+    }
+
+    /// When [`Self::progress`] is next needed, if no packet comes first.
+    #[inline]
+    pub fn deadline(&self) -> Instant {
+        self.lanes.iter().map(LaneCell::deadline).min().unwrap_or(Instant::NEVER)
+    }
+
+    /// Sends what waits to be sent and acts on timers. A lane that another thread is in is left to it.
+    #[inline]
+    pub fn progress(&self, now: Instant) {
+        for cell in self.lanes.iter().filter(|cell| cell.deadline() <= now) {
+            if let Some(guard) = cell.lane.try_lock() {
+                let mut lane = Locked { guard, cell };
+                lane.set_time(now);
+                lane.expire();
+                lane.run();
+            }
+        }
+    }
+
+    pub fn counters(&self) -> Counters {
+        let mut sum = Counters::default();
+        self.lanes.iter().for_each(|cell| sum.add(&cell.lane.lock().out.counters));
+        sum
+    }
+
+    /// Counts what belongs to no QP.
+    pub fn count(&self, count: impl FnOnce(&mut Counters)) {
+        count(&mut self.lock(0).out.counters);
+    }
+
+    #[inline]
+    fn lock(&self, lane: usize) -> Locked<'_> {
+        let cell = &self.lanes[lane];
+        Locked { guard: cell.lane.lock(), cell }
+    }
+}
+
+impl LaneCell {
+    fn deadline(&self) -> Instant {
+        Instant::from_nanos(self.deadline.load(SeqCst))
+    }
+}
+
+/// A locked lane, which shows its deadline as it is unlocked.
+struct Locked<'a> {
+    guard: MutexGuard<'a, Lane>,
+    cell: &'a LaneCell,
+}
+
+impl Drop for Locked<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let deadline = self.guard.deadline();
+        if deadline != self.cell.deadline() {
+            self.cell.deadline.store(deadline.as_nanos(), SeqCst);
+        }
+    }
+}
+
+impl Deref for Locked<'_> {
+    type Target = Lane;
+
+    fn deref(&self) -> &Lane {
+        &self.guard
+    }
+}
+
+impl DerefMut for Locked<'_> {
+    fn deref_mut(&mut self) -> &mut Lane {
+        &mut self.guard
+    }
+}

@@ -1,0 +1,63 @@
+//! How much of everything a device has.
+
+/// The most that a device gives of each resource.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Queue pairs.
+    pub qps: u32,
+    /// Work requests in one queue, shared or not.
+    pub work_requests: u32,
+    /// Scatter/gather entries in one work request.
+    pub sges: u32,
+    /// Bytes in one inline work request.
+    pub inline_data: u32,
+    /// Completion queues.
+    pub cqs: u32,
+    /// Entries in one completion queue.
+    pub cq_entries: u32,
+    /// Shared receive queues.
+    pub srqs: u32,
+    /// Protection domains.
+    pub pds: u32,
+    /// Address handles.
+    pub address_handles: u32,
+    /// Memory regions, and apart from them, memory windows.
+    pub regions: u32,
+    /// Reads and atomics in flight on one QP.
+    pub rd_atomic: u8,
+    /// Multicast groups.
+    pub multicast_groups: u32,
+    /// QPs in one multicast group.
+    pub multicast_qps: u32,
+    /// Bytes in one message.
+    pub message: u32,
+    /// Bytes of device memory.
+    pub device_memory: u64,
+}
+
+impl Limits {
+    pub(crate) const MOST_RD_ATOMIC: u8 = 128;
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            qps: 1 << 20,
+            work_requests: 1 << 20,
+            sges: 32,
+            inline_data: 1024,
+            cqs: 1 << 20,
+            cq_entries: 1 << 22,
+            srqs: 1 << 20,
+            pds: 1 << 20,
+            address_handles: 1 << 20,
+            regions: 1 << 20,
+            rd_atomic: Self::MOST_RD_ATOMIC,
+            multicast_groups: 8192,
+            multicast_qps: 64,
+            message: 1 << 31,
+            device_memory: 1 << 20,
+        }
+    }
+}

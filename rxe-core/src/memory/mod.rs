@@ -1,0 +1,122 @@
+//! Registered memory: who may touch which bytes.
+
+mod keys;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use keys::Keys;
+pub(crate) use keys::{Accessor, Violation};
+
+use crate::{Result, ensure};
+
+bitflags::bitflags! {
+    /// Rights to a region or window, or through a QP. The values are those of libibverbs.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Access: u32 {
+        /// Receives, reads and atomics may land here. Local reading is always allowed.
+        const LOCAL_WRITE = 1;
+        /// Peers may write.
+        const REMOTE_WRITE = 1 << 1;
+        /// Peers may read.
+        const REMOTE_READ = 1 << 2;
+        /// Peers may do atomics.
+        const REMOTE_ATOMIC = 1 << 3;
+        /// Windows may be bound to the region.
+        const MW_BIND = 1 << 4;
+        /// The first byte's address is zero.
+        const ZERO_BASED = 1 << 5;
+        /// The memory need not be mapped until it is used, and may be unmapped at any time.
+        const ON_DEMAND = 1 << 6;
+        /// Peers may flush for global visibility.
+        const FLUSH_GLOBAL = 1 << 8;
+        /// Peers may flush for persistence.
+        const FLUSH_PERSISTENT = 1 << 9;
+    }
+}
+
+impl Access {
+    /// Whether these rights let a peer change the memory.
+    fn lets_peers_write(self) -> bool {
+        self.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC)
+    }
+}
+
+/// A protection domain's identity.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PdId(pub u64);
+
+/// The memory is not mapped, or not for this kind of access.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault;
+
+/// The bytes behind a region. Offsets count from its start.
+pub trait Memory: Send + Sync {
+    fn size(&self) -> u64;
+
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault>;
+
+    /// The last byte must land last, since programs spin on it.
+    fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault>;
+
+    /// Atomically replaces eight bytes by what `change` makes of them, and gives their old value.
+    fn update(&self, offset: u64, change: &dyn Fn(u64) -> u64) -> Result<u64, Fault>;
+
+    /// Writes a range back to the file behind it, if there is one.
+    fn persist(&self, _offset: u64, _length: u64) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Makes a range present, if it is paged.
+    fn prefetch(&self, _offset: u64, _length: u64, _for_writing: bool) -> Result<(), Fault> {
+        Ok(())
+    }
+}
+
+/// Memory with the addresses and rights that a key gives it.
+#[derive(Clone)]
+pub struct Mapping {
+    memory: Arc<dyn Memory>,
+    /// Where in `memory` it starts.
+    offset: u64,
+    iova: u64,
+    length: u64,
+    access: Access,
+}
+
+impl Mapping {
+    /// All of `memory`, at the addresses from `iova` on.
+    #[doc(hidden)]
+    pub fn new(memory: Arc<dyn Memory>, iova: u64, access: Access) -> Result<Self> {
+        let (iova, length) = (if access.contains(Access::ZERO_BASED) { 0 } else { iova }, memory.size());
+        let writable = access.contains(Access::LOCAL_WRITE);
+        ensure!(
+            writable || !access.lets_peers_write(),
+            EINVAL,
+            "remote write and atomic rights need LOCAL_WRITE too"
+        );
+        ensure!(
+            iova.checked_add(length).is_some(),
+            EINVAL,
+            "{length} bytes from {iova:#x} pass the last address"
+        );
+        Ok(Self { memory, offset: 0, iova, length, access })
+    }
+
+    /// The address of its first byte.
+    pub fn iova(&self) -> u64 {
+        self.iova
+    }
+
+    /// Where in the memory `length` bytes at `addr` start, if they all lie within the mapping.
+    fn locate(&self, addr: u64, length: u64) -> Option<u64> {
+        let start = addr.checked_sub(self.iova)?;
+        (start.checked_add(length)? <= self.length).then(|| self.offset + start)
+    }
+}
+
+impl fmt::Debug for Mapping {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes at {:#x} with {:?}", self.length, self.iova, self.access)
+    }
+}

@@ -1,0 +1,73 @@
+//! What QPs produce: packets, and the completions and events that must not be seen before them.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use crate::wire::icrc::{self, ICRC_LEN};
+use crate::wire::{Envelope, Header, Wire};
+use crate::{Completion, Counters, EventKind, Qpn, Route, Srq};
+
+/// A finished receive.
+pub(crate) struct Received {
+    pub completion: Completion,
+    pub solicited: bool,
+    /// On XRC, the SRQ that it came from.
+    pub srq: Option<Arc<Srq>>,
+}
+
+/// Something for the program to see.
+pub(crate) enum Outcome {
+    Sent(Completion),
+    Received(Received),
+    Event(EventKind),
+    LastWqe,
+}
+
+pub(crate) struct Outbox {
+    pub wire: Box<dyn Wire>,
+    udp_port: u16,
+    /// Published only once `wire` has been flushed: cause before effect.
+    pub outcomes: Vec<(Qpn, Outcome)>,
+    pub counters: Counters,
+}
+
+impl Outbox {
+    pub fn new(wire: Box<dyn Wire>, udp_port: u16) -> Self {
+        Self { wire, udp_port, outcomes: Vec::new(), counters: Counters::default() }
+    }
+
+    /// Queues a packet whose `len` bytes of payload `fill` writes. If that fails, nothing is sent.
+    #[inline]
+    pub fn send<E>(
+        &mut self,
+        sender: Qpn,
+        route: &Route,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut headers = [0; Header::MOST_BYTES];
+        let start = header.write(len, &mut headers);
+        let end = start + len.next_multiple_of(4);
+        let (packet, identification) = self.wire.reserve(route, header.dest_qp, end + ICRC_LEN, sender);
+        // Zeroes the padding, before the headers or the payload take the rest of its word.
+        packet[end - 4..end].fill(0);
+        packet[..start].copy_from_slice(&headers[..start]);
+        fill(&mut packet[start..start + len])?;
+        // The ICRC is of this copy, so it holds even if the program changes its memory meanwhile.
+        let envelope =
+            Envelope { route: *route, source_port: self.udp_port, destination_port: self.udp_port };
+        icrc::seal(&envelope, identification, packet);
+        self.wire.commit();
+        self.counters.sent_pkts += 1;
+        tracing::trace!("QP {sender} sends {header:?} with {len} bytes");
+        Ok(())
+    }
+
+    pub fn send_bytes(&mut self, sender: Qpn, route: &Route, header: &Header, payload: &[u8]) {
+        let Ok(()) = self.send::<Infallible>(sender, route, header, payload.len(), |room| {
+            room.copy_from_slice(payload);
+            Ok(())
+        });
+    }
+}

@@ -1,0 +1,18 @@
+//! Work queues and completion queues.
+//!
+//! A work request takes a slot of its queue when it is posted, and gives it back when its
+//! completion can be polled (or, if it has none, when it is done). That one rule is how a full CQ
+//! pushes back.
+
+mod cq;
+mod fifo;
+mod recv;
+mod send;
+mod slots;
+mod srq;
+
+pub use cq::Cq;
+pub(crate) use recv::{RecvQueue, RecvWqe};
+pub(crate) use send::{SendQueue, SendWqe};
+pub(crate) use slots::{Ledger, Slots};
+pub use srq::{Srq, SrqAttr, Xrcd};

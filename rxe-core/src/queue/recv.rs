@@ -1,0 +1,60 @@
+//! The receive queue, of one QP or of an SRQ.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::Slots;
+use super::fifo::{Fifo, Span};
+use crate::work::total_length;
+use crate::{Error, RecvWr, Result, Sge, ensure};
+
+/// A receive that a responder has taken. Its scatter list is in the responder's own buffer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RecvWqe {
+    pub wr_id: u64,
+    pub capacity: u32,
+}
+
+/// The receives that no message has taken yet, oldest first.
+pub(crate) struct RecvQueue {
+    wqes: VecDeque<(u64, Span)>,
+    sges: Fifo<Sge>,
+    pub slots: Arc<Slots>,
+    pub max_wr: u32,
+    pub max_sge: u32,
+}
+
+impl RecvQueue {
+    pub fn new(max_wr: u32, max_sge: u32) -> Self {
+        Self { wqes: VecDeque::new(), sges: Fifo::default(), slots: Arc::default(), max_wr, max_sge }
+    }
+
+    pub fn len(&self) -> u32 {
+        self.wqes.len() as u32
+    }
+
+    pub fn push(&mut self, wr: RecvWr<'_>) -> Result<()> {
+        let (count, most) = (wr.sges.len(), self.max_sge);
+        ensure!(
+            count <= most as usize,
+            EINVAL,
+            "receive {} has {count} SGEs, and max_recv_sge is {most}",
+            wr.wr_id
+        );
+        if self.slots.used() >= self.max_wr {
+            return Err(Error::new(libc::ENOMEM, "the receive queue is full; poll its CQ"));
+        }
+        self.slots.take();
+        self.wqes.push_back((wr.wr_id, self.sges.store(wr.sges)));
+        Ok(())
+    }
+
+    /// Takes out the oldest receive, which still has its slot, and puts its scatter list in `sges`.
+    pub fn pop(&mut self, sges: &mut Vec<Sge>) -> Option<RecvWqe> {
+        let (wr_id, span) = self.wqes.pop_front()?;
+        sges.clear();
+        sges.extend(self.sges.get(span));
+        self.sges.free(span);
+        Some(RecvWqe { wr_id, capacity: total_length(sges).try_into().unwrap_or(u32::MAX) })
+    }
+}

@@ -1,0 +1,80 @@
+//! Addresses. On RoCEv2 a GID is an IP address.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use crate::{Error, Result, ensure};
+
+/// The IP header of a packet, as far as we choose it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+}
+
+impl Route {
+    pub(crate) const ECN_MASK: u8 = 0b11;
+    pub(crate) const ECN_CAPABLE: u8 = 0b10;
+    const DEFAULT_HOP_LIMIT: u8 = 64;
+
+    pub fn new(source: IpAddr, destination: IpAddr) -> Self {
+        Self { source, destination, traffic_class: Self::ECN_CAPABLE, hop_limit: Self::DEFAULT_HOP_LIMIT }
+    }
+
+    pub(crate) fn met_congestion(&self) -> bool {
+        self.traffic_class & Self::ECN_MASK == Self::ECN_MASK
+    }
+}
+
+impl Default for Route {
+    fn default() -> Self {
+        Self::new(Ipv4Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into())
+    }
+}
+
+/// The way to a peer or a multicast group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct AddressVector {
+    /// The peer's GID.
+    pub destination: IpAddr,
+    /// Which of the device's GIDs to send from.
+    pub gid_index: u8,
+    /// The IP traffic class. Its two ECN bits are the device's to set.
+    pub traffic_class: u8,
+    /// The IP hop limit. As on kernel rxe, 0 and 1 stand for the usual 64.
+    pub hop_limit: u8,
+    /// Kept for queries, and not sent.
+    pub flow_label: u32,
+    /// Kept for queries, and not sent.
+    pub service_level: u8,
+}
+
+impl AddressVector {
+    /// The way to `destination` from the GID at `gid_index`.
+    pub fn new(destination: IpAddr, gid_index: u8) -> Self {
+        Self { destination, gid_index, traffic_class: 0, hop_limit: 0, flow_label: 0, service_level: 0 }
+    }
+
+    #[doc(hidden)]
+    pub fn resolve(&self, gids: &[IpAddr]) -> Result<Route> {
+        let (destination, index) = (self.destination.to_canonical(), usize::from(self.gid_index));
+        ensure!(index < gids.len(), EINVAL, "GID index {index} is past the table's {} entries", gids.len());
+        ensure!(!destination.is_unspecified(), EINVAL, "the destination GID is zero; use the peer's GID");
+        // A group does not care which of our addresses a packet comes from.
+        let others = if destination.is_multicast() { gids } else { &[] };
+        let same_family = |gid: &&IpAddr| gid.is_ipv4() == destination.is_ipv4();
+        let source = [&gids[index]].into_iter().chain(others).find(same_family).ok_or_else(|| {
+            let reason =
+                format!("GID {index} ({}) cannot reach {destination}; use one of its family", gids[index]);
+            Error::new(libc::EINVAL, reason)
+        })?;
+        Ok(Route {
+            source: *source,
+            destination,
+            traffic_class: self.traffic_class & !Route::ECN_MASK | Route::ECN_CAPABLE,
+            hop_limit: if self.hop_limit > 1 { self.hop_limit } else { Route::DEFAULT_HOP_LIMIT },
+        })
+    }
+}

@@ -1,0 +1,115 @@
+//! The invariant CRC: a CRC-32 over the IP, UDP and transport headers, with ones in every field
+//! that a router may change, and the payload.
+//!
+//! It covers the IPv4 identification, which a UDP socket does not show. A CRC is linear, so the
+//! receiver can work out which identification would explain a mismatch, and accepts the packet if
+//! there is one. That leaves 16 bits of check on IPv4; IPv6 has all 32.
+
+use std::net::IpAddr;
+
+use super::Envelope;
+
+pub const ICRC_LEN: usize = 4;
+const BTH_LEN: usize = 12;
+/// The byte of the BTH that holds FECN and BECN.
+const BTH_VARIANT_BYTE: usize = 4;
+/// Bytes of IPv4 and UDP header from the identification on.
+const FROM_IDENTIFICATION: usize = 16 + 8;
+
+/// The CRC of the headers before the BTH.
+fn prefix(envelope: &Envelope, len: usize, identification: u16) -> u32 {
+    let udp_len = (8 + len) as u16;
+    // Eight bytes of ones stand in for InfiniBand's local route header.
+    let mut bytes = [0xff; 8 + 40 + 8];
+    let udp = match (envelope.route.source, envelope.route.destination) {
+        (IpAddr::V4(source), IpAddr::V4(destination)) => {
+            bytes[8] = 0x45;
+            bytes[10..12].copy_from_slice(&udp_len.wrapping_add(20).to_be_bytes());
+            bytes[12..14].copy_from_slice(&identification.to_be_bytes());
+            bytes[14..16].copy_from_slice(&[0x40, 0]); // Don't Fragment.
+            bytes[17] = libc::IPPROTO_UDP as u8;
+            bytes[20..24].copy_from_slice(&source.octets());
+            bytes[24..28].copy_from_slice(&destination.octets());
+            28
+        }
+        (source, destination) => {
+            bytes[8] = 0x6f;
+            bytes[12..14].copy_from_slice(&udp_len.to_be_bytes());
+            bytes[14] = libc::IPPROTO_UDP as u8;
+            bytes[16..32].copy_from_slice(&super::grh::gid(source));
+            bytes[32..48].copy_from_slice(&super::grh::gid(destination));
+            48
+        }
+    };
+    bytes[udp..][..2].copy_from_slice(&envelope.source_port.to_be_bytes());
+    bytes[udp + 2..][..2].copy_from_slice(&envelope.destination_port.to_be_bytes());
+    bytes[udp + 4..][..2].copy_from_slice(&udp_len.to_be_bytes());
+    crc32fast::hash(&bytes[..udp + 8])
+}
+
+fn extend(crc: u32, bytes: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new_with_initial(crc);
+    hasher.update(bytes);
+    hasher.finalize()
+}
+
+/// Writes the ICRC into the last four bytes of `packet`, which has at least a BTH before them.
+pub fn seal(envelope: &Envelope, identification: u16, packet: &mut [u8]) {
+    let prefix = prefix(envelope, packet.len(), identification);
+    let (covered, icrc) = packet.split_at_mut(packet.len() - ICRC_LEN);
+    let variant = std::mem::replace(&mut covered[BTH_VARIANT_BYTE], 0xff);
+    icrc.copy_from_slice(&extend(prefix, covered).to_le_bytes());
+    covered[BTH_VARIANT_BYTE] = variant;
+}
+
+/// Checks the ICRC of `packet`, and gives the IPv4 identification that it travelled with.
+/// A right `guess` saves a little time.
+pub fn check(envelope: &Envelope, guess: u16, packet: &[u8]) -> Option<u16> {
+    let (covered, icrc) = packet.split_last_chunk::<ICRC_LEN>()?;
+    let (bth, rest) = covered.split_first_chunk::<BTH_LEN>()?;
+    let mut bth = *bth;
+    bth[BTH_VARIANT_BYTE] = 0xff;
+    let mismatch =
+        extend(extend(prefix(envelope, packet.len(), guess), &bth), rest) ^ u32::from_le_bytes(*icrc);
+    if mismatch == 0 {
+        return Some(guess);
+    }
+    if envelope.route.source.is_ipv6() {
+        return None;
+    }
+    // Run the mismatch back to the identification: it must then lie within those two bytes.
+    let error = u16::try_from(rewind(mismatch, FROM_IDENTIFICATION + covered.len())).ok()?;
+    Some(guess ^ error.swap_bytes())
+}
+
+/// CRC-32's polynomial. Here as in the CRC itself, the top bit stands for x⁰.
+const POLYNOMIAL: u32 = 0xedb8_8320;
+const ONE: u32 = 1 << 31;
+
+const fn multiply(mut a: u32, mut b: u32) -> u32 {
+    let mut product = 0;
+    while a != 0 {
+        product ^= b & 0u32.wrapping_sub(a >> 31);
+        a <<= 1;
+        b = b >> 1 ^ POLYNOMIAL & 0u32.wrapping_sub(b & 1);
+    }
+    product
+}
+
+const fn powers(base: u32) -> [u32; 256] {
+    let mut powers = [ONE; 256];
+    let mut exponent = 1;
+    while exponent < powers.len() {
+        powers[exponent] = multiply(powers[exponent - 1], base);
+        exponent += 1;
+    }
+    powers
+}
+
+/// The CRC state that `bytes` zero bytes would turn into `state`.
+fn rewind(state: u32, bytes: usize) -> u32 {
+    const BACK_A_BIT: u32 = POLYNOMIAL << 1 | 1;
+    static LOW: [u32; 256] = powers(powers(BACK_A_BIT)[8]);
+    static HIGH: [u32; 256] = powers(multiply(LOW[255], LOW[1]));
+    multiply(multiply(LOW[bytes & 0xff], HIGH[bytes >> 8 & 0xff]), state)
+}

@@ -1,0 +1,35 @@
+//! RoCEv2 packets: the UDP payload, from the base transport header to the ICRC.
+
+mod grh;
+mod headers;
+pub mod icrc;
+mod packet;
+
+pub use grh::{GRH_LEN, grh, route_of_grh};
+pub use packet::{Aeth, Body, Header, Malformed, Nak, Position, Reth, Service, Syndrome};
+
+use crate::{Qpn, Route};
+
+/// The IP and UDP headers that a packet travels under.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    pub route: Route,
+    pub source_port: u16,
+    pub destination_port: u16,
+}
+
+/// Where packets go: a socket or a simulated link.
+pub trait Wire: Send {
+    /// Gives room for a packet of `len` bytes from the QP `sender`, and the IPv4 identification
+    /// that it will carry.
+    fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> (&mut [u8], u16);
+
+    /// Queues the packet that was last reserved.
+    fn commit(&mut self);
+
+    /// Sends all that is queued, in order, before it returns.
+    fn flush(&mut self);
+
+    /// A QP that has sent a packet too large for its path.
+    fn take_oversized(&mut self) -> Option<Qpn>;
+}
