@@ -1,1 +1,14 @@
 //! A RoCEv2 RDMA device in userspace.
+
+#![warn(missing_docs)]
+
+mod config;
+mod engine;
+mod gsi;
+mod memory;
+mod quota;
+pub mod verbs;
+
+pub use config::Config;
+pub use rxe_core::{Error, Result};
+pub use urxe_net::Io;

@@ -1,0 +1,112 @@
+//! Settings, from the program or from `URXE_*` variables.
+
+use std::str::FromStr;
+
+use crate::{Error, Io, Result};
+
+/// Which devices there are, and how they work.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Config {
+    /// One device for each of these network interfaces. With none, there is one on loopback.
+    pub netdevs: Vec<String>,
+    /// The UDP port, which must be the same at both ends. RoCEv2's is 4791.
+    pub udp_port: u16,
+    /// How to do I/O.
+    pub io: Io,
+    /// Whether to survive access to any region that the program has unmapped, at a cost in speed.
+    /// On-demand regions are always guarded.
+    pub guard_memory: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { netdevs: Vec::new(), udp_port: 4791, io: Io::default(), guard_memory: false }
+    }
+}
+
+impl Config {
+    /// The defaults, changed by the `URXE_*` variables that are set and not empty.
+    pub fn from_env() -> Result<Self> {
+        Self::from_variables(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+    }
+
+    fn from_variables(get: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let variables = Variables(&get);
+        let default = Self::default();
+        let netdevs = get("URXE_NETDEV").unwrap_or_default();
+        let port = |text: &str| u16::from_str(text).ok().filter(|&port| port != 0);
+        Ok(Self {
+            netdevs: netdevs
+                .split(',')
+                .map(str::trim)
+                .filter(|name| !name.is_empty())
+                .map(String::from)
+                .collect(),
+            udp_port: variables
+                .parse("URXE_UDP_PORT", "a number from 1 to 65535", port)?
+                .unwrap_or(default.udp_port),
+            io: variables
+                .parse("URXE_IO", "auto, uring or sockets", |text| text.parse().ok())?
+                .unwrap_or(default.io),
+            guard_memory: variables.switch("URXE_GUARD_MEMORY")?,
+        })
+    }
+}
+
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+impl Variables<'_> {
+    fn parse<T>(&self, name: &str, wanted: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+        let text = self.0(name).unwrap_or_default();
+        let text = Some(text.trim()).filter(|text| !text.is_empty());
+        let refuse = |text| Error::new(libc::EINVAL, format!("{name} is {text:?}; set it to {wanted}"));
+        text.map(|text| parse(text).ok_or_else(|| refuse(text))).transpose()
+    }
+
+    fn switch(&self, name: &str) -> Result<bool> {
+        let parse = |text: &str| match text.to_lowercase().as_str() {
+            "1" | "true" | "yes" | "on" => Some(true),
+            "0" | "false" | "no" | "off" => Some(false),
+            _ => None,
+        };
+        Ok(self.parse(name, "1 or 0", parse)?.unwrap_or(false))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config(variables: &[(&str, &str)]) -> Result<Config> {
+        Config::from_variables(|name| {
+            variables.iter().find(|(key, _)| *key == name).map(|(_, value)| (*value).into())
+        })
+    }
+
+    #[test]
+    fn settings_work_as_people_type_them() {
+        let typed = [
+            ("URXE_NETDEV", " eth0, eth1.7 ,\r\n"),
+            ("URXE_UDP_PORT", " 4792\r"),
+            ("URXE_IO", "Sockets "),
+            ("URXE_GUARD_MEMORY", "YES"),
+        ];
+        let Config { netdevs, udp_port, io, guard_memory, .. } = config(&typed).unwrap();
+        assert_eq!(
+            (netdevs, udp_port, io, guard_memory),
+            (vec!["eth0".into(), "eth1.7".into()], 4792, Io::Sockets, true)
+        );
+    }
+
+    #[test]
+    fn an_empty_setting_is_the_default() {
+        assert_eq!(config(&[("URXE_UDP_PORT", " "), ("URXE_NETDEV", "")]), Ok(Config::default()));
+    }
+
+    #[test]
+    fn a_wrong_setting_is_named_with_the_way_out() {
+        let error = config(&[("URXE_UDP_PORT", "0")]).unwrap_err();
+        assert_eq!(error.to_string(), r#"URXE_UDP_PORT is "0"; set it to a number from 1 to 65535"#);
+    }
+}

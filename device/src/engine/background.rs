@@ -1,0 +1,169 @@
+//! The background thread. It watches the sockets when no caller polls, and stands back when one does.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, Sender, TryRecvError};
+use rxe_core::{EventKind, Instant};
+use urxe_net::{Io, Waiter};
+
+use super::{Engine, Inbox, net_error, os_error, spawn};
+use crate::{Config, Error, Result};
+
+/// While it stands back, it looks this often for whether callers still poll: first the one, and
+/// in the end the other. That bounds how long a gathered post or a packet can be left waiting.
+const FIRST_NAP: Duration = Duration::from_micros(100);
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// The longest that it keeps watch, whatever callers do, after they have left packets waiting.
+const LONGEST_DISTRUST: Duration = Duration::from_millis(100);
+/// How long it spins for the next packet while the program is away.
+const SPIN: Duration = Duration::from_micros(100);
+/// How long without a poll before the program counts as away.
+const AWAY: Duration = Duration::from_millis(1);
+
+/// An engine with its thread, which ends when this is dropped.
+pub(crate) struct Running {
+    pub engine: Arc<Engine>,
+    pub io: Io,
+    /// The thread stops when its channel is closed.
+    thread: Option<(Sender<()>, JoinHandle<()>)>,
+}
+
+impl Running {
+    pub fn start(config: &Config, netdev: Option<&str>) -> Result<Self> {
+        let engine = Arc::new(Engine::new(config, netdev)?);
+        let (report, started) = crossbeam_channel::bounded(1);
+        let (stop, stopped) = crossbeam_channel::bounded(1);
+        let theirs = engine.clone();
+        let thread = spawn::spawn("urxe", move || {
+            // An io_uring belongs to the thread that makes it.
+            let waiter = Waiter::new(theirs.port.clone()).map_err(net_error);
+            let _ = report.send(waiter.as_ref().map(Waiter::io).map_err(Error::clone));
+            let Ok(waiter) = waiter else { return };
+            if catch_unwind(AssertUnwindSafe(|| Background::new(&theirs, waiter).run(&stopped))).is_err() {
+                theirs.raise_port_event(EventKind::DeviceFatal);
+            }
+        });
+        let thread = Some((stop, thread.map_err(|error| os_error("start a thread", error))?));
+        let mut running = Self { engine, io: config.io, thread };
+        running.io =
+            started.recv().map_err(|_| Error::new(libc::EIO, "the device's thread failed to start"))??;
+        Ok(running)
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let Some((stop, thread)) = self.thread.take() else { return };
+        if self.engine.is_inherited() {
+            return std::mem::forget((stop, thread));
+        }
+        drop(stop);
+        self.engine.port.wake();
+        // It may hold the last reference itself, in the course of handling an event.
+        if thread.thread().id() != std::thread::current().id() {
+            let _ = thread.join();
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Duty {
+    Watch,
+    StandBack { nap: Duration },
+}
+
+struct Background<'a> {
+    engine: &'a Engine,
+    waiter: Waiter,
+    now: Instant,
+    /// The callers' count of polls, and when it was last seen to have changed.
+    polls: (u64, Instant),
+    last_packet: Option<Instant>,
+    distrust: Duration,
+    distrust_until: Instant,
+}
+
+impl<'a> Background<'a> {
+    fn new(engine: &'a Engine, waiter: Waiter) -> Self {
+        let (now, polls, last_packet, distrust, distrust_until) = Default::default();
+        Self { engine, waiter, now, polls, last_packet, distrust, distrust_until }
+    }
+
+    fn run(&mut self, stop: &Receiver<()>) {
+        let mut duty = Duty::Watch;
+        while stop.try_recv() == Err(TryRecvError::Empty) {
+            duty = match duty {
+                Duty::Watch => self.watch(),
+                Duty::StandBack { nap } => self.stand_back(nap),
+            };
+            while let Some(notice) = self.waiter.next_notice() {
+                self.engine.on_notice(&notice);
+            }
+            if self.engine.gsi.deadline() <= self.now {
+                self.engine.gsi.expire(self.engine, self.now);
+            }
+        }
+    }
+
+    fn watch(&mut self) -> Duty {
+        let Engine { hca, gsi, handover, receiver, .. } = self.engine;
+        let spins = self.now - self.polls.1 > AWAY && self.last_packet.is_some_and(|at| self.now - at < SPIN);
+        let timeout = if spins {
+            Some(Duration::ZERO)
+        } else {
+            let deadline = handover.fall_asleep(|| hca.deadline().min(gsi.deadline()));
+            (deadline != Instant::NEVER).then(|| deadline - self.engine.now())
+        };
+        let mut inbox = Inbox::new(self.engine);
+        let received = self.waiter.wait(&mut receiver.lock(), timeout, &mut inbox);
+        handover.wake_up();
+        self.now = inbox.finish();
+        hca.progress(self.now);
+        if received > 0 {
+            self.last_packet = Some(self.now);
+        }
+        if timeout == Some(Duration::ZERO) {
+            super::handover::share_cpu(received > 0);
+        }
+        if self.callers_have_polled() && self.now >= self.distrust_until && handover.try_stand_back() {
+            return Duty::StandBack { nap: FIRST_NAP };
+        }
+        Duty::Watch
+    }
+
+    fn stand_back(&mut self, nap: Duration) -> Duty {
+        let Engine { hca, handover, receiver, .. } = self.engine;
+        self.waiter.nap(nap);
+        self.now = self.engine.now();
+        let was_called_back = !handover.callers_poll();
+        if self.callers_have_polled() && !was_called_back {
+            if nap == LONGEST_NAP {
+                self.distrust = Duration::ZERO;
+            }
+            // Callers may poll just often enough to keep it away, and too seldom to do the work.
+            hca.progress(self.now);
+            return Duty::StandBack { nap: (nap * 2).min(LONGEST_NAP) };
+        }
+        handover.step_in();
+        let mut inbox = Inbox::new(self.engine);
+        let left_waiting = receiver.lock().sweep(&mut inbox) > 0;
+        self.now = inbox.finish();
+        if left_waiting && !was_called_back {
+            self.distrust = (self.distrust * 2).clamp(FIRST_NAP, LONGEST_DISTRUST);
+            self.distrust_until = self.now + self.distrust;
+        }
+        Duty::Watch
+    }
+
+    fn callers_have_polled(&mut self) -> bool {
+        let polls = self.engine.handover.polls();
+        let changed = polls != self.polls.0;
+        if changed {
+            self.polls = (polls, self.now);
+        }
+        changed
+    }
+}

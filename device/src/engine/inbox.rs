@@ -1,0 +1,53 @@
+//! From the sockets to the protocol.
+
+use rxe_core::wire::Envelope;
+use rxe_core::{Instant, Receiving, Route};
+use urxe_net::{Datagrams, Sink};
+
+use super::Engine;
+
+/// Takes what one look at the sockets brings.
+pub(super) struct Inbox<'a> {
+    engine: &'a Engine,
+    /// Begun by the first datagram, since a wait comes before it.
+    batch: Option<(Instant, Receiving<'a>)>,
+    mads: Vec<(Route, Vec<u8>)>,
+}
+
+impl<'a> Inbox<'a> {
+    pub fn new(engine: &'a Engine) -> Self {
+        Self { engine, batch: None, mads: Vec::new() }
+    }
+
+    /// Answers what has come, and gives the time.
+    #[inline]
+    pub fn finish(self) -> Instant {
+        let now = self.batch.map_or_else(|| self.engine.now(), |(now, _)| now);
+        for (route, mad) in self.mads {
+            self.engine.gsi.receive(self.engine, route, &mad);
+        }
+        now
+    }
+}
+
+impl Sink for Inbox<'_> {
+    #[inline]
+    fn receive(&mut self, datagrams: Datagrams<'_>) {
+        let Datagrams { source, destination, traffic_class, hop_limit, .. } = datagrams;
+        let envelope = Envelope {
+            route: Route { source: source.ip(), destination, traffic_class, hop_limit },
+            source_port: source.port(),
+            destination_port: self.engine.config.udp_port,
+        };
+        let (_, batch) = self.batch.get_or_insert_with(|| {
+            let now = self.engine.now();
+            (now, self.engine.hca.receiving(now))
+        });
+        // GSO numbers a batch's segments from zero.
+        for (identification, packet) in (0..=u16::MAX).zip(datagrams.segments()) {
+            self.mads.extend(
+                batch.packet(&envelope, identification, packet).map(|mad| (mad.route, mad.bytes.to_vec())),
+            );
+        }
+    }
+}

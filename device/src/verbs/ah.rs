@@ -1,0 +1,50 @@
+//! Address handles.
+
+use rxe_core::wire::{GRH_LEN, route_of_grh};
+use rxe_core::{Route, ensure};
+
+use super::{AddressVector, Context, Destination, Pd, Qpn, Target};
+use crate::quota::Ticket;
+use crate::{Error, Result};
+
+/// The way to a port or a multicast group, for datagrams.
+pub struct AddressHandle {
+    route: Route,
+    _pd: Pd,
+    _ticket: Ticket,
+}
+
+impl Pd {
+    /// Makes an address handle.
+    pub fn create_address_handle(&self, address: &AddressVector) -> Result<AddressHandle> {
+        let engine = self.context().engine()?;
+        let route = engine.with_port(|port| address.resolve(port.gids))?;
+        Ok(AddressHandle { route, _pd: self.clone(), _ticket: engine.quotas.address_handles.take(1)? })
+    }
+}
+
+impl AddressHandle {
+    /// The target of a datagram to the QP `qpn` there. A Q_Key with the top bit set stands for the sender's own.
+    #[inline]
+    pub fn target(&self, qpn: Qpn, qkey: u32) -> Target {
+        Target::Datagram(Destination::new(self.route, qpn, qkey))
+    }
+}
+
+impl Context {
+    /// The way back to the sender of a datagram, from the 40 bytes at the start of its buffer.
+    pub fn reply_address(&self, grh: &[u8; GRH_LEN]) -> Result<AddressVector> {
+        let route =
+            route_of_grh(grh).ok_or_else(|| Error::new(libc::EINVAL, "the GRH holds no IP header"))?;
+        let gids = self.port()?.gids;
+        let to = route.destination;
+        // From the end: where GID 0 only repeats the IPv4 address, 1 is its usual index.
+        let index = gids.iter().rposition(|&gid| gid == to);
+        let index =
+            index.or_else(|| gids.iter().position(|gid| to.is_multicast() && gid.is_ipv4() == to.is_ipv4()));
+        ensure!(index.is_some(), ENOENT, "the datagram went to {to}, which is not in the GID table");
+        let mut address = AddressVector::new(route.source, index.unwrap_or_default() as u8);
+        (address.traffic_class, address.hop_limit) = (route.traffic_class, u8::MAX);
+        Ok(address)
+    }
+}

@@ -1,0 +1,176 @@
+//! An open device.
+
+use std::io;
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use rxe_core::{EventHandler, ensure};
+use urxe_net::Link;
+
+use super::events::{EventQueue, SourceId};
+use super::{AsyncEvent, Buffer, Counters, Device, Limits, Mtu};
+use crate::engine::{Engine, Running, net_error};
+use crate::quota::Ticket;
+use crate::{Config, Error, Io, Result};
+
+/// An open device. Its descriptor is readable while an asynchronous event waits.
+#[derive(Clone)]
+pub struct Context(Arc<Inner>);
+
+struct Inner {
+    device: Device,
+    running: Arc<Running>,
+    events: Arc<EventQueue<AsyncEvent>>,
+}
+
+/// The state of a device's one port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortAttr {
+    /// Whether the link is up.
+    pub active: bool,
+    /// The largest MTU that the link carries.
+    pub active_mtu: Mtu,
+    /// The GID table. Index 1 is the IPv4 address, and index 0 the link-local IPv6 one.
+    pub gids: Vec<IpAddr>,
+    /// The network interface's name.
+    pub netdev: String,
+    /// The network interface's index.
+    pub ifindex: u32,
+}
+
+/// Memory that belongs to the device.
+pub struct DeviceMemory {
+    buffer: Buffer,
+    _ticket: Ticket,
+}
+
+impl Deref for DeviceMemory {
+    type Target = Buffer;
+
+    fn deref(&self) -> &Buffer {
+        &self.buffer
+    }
+}
+
+impl Context {
+    /// Starts the first device of `config`. Each call starts one of its own.
+    pub fn open(config: &Config) -> Result<Self> {
+        Device::list(config)?[0].open()
+    }
+
+    pub(super) fn new(device: Device, running: Arc<Running>) -> Result<Self> {
+        let events = EventQueue::new()?;
+        running.engine.listen(&events);
+        Ok(Self(Arc::new(Inner { device, running, events })))
+    }
+
+    /// The device that it was opened from.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The I/O back end in use, which is never [`Io::Auto`].
+    pub fn io(&self) -> Io {
+        self.0.running.io
+    }
+
+    /// How much of everything the device has.
+    pub fn limits(&self) -> &Limits {
+        self.any_engine().hca.limits()
+    }
+
+    /// The port, as it is now.
+    pub fn port(&self) -> Result<PortAttr> {
+        let link = match self.own_engine() {
+            Some(engine) => engine.port.link(),
+            None => Link::query(self.device().netdev()).map_err(net_error)?.into(),
+        };
+        let (gids, netdev) = (link.addresses.clone(), link.name.clone());
+        Ok(PortAttr {
+            active: link.up,
+            active_mtu: Mtu::for_link(link.mtu),
+            gids,
+            netdev,
+            ifindex: link.ifindex,
+        })
+    }
+
+    /// What the device has done so far, in all its contexts.
+    pub fn counters(&self) -> Result<Counters> {
+        Ok(self.engine()?.hca.counters())
+    }
+
+    /// The clock of completion timestamps, in nanoseconds.
+    pub fn clock(&self) -> u64 {
+        self.any_engine().now().as_nanos()
+    }
+
+    /// Whether it was opened before this process was forked.
+    pub fn is_inherited(&self) -> bool {
+        self.any_engine().is_inherited()
+    }
+
+    /// Waits for an asynchronous event, unless the descriptor has been made non-blocking.
+    pub fn next_event(&self) -> io::Result<AsyncEvent> {
+        self.engine().map_err(|error| io::Error::from_raw_os_error(error.errno()))?;
+        self.0.events.next()
+    }
+
+    /// Takes `len` bytes of device memory.
+    pub fn allocate_device_memory(&self, len: usize) -> Result<DeviceMemory> {
+        let most = self.limits().device_memory;
+        ensure!(
+            (1..=most).contains(&(len as u64)),
+            EINVAL,
+            "device memory comes in 1 to {most} bytes, not {len}"
+        );
+        let ticket = self.any_engine().quotas.device_memory.take(len as u64)?;
+        Ok(DeviceMemory { buffer: Buffer::new(len)?, _ticket: ticket })
+    }
+
+    /// The engine, for what takes none of its locks.
+    #[inline]
+    pub(crate) fn any_engine(&self) -> &Arc<Engine> {
+        &self.0.running.engine
+    }
+
+    /// The engine, unless this is a forked child.
+    #[inline]
+    pub(crate) fn own_engine(&self) -> Option<&Engine> {
+        Some(&**self.any_engine()).filter(|engine| !engine.is_inherited())
+    }
+
+    #[inline]
+    pub(crate) fn engine(&self) -> Result<&Engine> {
+        self.own_engine()
+            .ok_or_else(|| Error::new(libc::EIO, "the device was opened before a fork; open it again"))
+    }
+
+    /// Fails unless an object of `other` may be used together with one of this context.
+    pub(super) fn ensure_same(&self, other: &Self, what: &str) -> Result<()> {
+        ensure!(
+            Arc::ptr_eq(self.any_engine(), other.any_engine()),
+            EINVAL,
+            "the {what} belongs to another device"
+        );
+        Ok(())
+    }
+
+    pub(super) fn event_handler(&self, source: SourceId, tag: u64) -> EventHandler {
+        let events = self.0.events.clone();
+        Box::new(move |kind| events.push(Some(source), AsyncEvent { kind, tag: Some(tag) }))
+    }
+
+    pub(super) fn withdraw_events(&self, source: SourceId) {
+        self.0.events.withdraw(source);
+    }
+}
+
+impl AsFd for Context {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.events.as_fd()
+    }
+}

@@ -1,0 +1,133 @@
+//! Completion queues and completion channels.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::events::{EventQueue, SourceId};
+use super::{Completion, Context};
+use crate::Result;
+use crate::quota::Ticket;
+
+/// Carries the events of armed CQs. Its descriptor is readable while one waits.
+#[derive(Clone)]
+pub struct CompletionChannel {
+    context: Context,
+    events: Arc<EventQueue<u64>>,
+}
+
+/// A completion queue. When it is full, work waits for room: nothing is dropped.
+#[derive(Clone)]
+pub struct Cq(Arc<Inner>);
+
+struct Inner {
+    core: Arc<rxe_core::Cq>,
+    context: Context,
+    channel: Option<CompletionChannel>,
+    source: SourceId,
+    _ticket: Ticket,
+}
+
+impl Context {
+    /// Makes a completion channel.
+    pub fn create_channel(&self) -> Result<CompletionChannel> {
+        self.engine()?;
+        Ok(CompletionChannel { context: self.clone(), events: EventQueue::new()? })
+    }
+
+    /// Makes a CQ for exactly `entries` completions. `tag` comes back in its events.
+    pub fn create_cq(&self, entries: u32, channel: Option<&CompletionChannel>, tag: u64) -> Result<Cq> {
+        let ticket = self.engine()?.quotas.cqs.take(1)?;
+        channel.map(|channel| self.ensure_same(&channel.context, "completion channel")).transpose()?;
+        let (source, events) = (SourceId::new(), channel.map(|channel| channel.events.clone()));
+        let notify = move || events.iter().for_each(|events| events.push(Some(source), tag));
+        let core = rxe_core::Cq::new(entries, self.limits(), Box::new(notify))?;
+        Ok(Cq(Arc::new(Inner {
+            core,
+            context: self.clone(),
+            channel: channel.cloned(),
+            source,
+            _ticket: ticket,
+        })))
+    }
+}
+
+impl CompletionChannel {
+    /// Gives the tag of a CQ whose event has come. It waits for one unless the descriptor has been
+    /// made non-blocking.
+    pub fn next_event(&self) -> io::Result<u64> {
+        self.context.engine().map_err(|error| io::Error::from_raw_os_error(error.errno()))?.expect_sleep();
+        self.events.next()
+    }
+}
+
+impl AsFd for CompletionChannel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+impl Cq {
+    /// Gives up to `most` completions to `take`, oldest first, and counts them. It never waits.
+    ///
+    /// The CQ is locked while `take` runs, so `take` must not call a verb.
+    #[inline]
+    pub fn poll_with(&self, most: usize, mut take: impl FnMut(Completion)) -> Result<usize> {
+        let engine = self.0.context.engine()?;
+        match self.0.core.poll(most, &mut take) {
+            0 => {
+                engine.poll();
+                Ok(self.0.core.poll(most, take))
+            }
+            count => Ok(count),
+        }
+    }
+
+    /// Fills the start of `completions`, oldest first, and gives that part. It never waits.
+    #[inline]
+    pub fn poll<'a>(&self, completions: &'a mut [Completion]) -> Result<&'a [Completion]> {
+        let mut count = 0;
+        self.poll_with(completions.len(), |completion| {
+            completions[count] = completion;
+            count += 1;
+        })?;
+        Ok(&completions[..count])
+    }
+
+    /// How many completions it has room for.
+    pub fn capacity(&self) -> Result<u32> {
+        self.0.context.engine().map(|_| self.0.core.capacity())
+    }
+
+    /// Changes its capacity, at any time. It cannot shrink below the completions that it holds.
+    pub fn resize(&self, entries: u32) -> Result<()> {
+        self.0.core.resize(entries, self.0.context.engine()?.hca.limits())
+    }
+
+    /// Asks for one event on its channel: for the next completion, or the next solicited or failed one.
+    pub fn arm(&self, solicited_only: bool) -> Result<()> {
+        self.0.context.engine()?.expect_sleep();
+        self.0.core.arm(solicited_only);
+        Ok(())
+    }
+
+    /// Holds each event back until `count` completions have come, or for `period` at most.
+    pub fn moderate(&self, count: u32, period: Duration) -> Result<()> {
+        self.0.context.engine().map(|_| self.0.core.moderate(count, period))
+    }
+
+    /// Its part in a QP or SRQ of `context`.
+    pub(super) fn core_for(&self, context: &Context) -> Result<Arc<rxe_core::Cq>> {
+        context.ensure_same(&self.0.context, "CQ").map(|()| self.0.core.clone())
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if self.context.own_engine().is_some() {
+            self.core.disarm();
+            self.channel.iter().for_each(|channel| channel.events.withdraw(self.source));
+        }
+    }
+}

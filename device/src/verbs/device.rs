@@ -1,0 +1,87 @@
+//! Finding and opening devices.
+
+use std::sync::{Arc, Weak};
+
+use rxe_core::ensure;
+use rxe_core::sync::Mutex;
+use urxe_net::Link;
+
+use super::Context;
+use crate::engine::{Running, net_error};
+use crate::{Config, Result};
+
+/// A device that can be opened. It takes no resources until then.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    name: String,
+    netdev: Option<String>,
+    guid: u64,
+    config: Config,
+    /// Shared by all its contexts.
+    running: Mutex<Weak<Running>>,
+    fork_generation: u64,
+}
+
+impl Device {
+    /// The devices that `config` asks for: `rxe0`, `rxe1` and so on. There is at least one.
+    pub fn list(config: &Config) -> Result<Vec<Self>> {
+        let netdevs = &config.netdevs;
+        for (index, name) in netdevs.iter().enumerate() {
+            ensure!(
+                !netdevs[..index].contains(name),
+                EINVAL,
+                "interface {name} is given twice; give it once"
+            );
+        }
+        let netdevs =
+            if netdevs.is_empty() { vec![None] } else { netdevs.iter().cloned().map(Some).collect() };
+        netdevs
+            .into_iter()
+            .enumerate()
+            .map(|(index, netdev)| Self::new(format!("rxe{index}"), netdev, config))
+            .collect()
+    }
+
+    fn new(name: String, netdev: Option<String>, config: &Config) -> Result<Self> {
+        let guid = guid(&Link::query(netdev.as_deref()).map_err(net_error)?);
+        let (config, running, fork_generation) =
+            (config.clone(), Mutex::default(), urxe_net::fork_generation());
+        Ok(Self(Arc::new(Inner { name, netdev, guid, config, running, fork_generation })))
+    }
+
+    /// Its name, such as `rxe0`.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Its network interface. The default device has none of its own.
+    pub fn netdev(&self) -> Option<&str> {
+        self.0.netdev.as_deref()
+    }
+
+    /// Its node GUID.
+    pub fn guid(&self) -> u64 {
+        self.0.guid
+    }
+
+    /// Gives a new context. The first one starts the device, and dropping the last one stops it.
+    pub fn open(&self) -> Result<Context> {
+        let Inner { name, netdev, config, running, fork_generation, .. } = &*self.0;
+        if *fork_generation != urxe_net::fork_generation() {
+            return Self::new(name.clone(), netdev.clone(), config)?.open();
+        }
+        let mut shared = running.lock();
+        let running =
+            shared.upgrade().map_or_else(|| Running::start(config, netdev.as_deref()).map(Arc::new), Ok)?;
+        *shared = Arc::downgrade(&running);
+        Context::new(self.clone(), running)
+    }
+}
+
+/// The modified EUI-64 of the interface's address, as on kernel rxe.
+fn guid(link: &Link) -> u64 {
+    let [a, b, c, d, e, f] = link.mac;
+    u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
+}

@@ -1,0 +1,86 @@
+//! Events that wait for the program, behind a descriptor that it can poll.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSliceMut};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustix::io::{ReadWriteFlags, preadv2};
+use rxe_core::EventKind;
+use rxe_core::sync::Mutex;
+use urxe_net::Doorbell;
+
+use crate::Result;
+use crate::engine::os_error;
+
+/// Something that happened to an object, or to the port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct AsyncEvent {
+    /// What happened. It also tells what kind of object it happened to.
+    pub kind: EventKind,
+    /// The tag that the object was made with. The port and the device have none.
+    pub tag: Option<u64>,
+}
+
+/// Tells apart the objects that raise events, whose tags need not differ.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct SourceId(u64);
+
+pub(crate) struct EventQueue<T> {
+    events: Mutex<VecDeque<(Option<SourceId>, T)>>,
+    /// Rung once for each event.
+    doorbell: Doorbell,
+}
+
+impl<T> EventQueue<T> {
+    pub fn new() -> Result<Arc<Self>> {
+        let doorbell = Doorbell::new().map_err(|error| os_error("make an event descriptor", error))?;
+        Ok(Arc::new(Self { events: Mutex::default(), doorbell }))
+    }
+
+    pub fn push(&self, source: Option<SourceId>, event: T) {
+        self.events.lock().push_back((source, event));
+        self.doorbell.ring();
+    }
+
+    /// Waits as a `read` of the descriptor would.
+    pub fn next(&self) -> io::Result<T> {
+        loop {
+            self.doorbell.take()?;
+            if let Some((_, event)) = self.events.lock().pop_front() {
+                return Ok(event);
+            }
+        }
+    }
+
+    /// Takes back the events of an object that is being destroyed.
+    pub fn withdraw(&self, source: SourceId) {
+        self.events.lock().retain(|(from, _)| {
+            if *from == Some(source) {
+                // If this fails, `next` finds a ring without an event, and waits on.
+                let _ = preadv2(
+                    &self.doorbell,
+                    &mut [IoSliceMut::new(&mut [0; 8])],
+                    u64::MAX,
+                    ReadWriteFlags::NOWAIT,
+                );
+            }
+            *from != Some(source)
+        });
+    }
+}
+
+impl<T> AsFd for EventQueue<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.doorbell.as_fd()
+    }
+}
+
+impl SourceId {
+    pub fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+}

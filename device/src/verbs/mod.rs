@@ -1,0 +1,32 @@
+//! The verbs, much as libibverbs has them. The C ABI is a translation of this module.
+//!
+//! Each object keeps alive those that it was made from, and is destroyed when it is dropped. All
+//! may be used from any thread. In a forked child, inherited objects answer queries, and their
+//! other verbs fail with `EIO`; the child may open the device afresh.
+
+mod ah;
+mod context;
+mod cq;
+mod device;
+pub(crate) mod events;
+mod mr;
+mod pd;
+mod qp;
+mod srq;
+
+pub use ah::AddressHandle;
+pub use context::{Context, DeviceMemory, PortAttr};
+pub use cq::{CompletionChannel, Cq};
+pub use device::Device;
+pub use events::AsyncEvent;
+pub use mr::{FastRegion, MemoryRegion, MemoryWindow};
+pub use pd::Pd;
+pub use qp::{Qp, QpInit, SendQueue};
+pub use rxe_core::{
+    Access, AddressVector, Atomic, Bind, Completion, CompletionKind, Counters, Destination, EventKind, Extra,
+    Flush, Limits, Lkey, Mapping, Mtu, Operation, Payload, Psn, QpAttr, QpCapacity, QpChange, QpState,
+    QpType, Qpn, RecvWr, RemoteAddress, Rkey, SendFlags, SendWr, Sge, SrqAttr, Status, Target, WindowType,
+};
+pub use srq::{Srq, Xrcd};
+
+pub use crate::memory::Buffer;

@@ -1,0 +1,194 @@
+//! Memory regions and windows.
+
+use std::sync::Arc;
+
+use rxe_core::{Memory, ensure};
+
+use super::{Access, Buffer, Lkey, Mapping, Operation, Pd, RemoteAddress, Rkey, Sge, WindowType};
+use crate::Result;
+use crate::memory::UserMemory;
+use crate::quota::Ticket;
+
+/// An entry in the device's table of keys, removed when dropped.
+struct Key {
+    value: u32,
+    pd: Pd,
+    _ticket: Ticket,
+}
+
+impl Drop for Key {
+    fn drop(&mut self) {
+        if let Some(engine) = self.pd.context().own_engine() {
+            engine.hca.keys().remove(self.value);
+        }
+    }
+}
+
+/// Registered memory. Once it has been dropped, the device never touches that memory again.
+pub struct MemoryRegion {
+    key: Key,
+    iova: u64,
+}
+
+/// A region that gets its memory from a work request, and loses it to an invalidation.
+pub struct FastRegion(Key);
+
+/// A key that opens part of a region to peers, once a work request has bound it.
+pub struct MemoryWindow(Key);
+
+impl Pd {
+    /// Registers `buffer`, at its own addresses or, with [`Access::ZERO_BASED`], from zero on.
+    pub fn register(&self, buffer: &Buffer, access: Access) -> Result<MemoryRegion> {
+        self.insert(Mapping::new(buffer.share(), buffer.addr(), access)?)
+    }
+
+    /// Registers `len` bytes at `addr`, which work requests and peers then know as `iova`.
+    /// With [`Access::ON_DEMAND`], a null `addr` and a `len` of `usize::MAX` cover the whole process.
+    ///
+    /// # Safety
+    ///
+    /// Until the region is dropped, the device may read and, given the rights, write those bytes at
+    /// any time. They must stay mapped, unless the region is on demand or memory is guarded.
+    #[allow(unsafe_code)]
+    pub unsafe fn register_raw(
+        &self,
+        addr: *mut u8,
+        len: usize,
+        iova: u64,
+        access: Access,
+    ) -> Result<MemoryRegion> {
+        // SAFETY: the caller's promise is the same.
+        self.insert(unsafe { self.map(addr, len, iova, access) }?)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::register_raw`].
+    #[allow(unsafe_code)]
+    unsafe fn map(&self, addr: *mut u8, len: usize, iova: u64, access: Access) -> Result<Mapping> {
+        let engine = self.context().engine()?;
+        let (base, on_demand) = (addr.expose_provenance(), access.contains(Access::ON_DEMAND));
+        ensure!(base.checked_add(len).is_some(), EINVAL, "{len} bytes at {addr:p} pass the last address");
+        let guarded = on_demand || engine.config.guard_memory;
+        // SAFETY: the caller's promise.
+        let memory = Arc::new(unsafe { UserMemory::new(base, len, guarded, Some(engine.atomics.clone())) });
+        let mapping = Mapping::new(memory.clone(), iova, access)?;
+        let for_writing = access.contains(Access::LOCAL_WRITE);
+        let usable = on_demand || len == 0 || memory.prefetch(0, len as u64, for_writing).is_ok();
+        let need = if for_writing { "writable" } else { "readable" };
+        ensure!(usable, EFAULT, "the {len} bytes at {addr:p} are not all mapped and {need}");
+        Ok(mapping)
+    }
+
+    fn insert(&self, mapping: Mapping) -> Result<MemoryRegion> {
+        let engine = self.context().engine()?;
+        let (ticket, iova) = (engine.quotas.regions.take(1)?, mapping.iova());
+        let Lkey(value) = engine.hca.keys().register(self.id(), mapping);
+        Ok(MemoryRegion { key: Key { value, pd: self.clone(), _ticket: ticket }, iova })
+    }
+
+    /// Makes a region for fast registration.
+    pub fn create_fast_region(&self) -> Result<FastRegion> {
+        let engine = self.context().engine()?;
+        let ticket = engine.quotas.regions.take(1)?;
+        Ok(FastRegion(Key {
+            value: engine.hca.keys().allocate_region(self.id()).0,
+            pd: self.clone(),
+            _ticket: ticket,
+        }))
+    }
+
+    /// Makes a memory window, not yet bound.
+    pub fn create_window(&self, kind: WindowType) -> Result<MemoryWindow> {
+        let engine = self.context().engine()?;
+        let ticket = engine.quotas.windows.take(1)?;
+        let Rkey(value) = engine.hca.keys().allocate_window(self.id(), kind);
+        Ok(MemoryWindow(Key { value, pd: self.clone(), _ticket: ticket }))
+    }
+
+    /// Checks that `sge` lies in an on-demand region and, if `fault_in`, makes its pages present.
+    pub fn prefetch(&self, sge: &Sge, for_writing: bool, fault_in: bool) -> Result<()> {
+        let need = Access::ON_DEMAND | if for_writing { Access::LOCAL_WRITE } else { Access::empty() };
+        let present =
+            self.context().engine()?.hca.keys().with_range(self.id(), sge, need, |memory, offset| {
+                !fault_in || memory.prefetch(offset, sge.length.into(), for_writing).is_ok()
+            })?;
+        ensure!(present, EFAULT, "the {} bytes at {:#x} are not all mapped", sge.length, sge.addr);
+        Ok(())
+    }
+}
+
+impl MemoryRegion {
+    /// The key for local work requests.
+    pub fn lkey(&self) -> Lkey {
+        Lkey(self.key.value)
+    }
+
+    /// The key for peers.
+    pub fn rkey(&self) -> Rkey {
+        Rkey(self.key.value)
+    }
+
+    /// `length` bytes of it from `offset` on, for a local work request.
+    pub fn sge(&self, offset: u64, length: u32) -> Sge {
+        Sge { addr: self.iova.wrapping_add(offset), length, lkey: self.lkey() }
+    }
+
+    /// The place `offset` bytes into it, for a peer's work request.
+    pub fn remote(&self, offset: u64) -> RemoteAddress {
+        RemoteAddress { addr: self.iova.wrapping_add(offset), rkey: self.rkey() }
+    }
+
+    /// Fails with `EBUSY` while windows are bound to it. Dropping it then invalidates them.
+    pub fn ensure_no_windows(&self) -> Result<()> {
+        self.key
+            .pd
+            .context()
+            .own_engine()
+            .map_or(Ok(()), |engine| engine.hca.keys().ensure_no_windows(self.lkey()))
+    }
+
+    /// Gives it another PD, memory and rights, under the same keys. On an error nothing has changed.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Pd::register_raw`].
+    #[allow(unsafe_code)]
+    pub unsafe fn reregister_raw(
+        &mut self,
+        pd: &Pd,
+        addr: *mut u8,
+        len: usize,
+        iova: u64,
+        access: Access,
+    ) -> Result<()> {
+        self.key.pd.context().ensure_same(pd.context(), "protection domain")?;
+        // SAFETY: the caller's promise is the same.
+        let mapping = unsafe { pd.map(addr, len, iova, access) }?;
+        let iova = mapping.iova();
+        pd.context().engine()?.hca.keys().reregister(self.lkey(), pd.id(), mapping)?;
+        (self.key.pd, self.iova) = (pd.clone(), iova);
+        Ok(())
+    }
+}
+
+impl FastRegion {
+    /// The key of the latest [`Self::register`]. It is its local key too.
+    pub fn rkey(&self) -> Rkey {
+        Rkey(self.0.value)
+    }
+
+    /// Moves on to a new key, and gives the operation that puts `buffer` behind it.
+    pub fn register(&mut self, buffer: &Buffer, access: Access) -> Result<Operation> {
+        let mapping = Mapping::new(buffer.share(), buffer.addr(), access)?;
+        self.0.value = self.rkey().next().0;
+        Ok(Operation::Register(self.rkey(), Arc::new(mapping)))
+    }
+}
+
+impl MemoryWindow {
+    /// The key that it was made with. A bind gives it another, such as [`Rkey::next`].
+    pub fn rkey(&self) -> Rkey {
+        Rkey(self.0.value)
+    }
+}

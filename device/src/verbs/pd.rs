@@ -1,0 +1,45 @@
+//! Protection domains.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rxe_core::PdId;
+
+use super::Context;
+use crate::Result;
+use crate::quota::Ticket;
+
+/// A protection domain: its QPs can reach its memory and no other.
+#[derive(Clone)]
+pub struct Pd(Arc<Inner>);
+
+struct Inner {
+    id: PdId,
+    context: Context,
+    _ticket: Ticket,
+}
+
+impl Context {
+    /// Makes a protection domain.
+    pub fn create_pd(&self) -> Result<Pd> {
+        // Zero is for what has no PD.
+        static NEXT: AtomicU64 = AtomicU64::new(1);
+        let ticket = self.engine()?.quotas.pds.take(1)?;
+        Ok(Pd(Arc::new(Inner {
+            id: PdId(NEXT.fetch_add(1, Relaxed)),
+            context: self.clone(),
+            _ticket: ticket,
+        })))
+    }
+}
+
+impl Pd {
+    /// The context that it was made in.
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    pub(super) fn id(&self) -> PdId {
+        self.0.id
+    }
+}

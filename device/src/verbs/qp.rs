@@ -1,0 +1,239 @@
+//! Queue pairs.
+
+use std::net::IpAddr;
+use std::sync::{Arc, OnceLock};
+
+use rxe_core::{EventKind, PdId, Posting, QpId, QpParts};
+
+use super::events::SourceId;
+use super::{Context, Cq, Pd, QpAttr, QpCapacity, QpChange, QpType, Qpn, RecvWr, SendWr, Srq, Xrcd};
+use crate::engine::{Engine, net_error};
+use crate::{Error, Result};
+
+/// What a new QP is to be like.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct QpInit {
+    /// Its transport.
+    pub kind: QpType,
+    /// Where its sends complete.
+    pub send_cq: Cq,
+    /// Where its receives complete.
+    pub recv_cq: Cq,
+    /// Where its receives come from, instead of a queue of its own.
+    pub srq: Option<Srq>,
+    /// The sizes of its queues, which it gets exactly.
+    pub capacity: QpCapacity,
+    /// Whether every send is signaled, whatever its flags.
+    pub signal_all: bool,
+    /// Comes back in its events.
+    pub tag: u64,
+}
+
+impl QpInit {
+    /// A QP whose sends and receives both complete on `cq`.
+    pub fn new(kind: QpType, cq: &Cq, capacity: QpCapacity) -> Self {
+        Self {
+            kind,
+            send_cq: cq.clone(),
+            recv_cq: cq.clone(),
+            srq: None,
+            capacity,
+            signal_all: false,
+            tag: 0,
+        }
+    }
+}
+
+/// A queue pair. Dropping it discards the work in its queues; to lose none, take it to the error
+/// state and poll to the end first.
+pub struct Qp {
+    id: QpId,
+    context: Context,
+    source: SourceId,
+    _parents: Option<(Pd, QpInit)>,
+}
+
+impl Pd {
+    /// Makes a QP, in the reset state.
+    pub fn create_qp(&self, init: &QpInit) -> Result<Qp> {
+        let (context, source) = (self.context(), SourceId::new());
+        let parts = QpParts {
+            kind: init.kind,
+            pd: self.id(),
+            send_cq: Some(init.send_cq.core_for(context)?),
+            recv_cq: Some(init.recv_cq.core_for(context)?),
+            srq: init.srq.as_ref().map(|srq| srq.core_for(context)).transpose()?,
+            xrcd: None,
+            capacity: init.capacity,
+            signal_all: init.signal_all,
+            events: context.event_handler(source, init.tag),
+        };
+        Qp::new(context, parts, source, Some((self.clone(), init.clone())))
+    }
+}
+
+impl Xrcd {
+    /// Makes the receiving end of an XRC connection, in the reset state. `tag` comes back in its events.
+    pub fn create_qp(&self, tag: u64) -> Result<Qp> {
+        let source = SourceId::new();
+        let parts = QpParts {
+            kind: QpType::XrcRecv,
+            pd: PdId::default(),
+            send_cq: None,
+            recv_cq: None,
+            srq: None,
+            xrcd: Some(self.core.clone()),
+            capacity: QpCapacity::default(),
+            signal_all: false,
+            events: self.context.event_handler(source, tag),
+        };
+        Qp::new(&self.context, parts, source, None)
+    }
+}
+
+impl Qp {
+    fn new(
+        context: &Context,
+        mut parts: QpParts,
+        source: SourceId,
+        parents: Option<(Pd, QpInit)>,
+    ) -> Result<Self> {
+        let engine = context.engine()?;
+        // The connection manager takes a first packet for the RTU that it may have missed.
+        let (number, program, weak) =
+            (Arc::new(OnceLock::new()), parts.events, Arc::downgrade(context.any_engine()));
+        let known = number.clone();
+        parts.events = Box::new(move |kind| {
+            program(kind);
+            if let (EventKind::CommunicationEstablished, Some(&qpn), Some(engine)) =
+                (kind, known.get(), weak.upgrade())
+            {
+                engine.gsi.established(qpn);
+            }
+        });
+        let id = engine.hca.create_qp(parts, || engine.claim_qp_range())?;
+        number.get_or_init(|| id.qpn());
+        Ok(Self { id, context: context.clone(), source, _parents: parents })
+    }
+
+    /// Its number.
+    pub fn qpn(&self) -> Qpn {
+        self.id.qpn()
+    }
+
+    /// The context that it was made in.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// Changes its state or attributes. On an error nothing has changed.
+    pub fn modify(&self, change: &QpChange) -> Result<()> {
+        let engine = self.context.engine()?;
+        let modified = engine.with_port(|port| engine.hca.modify_qp(self.id, change, port, engine.now()));
+        engine.wake_if_due();
+        modified
+    }
+
+    /// Its state and attributes.
+    pub fn query(&self) -> Result<QpAttr> {
+        self.context
+            .engine()?
+            .hca
+            .query_qp(self.id)
+            .ok_or_else(|| Error::new(libc::EINVAL, "the QP has been destroyed"))
+    }
+
+    /// Posts one send. A full queue gives `ENOMEM`.
+    #[inline]
+    pub fn post_send(&self, wr: SendWr<'_>) -> Result<()> {
+        self.send_queue()?.post(wr)
+    }
+
+    /// Locks the send queue for a chain of posts. Call no other verb until the result is dropped.
+    #[inline]
+    pub fn send_queue(&self) -> Result<SendQueue<'_>> {
+        let engine = self.context.engine()?;
+        Ok(SendQueue { posting: engine.hca.posting(self.id), wake: WakeIfDue(engine) })
+    }
+
+    /// Posts one receive. A full queue gives `ENOMEM`.
+    #[inline]
+    pub fn post_recv(&self, wr: RecvWr<'_>) -> Result<()> {
+        let wake = WakeIfDue(self.context.engine()?);
+        wake.0.hca.posting(self.id).receive(wr)
+    }
+
+    /// Has a UD QP receive what is sent to a multicast group. Attaching twice is the same as once.
+    pub fn attach(&self, group: IpAddr) -> Result<()> {
+        let (engine, group) = (self.context.engine()?, group.to_canonical());
+        if engine.hca.attach(self.id, group)?
+            && let Err(error) = engine.port.join(group)
+        {
+            engine.hca.detach(self.id, group)?;
+            return Err(net_error(error));
+        }
+        Ok(())
+    }
+
+    /// Undoes [`Self::attach`].
+    pub fn detach(&self, group: IpAddr) -> Result<()> {
+        let (engine, group) = (self.context.engine()?, group.to_canonical());
+        engine.hca.detach(self.id, group).map(|()| engine.port.leave(group))
+    }
+}
+
+impl Drop for Qp {
+    fn drop(&mut self) {
+        if let Some(engine) = self.context.own_engine() {
+            engine
+                .hca
+                .destroy_qp(self.id, engine.now())
+                .into_iter()
+                .for_each(|group| engine.port.leave(group));
+            engine.wake_if_due();
+            self.context.withdraw_events(self.source);
+        }
+    }
+}
+
+/// A QP's send queue, locked. What has been posted is sent when this is dropped or, if the program
+/// is polling and has more in flight, together with later posts within two milliseconds.
+pub struct SendQueue<'a> {
+    posting: Posting<'a>,
+    /// After `posting`, so that it is dropped once the lock is free.
+    wake: WakeIfDue<'a>,
+}
+
+impl SendQueue<'_> {
+    /// Adds a request. A full queue gives `ENOMEM`.
+    #[inline]
+    pub fn post(&mut self, wr: SendWr<'_>) -> Result<()> {
+        self.posting.send(wr)
+    }
+
+    /// Whether [`Self::post`] would take `wr` after `ahead` other requests: for chains that are all or nothing.
+    #[inline]
+    pub fn check(&mut self, wr: &SendWr<'_>, ahead: u32) -> Result<()> {
+        self.posting.check(wr, ahead)
+    }
+}
+
+impl Drop for SendQueue<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        let engine = self.wake.0;
+        if !(engine.handover.callers_poll() && self.posting.may_gather()) {
+            self.posting.ring(engine.now());
+        }
+    }
+}
+
+struct WakeIfDue<'a>(&'a Engine);
+
+impl Drop for WakeIfDue<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.wake_if_due();
+    }
+}

@@ -1,0 +1,99 @@
+//! Shared receive queues and XRC domains.
+
+use std::sync::Arc;
+
+use super::events::SourceId;
+use super::{Context, Cq, Pd, RecvWr, SrqAttr};
+use crate::Result;
+use crate::quota::Ticket;
+
+/// A receive queue that several QPs take from.
+#[derive(Clone)]
+pub struct Srq(Arc<Inner>);
+
+struct Inner {
+    core: Arc<rxe_core::Srq>,
+    pd: Pd,
+    /// Its domain, its number there, and its CQ.
+    xrc: Option<(Xrcd, u32, Cq)>,
+    source: SourceId,
+    _ticket: Ticket,
+}
+
+/// An XRC domain: its receiving QPs deliver to any of its SRQs. It belongs to one process.
+#[derive(Clone)]
+pub struct Xrcd {
+    pub(super) core: Arc<rxe_core::Xrcd>,
+    pub(super) context: Context,
+}
+
+impl Context {
+    /// Makes an XRC domain.
+    pub fn create_xrcd(&self) -> Result<Xrcd> {
+        Ok(Xrcd { core: self.engine()?.hca.create_xrcd(), context: self.clone() })
+    }
+}
+
+impl Pd {
+    /// Makes an SRQ, with its limit off. `tag` comes back in its events.
+    pub fn create_srq(&self, attr: SrqAttr, tag: u64) -> Result<Srq> {
+        self.new_srq(attr, None, tag)
+    }
+
+    /// Makes an SRQ in an XRC domain, whose receives complete on `cq`.
+    pub fn create_xrc_srq(&self, attr: SrqAttr, xrcd: &Xrcd, cq: &Cq, tag: u64) -> Result<Srq> {
+        self.context().ensure_same(&xrcd.context, "XRC domain")?;
+        self.new_srq(attr, Some((xrcd, cq)), tag)
+    }
+
+    fn new_srq(&self, attr: SrqAttr, xrc: Option<(&Xrcd, &Cq)>, tag: u64) -> Result<Srq> {
+        let (context, source) = (self.context(), SourceId::new());
+        let ticket = context.engine()?.quotas.srqs.take(1)?;
+        let cq = xrc.map(|(_, cq)| cq.core_for(context)).transpose()?;
+        let core =
+            rxe_core::Srq::new(self.id(), attr, cq, context.limits(), context.event_handler(source, tag))?;
+        let xrc = xrc.map(|(xrcd, cq)| (xrcd.clone(), xrcd.core.add(&core), cq.clone()));
+        Ok(Srq(Arc::new(Inner { core, pd: self.clone(), xrc, source, _ticket: ticket })))
+    }
+}
+
+impl Srq {
+    /// Adds a receive.
+    #[inline]
+    pub fn post(&self, wr: RecvWr<'_>) -> Result<()> {
+        self.core()?.post(wr)
+    }
+
+    /// Its size and limit.
+    pub fn query(&self) -> Result<SrqAttr> {
+        Ok(self.core()?.attr())
+    }
+
+    /// Resizes it, sets its limit, or both. On an error nothing has changed.
+    pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
+        self.core()?.modify(max_wr, limit, self.0.pd.context().limits())
+    }
+
+    /// The number by which senders name it, if it is in an XRC domain.
+    pub fn number(&self) -> Option<u32> {
+        self.0.xrc.as_ref().map(|&(_, number, _)| number)
+    }
+
+    fn core(&self) -> Result<&rxe_core::Srq> {
+        self.0.pd.context().engine().map(|_| &*self.0.core)
+    }
+
+    /// Its part in a QP of `context`.
+    pub(super) fn core_for(&self, context: &Context) -> Result<Arc<rxe_core::Srq>> {
+        context.ensure_same(self.0.pd.context(), "SRQ").map(|()| self.0.core.clone())
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if self.pd.context().own_engine().is_some() {
+            self.xrc.iter().for_each(|(xrcd, number, _)| xrcd.core.remove(*number));
+            self.pd.context().withdraw_events(self.source);
+        }
+    }
+}
