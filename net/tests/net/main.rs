@@ -1,0 +1,10 @@
+//! The crate on a real kernel. Each test runs in a process and a network namespace of its own.
+#![allow(unsafe_code)]
+
+mod datagrams;
+mod fixture;
+mod links;
+mod neighbour;
+mod process;
+mod sharing;
+mod waiting;

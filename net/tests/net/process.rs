@@ -1,0 +1,106 @@
+//! Being a guest in another program's process.
+
+use std::fs::File;
+use std::net::UdpSocket;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use rustix::process::{Pid, WaitOptions, waitpid};
+use urxe_net::{Config, Doorbell, Io, Port, fork_generation};
+
+use crate::fixture::*;
+use crate::neighbour::{Neighbour, taker};
+
+fn in_a_child(work: impl FnOnce()) {
+    // SAFETY: the process's only other thread is waiting for this one.
+    match unsafe { libc::fork() } {
+        // SAFETY: ends the child without running the parent's exit handlers.
+        0 => unsafe { libc::_exit(catch_unwind(AssertUnwindSafe(work)).is_err().into()) },
+        pid => assert_eq!(
+            waitpid(Pid::from_raw(pid), WaitOptions::empty()).unwrap().unwrap().1.exit_status(),
+            Some(0)
+        ),
+    }
+}
+
+fn use_up_descriptors() -> Vec<File> {
+    use rustix::process::{Resource::Nofile, Rlimit, getrlimit, setrlimit};
+    setrlimit(Nofile, Rlimit { current: Some(128), ..getrlimit(Nofile) }).unwrap();
+    std::iter::from_fn(|| File::open("/dev/null").ok()).collect()
+}
+
+#[test]
+fn a_forked_child_holds_nothing_and_harms_nothing() {
+    on_each_back_end(|io| {
+        let doorbell = Doorbell::new().unwrap();
+        let (before, generation) = (descriptors(), fork_generation());
+        let mut node = Node::open(io);
+        node.port.join(ip("239.1.2.3")).unwrap();
+        node.rest();
+        let mut inherited = Some((node.port.claim_service(7, None).unwrap(), node));
+        in_a_child(|| {
+            assert_eq!((descriptors(), fork_generation()), (before, generation + 1));
+            let files: Vec<_> = (0..30).map(|_| File::open("/dev/null").unwrap()).collect();
+            let (claim, mut node) = inherited.take().unwrap();
+            assert_eq!(node.port.link().addresses, [V6, V4]);
+            assert!(node.port.claim_qp_range().is_err());
+            node.send(local(), &packet(node.qp, 1, 16));
+            assert_eq!(node.step(LIMIT) + node.receiver.poll(&mut record(&mut node.got)), 0);
+            drop((claim, node));
+            assert_eq!(descriptors(), before + files.len());
+
+            let mut fresh = Node::open(io);
+            assert!(fresh.port.claim_service(7, None).is_err());
+            let fresh_qp = fresh.qp;
+            assert_eq!(taker(&mut fresh, local(), packet(fresh_qp, 0, 32)), fresh_qp);
+            doorbell.ring();
+        });
+        doorbell.take().unwrap();
+        let (_claim, mut node) = inherited.unwrap();
+        node.send(local(), &packet(node.qp, 2, 16));
+        assert_eq!(node.next().serial(), 2);
+    });
+}
+
+#[test]
+fn a_closed_port_leaves_nothing_behind() {
+    on_each_back_end(|io| {
+        let before = descriptors();
+        for _ in 0..10 {
+            let mut node = Node::open(io);
+            let _outlives = node.port.claim_service(7, None).unwrap();
+            node.step(Duration::ZERO);
+            drop(node);
+            UdpSocket::bind((V4, PORT)).unwrap();
+        }
+        assert_eq!(descriptors(), before);
+    });
+}
+
+#[test]
+fn opening_without_descriptors_fails_cleanly() {
+    isolated(|| {
+        let mut files = use_up_descriptors();
+        while let Err(error) = Port::open(&Config::default()) {
+            assert!(error.errno() == libc::EMFILE && error.to_string().contains("ulimit"), "{error}");
+            files.pop().unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_member_out_of_descriptors_keeps_its_traffic_and_does_not_spin() {
+    on_each_back_end(|io| {
+        let mut node = Node::open(io);
+        let neighbour = Neighbour::start(Io::Sockets);
+        let files = use_up_descriptors();
+        let start = std::time::Instant::now();
+        (0..30).for_each(|_| _ = node.step(Duration::from_millis(10)));
+        assert!(start.elapsed() > Duration::from_millis(50));
+        assert_eq!(taker(&mut node, local(), packet(neighbour.qp, 0, 32)), neighbour.qp);
+        drop(files);
+        // The notice shows that the neighbour's call is taken after all.
+        drop(neighbour);
+        node.next_notice();
+    });
+}
