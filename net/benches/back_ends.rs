@@ -19,6 +19,7 @@ fn main() {
         });
     }
     compare("half round trip, both polling", |io| exchange(io, true, 1, 64, 1) / 2);
+    println!("{:<44}{:>10.2}", "the same on bare UDP sockets", bare_half_round_trip().as_secs_f64() * 1e6);
     compare("half round trip, one side waiting", |io| exchange(io, false, 1, 64, 1) / 2);
     compare("120 x 4112 B to a waiting side", |io| exchange(io, false, 120, 4112, 2));
     compare("64 x 64 B to a waiting side", |io| exchange(io, false, 64, 64, 2));
@@ -76,6 +77,28 @@ fn send(io: Io, messages: usize, segments: usize, len: usize) -> Duration {
     total / CALLS
 }
 
+fn bare_half_round_trip() -> Duration {
+    const TRIPS: u32 = 50_000;
+    let sockets = [(); 2].map(|()| UdpSocket::bind((LOCALHOST, 0)).unwrap());
+    let run = |side: usize| {
+        let (socket, peer) = (&sockets[side], sockets[1 - side].local_addr().unwrap());
+        socket.set_nonblocking(true).unwrap();
+        for turn in 0..2 * TRIPS as usize {
+            if turn % 2 == side {
+                socket.send_to(&[1; 64], peer).unwrap();
+            } else {
+                while socket.recv_from(&mut [0; 64]).is_err() {}
+            }
+        }
+    };
+    let start = Instant::now();
+    std::thread::scope(|scope| {
+        scope.spawn(|| run(1));
+        run(0);
+    });
+    start.elapsed() / (2 * TRIPS)
+}
+
 struct End {
     waiter: Waiter,
     receiver: Receiver,
@@ -88,11 +111,12 @@ struct End {
 impl End {
     fn new((port, mut receiver): (std::sync::Arc<Port>, Receiver), polls: bool) -> End {
         let (sender, mut waiter) = (port.sender(), Waiter::new(port).unwrap());
-        // Meets the other end, and leaves the receives armed as they are during a nap.
+        // Meets the other end, then stands back as a background thread does.
         let start = Instant::now();
         while start.elapsed() < Duration::from_millis(20) {
             waiter.wait(&mut receiver, Some(Duration::from_millis(2)), &mut |_: Datagrams<'_>| {});
         }
+        (0..2).for_each(|_| waiter.nap(Duration::ZERO));
         End { waiter, receiver, sender, polls, arrived: 0 }
     }
 

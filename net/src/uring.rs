@@ -9,7 +9,7 @@ use crate::port::{Port, View};
 use crate::socket::UdpSocket;
 use crate::sys::Ring;
 use crate::waiter::Chores;
-use crate::{Receiver, Sink};
+use crate::{Datagrams, Receiver, Sink};
 
 /// Tokens below this are positions in [`Chores`], and those above are addresses of sockets.
 const CANCELLATION: u64 = Chores::COUNT as u64;
@@ -42,15 +42,34 @@ impl Uring {
         &mut self,
         receiver: &mut Receiver,
         chores: &mut Chores,
-        mut timeout: Option<Duration>,
+        timeout: Option<Duration>,
         sink: &mut impl Sink,
     ) -> io::Result<usize> {
         receiver.update();
         self.arm(receiver.view(), chores)?;
+        self.complete(chores, timeout, |socket, datagrams| receiver.deliver(socket, datagrams, sink))
+    }
+
+    /// Cancels the receives, which cost each datagram a wake-up call even while nobody reaps them. The
+    /// kernel sees the cancellations before it would receive, so no datagram is taken.
+    pub fn disarm(&mut self, chores: &mut Chores) -> io::Result<()> {
+        if self.armed.is_empty() {
+            return Ok(());
+        }
+        self.armed.keys().try_for_each(|&token| self.ring.cancel(token, CANCELLATION))?;
+        self.complete(chores, Some(Duration::ZERO), |_, _| 0).map(drop)
+    }
+
+    fn complete(
+        &mut self,
+        chores: &mut Chores,
+        mut timeout: Option<Duration>,
+        mut deliver: impl FnMut(&Arc<UdpSocket>, Datagrams<'_>) -> usize,
+    ) -> io::Result<usize> {
         let mut delivered = 0;
         loop {
             let entered = self.ring.enter(timeout);
-            delivered += self.reap(receiver, chores, sink)?;
+            delivered += self.reap(chores, &mut deliver)?;
             if !self.ring.has_overflowed() || entered.is_err() {
                 return entered.map(|()| delivered);
             }
@@ -88,9 +107,8 @@ impl Uring {
 
     fn reap(
         &mut self,
-        receiver: &mut Receiver,
         chores: &mut Chores,
-        sink: &mut impl Sink,
+        mut deliver: impl FnMut(&Arc<UdpSocket>, Datagrams<'_>) -> usize,
     ) -> io::Result<usize> {
         let (mut delivered, mut failure) = (0, None);
         self.ring.reap(|completion| {
@@ -99,7 +117,7 @@ impl Uring {
                 chores.fds[completion.token as usize].revents = libc::POLLIN;
             } else if let Some(socket) = self.armed.get(&completion.token) {
                 if let Some(datagrams) = completion.datagrams(socket.local.ip()) {
-                    delivered += receiver.deliver(socket, datagrams, sink);
+                    delivered += deliver(socket, datagrams);
                 }
                 if completion.is_last {
                     self.armed.remove(&completion.token);

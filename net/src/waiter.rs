@@ -47,6 +47,8 @@ pub struct Waiter {
     /// `None` on plain sockets.
     uring: Option<Uring>,
     port: Arc<Port>,
+    /// The last sleep was a nap.
+    napped: bool,
 }
 
 impl Waiter {
@@ -63,7 +65,7 @@ impl Waiter {
         if let Err(error) = rustix::thread::set_current_timer_slack(NonZero::new(TIMER_SLACK_NANOS)) {
             tracing::debug!(%error, "timers keep their default slack");
         }
-        Ok(Waiter { uring, port })
+        Ok(Waiter { uring, port, napped: false })
     }
 
     /// The back end in use. Never [`Io::Auto`].
@@ -83,13 +85,13 @@ impl Waiter {
         if self.port.is_inherited() {
             return 0;
         }
+        self.napped = false;
         let timeout = if self.port.members.has_forwarded() { Some(Duration::ZERO) } else { timeout };
         let mut chores = Chores::of(&self.port);
         let delivered = match &mut self.uring {
             None => receiver.wait(chores.without_neighbours(), timeout, sink),
             Some(uring) => uring.wait(receiver, &mut chores, timeout, sink).unwrap_or_else(|error| {
-                tracing::warn!(%error, "io_uring failed: going on with sockets");
-                self.uring = None;
+                self.give_up_uring(&error);
                 0
             }),
         };
@@ -100,10 +102,25 @@ impl Waiter {
     /// Stands back while other threads poll: sleeps until [`Port::wake`], housekeeping or the timeout.
     /// Takes no UDP datagram, and is not woken by one.
     pub fn nap(&mut self, timeout: Duration) {
+        if self.port.is_inherited() {
+            return;
+        }
         let mut chores = Chores::of(&self.port);
-        if !self.port.is_inherited() && sys::poll(&mut chores.fds, Some(timeout)) {
+        // Arming again would slow a thread that naps and waits by turns.
+        if std::mem::replace(&mut self.napped, true)
+            && let Some(Err(error)) = self.uring.as_mut().map(|uring| uring.disarm(&mut chores))
+        {
+            self.give_up_uring(&error);
+        }
+        if sys::poll(&mut chores.fds, Some(timeout)) {
             chores.run(&self.port);
         }
+    }
+
+    #[cold]
+    fn give_up_uring(&mut self, error: &std::io::Error) {
+        tracing::warn!(%error, "io_uring failed: going on with sockets");
+        self.uring = None;
     }
 
     pub fn next_notice(&mut self) -> Option<Notice> {

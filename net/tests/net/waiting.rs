@@ -29,8 +29,8 @@ fn a_nap_leaves_datagrams_to_callers() {
         node.rest();
         node.send(local(), &packet(node.qp, 0, 16));
         let (start, nap) = (Instant::now(), Duration::from_millis(30));
-        node.waiter.nap(nap);
-        assert!(start.elapsed() >= nap);
+        (0..3).for_each(|_| node.waiter.nap(nap));
+        assert!(start.elapsed() >= 3 * nap);
         assert_eq!(node.receiver.sweep(&mut record(&mut node.got)), 1);
         assert_eq!(node.step(Duration::ZERO), 0);
     });
