@@ -2,6 +2,7 @@
 
 #![warn(missing_docs)]
 
+pub mod cm;
 mod config;
 mod engine;
 mod gsi;

@@ -81,7 +81,7 @@ impl Device {
 }
 
 /// The modified EUI-64 of the interface's address, as on kernel rxe.
-fn guid(link: &Link) -> u64 {
+pub(crate) fn guid(link: &Link) -> u64 {
     let [a, b, c, d, e, f] = link.mac;
     u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
 }

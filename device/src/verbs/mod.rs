@@ -18,6 +18,7 @@ pub use ah::AddressHandle;
 pub use context::{Context, DeviceMemory, PortAttr};
 pub use cq::{CompletionChannel, Cq};
 pub use device::Device;
+pub(crate) use device::guid;
 pub use events::AsyncEvent;
 pub use mr::{FastRegion, MemoryRegion, MemoryWindow};
 pub use pd::Pd;

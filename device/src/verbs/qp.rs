@@ -1,9 +1,8 @@
 //! Queue pairs.
 
 use std::net::IpAddr;
-use std::sync::{Arc, OnceLock};
 
-use rxe_core::{EventKind, PdId, Posting, QpId, QpParts};
+use rxe_core::{PdId, Posting, QpId, QpParts};
 
 use super::events::SourceId;
 use super::{Context, Cq, Pd, QpAttr, QpCapacity, QpChange, QpType, Qpn, RecvWr, SendWr, Srq, Xrcd};
@@ -51,7 +50,7 @@ pub struct Qp {
     id: QpId,
     context: Context,
     source: SourceId,
-    _parents: Option<(Pd, QpInit)>,
+    parents: Option<(Pd, QpInit)>,
 }
 
 impl Pd {
@@ -95,31 +94,22 @@ impl Xrcd {
 impl Qp {
     fn new(
         context: &Context,
-        mut parts: QpParts,
+        parts: QpParts,
         source: SourceId,
         parents: Option<(Pd, QpInit)>,
     ) -> Result<Self> {
         let engine = context.engine()?;
-        // The connection manager takes a first packet for the RTU that it may have missed.
-        let (number, program, weak) =
-            (Arc::new(OnceLock::new()), parts.events, Arc::downgrade(context.any_engine()));
-        let known = number.clone();
-        parts.events = Box::new(move |kind| {
-            program(kind);
-            if let (EventKind::CommunicationEstablished, Some(&qpn), Some(engine)) =
-                (kind, known.get(), weak.upgrade())
-            {
-                engine.gsi.established(qpn);
-            }
-        });
         let id = engine.hca.create_qp(parts, || engine.claim_qp_range())?;
-        number.get_or_init(|| id.qpn());
-        Ok(Self { id, context: context.clone(), source, _parents: parents })
+        Ok(Self { id, context: context.clone(), source, parents })
     }
 
     /// Its number.
     pub fn qpn(&self) -> Qpn {
         self.id.qpn()
+    }
+
+    pub(crate) fn has_srq(&self) -> bool {
+        self.parents.as_ref().is_none_or(|(_, init)| init.srq.is_some())
     }
 
     /// The context that it was made in.

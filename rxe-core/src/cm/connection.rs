@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use super::mad::Ids;
 use super::{CommId, ListenerId, Mad, Offer, Path, Service, Terms, Transmit, Transport};
+use crate::secret::Secrets;
 use crate::{Psn, Qpn};
 
 /// A SIDR exchange uses the first two, and ends in `Answered` or `Closed`.
@@ -107,9 +108,9 @@ pub(super) struct Table {
 
 impl Table {
     /// A random id that is not in use, with its low 24 bits in `steering`.
-    pub fn fresh_id(&self, steering: &Range<u32>, random: &mut fastrand::Rng) -> CommId {
+    pub fn fresh_id(&self, steering: &Range<u32>, secrets: &Secrets) -> CommId {
         loop {
-            let id = CommId(random.u32(1..256) << 24 | random.u32(steering.clone()));
+            let id = CommId(secrets.draw() << 24 | (steering.start + secrets.draw() % steering.len() as u32));
             if !self.by_id.contains_key(&id) {
                 return id;
             }

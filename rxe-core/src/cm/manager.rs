@@ -13,6 +13,7 @@ use super::{
     CommId, Error, Event, ListenerId, MAX_BACKLOG, Mad, Offer, Path, PortSpace, Reason, Scope, Service,
     Terms, Transmit, Transport,
 };
+use crate::secret::Secrets;
 use crate::{Instant, Mtu, Psn};
 
 /// The most connections of one manager, those in time-wait included.
@@ -28,7 +29,7 @@ pub struct Manager {
     /// The largest that the link carries.
     pub(super) mtu: Mtu,
     steering: Range<u32>,
-    pub(super) random: fastrand::Rng,
+    pub(super) secrets: Secrets,
     pub(super) table: Table,
     pub(super) listeners: Listeners,
     pub(super) outbox: Outbox,
@@ -38,15 +39,16 @@ pub struct Manager {
 }
 
 impl Manager {
-    /// The low 24 bits of each local id will lie in `steering`, which holds 2,048 numbers or more.
+    /// The low 24 bits of each local id will lie in `steering`, which holds 2,048 numbers or more
+    /// and not zero.
     /// `seed` decides ids and PSNs, so outside a test it must be hard to guess.
-    pub fn new(guid: u64, mtu: Mtu, steering: Range<u32>, seed: u64) -> Self {
+    pub fn new(guid: u64, mtu: Mtu, steering: Range<u32>, seed: u128) -> Self {
         assert!(steering.len() * 255 > MAX_CONNECTIONS, "too few ids");
         Self {
             guid,
             mtu,
             steering,
-            random: fastrand::Rng::with_seed(seed),
+            secrets: Secrets::new(seed),
             table: Table::default(),
             listeners: Listeners::default(),
             outbox: Outbox::default(),
@@ -79,6 +81,10 @@ impl Manager {
         self.listeners.remove(service, id);
     }
 
+    pub fn stop_all_listening(&mut self) {
+        self.listeners = Listeners::default();
+    }
+
     /// The program has seen this request, which makes room in its listener's backlog.
     pub fn take_request(&mut self, id: CommId) {
         if let Some(connection) = self.table.by_id.get_mut(&id)
@@ -101,7 +107,7 @@ impl Manager {
         let id = self.fresh_id().ok_or(Error::TooManyConnections)?;
         let ids = Ids { transaction: id.0.into(), local: id, remote: CommId(0) };
         let service = Service::new(space, path.remote.port());
-        let psn = Psn::new(self.random.u32(..));
+        let psn = Psn::new(self.secrets.draw());
         let mad = match transport {
             Transport::Ud => SidrReq::build(ids, service, &path, &offer.private_data)?,
             _ => Req::build(Sender { ids, guid: self.guid, transport, psn, offer }, service, &path)?,
@@ -224,9 +230,10 @@ impl Manager {
         }
     }
 
-    /// Whether the request of `id` still waits for its answer.
-    pub fn is_requesting(&self, id: CommId) -> bool {
+    /// Whether the request of `id` has had no answer at all, not even an MRA.
+    pub fn is_unheard(&self, id: CommId) -> bool {
         self.table.by_id.get(&id).is_some_and(|connection| connection.state == State::ReqSent)
+            && !self.outbox.is_acknowledged(id)
     }
 
     /// No device runs at the far end of this request, so nobody listens there.
@@ -313,8 +320,7 @@ impl Manager {
     }
 
     pub(super) fn fresh_id(&mut self) -> Option<CommId> {
-        (self.table.by_id.len() < MAX_CONNECTIONS)
-            .then(|| self.table.fresh_id(&self.steering, &mut self.random))
+        (self.table.by_id.len() < MAX_CONNECTIONS).then(|| self.table.fresh_id(&self.steering, &self.secrets))
     }
 
     pub(super) fn in_state(&mut self, id: CommId, state: &State) -> Result<&mut Connection, Error> {

@@ -33,6 +33,7 @@ struct Unanswered {
     due: Instant,
     timeout: u8,
     give_up: Instant,
+    acknowledged: bool,
 }
 
 #[derive(Default)]
@@ -58,8 +59,14 @@ impl Outbox {
     pub fn send_until_answered(&mut self, now: Instant, id: CommId, transmit: Transmit) {
         self.stop(now, id);
         let give_up = now + patience(RESPONSE_TIMEOUT);
-        let message =
-            Unanswered { transmit, first_sent: now, due: Instant::NEVER, timeout: FIRST_TIMEOUT, give_up };
+        let message = Unanswered {
+            transmit,
+            first_sent: now,
+            due: Instant::NEVER,
+            timeout: FIRST_TIMEOUT,
+            give_up,
+            acknowledged: false,
+        };
         self.unanswered.insert(id, Box::new(message));
         self.waiting.push_back(id);
         self.fill_window(now);
@@ -80,7 +87,12 @@ impl Outbox {
             let timeout = service_timeout.min(SERVICE_TIMEOUT);
             let asked = (now + ib_timeout(timeout)).min(message.first_sent + patience(timeout));
             message.give_up = message.give_up.max(asked);
+            message.acknowledged = true;
         }
+    }
+
+    pub fn is_acknowledged(&self, id: CommId) -> bool {
+        self.unanswered.get(&id).is_some_and(|message| message.acknowledged)
     }
 
     fn fill_window(&mut self, now: Instant) {

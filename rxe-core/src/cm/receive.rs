@@ -44,7 +44,7 @@ impl Manager {
             Ok((listener, mut connection)) => {
                 connection.agree(req.guid.get(), req.psn(), &offer);
                 connection.terms.retry_count = offer.retry_count;
-                connection.terms.receive_psn = Psn::new(self.random.u32(..));
+                connection.terms.receive_psn = Psn::new(self.secrets.draw());
                 self.admit(at, listener, connection, offer);
             }
             Err(reason) => {

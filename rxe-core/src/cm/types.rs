@@ -26,6 +26,8 @@ pub enum PortSpace {
     Udp = 0x0111,
     /// Either.
     Ib = 0x013f,
+    /// Datagrams, in the space of IP over InfiniBand.
+    Ipoib = 0x0002,
 }
 
 /// A port in its space.
@@ -42,7 +44,7 @@ impl Service {
         self.0 as u32
     }
 
-    pub(super) fn port(self) -> u16 {
+    pub fn port(self) -> u16 {
         self.0 as u16
     }
 }
@@ -59,12 +61,19 @@ pub enum Transport {
 
 /// The way between the two ends, as this end sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Path {
+    /// This end's address, with its port in the connection's port space.
     pub local: SocketAddr,
+    /// The other end's.
     pub remote: SocketAddr,
+    /// The path MTU.
     pub mtu: Mtu,
+    /// The IP traffic class, in both directions.
     pub traffic_class: u8,
+    /// The IP hop limit.
     pub hop_limit: u8,
+    /// The flow label that the active side chose.
     pub flow_label: u32,
     /// The QPs' retransmit timeout: 4.096 µs × 2 to this power.
     pub ack_timeout: u8,
@@ -72,6 +81,7 @@ pub struct Path {
 
 impl Path {
     /// With Linux's defaults for RoCE.
+    #[doc(hidden)]
     pub fn new(local: SocketAddr, remote: SocketAddr, mtu: Mtu) -> Self {
         Self { local, remote, mtu, traffic_class: 0, hop_limit: 64, flow_label: 0, ack_timeout: 17 }
     }
@@ -90,18 +100,25 @@ pub struct Ece {
 ///
 /// In an event the two depths are already exchanged, so that they are what the receiver should use.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Offer {
+    /// The sender's QP.
     pub qpn: Qpn,
-    /// In a SIDR reply only.
+    /// Its Q_Key, in the reply of a UD service only.
     pub qkey: u32,
+    /// How many reads and atomics this side serves at once.
     pub responder_resources: u8,
+    /// How many reads and atomics this side has in flight.
     pub initiator_depth: u8,
+    /// Whether the sender has end-to-end flow control.
     pub flow_control: bool,
     /// For both QPs, and in a request only.
     pub retry_count: u8,
     /// For the receiver's QP.
     pub rnr_retry_count: u8,
+    /// Whether the sender's QP has a shared receive queue.
     pub srq: bool,
+    /// Vendor options.
     pub ece: Ece,
     /// Arrives padded with zeros to the most that its message holds.
     pub private_data: Vec<u8>,

@@ -43,8 +43,9 @@ struct Network {
 
 impl Network {
     fn new(hosts: usize, seed: u64) -> Self {
-        let manager =
-            |host| Manager::new(host as u64 + 1, Mtu::Mtu4096, steering(host), seed << 8 | host as u64);
+        let manager = |host| {
+            Manager::new(host as u64 + 1, Mtu::Mtu4096, steering(host), u128::from(seed) << 8 | host as u128)
+        };
         Self { now: Instant::default(), hosts: (0..hosts).map(manager).collect() }
     }
 

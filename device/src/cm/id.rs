@@ -1,0 +1,345 @@
+//! An id's addresses: binding, listening and resolving. Its connection is in `connect`.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::Range;
+use std::sync::Arc;
+
+use rxe_core::cm::{CommId, ListenerId, Scope, Service};
+use rxe_core::sync::{Mutex, MutexGuard};
+use rxe_core::{Mtu, ensure};
+
+use super::agent::Listener;
+use super::channel::{Inbox, Queue};
+use super::exit::say_goodbye_at_exit;
+use super::ports::Tenure;
+use super::routing::{Links, scoped};
+use super::{EventChannel, EventKind, Origin, Path, PortSpace};
+use crate::verbs::{Context, QpType};
+use crate::{Error, Result};
+
+/// Linux's default for sockets.
+const EPHEMERAL_PORTS: Range<u16> = 32768..61000;
+
+/// Settings of an [`Id`]. Each counts from the next call that it concerns.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// The IP traffic class of the connections that this id makes, in both directions.
+    pub traffic_class: u8,
+    /// The QP's retransmit timeout, 4.096 µs × 2 to this power, in place of the usual 17.
+    pub ack_timeout: Option<u8>,
+    /// Lets ids that all set this bind one port, for as long as none of them listens.
+    pub reuse_address: bool,
+    /// Keeps a listener on `::` from taking IPv4 requests.
+    pub ipv6_only: bool,
+}
+
+/// A listener, or one end of a connection. Dropping it rejects or disconnects its peer.
+pub struct Id {
+    pub(super) inbox: Arc<Inbox>,
+    origin: Origin,
+    pub(super) space: PortSpace,
+    pub(super) qp_type: QpType,
+    devices: Vec<Context>,
+    state: Box<Mutex<State>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Phase {
+    #[default]
+    Unresolved,
+    Listening,
+    Resolved(Path),
+    /// From its request until it is closed.
+    Connection(Path, CommId),
+    Closed,
+}
+
+/// A port that an id holds, on its device or else on all of them.
+#[derive(Clone, Copy)]
+struct Binding {
+    address: SocketAddr,
+    scope: Scope,
+    is_ephemeral: bool,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub phase: Phase,
+    pub options: Options,
+    binding: Option<Binding>,
+    /// Its place in the id's devices.
+    device: Option<usize>,
+    /// The RNR retry count that this side gave its peer.
+    pub peers_rnr_retry: Option<u8>,
+}
+
+impl Id {
+    /// An id for QPs of `qp_type`, on whichever of `devices` its address turns out to need.
+    pub fn new(
+        channel: &EventChannel,
+        devices: &[Context],
+        space: PortSpace,
+        qp_type: QpType,
+    ) -> Result<Self> {
+        channel.0.origin.check()?;
+        ensure!(!devices.is_empty(), ENODEV, "an id needs at least one device");
+        for device in devices {
+            if !device.engine()?.with_agent(|agent, _| std::mem::replace(&mut agent.has_had_ids, true)) {
+                say_goodbye_at_exit(device.any_engine());
+            }
+        }
+        let id = Self::with_state(devices.to_vec(), space, qp_type, State::default());
+        id.inbox.move_to(&channel.0);
+        Ok(id)
+    }
+
+    pub(super) fn requested(listener: &Listener, path: Path, connection: CommId) -> Self {
+        let state = State { phase: Phase::Connection(path, connection), device: Some(0), ..State::default() };
+        Self::with_state(vec![listener.device.clone()], listener.space, listener.qp_type, state)
+    }
+
+    fn with_state(devices: Vec<Context>, space: PortSpace, qp_type: QpType, state: State) -> Self {
+        Self {
+            inbox: Inbox::new(),
+            origin: Origin::here(),
+            space,
+            qp_type,
+            devices,
+            state: Mutex::new(state).into(),
+        }
+    }
+
+    /// The program has taken this id's request from `queue`.
+    pub(super) fn hand_over(&self, queue: &Arc<Queue>) {
+        self.inbox.move_to(queue);
+        if let Phase::Connection(_, connection) = self.state.lock().phase {
+            self.devices[0].any_engine().with_agent(|agent, _| agent.manager.take_request(connection));
+        }
+    }
+
+    /// The number that its events carry. No other id of the process ever has it.
+    pub fn token(&self) -> u64 {
+        self.inbox.token
+    }
+
+    /// The device for its QP, once it has an address other than a wildcard.
+    pub fn context(&self) -> Option<&Context> {
+        self.lock().ok()?.device.map(|index| &self.devices[index])
+    }
+
+    /// Its address and port, once it has them.
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        self.path().map(|path| path.local).or_else(|| Some(self.lock().ok()?.binding?.address))
+    }
+
+    /// The way to its peer, once it is resolved or requested.
+    pub fn path(&self) -> Option<Path> {
+        let state = self.lock().ok()?;
+        let mut path = match state.phase {
+            Phase::Resolved(path) => state.with_options(path),
+            Phase::Connection(path, _) => self.agreement(&state).map_or(path, |(agreed, _)| agreed),
+            _ => return None,
+        };
+        let link = self.context_in(&state).ok()?.any_engine().port.link();
+        (path.local, path.remote) = (scoped(path.local, &link), scoped(path.remote, &link));
+        Some(path)
+    }
+
+    /// Changes its settings.
+    pub fn configure(&self, change: impl FnOnce(&mut Options)) -> Result<()> {
+        let mut options = self.lock()?.options;
+        change(&mut options);
+        ensure!(
+            options.ack_timeout.is_none_or(|timeout| timeout < 32),
+            EINVAL,
+            "an ACK timeout is at most 31"
+        );
+        self.lock()?.options = options;
+        Ok(())
+    }
+
+    /// Takes a port, or any free one for port 0. A wildcard address covers all its devices.
+    ///
+    /// Fails with `EADDRINUSE` if an id of any process on the host has the port.
+    pub fn bind(&self, address: SocketAddr) -> Result<()> {
+        let mut state = self.lock()?;
+        let tenure = state.tenure();
+        self.bind_as(&mut state, address, tenure)
+    }
+
+    /// Takes requests, with at most `backlog` of them unseen on its channel; 0 means 1,024, the most.
+    pub fn listen(&self, backlog: usize) -> Result<()> {
+        let mut state = self.lock()?;
+        let can_listen = matches!(state.phase, Phase::Unresolved | Phase::Listening);
+        ensure!(can_listen, EINVAL, "an id that has a peer cannot listen");
+        if state.binding.is_none() {
+            self.bind_as(&mut state, (Ipv4Addr::UNSPECIFIED, 0).into(), Tenure::Exclusive)?;
+        }
+        let Some(Binding { address, scope, .. }) = state.binding else { return Ok(()) };
+        let service = Service::new(self.space, address.port());
+        self.hold(state.device, service, scope, Tenure::Exclusive)?;
+        for device in self.devices_at(state.device) {
+            let (inbox, space, qp_type) = (self.inbox.clone(), self.space, self.qp_type);
+            let listener = Listener { inbox, device: device.clone(), space, qp_type };
+            device.any_engine().with_agent(|agent, _| agent.listen(listener, service, scope, backlog));
+        }
+        state.phase = Phase::Listening;
+        tracing::info!("listening on {address}");
+        Ok(())
+    }
+
+    /// Chooses the device and the local address that lead to `destination`. It sends nothing.
+    ///
+    /// `source` counts only if the id is not yet bound.
+    pub fn resolve(&self, source: Option<SocketAddr>, destination: SocketAddr) -> Result<()> {
+        let mut state = self.lock()?;
+        ensure!(state.phase == Phase::Unresolved, EINVAL, "the id listens, or has a peer already");
+        let source = state.binding.map(|binding| binding.address).or(source);
+        let links = self.links();
+        let (device, local, remote) =
+            links.route(source.filter(|it| !it.ip().is_unspecified()), destination)?;
+        let mut local = scoped((local, source.map_or(0, |source| source.port())).into(), &links.0[device]);
+        match state.binding {
+            None => {
+                let tenure = if local.port() == 0 { Tenure::Source } else { state.tenure() };
+                self.bind_as(&mut state, local, tenure)?;
+            }
+            Some(Binding { scope, is_ephemeral: true, .. }) => {
+                self.hold(state.device, Service::new(self.space, local.port()), scope, Tenure::Source)?;
+            }
+            Some(_) => {}
+        }
+        local.set_port(state.binding.map_or(0, |binding| binding.address.port()));
+        let remote = (remote, destination.port()).into();
+        state.phase = Phase::Resolved(Path::new(local, remote, Mtu::for_link(links.0[device].mtu)));
+        state.device = Some(device);
+        Ok(())
+    }
+
+    /// Moves it, and its events that wait, to another channel.
+    pub fn migrate(&self, channel: &EventChannel) -> Result<()> {
+        channel.0.origin.check()?;
+        let _open = self.lock_open()?;
+        self.inbox.move_to(&channel.0);
+        Ok(())
+    }
+
+    /// Adds [`EventKind::User`] to its events, which wakes whoever waits on its channel.
+    pub fn post(&self, value: u64) -> Result<()> {
+        let _open = self.lock_open()?;
+        self.inbox.post(EventKind::User(value));
+        Ok(())
+    }
+
+    /// Does what dropping it does: tells its peer, frees its port and withdraws its events.
+    pub fn close(&self) {
+        let Ok(mut state) = self.lock() else { return };
+        if let (Phase::Connection(_, connection), Ok(device)) = (state.phase, self.context_in(&state)) {
+            device.any_engine().with_agent(|agent, now| agent.release(now, connection));
+        }
+        if let Some(binding) = state.binding.take() {
+            self.release(Service::new(self.space, binding.address.port()));
+        }
+        state.phase = Phase::Closed;
+        drop(state);
+        drop(self.inbox.close());
+    }
+
+    pub(super) fn lock(&self) -> Result<MutexGuard<'_, State>> {
+        self.origin.check().map(|()| self.state.lock())
+    }
+
+    fn lock_open(&self) -> Result<MutexGuard<'_, State>> {
+        let state = self.lock()?;
+        ensure!(state.phase != Phase::Closed, EINVAL, "the id is closed");
+        Ok(state)
+    }
+
+    pub(super) fn context_in(&self, state: &State) -> Result<&Context> {
+        let no_device =
+            || Error::new(libc::EINVAL, "the id has no device yet: bind or resolve an address first");
+        state.device.map(|index| &self.devices[index]).ok_or_else(no_device)
+    }
+
+    fn devices_at(&self, device: Option<usize>) -> &[Context] {
+        device.map_or(&self.devices, |index| &self.devices[index..=index])
+    }
+
+    fn links(&self) -> Links {
+        Links(self.devices.iter().map(|device| device.any_engine().port.link()).collect())
+    }
+
+    fn bind_as(&self, state: &mut State, mut address: SocketAddr, tenure: Tenure) -> Result<()> {
+        let is_fresh = state.binding.is_none() && state.phase == Phase::Unresolved;
+        ensure!(is_fresh, EINVAL, "the id has an address already");
+        let (device, scope) = match address.ip().to_canonical() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (None, Scope::AnyV4),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) if state.options.ipv6_only => (None, Scope::AnyV6),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (None, Scope::Any),
+            _ => self.links().locate(address).map(|(device, ip)| (Some(device), Scope::Address(ip)))?,
+        };
+        let take = |port| {
+            let service = Service::new(self.space, port);
+            self.hold(device, service, scope, tenure).inspect_err(|_| self.release(service))
+        };
+        let is_ephemeral = address.port() == 0;
+        match is_ephemeral {
+            true => address.set_port(free_port(take)?),
+            false => take(address.port())?,
+        }
+        (state.binding, state.device) = (Some(Binding { address, scope, is_ephemeral }), device);
+        Ok(())
+    }
+
+    fn hold(&self, device: Option<usize>, service: Service, scope: Scope, tenure: Tenure) -> Result<()> {
+        self.devices_at(device).iter().try_for_each(|device| {
+            device.any_engine().with_agent(|agent, _| {
+                agent.ports.hold(&device.any_engine().port, service, scope, tenure, &self.inbox)
+            })
+        })
+    }
+
+    fn release(&self, service: Service) {
+        for device in &self.devices {
+            device.any_engine().with_agent(|agent, _| agent.unbind(ListenerId(self.token()), service));
+        }
+    }
+}
+
+impl State {
+    pub fn with_options(&self, mut path: Path) -> Path {
+        path.traffic_class = self.options.traffic_class;
+        path.ack_timeout = self.options.ack_timeout.unwrap_or(path.ack_timeout);
+        path
+    }
+
+    fn tenure(&self) -> Tenure {
+        if self.options.reuse_address { Tenure::Shared } else { Tenure::Exclusive }
+    }
+}
+
+/// Tries every ephemeral port, from a random one on.
+fn free_port(take: impl Fn(u16) -> Result<()>) -> Result<u16> {
+    let first = fastrand::u16(EPHEMERAL_PORTS);
+    for port in (first..EPHEMERAL_PORTS.end).chain(EPHEMERAL_PORTS.start..first) {
+        match take(port) {
+            Err(error) if error.errno() == libc::EADDRINUSE => {}
+            taken => return taken.map(|()| port),
+        }
+    }
+    Err(Error::new(libc::EADDRNOTAVAIL, "every ephemeral RDMA port is in use: destroy some ids"))
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl fmt::Debug for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Id").field("token", &self.token()).finish_non_exhaustive()
+    }
+}
