@@ -13,7 +13,7 @@ const FIRST_WINDOW: u64 = 128 << 10;
 /// What the window grows by in a round trip, once it has met loss.
 const INCREASE: u64 = 4 << 10;
 /// The most that a QP sends in one turn.
-const TURN: u64 = 128 << 10;
+const TURN: u64 = 256 << 10;
 
 /// The least wait before a probe. Where nothing has been lost, silence more likely means that
 /// the peer is not running just now.

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 use rxe_core::Instant;
 
@@ -10,11 +11,15 @@ use rxe_core::Instant;
 const POLLS_OF_A_POLLER: u64 = 32;
 /// Empty polls in a row before the CPU is offered to others.
 const POLLS_BEFORE_YIELD: u32 = 32;
+/// How long polls that find completions waiting may go without a look at the sockets.
+const LONGEST_WITHOUT_WORK: Duration = Duration::from_micros(200);
 
 #[derive(Default)]
 pub(crate) struct Handover {
     polls: AtomicU64,
     polls_at_arm: AtomicU64,
+    /// When a caller last did a round of work.
+    worked_at: AtomicU64,
     standing_back: AtomicBool,
     /// Until when the background thread sleeps on the sockets, or zero.
     asleep_until: AtomicU64,
@@ -26,6 +31,16 @@ impl Handover {
     pub(super) fn note_poll(&self) {
         // Only a change matters, so a lost increment does not.
         self.polls.store(self.polls.load(Relaxed) + 1, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn note_work(&self, now: Instant) {
+        self.worked_at.store(now.as_nanos(), Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn is_work_overdue(&self, now: Instant) -> bool {
+        self.callers_poll() && now - Instant::from_nanos(self.worked_at.load(Relaxed)) > LONGEST_WITHOUT_WORK
     }
 
     /// Gives whether the background thread must be woken to take over.

@@ -119,9 +119,17 @@ impl Engine {
         self.handover.note_poll();
         let mut inbox = Inbox::new(self);
         let received = self.receiver.try_lock().map_or(0, |mut receiver| receiver.poll(&mut inbox));
-        self.hca.progress(inbox.finish());
+        let now = inbox.finish();
+        self.handover.note_work(now);
+        self.hca.progress(now);
         self.wake_if_due();
         handover::share_cpu(received > 0);
+    }
+
+    /// For a poll that found completions waiting. A program that always does must not starve the rest.
+    #[inline]
+    pub fn poll_if_overdue(&self) {
+        if self.handover.is_work_overdue(self.now()) { self.poll() } else { self.handover.note_poll() }
     }
 
     /// To be called after anything that may have brought the protocol's deadline closer.

@@ -80,7 +80,10 @@ impl Cq {
                 engine.poll();
                 Ok(self.0.core.poll(most, take))
             }
-            count => Ok(count),
+            count => {
+                engine.poll_if_overdue();
+                Ok(count)
+            }
         }
     }
 

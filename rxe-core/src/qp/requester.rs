@@ -178,8 +178,10 @@ impl Qp {
             psns.end
         } else {
             let stop = end.min(start + u64::from(room));
+            // One ACK serves a whole turn.
+            let ends_turn = stop == start + u64::from(room) || !self.follows_at_once(index + 1);
             for psn in start..stop {
-                self.send_packet(wqe, psn, psn + 1 == stop, cx)
+                self.send_packet(wqe, psn, ends_turn && psn + 1 == stop, cx)
                     .map_err(|why| (Status::LocalProtectionError, why))?;
                 cx.out.counters.resent_pkts += u64::from(psn < fresh);
                 // Kept true after each packet, since the next may fail.
@@ -194,6 +196,16 @@ impl Qp {
         (requester.next, requester.fresh) = (stop, fresh.max(stop));
         requester.cursor += usize::from(stop == end);
         Ok(((stop - start) as u32).max(1))
+    }
+
+    /// Whether the request at `index` is sure to send a packet as soon as those before it have.
+    fn follows_at_once(&self, index: usize) -> bool {
+        self.sq.wqes.get(index).is_some_and(|wqe| {
+            matches!(wqe.operation, Operation::Send(_) | Operation::Write(..))
+                && wqe.error.is_none()
+                && !wqe.flags.contains(SendFlags::FENCE)
+                && self.attr.state == QpState::Rts
+        })
     }
 
     /// Does what is done once for a request, however often it is sent.
@@ -239,7 +251,7 @@ impl Qp {
             _ => (Body::Send(position, Extra::None), true),
         };
         let (route, mut header) = self.address(wqe, psn, body);
-        header.ack_request = self.kind.is_reliable() && (position.ends() || ends_turn);
+        header.ack_request = self.kind.is_reliable() && ends_turn;
         header.solicited = takes_receive && position.ends() && wqe.flags.contains(SendFlags::SOLICITED);
         cx.out.send(self.qpn, route, &header, len, |room| match self.sq.data(wqe) {
             Payload::Sges(sges) => cx.keys.gather(self.accessor(), sges, offset, room),
