@@ -19,10 +19,9 @@ impl Doorbell {
     }
 
     /// Takes one event. Waits for it unless the descriptor is `O_NONBLOCK` (`EAGAIN`) or a signal
-    /// arrives (`EINTR`).
+    /// arrives (`EINTR`). It is a `pthread_cancel` point, as in libibverbs.
     pub fn take(&self) -> io::Result<()> {
-        rustix::io::read(&self.0, &mut [0; 8])?;
-        Ok(())
+        crate::sys::cancellable_read(self.as_raw_fd(), &mut [0; 8]).map(drop)
     }
 }
 

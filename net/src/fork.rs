@@ -49,7 +49,7 @@ extern "C" fn in_child() {
 
 /// The owner of a descriptor that is closed in every forked child.
 #[derive(Debug)]
-pub(crate) struct Private<T: AsRawFd> {
+pub struct Private<T: AsRawFd> {
     inner: ManuallyDrop<T>,
     generation: u64,
 }

@@ -26,12 +26,13 @@ pub use config::{Config, Io, ParseIoError};
 pub use datagram::{Datagrams, Route, Sink};
 pub use doorbell::Doorbell;
 pub use error::Error;
-pub use fork::fork_generation;
+pub use fork::{Private, fork_generation};
 pub use link::Link;
 pub use port::Port;
 pub use receiver::Receiver;
 pub use sender::Sender;
 pub use sharing::ServiceClaim;
+pub use sys::peer_credentials;
 pub use waiter::Waiter;
 
 /// How many QP numbers a process claims at a time.

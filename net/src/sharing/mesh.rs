@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::fd::{OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
@@ -128,12 +127,8 @@ impl Mesh {
     }
 
     pub fn events(&mut self) -> Vec<Event> {
-        let mut room = [const { MaybeUninit::uninit() }; 256];
-        let Ok(epoll) = self.epoll.get() else { return Vec::new() };
-        let Ok((ready, _)) = epoll::wait(epoll, &mut room, Some(&Timespec::default())) else {
-            return Vec::new();
-        };
-        let event = |ready: &epoll::Event| match ready.data.u64() {
+        let ready = sys::ready_in_epoll(self.raw());
+        let event = |token| match token {
             LISTENER => Event::Callers,
             TIMER => {
                 self.set_timer(None);
@@ -141,7 +136,7 @@ impl Mesh {
             }
             token => Event::Neighbour(token),
         };
-        ready.iter().map(event).collect()
+        ready.into_iter().map(event).collect()
     }
 
     /// Has an [`Event::Timer`] come after `delay`, unless one is due sooner.
@@ -240,7 +235,7 @@ impl Mesh {
 
     /// Hangs up on another user.
     fn admit(&mut self, socket: Private<OwnedFd>, name: Option<u16>, me: &Member) -> io::Result<()> {
-        if sys::peer_uid(socket.get()?)? != rustix::process::geteuid().as_raw() {
+        if sys::peer_credentials(socket.get()?)?.uid != rustix::process::geteuid().as_raw() {
             return Ok(());
         }
         net::sockopt::set_socket_send_buffer_size(socket.get()?, SEND_BUFFER)?;

@@ -82,21 +82,21 @@ pub(super) fn program(members: &[&Member], address: SocketAddr, services: usize)
     // A member that has not told its index most likely has the first that nobody else has. Where
     // there is no such socket, the kernel picks one by hash.
     let vacant = (0..).find(|index| seated.iter().all(|(_, taken)| taken != index)).unwrap_or(0);
-    let among = |seated: &[Seated]| by_owner(seated, address, services).answer(vacant);
+    let among = |seated: &[Seated]| by_owner(seated, address, services, vacant);
 
     let probes = Program::default().load(PROBE_INDEX).answer_loaded();
     let start = Program::default().load(DEST_QP).and(QP_MASK).when(&[0], probes);
     let open: Vec<Seated> =
         seated.iter().copied().filter(|(member, _)| !member.profile.loopback_only).collect();
-    if open.is_empty() || open.len() == seated.len() {
+    if open.len() == seated.len() {
         start.then(among(&seated))
     } else {
-        // A default device's socket would drop what comes from outside.
+        // A default device's socket would drop what comes from outside, even for a newcomer.
         start.when_local(among(&seated)).then(among(&open))
     }
 }
 
-fn by_owner(seated: &[Seated], address: SocketAddr, services: usize) -> Program {
+fn by_owner(seated: &[Seated], address: SocketAddr, services: usize, vacant: u32) -> Program {
     let claims = seated.iter().flat_map(|&(member, index)| {
         let steered = member.services.iter().take(services).filter(|service| service.covers(address.ip()));
         steered.map(move |service| (service.id, index))
@@ -104,23 +104,29 @@ fn by_owner(seated: &[Seated], address: SocketAddr, services: usize) -> Program 
     let ranges = seated.iter().flat_map(|&(member, index)| {
         member.profile.ranges.iter().map(move |&range| (u32::from(range) * QP_RANGE, index))
     });
-    let request = Program::default().load(SERVICE).look_up(claims).then(to_a_running_member(seated));
+    let request = Program::default().load(SERVICE).look_up(claims).then(to_a_running_member(seated, vacant));
     // Unless it answers, this leaves the receiver's id loaded, to be looked up like a QP number.
     let mad = (Program::default().load(ATTRIBUTE).and(ATTRIBUTE_MASK))
         .when(&[REQ, SIDR_REQ], request)
         .when(&[SIDR_REP], Program::default().load(LOCAL_ID).skip(1))
         .load(REMOTE_ID)
-        .when(&[0], to_a_running_member(seated));
-    Program::default().load(DEST_QP).and(QP_MASK).when(&[1], mad).and(RANGE_MASK).look_up(ranges)
+        .when(&[0], to_a_running_member(seated, vacant));
+    Program::default()
+        .load(DEST_QP)
+        .and(QP_MASK)
+        .when(&[1], mad)
+        .and(RANGE_MASK)
+        .look_up(ranges)
+        .answer(vacant)
 }
 
 /// A member that has just sent is not stopped. Failing that, chance gets a retry past one that is.
-fn to_a_running_member(seated: &[Seated]) -> Program {
+fn to_a_running_member(seated: &[Seated], vacant: u32) -> Program {
     let senders =
         seated.iter().filter_map(|&(member, index)| Some((u32::from(member.name()?) * QP_RANGE, index)));
     Program::default()
         .when_local(Program::default().load(LOCAL_ID).and(RANGE_MASK).look_up(senders))
         .load_random_below(seated.len().max(1) as u32)
         .look_up((0..).zip(seated.iter().map(|&(_, index)| index)))
-        .answer(0)
+        .answer(vacant)
 }

@@ -1,6 +1,6 @@
-//! System calls that neither `socket2` nor `rustix` offers in a form fit for the packet path.
+//! System calls that neither `socket2` nor `rustix` offers  in the form needed.
 //!
-//! They go through `syscall`, so they are no cancellation points and no preload intercepts them.
+//! Those on the packet path go through `syscall`, so they are no cancellation points.
 #![allow(unsafe_code)]
 
 mod message;
@@ -41,20 +41,44 @@ pub(crate) fn set_multicast_interface_v4(socket: &impl AsRawFd, ifindex: u32) ->
 
 /// Attaches a classic BPF program with the socket option `name`.
 pub(crate) fn attach(socket: &impl AsRawFd, name: c_int, program: &[libc::sock_filter]) -> io::Result<()> {
-    let len = program.len().try_into().map_err(|_| io::Error::from_raw_os_error(libc::EINVAL))?;
-    let program = libc::sock_fprog { len, filter: program.as_ptr().cast_mut() };
-    set_raw_option(socket, libc::SOL_SOCKET, name, &program)
+    /// A `sock_fprog` with its padding spelt out, which valgrind would find uninitialised.
+    #[repr(C)]
+    struct Header([u16; size_of::<usize>() / 2], *const libc::sock_filter);
+
+    let mut header = Header(Default::default(), program.as_ptr());
+    header.0[0] = program.len().try_into().map_err(|_| io::Error::from_raw_os_error(libc::EINVAL))?;
+    set_raw_option(socket, libc::SOL_SOCKET, name, &header)
 }
 
-/// `rustix` cannot represent a peer in another PID namespace, whose id reads as 0.
-pub(crate) fn peer_uid(socket: &impl AsRawFd) -> io::Result<u32> {
+/// The tokens of what is ready now. `rustix` leaves an argument of this call unset, which valgrind reports.
+pub(crate) fn ready_in_epoll(epoll: RawFd) -> Vec<u64> {
+    let mut events = [libc::epoll_event { events: 0, u64: 0 }; 256];
+    // SAFETY: the kernel writes at most as many events as there is room for.
+    let ready = unsafe {
+        libc::syscall(libc::SYS_epoll_pwait, epoll, events.as_mut_ptr(), events.len(), 0usize, 0usize, 0usize)
+    };
+    events[..ready.max(0) as usize].iter().map(|event| event.u64).collect()
+}
+
+/// Who is at the other end of a Unix socket. The id of a process in another PID namespace is 0,
+/// which `rustix` cannot represent.
+pub fn peer_credentials(socket: &impl AsRawFd) -> io::Result<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
     let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
     // SAFETY: the kernel writes at most `len` bytes of `peer`.
     let result = unsafe {
         libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
     };
-    check(result.into()).map(|_| peer.uid)
+    check(result.into()).map(|_| peer)
+}
+
+/// The C library's `read`, through which `pthread_cancel` may unwind.
+pub(crate) fn cancellable_read(fd: RawFd, buffer: &mut [u8]) -> io::Result<usize> {
+    unsafe extern "C-unwind" {
+        fn read(fd: c_int, buffer: *mut libc::c_void, len: usize) -> isize;
+    }
+    // SAFETY: the kernel writes within `buffer`.
+    check(unsafe { read(fd, buffer.as_mut_ptr().cast(), buffer.len()) } as c_long)
 }
 
 pub(crate) fn readable(fd: RawFd) -> libc::pollfd {

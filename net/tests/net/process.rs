@@ -95,8 +95,9 @@ fn a_member_out_of_descriptors_keeps_its_traffic_and_does_not_spin() {
         let neighbour = Neighbour::start(Io::Sockets);
         let files = use_up_descriptors();
         let start = std::time::Instant::now();
-        (0..30).for_each(|_| _ = node.step(Duration::from_millis(10)));
-        assert!(start.elapsed() > Duration::from_millis(50));
+        let left = || Duration::from_millis(300).checked_sub(start.elapsed());
+        let wake_ups = std::iter::from_fn(left).map(|left| node.step(left)).count();
+        assert!(wake_ups < 300, "{wake_ups}");
         assert_eq!(taker(&mut node, local(), packet(neighbour.qp, 0, 32)), neighbour.qp);
         drop(files);
         // The notice shows that the neighbour's call is taken after all.
