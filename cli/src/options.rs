@@ -1,6 +1,10 @@
 //! The options of the device, which reach a program as `URXE_*` variables.
 
+use std::collections::HashMap;
+use std::env;
 use std::ffi::OsString;
+
+use urxe::Config;
 
 /// Options shared by every subcommand that starts a device.
 ///
@@ -24,6 +28,30 @@ pub struct DeviceOptions {
     #[arg(long)]
     pub guard_memory: bool,
 
+    /// Be as unforgiving as hardware, and report misuse [env: URXE_STRICT]
+    #[arg(long)]
+    pub strict: bool,
+
+    /// Inject faults, such as loss=1%,drop=ack:3; may be repeated [env: URXE_FAULT]
+    ///
+    /// loss=1%, duplicate=1%, reorder=1%, corrupt=1%: befalls each packet with that chance
+    /// delay=5ms, delay=1ms-5ms: holds every packet back
+    /// drop=ack:3, drop=send:1-4: drops those packets of a kind
+    /// direction=out|in|both: whether the above act on packets sent (the default) or received
+    /// fail-qp=100, fail-qp=2:100: each QP, or the second one made, fails after 100 send requests
+    /// cut=500ms@2s, cut=1s@100packets: takes the link down for a while
+    /// event=port-error@2s: raises that, port-active, gid-change or device-fatal
+    #[arg(long, value_name = "SPEC", verbatim_doc_comment)]
+    pub fault: Vec<String>,
+
+    /// Repeat the faults of the run that printed this seed [env: URXE_SEED]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<String>,
+
+    /// Record every packet in this file, for Wireshark; processes may share it [env: URXE_PCAP]
+    #[arg(long, value_name = "FILE")]
+    pub pcap: Option<OsString>,
+
     /// What to log on standard error, such as debug or warn,rxe_core=trace [env: URXE_LOG]
     #[arg(long, value_name = "FILTER")]
     pub log: Option<String>,
@@ -37,16 +65,40 @@ impl DeviceOptions {
             ("URXE_UDP_PORT", self.udp_port.clone()),
             ("URXE_IO", self.io.clone()),
             ("URXE_GUARD_MEMORY", self.guard_memory.then(|| "1".to_owned())),
+            ("URXE_STRICT", self.strict.then(|| "1".to_owned())),
+            ("URXE_FAULT", (!self.fault.is_empty()).then(|| self.fault.join(","))),
+            ("URXE_SEED", self.seed.clone()),
             ("URXE_LOG", self.log.clone()),
         ]
         .into_iter()
         .filter_map(|(name, value)| Some((name, value?.into())))
+        .chain(self.pcap.clone().map(|file| ("URXE_PCAP", file)))
         .collect()
     }
 
-    /// All the variables that give a program the device.
+    /// The settings that a program would find, checked.
+    pub fn config(&self) -> anyhow::Result<Config> {
+        let given: HashMap<_, _> = self.variables().into_iter().collect();
+        let get = |name: &str| given.get(name).cloned().or_else(|| env::var_os(name));
+        urxe_log::check(&get("URXE_LOG").unwrap_or_default().to_string_lossy())
+            .map_err(anyhow::Error::msg)?;
+        Ok(Config::from_variables(get)?)
+    }
+
+    /// All the variables that give a program the device. Prints the seed of the faults, if there are any.
     pub fn environment(&self) -> anyhow::Result<Vec<(&'static str, OsString)>> {
-        let mut variables = self.variables();
+        let (config, mut variables) = (self.config()?, self.variables());
+        if let Some(file) = &config.pcap {
+            // The program may change its directory.
+            variables.retain(|&(name, _)| name != "URXE_PCAP");
+            variables.push(("URXE_PCAP", std::path::absolute(file)?.into()));
+        }
+        if !config.fault.is_empty() {
+            let seed = config.seed.unwrap_or_else(|| fastrand::u32(..).into());
+            eprintln!("urxe: injecting {}; repeat with --seed {seed}", config.fault);
+            variables.retain(|&(name, _)| name != "URXE_SEED");
+            variables.push(("URXE_SEED", seed.to_string().into()));
+        }
         variables.push(("LD_PRELOAD", crate::library::preload_list()?));
         Ok(variables)
     }

@@ -1,8 +1,11 @@
 //! Settings, from the program or from `URXE_*` variables.
 
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
-use crate::{Error, Io, Result};
+use crate::{Error, Faults, Io, Result};
 
 /// Which devices there are, and how they work.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,24 +20,34 @@ pub struct Config {
     /// Whether to survive access to any region that the program has unmapped, at a cost in speed.
     /// On-demand regions are always guarded.
     pub guard_memory: bool,
+    /// Whether to be as unforgiving as hardware, and to report misuse.
+    pub strict: bool,
+    /// The faults to inject from the start.
+    pub fault: Faults,
+    /// What the faults' decisions follow from. Without one, each device draws its own.
+    pub seed: Option<u64>,
+    /// A capture file to add every packet to.
+    pub pcap: Option<PathBuf>,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { netdevs: Vec::new(), udp_port: 4791, io: Io::default(), guard_memory: false }
+        let (netdevs, io, guard_memory, strict, fault, seed, pcap) = Default::default();
+        Self { netdevs, udp_port: 4791, io, guard_memory, strict, fault, seed, pcap }
     }
 }
 
 impl Config {
     /// The defaults, changed by the `URXE_*` variables that are set and not empty.
     pub fn from_env() -> Result<Self> {
-        Self::from_variables(|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()))
+        Self::from_variables(|name| std::env::var_os(name))
     }
 
-    fn from_variables(get: impl Fn(&str) -> Option<String>) -> Result<Self> {
+    #[doc(hidden)]
+    pub fn from_variables(get: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let variables = Variables(&get);
         let default = Self::default();
-        let netdevs = get("URXE_NETDEV").unwrap_or_default();
+        let netdevs = variables.text("URXE_NETDEV");
         let port = |text: &str| u16::from_str(text).ok().filter(|&port| port != 0);
         Ok(Self {
             netdevs: netdevs
@@ -50,15 +63,29 @@ impl Config {
                 .parse("URXE_IO", "auto, uring or sockets", |text| text.parse().ok())?
                 .unwrap_or(default.io),
             guard_memory: variables.switch("URXE_GUARD_MEMORY")?,
+            strict: variables.switch("URXE_STRICT")?,
+            fault: variables.text("URXE_FAULT").parse()?,
+            seed: variables.parse("URXE_SEED", "a whole number below 2^64", |text| text.parse().ok())?,
+            pcap: variables.path("URXE_PCAP"),
         })
     }
 }
 
-struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<OsString>);
 
 impl Variables<'_> {
+    fn text(&self, name: &str) -> String {
+        self.0(name).unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    fn path(&self, name: &str) -> Option<PathBuf> {
+        let value = self.0(name)?;
+        let path = OsStr::from_bytes(value.as_bytes().trim_ascii());
+        (!path.is_empty()).then(|| path.into())
+    }
+
     fn parse<T>(&self, name: &str, wanted: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
-        let text = self.0(name).unwrap_or_default();
+        let text = self.text(name);
         let text = Some(text.trim()).filter(|text| !text.is_empty());
         let refuse = |text| Error::new(libc::EINVAL, format!("{name} is {text:?}; set it to {wanted}"));
         text.map(|text| parse(text).ok_or_else(|| refuse(text))).transpose()
@@ -97,6 +124,19 @@ mod tests {
             (netdevs, udp_port, io, guard_memory),
             (vec!["eth0".into(), "eth1.7".into()], 4792, Io::Sockets, true)
         );
+    }
+
+    #[test]
+    fn the_test_settings_work_as_people_type_them() {
+        let typed = [
+            ("URXE_STRICT", "On"),
+            ("URXE_FAULT", "Loss = 1 %\r"),
+            ("URXE_SEED", " 7\r"),
+            ("URXE_PCAP", "My run.pcap\r"),
+        ];
+        let Config { strict, fault, seed, pcap, .. } = config(&typed).unwrap();
+        assert_eq!((strict, fault.to_string().as_str(), seed), (true, "loss=1%", Some(7)));
+        assert_eq!(pcap, Some("My run.pcap".into()));
     }
 
     #[test]

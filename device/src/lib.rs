@@ -11,5 +11,6 @@ mod quota;
 pub mod verbs;
 
 pub use config::Config;
+pub use rxe_core::fault::Faults;
 pub use rxe_core::{Error, Result};
 pub use urxe_net::Io;

@@ -11,6 +11,7 @@ mod congestion;
 mod counters;
 mod error;
 mod event;
+pub mod fault;
 mod hca;
 mod lane;
 mod limits;
