@@ -117,10 +117,13 @@ impl<'a> Background<'a> {
             let deadline = handover.fall_asleep(|| hca.deadline().min(gsi.deadline()));
             (deadline != Instant::NEVER).then(|| deadline - self.engine.now())
         };
-        let mut inbox = Inbox::new(self.engine);
-        let received = self.waiter.wait(&mut receiver.lock(), timeout, &mut inbox);
-        handover.wake_up();
-        self.now = inbox.finish();
+        let mut received = 0;
+        let polls_will_linger = self.engine.linger.learn_from(|| {
+            let mut inbox = Inbox::new(self.engine);
+            received = self.waiter.wait(&mut receiver.lock(), timeout, &mut inbox);
+            handover.wake_up();
+            self.now = inbox.finish();
+        });
         hca.progress(self.now);
         if received > 0 {
             self.last_packet = Some(self.now);
@@ -128,7 +131,8 @@ impl<'a> Background<'a> {
         if timeout == Some(Duration::ZERO) {
             super::handover::share_cpu(received > 0);
         }
-        if self.callers_have_polled() && self.now >= self.distrust_until && handover.try_stand_back() {
+        let trusts = polls_will_linger || self.now >= self.distrust_until;
+        if self.callers_have_polled() && trusts && handover.try_stand_back() {
             return Duty::StandBack { nap: FIRST_NAP };
         }
         Duty::Watch

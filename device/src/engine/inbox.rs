@@ -22,6 +22,9 @@ impl<'a> Inbox<'a> {
     /// Answers what has come, and gives the time.
     #[inline]
     pub fn finish(self) -> Instant {
+        if let Some((now, _)) = self.batch.as_ref().filter(|(_, batch)| batch.has_write()) {
+            self.engine.linger.note_write(*now);
+        }
         let now = self.batch.map_or_else(|| self.engine.now(), |(now, _)| now);
         for (route, mad) in self.mads {
             self.engine.gsi.receive(self.engine, route, &mad);

@@ -6,6 +6,7 @@
 mod background;
 mod handover;
 mod inbox;
+mod linger;
 mod spawn;
 mod wire;
 
@@ -15,6 +16,7 @@ use std::sync::{Arc, Weak};
 pub(crate) use background::Running;
 use handover::Handover;
 use inbox::Inbox;
+use linger::Linger;
 use rxe_core::sync::Mutex;
 use rxe_core::{EventKind, Hca, Instant, Limits, Mtu, PortView, Settings};
 use urxe_net::{Notice, Port, QP_RANGE, Receiver};
@@ -34,6 +36,7 @@ pub(crate) struct Engine {
     pub quotas: Quotas,
     pub gsi: Gsi,
     pub handover: Handover,
+    pub linger: Linger,
     /// Makes the atomics on guarded memory atomic.
     pub atomics: Arc<Mutex<()>>,
     /// Whoever holds it receives for all, which keeps packets in order.
@@ -78,6 +81,7 @@ impl Engine {
             quotas: Quotas::new(&limits),
             gsi: Gsi::default(),
             handover: Handover::default(),
+            linger: Linger::default(),
             atomics: Arc::default(),
             receiver: Mutex::new(receiver),
             unused_qp_range: Mutex::new(Some(port.first_qp_range())),

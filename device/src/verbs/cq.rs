@@ -75,16 +75,17 @@ impl Cq {
     #[inline]
     pub fn poll_with(&self, most: usize, mut take: impl FnMut(Completion)) -> Result<usize> {
         let engine = self.0.context.engine()?;
-        match self.0.core.poll(most, &mut take) {
-            0 => {
-                engine.poll();
-                Ok(self.0.core.poll(most, take))
-            }
-            count => {
-                engine.poll_if_overdue();
-                Ok(count)
-            }
+        let mut count = self.0.core.poll(most, &mut take);
+        if count == 0 {
+            engine.poll();
+            count = self.0.core.poll(most, take);
+        } else {
+            engine.poll_if_overdue();
         }
+        if count > 0 {
+            engine.linger();
+        }
+        Ok(count)
     }
 
     /// Fills the start of `completions`, oldest first, and gives that part. It never waits.

@@ -214,7 +214,9 @@ impl Drop for SendQueue<'_> {
     fn drop(&mut self) {
         let engine = self.wake.0;
         if !(engine.handover.callers_poll() && self.posting.may_gather()) {
-            self.posting.ring(engine.now());
+            let now = engine.now();
+            engine.linger.note_post(now);
+            self.posting.ring(now);
         }
     }
 }

@@ -20,12 +20,13 @@ pub struct Receiving<'a> {
     current: Option<(usize, Locked<'a>)>,
     /// A bit for each other lane that has had a packet.
     visited: u32,
+    has_write: bool,
 }
 
 impl Hca {
     #[inline]
     pub fn receiving(&self, now: Instant) -> Receiving<'_> {
-        Receiving { hca: self, now, current: None, visited: 0 }
+        Receiving { hca: self, now, current: None, visited: 0, has_write: false }
     }
 }
 
@@ -48,6 +49,7 @@ impl<'a> Receiving<'a> {
             return None;
         };
         let packet = Packet { route, identification, len: bytes.len(), header, payload };
+        self.has_write |= matches!(header.body, Body::Write(position, _, None) if position.ends());
         match (header.dest_qp, header.service, header.body) {
             (Qpn::MULTICAST, Service::Ud { .. }, _) => self.deliver_to_group(&packet),
             _ if route.destination.is_multicast() => {
@@ -59,6 +61,11 @@ impl<'a> Receiving<'a> {
             (qpn, ..) => self.deliver(qpn, &packet),
         }
         None
+    }
+
+    /// Whether it has brought the end of an RDMA WRITE that no completion will tell of.
+    pub fn has_write(&self) -> bool {
+        self.has_write
     }
 
     #[inline]
