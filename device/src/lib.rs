@@ -1,9 +1,39 @@
-//! A RoCEv2 RDMA device in userspace.
+//! A RoCEv2 RDMA device in userspace. It needs no hardware, kernel module or root.
+//!
+//! ```
+//! # use std::time::Duration;
+//! let (mut a, mut b) = urxe::pair()?;
+//! b.recv(vec![0; 64])?;
+//! a.send("hello")?;
+//! assert_eq!(b.wait(Duration::from_secs(30))?.bytes()?, b"hello");
+//! # Ok::<(), urxe::Error>(())
+//! ```
+//!
+//! A [`Connection`] owns each buffer from its post to its [`Completion`], so posting is safe. Memory
+//! that the peer may read or write at any time is a [`Buffer`], which is never lent as a slice.
+//! With the feature `tokio`, completions can be awaited.
+//!
+//! Two processes each make a connection and swap their [`Endpoint`]s:
+//!
+//! ```no_run
+//! use urxe::{Config, Connection, Context, Options};
+//!
+//! let context = Context::open(&Config::from_env()?)?;
+//! let mut connection = Connection::new(&context, Options::default())?;
+//! println!("{}", connection.endpoint());
+//! let mut line = String::new();
+//! std::io::stdin().read_line(&mut line)?;
+//! connection.connect(line.parse()?)?;
+//! # Ok::<(), std::io::Error>(())
+//! ```
+//!
+//! Everything else that the device can do, such as datagrams, shared queues and windows, is in [`verbs`].
 
 #![warn(missing_docs)]
 
 pub mod cm;
 mod config;
+mod connection;
 mod engine;
 mod gsi;
 mod memory;
@@ -11,6 +41,9 @@ mod quota;
 pub mod verbs;
 
 pub use config::Config;
+pub use connection::{Completion, Connection, Endpoint, Options, Refused, Region, pair};
 pub use rxe_core::fault::Faults;
 pub use rxe_core::{Error, Result};
 pub use urxe_net::Io;
+#[doc(no_inline)]
+pub use verbs::{Access, Buffer, CompletionKind, Context, RemoteAddress, Status};
