@@ -2,6 +2,7 @@
 
 #![allow(clippy::print_stdout)]
 
+mod demo;
 mod env;
 mod library;
 mod options;
@@ -21,6 +22,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show that the device works: two processes send, write and read, and check every byte
+    Demo(demo::Args),
     /// Run a program and its children with the RDMA device rxe0
     Run(run::Args),
     /// Print the exports that give a whole shell or CI job the device: eval "$(urxe env)"
@@ -30,6 +33,7 @@ enum Command {
 fn main() -> ExitCode {
     urxe_log::init();
     let outcome = match Cli::parse().command {
+        Command::Demo(args) => demo::main(args),
         Command::Run(args) => run::main(args),
         Command::Env(args) => env::main(args),
     };

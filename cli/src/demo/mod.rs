@@ -1,0 +1,115 @@
+//! `urxe demo`: a client and a server, each a process, move data and check every byte.
+
+mod client;
+mod server;
+
+use std::env;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use urxe::Connection;
+
+use crate::options::DeviceOptions;
+
+/// Empty, tiny, just past a packet, and many packets.
+const SIZES: [usize; 6] = [0, 1, 256, 4097, 65_536, LARGEST];
+const LARGEST: usize = 1 << 20;
+const COMPLETIONS: u64 = 100_000;
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The demo fills its CQ on purpose, so the device's warning about that would only mislead.
+const LOG: &str = "rxe_core::queue::cq=error";
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(long, hide = true)]
+    role: Option<Role>,
+
+    #[command(flatten)]
+    device: DeviceOptions,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Role {
+    Client,
+    Server,
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    match args.role {
+        Some(Role::Client) => client::main()?,
+        Some(Role::Server) => server::main().context("server")?,
+        None => {
+            // It starts over, so that the options reach both processes as they reach any program.
+            let mut client = in_role("client")?;
+            if env::var_os("URXE_LOG").is_none_or(|filter| filter.is_empty()) {
+                client.env("URXE_LOG", LOG);
+            }
+            let settings = args.device.environment()?.into_iter().filter(|&(name, _)| name != "LD_PRELOAD");
+            return Err(client.envs(settings).exec()).context("cannot start the client");
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn in_role(role: &str) -> Result<Command> {
+    let mut command = Command::new(env::current_exe().context("cannot find the urxe executable")?);
+    command.args(["demo", "--role", role]);
+    Ok(command)
+}
+
+/// The three ways to move data. Each has bytes of its own, so that none can pass on another's.
+#[derive(Clone, Copy, Debug)]
+enum Transfer {
+    Send,
+    Write,
+    Read,
+}
+
+impl Transfer {
+    fn bytes(self, len: usize) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        fastrand::Rng::with_seed(self as u64).fill(&mut bytes);
+        bytes
+    }
+
+    fn check(self, found: &[u8], expected: &[u8]) -> Result<()> {
+        let len = expected.len();
+        ensure!(found.len() == len, "a {self:?} of {len} bytes brought {}", found.len());
+        if let Some(at) = found.iter().zip(expected).position(|(found, expected)| found != expected) {
+            bail!("a {self:?} of {len} bytes has {:#04x} at {at}, not {:#04x}", found[at], expected[at]);
+        }
+        Ok(())
+    }
+}
+
+/// Waits until everything that is posted has succeeded, and gives the bytes of the request `id`.
+fn finish(connection: &mut Connection, id: u64) -> Result<Vec<u8>> {
+    let mut wanted = Vec::new();
+    while connection.outstanding() > 0 {
+        let completion = connection.wait(TIMEOUT)?;
+        let bytes = completion.bytes()?;
+        if completion.id == id {
+            wanted = bytes.into();
+        }
+    }
+    Ok(wanted)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mismatch_is_found_and_placed() {
+        let mut bytes = Transfer::Send.bytes(4097);
+        let expected = bytes.clone();
+        Transfer::Send.check(&bytes, &expected).unwrap();
+        Transfer::Send.check(&bytes[1..], &expected).unwrap_err();
+        Transfer::Send.check(&Transfer::Read.bytes(4097), &expected).unwrap_err();
+        bytes[4096] ^= 1;
+        assert!(Transfer::Send.check(&bytes, &expected).unwrap_err().to_string().contains(" at 4096,"));
+    }
+}
