@@ -169,14 +169,20 @@ impl<T, H> Producer<'_, T, H> {
     ///
     /// A waiting entry wakes an armed queue too: only a poll can let it in.
     pub fn push(&mut self, entry: T, solicited: bool, hold: impl FnOnce() -> H) -> Wake {
-        let state = &mut *self.state;
-        if state.has_room() {
-            state.ready.push_back(entry);
-            self.occupied.store(true, Release);
-        } else {
-            state.waiting.push_back(Waiting { entry, solicited, hold: hold() });
+        self.try_push(entry, solicited).unwrap_or_else(|entry| {
+            self.state.waiting.push_back(Waiting { entry, solicited, hold: hold() });
+            self.state.notification.note(solicited, true)
+        })
+    }
+
+    /// Adds `entry` if there is room, and otherwise gives it back.
+    pub fn try_push(&mut self, entry: T, solicited: bool) -> Result<Wake, T> {
+        if !self.has_room() {
+            return Err(entry);
         }
-        let full = !state.has_room();
-        state.notification.note(solicited, full)
+        self.state.ready.push_back(entry);
+        self.occupied.store(true, Release);
+        let full = !self.has_room();
+        Ok(self.state.notification.note(solicited, full))
     }
 }

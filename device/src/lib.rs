@@ -36,6 +36,7 @@ mod config;
 mod connection;
 mod engine;
 mod gsi;
+mod leaks;
 mod memory;
 mod quota;
 pub mod verbs;

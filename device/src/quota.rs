@@ -50,6 +50,13 @@ pub(crate) struct Quotas {
 }
 
 impl Quotas {
+    /// How much there is of each kind of which there is any.
+    pub fn in_use(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        let Self { pds, cqs, srqs, regions, windows, address_handles, device_memory } = self;
+        let all = [cqs, srqs, regions, windows, address_handles, pds, device_memory];
+        all.into_iter().map(|quota| (quota.what, quota.used.load(Relaxed))).filter(|&(_, used)| used > 0)
+    }
+
     pub fn new(limits: &Limits) -> Self {
         Self {
             pds: Quota::new("protection domains", limits.pds),

@@ -22,6 +22,7 @@ mod qp;
 mod queue;
 mod route;
 mod secret;
+mod strict;
 pub mod sync;
 mod time;
 pub mod wire;

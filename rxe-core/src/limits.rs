@@ -34,10 +34,29 @@ pub struct Limits {
     pub message: u32,
     /// Bytes of device memory.
     pub device_memory: u64,
+    /// Whether the device is as unforgiving as hardware.
+    pub strict: bool,
 }
 
 impl Limits {
     pub(crate) const MOST_RD_ATOMIC: u8 = 128;
+
+    /// Those of a strict device, which are a typical card's.
+    #[doc(hidden)]
+    pub fn strict() -> Self {
+        Self {
+            qps: 1 << 17,
+            work_requests: 1 << 15,
+            sges: 30,
+            inline_data: 512,
+            cq_entries: (1 << 22) - 1,
+            rd_atomic: 16,
+            message: 1 << 30,
+            device_memory: 128 << 10,
+            strict: true,
+            ..Self::default()
+        }
+    }
 }
 
 impl Default for Limits {
@@ -58,6 +77,7 @@ impl Default for Limits {
             multicast_qps: 64,
             message: 1 << 31,
             device_memory: 1 << 20,
+            strict: false,
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::wire::icrc::{self, ICRC_LEN};
 use crate::wire::{Envelope, Header, Wire};
-use crate::{Completion, Counters, EventKind, Qpn, Route, Srq};
+use crate::{Completion, Counters, EventKind, Qpn, Route, Srq, Status};
 
 /// A finished receive.
 pub(crate) struct Received {
@@ -21,6 +21,19 @@ pub(crate) enum Outcome {
     Received(Received),
     Event(EventKind),
     LastWqe,
+}
+
+impl Outcome {
+    /// Its completion, with whether that wakes a CQ that waits for solicited ones.
+    #[inline]
+    pub fn completion(&self) -> Option<(Completion, bool)> {
+        let (completion, solicited) = match self {
+            Self::Sent(completion) => (*completion, false),
+            Self::Received(received) => (received.completion, received.solicited),
+            Self::Event(_) | Self::LastWqe => return None,
+        };
+        Some((completion, solicited || completion.status != Status::Success))
+    }
 }
 
 pub(crate) struct Outbox {

@@ -34,10 +34,13 @@ pub(crate) struct Running {
 impl Running {
     pub fn start(config: &Config, netdev: Option<&str>) -> Result<Self> {
         let engine = Arc::new(Engine::new(config, netdev)?);
+        if config.strict {
+            crate::leaks::watch(&engine);
+        }
         let (report, started) = crossbeam_channel::bounded(1);
         let (stop, stopped) = crossbeam_channel::bounded(1);
         let theirs = engine.clone();
-        let thread = spawn::spawn("urxe", move || {
+        let thread = spawn("urxe", move || {
             // An io_uring belongs to the thread that makes it.
             let waiter = Waiter::new(theirs.port.clone()).map_err(net_error);
             let _ = report.send(waiter.as_ref().map(Waiter::io).map_err(Error::clone));

@@ -19,6 +19,7 @@ use inbox::Inbox;
 use linger::Linger;
 use rxe_core::sync::Mutex;
 use rxe_core::{EventKind, Hca, Instant, Limits, Mtu, PortView, Settings};
+pub(crate) use spawn::spawn;
 use urxe_net::{Notice, Port, QP_RANGE, Receiver};
 
 use crate::gsi::Gsi;
@@ -66,7 +67,7 @@ impl Engine {
         let mut seed = [0; 16];
         rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())
             .map_err(|error| os_error("draw keys", error))?;
-        let limits = Limits::default();
+        let limits = if config.strict { Limits::strict() } else { Limits::default() };
         let settings = Settings {
             seed: u128::from_ne_bytes(seed),
             udp_port,

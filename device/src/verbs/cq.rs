@@ -43,6 +43,7 @@ impl Context {
         let (source, events) = (SourceId::new(), channel.map(|channel| channel.events.clone()));
         let notify = move || events.iter().for_each(|events| events.push(Some(source), tag));
         let core = rxe_core::Cq::new(entries, self.limits(), Box::new(notify))?;
+        core.set_event_handler(self.event_handler(source, tag));
         Ok(Cq(Arc::new(Inner {
             core,
             context: self.clone(),
@@ -131,6 +132,7 @@ impl Drop for Inner {
     fn drop(&mut self) {
         if self.context.own_engine().is_some() {
             self.core.disarm();
+            self.context.withdraw_events(self.source);
             self.channel.iter().for_each(|channel| channel.events.withdraw(self.source));
         }
     }

@@ -19,7 +19,7 @@ struct Key {
 impl Drop for Key {
     fn drop(&mut self) {
         if let Some(engine) = self.pd.context().own_engine() {
-            engine.hca.keys().remove(self.value);
+            engine.hca.deregister(Lkey(self.value));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Which QP numbers are in use and in which lane, and who is in which multicast group.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
 use std::ops::Range;
 
@@ -10,12 +10,18 @@ use crate::secret::Secrets;
 use crate::sync::NumberMap;
 use crate::{Limits, Qpn, Result, ensure};
 
+/// How many QPs are destroyed before the number of one is used again. Its peer may still send to
+/// it, and a connection manager refuses it as stale for some seconds.
+const QUARANTINE: usize = 8192;
+
 #[derive(Default)]
 pub(super) struct Directory {
     ranges: Vec<Range<u32>>,
     /// How many numbers the ranges hold.
     numbers: usize,
+    /// Numbers in quarantine are still here.
     lanes: NumberMap<Qpn, u8>,
+    quarantine: VecDeque<Qpn>,
     groups: HashMap<IpAddr, Vec<QpId>>,
 }
 
@@ -28,8 +34,12 @@ impl Directory {
         secrets: &Secrets,
         more: impl FnOnce() -> Result<Range<u32>>,
     ) -> Result<Qpn> {
-        ensure!(self.lanes.len() < most as usize, ENOMEM, "the device has its {most} QPs; destroy some");
-        // A quarter stays free, so that a free number is soon drawn and not soon drawn again.
+        ensure!(
+            self.lanes.len() - self.quarantine.len() < most as usize,
+            ENOMEM,
+            "the device has its {most} QPs; destroy some"
+        );
+        // A quarter stays free, so that a free number is soon drawn.
         if self.lanes.len() >= self.numbers * 3 / 4 {
             let range = more()?;
             self.numbers += range.len();
@@ -47,7 +57,12 @@ impl Directory {
 
     /// Gives the groups that it was in.
     pub fn remove(&mut self, qpn: Qpn) -> Vec<IpAddr> {
-        self.lanes.remove(&qpn);
+        if self.quarantine.len() == QUARANTINE
+            && let Some(oldest) = self.quarantine.pop_front()
+        {
+            self.lanes.remove(&oldest);
+        }
+        self.quarantine.push_back(qpn);
         let mut left = Vec::new();
         self.groups.retain(|&group, members| {
             left.extend(members.extract_if(.., |member| member.qpn == qpn).map(|_| group));

@@ -25,8 +25,8 @@ use crate::secret::Secrets;
 use crate::sync::{Mutex, MutexGuard, RwLock};
 use crate::wire::{Body, Header, Position, Service, Wire};
 use crate::{
-    Counters, Extra, Instant, Limits, Mtu, Psn, QpAttr, QpChange, QpState, QpType, Qpn, Result, Route, Xrcd,
-    ensure,
+    Counters, Extra, Instant, Limits, Lkey, Mtu, Psn, QpAttr, QpChange, QpState, QpType, Qpn, Result, Route,
+    Xrcd, ensure,
 };
 
 /// The well-known Q_Key of QP 1.
@@ -79,11 +79,13 @@ impl Hca {
     /// `wire` is called once for each lane.
     pub fn new(settings: Settings, mut wire: impl FnMut() -> Box<dyn Wire>) -> Self {
         let keys = Arc::new(Keys::new(!settings.seed));
+        let strict = settings.limits.strict;
         let lane = |_| {
-            let lane = Lane::new(keys.clone(), Outbox::new(wire(), settings.udp_port), settings.window);
+            let lane =
+                Lane::new(keys.clone(), Outbox::new(wire(), settings.udp_port), settings.window, strict);
             LaneCell { lane: Mutex::new(lane), deadline: AtomicU64::new(Instant::NEVER.as_nanos()) }
         };
-        let lanes = (0..settings.lanes.clamp(1, 32)).map(lane).collect();
+        let lanes = (0..if strict { 1 } else { settings.lanes.clamp(1, 32) }).map(lane).collect();
         let (lanes_given, directory, gsi_psn) = Default::default();
         Self {
             lanes,
@@ -144,6 +146,19 @@ impl Hca {
         lane.remove(id.qpn);
         drop(lane);
         self.directory.write().remove(id.qpn)
+    }
+
+    /// Removes a region or window. Once this returns, its memory is never touched again.
+    pub fn deregister(&self, key: Lkey) {
+        if self.limits.strict {
+            self.lock(0).report_user_of(key);
+        }
+        self.keys.remove(key.0);
+    }
+
+    /// The numbers of all its QPs.
+    pub fn qpns(&self) -> Vec<Qpn> {
+        self.lanes.iter().flat_map(|cell| cell.lane.lock().qpns().collect::<Vec<_>>()).collect()
     }
 
     /// Gives false if it was attached already.

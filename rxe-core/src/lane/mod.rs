@@ -2,6 +2,7 @@
 
 mod paths;
 mod publish;
+mod strict;
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -12,6 +13,7 @@ use paths::{PathId, Paths};
 use crate::memory::Keys;
 use crate::outbox::Outbox;
 use crate::qp::{Cx, PortView, Qp};
+use crate::strict::Audit;
 use crate::sync::NumberMap;
 use crate::{Cq, Instant, Limits, QpChange, QpState, Qpn, Result};
 
@@ -45,19 +47,21 @@ pub(crate) struct Lane {
     timers: BinaryHeap<Reverse<(Instant, Qpn)>>,
     /// CQs whose event is held back by moderation, and until when.
     moderated: Vec<(Instant, Arc<Cq>)>,
+    is_strict: bool,
 }
 
 impl Lane {
-    pub fn new(keys: Arc<Keys>, out: Outbox, most_window: u64) -> Self {
+    pub fn new(keys: Arc<Keys>, out: Outbox, most_window: u64, is_strict: bool) -> Self {
         let (seats, now, urgent, timers, moderated) = Default::default();
-        Self { seats, keys, out, now, paths: Paths::new(most_window), urgent, timers, moderated }
+        Self { seats, keys, out, now, paths: Paths::new(most_window), urgent, timers, moderated, is_strict }
     }
 
     pub fn set_time(&mut self, now: Instant) {
         self.now = self.now.max(now);
     }
 
-    pub fn insert(&mut self, qp: Qp) {
+    pub fn insert(&mut self, mut qp: Qp) {
+        qp.audit = self.is_strict.then(|| Box::new(Audit::new(self.keys.clone())));
         let seat = Seat {
             qp,
             path: PathId::default(),
@@ -171,6 +175,7 @@ impl Lane {
         self.with(qpn, |qp, cx| qp.modify(change, route, port, cx));
         if change.state == Some(QpState::Reset) {
             self.publish();
+            self.with(qpn, |qp, _| qp.audit.iter_mut().for_each(|audit| audit.clear(&qp.sq.slots)));
             self.out.counters.discarded_wrs += self.with(qpn, |qp, _| qp.clear()).unwrap_or(0);
         }
         if route.is_some() || change.state == Some(QpState::Reset) {

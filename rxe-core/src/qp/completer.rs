@@ -220,8 +220,10 @@ impl Qp {
             (requester.begun, requester.cursor) =
                 (requester.begun.saturating_sub(1), requester.cursor.saturating_sub(1));
             cx.out.counters.rdma_sends += u64::from(matches!(wqe.operation, Operation::Send(_)));
-            if status != Status::Success || self.signal_all || wqe.flags.contains(SendFlags::SIGNALED) {
-                self.report(wqe, status, cx);
+            if status != Status::Success || self.is_signaled(wqe) {
+                self.report_oldest(status, cx);
+            } else if let Some(audit) = &mut self.audit {
+                audit.unreported();
             } else {
                 unsignaled += 1;
             }
@@ -239,7 +241,13 @@ impl Qp {
         }
     }
 
-    fn report(&self, wqe: &SendWqe, status: Status, cx: &mut Cx<'_>) {
+    pub(super) fn is_signaled(&self, wqe: &SendWqe) -> bool {
+        self.signal_all || wqe.flags.contains(SendFlags::SIGNALED)
+    }
+
+    fn report_oldest(&mut self, status: Status, cx: &mut Cx<'_>) {
+        let Some(wqe) = self.sq.wqes.front() else { return };
+        self.audit.iter_mut().for_each(|audit| audit.reported());
         let completion =
             Completion::new(wqe.wr_id, status, CompletionKind::from(&wqe.operation), self.qpn, cx.now);
         cx.out.outcomes.push((self.qpn, Outcome::Sent(Completion { byte_len: wqe.length, ..completion })));
@@ -283,14 +291,15 @@ impl Qp {
     }
 
     pub(super) fn flush_sends(&mut self, cx: &mut Cx<'_>) {
-        while let Some(wqe) = self.sq.pop() {
-            tracing::debug!(
+        while let Some(wqe) = self.sq.wqes.front() {
+            tracing::info!(
                 "QP {} send {} is flushed: the QP is in {:?}",
                 self.qpn,
                 wqe.wr_id,
                 self.attr.state
             );
-            self.report(&wqe, Status::Flushed, cx);
+            self.report_oldest(Status::Flushed, cx);
+            self.sq.pop();
         }
         self.requester = Requester::new(self.requester.fresh);
     }

@@ -21,8 +21,9 @@ use crate::congestion::Path;
 use crate::memory::{Accessor, Keys, PdId};
 use crate::outbox::{Outbox, Outcome};
 use crate::queue::{Ledger, RecvQueue, SendQueue, Slots};
+use crate::strict::Audit;
 use crate::wire::{Body, Header, Service};
-use crate::{Cq, EventHandler, EventKind, Instant, Limits, Qpn, Result, Route, Srq, Xrcd, ensure};
+use crate::{Cq, EventHandler, EventKind, Instant, Limits, Lkey, Qpn, Result, Route, Sge, Srq, Xrcd, ensure};
 
 /// What a QP works with.
 pub(crate) struct Cx<'a> {
@@ -75,6 +76,8 @@ pub(crate) struct Qp {
     pub send_cq: Option<Arc<Cq>>,
     pub recv_cq: Option<Arc<Cq>>,
     pub ledger: Arc<Ledger>,
+    /// In strict mode.
+    pub audit: Option<Box<Audit>>,
     requester: Requester,
     responder: Responder,
 }
@@ -105,7 +108,7 @@ impl Qp {
             (None, _) => Receives::Own(RecvQueue::new(capacity.max_recv_wr, capacity.max_recv_sge.max(1))),
         };
         let (attr, ledger) = (QpAttr::new(capacity), Ledger::new(events));
-        let (route, sq, requester, responder) = Default::default();
+        let (route, sq, audit, requester, responder) = Default::default();
         Ok(Self {
             qpn,
             kind,
@@ -118,6 +121,7 @@ impl Qp {
             send_cq,
             recv_cq,
             ledger,
+            audit,
             requester,
             responder,
         })
@@ -189,18 +193,30 @@ impl Qp {
     }
 
     /// Every CQ that its completions may go to.
-    fn cqs(&self) -> Vec<Arc<Cq>> {
+    pub fn cqs(&self) -> Vec<Arc<Cq>> {
         match &self.receives {
             Receives::Xrc(xrcd) => xrcd.cqs(),
             _ => self.send_cq.iter().chain(&self.recv_cq).cloned().collect(),
         }
     }
 
+    /// The `wr_id` of an unfinished request that uses the region `key`.
+    pub fn request_using(&self, key: Lkey) -> Option<u64> {
+        let uses = |sges: &[Sge]| sges.iter().any(|sge| sge.lkey == key && sge.length > 0);
+        let send = self.sq.wqes.iter().find(|wqe| uses(self.sq.sges(wqe))).map(|wqe| wqe.wr_id);
+        let filling = self.responder.receive.as_ref().filter(|_| uses(&self.responder.sges));
+        send.or(filling.map(|(wqe, _)| wqe.wr_id)).or_else(|| match &self.receives {
+            Receives::Own(queue) => queue.find(uses),
+            Receives::Shared(srq) if self.attr.state != QpState::Error => srq.find(uses),
+            _ => None,
+        })
+    }
+
     fn accessor(&self) -> Accessor {
         Accessor { pd: self.pd, qpn: self.qpn }
     }
 
-    fn raise(&self, event: EventKind, cx: &mut Cx<'_>) {
+    pub fn raise(&self, event: EventKind, cx: &mut Cx<'_>) {
         cx.out.outcomes.push((self.qpn, Outcome::Event(event)));
     }
 }

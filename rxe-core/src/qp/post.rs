@@ -69,9 +69,24 @@ impl Qp {
             _ => 0,
         };
         if self.sq.slots.used() + ahead >= capacity.max_send_wr {
-            return Err(Error::new(libc::ENOMEM, "the send queue is full; poll its CQ"));
+            return Err(self.full(wr));
         }
         Ok(length)
+    }
+
+    #[cold]
+    fn full(&self, refused: &SendWr<'_>) -> Error {
+        if let Some(audit) = &self.audit {
+            let unsignaled =
+                audit.uncovered as usize + self.sq.wqes.iter().filter(|wqe| !self.is_signaled(wqe)).count();
+            let (qpn, wr_id, depth) = (self.qpn, refused.wr_id, self.attr.capacity.max_send_wr);
+            if unsignaled >= depth.max(1) as usize {
+                tracing::warn!(
+                    "strict: QP {qpn} wr_id {wr_id}: all {depth} sends in the queue are unsignaled, so no slot will ever be freed"
+                );
+            }
+        }
+        Error::new(libc::ENOMEM, "the send queue is full; poll its CQ")
     }
 
     #[inline]
@@ -82,6 +97,8 @@ impl Qp {
             _ if self.kind == QpType::Ud => 1,
             _ => self.attr.path_mtu.packets(length),
         };
+        let by = self.accessor();
+        self.audit.iter_mut().for_each(|audit| audit.posted(&wr, by));
         self.sq.push(wr, length, self.requester.assign(packets));
         Ok(())
     }

@@ -213,7 +213,7 @@ impl Qp {
 
     pub(super) fn flush_receives(&mut self, cx: &mut Cx<'_>) {
         while let Some((wqe, srq)) = self.take_unfinished_receive() {
-            tracing::debug!("QP {} receive {} is flushed: the QP is in Error", self.qpn, wqe.wr_id);
+            tracing::info!("QP {} receive {} is flushed: the QP is in Error", self.qpn, wqe.wr_id);
             self.report_failed_receive(wqe, srq, Status::Flushed, cx);
         }
     }

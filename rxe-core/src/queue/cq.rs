@@ -9,7 +9,8 @@ use urxe_cq::{Arm, TooSmall, Wake};
 
 use super::slots::Hold;
 use super::{Ledger, Slots};
-use crate::{Completion, Error, Limits, Result, Status, ensure};
+use crate::strict::{Receipt, StrictCq};
+use crate::{Completion, Error, EventHandler, Limits, Result, ensure};
 
 pub struct Cq {
     queue: urxe_cq::Cq<Completion, Hold>,
@@ -17,6 +18,7 @@ pub struct Cq {
     notify: Box<dyn Fn() + Send + Sync>,
     moderation_nanos: AtomicU64,
     has_stalled: AtomicBool,
+    strict: Option<Box<StrictCq>>,
     /// The lane of the QPs that send through it.
     pub(crate) lane: OnceLock<usize>,
 }
@@ -40,7 +42,15 @@ impl Cq {
     pub fn new(capacity: u32, limits: &Limits, notify: Box<dyn Fn() + Send + Sync>) -> Result<Arc<Self>> {
         let queue = urxe_cq::Cq::new(check_capacity(capacity, limits)?);
         let (moderation_nanos, has_stalled, lane) = Default::default();
-        Ok(Arc::new(Self { queue, notify, moderation_nanos, has_stalled, lane }))
+        let strict = limits.strict.then(Box::default);
+        Ok(Arc::new(Self { queue, strict, notify, moderation_nanos, has_stalled, lane }))
+    }
+
+    /// Takes its asynchronous events, which only a strict CQ has.
+    pub fn set_event_handler(&self, events: EventHandler) {
+        if let Some(strict) = &self.strict {
+            strict.events.get_or_init(|| events);
+        }
     }
 
     pub fn capacity(&self) -> u32 {
@@ -50,9 +60,15 @@ impl Cq {
     /// Gives up to `most` completions to `take`, oldest first, and counts them.
     #[inline]
     pub fn poll(&self, most: usize, take: impl FnMut(Completion)) -> usize {
-        let (count, wake) = self.queue.poll(most, take);
-        self.wake(wake);
-        count
+        let poll = || {
+            let (count, wake) = self.queue.poll(most, take);
+            self.wake(wake);
+            count
+        };
+        match &self.strict {
+            None => poll(),
+            Some(strict) => strict.poll(poll),
+        }
     }
 
     pub fn resize(&self, capacity: u32, limits: &Limits) -> Result<()> {
@@ -84,10 +100,12 @@ impl Cq {
         self.wake(self.queue.expire());
     }
 
-    fn wake(&self, wake: Wake) {
+    /// Gives how long moderation may hold the event back, if it has just begun to.
+    fn wake(&self, wake: Wake) -> Option<Duration> {
         if wake == Wake::Now {
             (self.notify)();
         }
+        (wake == Wake::Soon).then(|| Duration::from_nanos(self.moderation_nanos.load(Relaxed)))
     }
 
     /// The one way in: adds a work queue's completions, each with whether it was solicited.
@@ -107,16 +125,13 @@ impl Cq {
                 published.stalled += 1;
                 stalled_qp = Some(completion.qpn);
             }
-            let solicited = solicited || completion.status != Status::Success;
             wake = wake.max(producer.push(completion, solicited, || Hold::new(slots, ledger)));
         }
         // Before the lock goes: whoever polls a completion may count on its slot.
         slots.free(admitted);
         drop(producer);
 
-        self.wake(wake);
-        published.expire_after =
-            (wake == Wake::Soon).then(|| Duration::from_nanos(self.moderation_nanos.load(Relaxed)));
+        published.expire_after = self.wake(wake);
         if let Some(qpn) = stalled_qp
             && !self.has_stalled.swap(true, Relaxed)
         {
@@ -126,6 +141,21 @@ impl Cq {
             );
         }
         published
+    }
+
+    /// As [`Self::publish`], on a strict device. Gives `None` if the CQ has overrun.
+    pub(crate) fn publish_strictly(
+        &self,
+        (completion, solicited): (Completion, bool),
+        receipt: Receipt,
+        slots: &Arc<Slots>,
+    ) -> Option<Published> {
+        let mut wake = None;
+        self.strict.as_ref()?.publish(&completion, receipt, slots, || {
+            wake = self.queue.producer().try_push(completion, solicited).ok();
+            wake.is_some()
+        });
+        Some(Published { stalled: 0, expire_after: self.wake(wake?) })
     }
 
     /// Discards the completions of one QP that cannot be polled yet, and counts them.

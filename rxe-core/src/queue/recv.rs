@@ -49,6 +49,11 @@ impl RecvQueue {
         Ok(())
     }
 
+    /// The `wr_id` of the oldest receive whose scatter list `matches`.
+    pub fn find(&self, matches: impl Fn(&[Sge]) -> bool) -> Option<u64> {
+        self.wqes.iter().find(|&&(_, span)| matches(self.sges.get(span))).map(|&(wr_id, _)| wr_id)
+    }
+
     /// Takes out the oldest receive, which still has its slot, and puts its scatter list in `sges`.
     pub fn pop(&mut self, sges: &mut Vec<Sge>) -> Option<RecvWqe> {
         let (wr_id, span) = self.wqes.pop_front()?;

@@ -97,6 +97,10 @@ impl Srq {
         Ok(())
     }
 
+    pub(crate) fn find(&self, matches: impl Fn(&[Sge]) -> bool) -> Option<u64> {
+        self.state.lock().queue.find(matches)
+    }
+
     pub(crate) fn pop(&self, sges: &mut Vec<Sge>) -> Option<RecvWqe> {
         let mut state = self.state.lock();
         let wqe = state.queue.pop(sges);
