@@ -22,6 +22,8 @@ const LONGEST_DISTRUST: Duration = Duration::from_millis(100);
 const SPIN: Duration = Duration::from_micros(100);
 /// How long without a poll before the program counts as away.
 const AWAY: Duration = Duration::from_millis(1);
+/// Enough to empty a socket of one peer's window, and an end if others keep filling it.
+const LAST_SWEEPS: usize = 64;
 
 /// An engine with its thread, which ends when this is dropped.
 pub(crate) struct Running {
@@ -103,6 +105,8 @@ impl<'a> Background<'a> {
                 Duty::StandBack { nap } => self.stand_back(nap),
             };
             while let Some(notice) = self.waiter.next_notice() {
+                // A dead neighbour's last packets come before the news of its death.
+                (0..LAST_SWEEPS).take_while(|_| self.sweep()).for_each(drop);
                 self.engine.on_notice(&notice);
             }
             if self.engine.gsi.deadline() <= self.now {
@@ -142,7 +146,7 @@ impl<'a> Background<'a> {
     }
 
     fn stand_back(&mut self, nap: Duration) -> Duty {
-        let Engine { hca, handover, receiver, .. } = self.engine;
+        let Engine { hca, handover, .. } = self.engine;
         self.waiter.nap(nap);
         self.now = self.engine.now();
         let was_called_back = !handover.callers_poll();
@@ -155,14 +159,20 @@ impl<'a> Background<'a> {
             return Duty::StandBack { nap: (nap * 2).min(LONGEST_NAP) };
         }
         handover.step_in();
-        let mut inbox = Inbox::new(self.engine);
-        let left_waiting = receiver.lock().sweep(&mut inbox) > 0;
-        self.now = inbox.finish();
+        let left_waiting = self.sweep();
         if left_waiting && !was_called_back {
             self.distrust = (self.distrust * 2).clamp(FIRST_NAP, LONGEST_DISTRUST);
             self.distrust_until = self.now + self.distrust;
         }
         Duty::Watch
+    }
+
+    /// Takes some of what waits in the sockets, and gives whether there was any.
+    fn sweep(&mut self) -> bool {
+        let mut inbox = Inbox::new(self.engine);
+        let received = self.engine.receiver.lock().sweep(&mut inbox);
+        self.now = inbox.finish();
+        received > 0
     }
 
     fn callers_have_polled(&mut self) -> bool {
