@@ -14,7 +14,7 @@ use posted::Posted;
 pub use setup::{Options, pair};
 
 use crate::verbs::{CompletionChannel, Context, Extra, MemoryRegion, Operation};
-use crate::{Access, Buffer, RemoteAddress, Result};
+use crate::{Access, Buffer, Error, RemoteAddress, Result};
 
 /// One end of a reliable connection: an RC queue pair with a CQ and a protection domain of its own.
 ///
@@ -28,6 +28,8 @@ pub struct Connection {
     channel: CompletionChannel,
     endpoint: Endpoint,
     gid_index: u8,
+    /// Until it is connected or drained.
+    is_new: bool,
 }
 
 /// A [`Buffer`] that the peer may reach, until this is dropped.
@@ -70,7 +72,12 @@ impl Connection {
     /// # Ok::<(), urxe::Error>(())
     /// ```
     pub fn post(&mut self, operation: Operation, buffer: impl Into<Vec<u8>>) -> Result<u64, Refused> {
-        self.posted.post(Some(operation), buffer.into())
+        let buffer = buffer.into();
+        if self.is_new {
+            let error = Error::new(libc::ENOTCONN, "this end has no peer yet; call connect first");
+            return Err(Refused { error, buffer });
+        }
+        self.posted.post(Some(operation), buffer)
     }
 
     /// Opens `buffer` to this connection's peer, with the remote rights in `access`.

@@ -10,8 +10,8 @@ use std::collections::VecDeque;
 
 use super::{Completion, Options, Refused, Region};
 use crate::verbs::{
-    CompletionChannel, Context, Cq, MemoryRegion, Operation, Pd, Qp, QpCapacity, QpChange, QpInit, QpState,
-    QpType, Qpn, RecvWr, SendWr,
+    CompletionChannel, Context, Cq, MemoryRegion, Operation, Pd, Qp, QpCapacity, QpChange, QpInit, QpType,
+    Qpn, RecvWr, SendWr,
 };
 use crate::{Access, Buffer, Error, Result};
 
@@ -92,10 +92,6 @@ impl Posted {
 
     pub fn modify(&self, change: QpChange) -> Result<()> {
         self.qp.modify(&change)
-    }
-
-    pub fn state(&self) -> Result<QpState> {
-        Ok(self.qp.query()?.state)
     }
 
     pub fn qpn(&self) -> Qpn {

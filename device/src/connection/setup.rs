@@ -101,7 +101,7 @@ impl Connection {
             psn: Psn::new(RandomState::new().hash_one(()) as u32),
             mtu: port.active_mtu,
         };
-        Ok(Self { posted, channel, endpoint, gid_index })
+        Ok(Self { posted, channel, endpoint, gid_index, is_new: true })
     }
 
     /// Makes two ends on one device, connected to each other.
@@ -122,8 +122,7 @@ impl Connection {
     /// Nothing is sent, so a wrong or absent peer shows only later: the first request that gets no
     /// answer for about two seconds ends with [`Status::RetryExceeded`](crate::Status::RetryExceeded).
     pub fn connect(&mut self, peer: Endpoint) -> Result<()> {
-        let is_new = self.posted.state()? == QpState::Init;
-        ensure!(is_new, EISCONN, "this end has been connected or drained already; make a new one");
+        ensure!(self.is_new, EISCONN, "this end has been connected or drained already; make a new one");
         self.posted.modify(
             QpChange::to(QpState::Rtr)
                 .address(AddressVector::new(peer.address, self.gid_index))
@@ -133,6 +132,7 @@ impl Connection {
                 .max_dest_rd_atomic(READS_IN_FLIGHT)
                 .min_rnr_timer(RNR_DELAY),
         )?;
+        self.is_new = false;
         self.posted.modify(
             QpChange::to(QpState::Rts)
                 .sq_psn(self.endpoint.psn)

@@ -85,6 +85,7 @@ impl Connection {
     /// ```
     pub fn drain(&mut self) -> Result<Vec<Completion>> {
         self.posted.modify(QpChange::to(QpState::Error))?;
+        self.is_new = false;
         // The flush is over by now, so there is nothing to wait for.
         (0..self.outstanding()).map(|_| self.wait(Duration::ZERO)).collect()
     }
