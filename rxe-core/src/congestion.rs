@@ -116,9 +116,10 @@ impl Path {
     }
 
     /// How long a silence makes a probe worthwhile.
-    pub fn probe_delay(&self, now: Instant) -> Duration {
+    pub fn probe_delay(&self, now: Instant, timeout: Option<Duration>) -> Duration {
         let lossy = self.last_loss.is_some_and(|loss| now - loss < LOSS_MEMORY);
-        if lossy { self.answer_time() } else { self.answer_time().max(CLEAN_PROBE_DELAY) }
+        let patience = timeout.map_or(CLEAN_PROBE_DELAY, |timeout| CLEAN_PROBE_DELAY.min(timeout / 2));
+        if lossy { self.answer_time() } else { self.answer_time().max(patience) }
     }
 
     /// Whether nothing at all has been acknowledged for a long time.

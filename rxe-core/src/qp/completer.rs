@@ -158,7 +158,7 @@ impl Qp {
         let timeout = (self.attr.timeout > 0).then(|| ib_timeout(self.attr.timeout.max(LEAST_TIMEOUT)));
         requester.timeout_at = requester.timeout_at.or(timeout.map(|timeout| cx.now + timeout));
         requester.probe_at.get_or_insert_with(|| {
-            let delay = cx.path.probe_delay(cx.now).saturating_mul(1 << requester.probes.min(16));
+            let delay = cx.path.probe_delay(cx.now, timeout).saturating_mul(1 << requester.probes.min(16));
             cx.now + delay.min(LONGEST_PROBE_DELAY)
         });
     }
