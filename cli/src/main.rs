@@ -2,6 +2,7 @@
 
 #![allow(clippy::print_stdout)]
 
+mod bench;
 mod demo;
 mod env;
 mod library;
@@ -28,6 +29,8 @@ enum Command {
     Run(run::Args),
     /// Print the exports that give a whole shell or CI job the device: eval "$(urxe env)"
     Env(env::Args),
+    /// Measure urxe beside kernel rxe, TCP and UCX
+    Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
@@ -36,6 +39,7 @@ fn main() -> ExitCode {
         Command::Demo(args) => demo::main(args),
         Command::Run(args) => run::main(args),
         Command::Env(args) => env::main(args),
+        Command::Bench(args) => bench::main(args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("urxe: {error:#}");

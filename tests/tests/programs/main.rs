@@ -1,4 +1,5 @@
 //! Real programs on the C ABI, under `urxe run`.
 
+mod bench;
 mod demo;
 mod run;

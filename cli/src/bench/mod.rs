@@ -1,0 +1,156 @@
+//! `urxe bench`: measures urxe beside kernel rxe, TCP, UCX and the bare loop.
+
+mod bare;
+mod host;
+mod html;
+mod job;
+mod process;
+mod ratio;
+mod remote;
+mod report;
+mod rounds;
+mod row;
+mod sample;
+mod sys;
+mod table;
+mod verbs;
+mod vm;
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use clap::{ValueEnum, value_parser};
+
+use host::Host;
+use job::{MAX_SECONDS, Part, Subject};
+use remote::Peer;
+use rounds::{Bench, Plan};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only these rows: a name such as write-bw-64K, write-bw-4K-q16 or send-lat-2, or a part such as lat
+    #[arg(value_name = "ROW")]
+    rows: Vec<String>,
+
+    /// Run only on these subjects
+    #[arg(long, value_name = "SUBJECT,...", value_delimiter = ',', value_parser = parse_subject)]
+    on: Vec<Subject>,
+
+    /// Run the main rows briefly, in under a minute
+    #[arg(long)]
+    quick: bool,
+
+    /// How many times to run each row [default: 3, or 2 with --quick]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1000))]
+    rounds: Option<u32>,
+
+    /// How long each run lasts [default: 2, or 1 with --quick]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_SECONDS)))]
+    seconds: Option<u32>,
+
+    /// Also write the report as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+
+    /// Also write the report as a page with plots
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+
+    /// Run everything inside a QEMU guest that has kernel rxe
+    #[arg(long, conflicts_with_all = ["netdev", "port"])]
+    vm: bool,
+
+    /// The guest's kernel [default: an installed one that has rxe, or else Debian's, fetched once]
+    #[arg(long, value_name = "VMLINUZ", requires = "vm")]
+    kernel: Option<PathBuf>,
+
+    /// Use this network interface instead of loopback
+    #[arg(long, value_name = "NAME")]
+    netdev: Option<String>,
+
+    /// Be the far end for a host that runs --peer; unauthenticated
+    #[arg(long, requires = "netdev", conflicts_with_all = ["rows", "on", "quick", "rounds", "seconds", "json", "html", "peer"])]
+    server: bool,
+
+    /// Measure between this host and one that runs --server
+    #[arg(long, value_name = "HOST", requires = "netdev")]
+    peer: Option<String>,
+
+    /// Use this TCP and UDP port and the 16 after it
+    #[arg(long, value_name = "N", default_value_t = 18600, value_parser = value_parser!(u16).range(1..=65_500))]
+    port: u16,
+
+    #[arg(long, hide = true)]
+    worker: Option<String>,
+}
+
+impl Args {
+    fn plan(&self) -> Result<Plan> {
+        let usual = |&subject: &Subject| !(self.quick && subject == Subject::Sockets);
+        let usual = Subject::value_variants().iter().copied().filter(usual);
+        Ok(Plan {
+            rows: row::select(&self.rows, self.quick)?,
+            subjects: if self.on.is_empty() { usual.collect() } else { self.on.clone() },
+            rounds: self.rounds.unwrap_or(if self.quick { 2 } else { 3 }),
+            seconds: self.seconds.unwrap_or(if self.quick { 1 } else { 2 }),
+        })
+    }
+}
+
+fn parse_subject(name: &str) -> Result<Subject, String> {
+    Subject::from_str(name.trim(), true)
+        .map_err(|_| "it is not urxe, sockets, kernel, bare, tcp or ucx".to_owned())
+}
+
+pub fn main(args: Args) -> Result<ExitCode> {
+    let host = Host::new(args.netdev.as_ref().map(|netdev| netdev.trim().to_owned()), args.port)?;
+    match &args.worker {
+        Some(part) => work(serde_json::from_str(part)?, &host)?,
+        None if args.server => remote::serve(&host)?,
+        None => return measure(&args, host),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Fails if any run did. A missing peer or a missed target is a result, not a failure.
+fn measure(args: &Args, host: Host) -> Result<ExitCode> {
+    let plan = args.plan()?;
+    // Find a bad path before the run and not after it.
+    for path in args.json.iter().chain(&args.html) {
+        File::options()
+            .append(true)
+            .create(true)
+            .open(path)
+            .with_context(|| format!("cannot write {path:?}"))?;
+    }
+    let report = if args.vm {
+        vm::run(&plan, args.kernel.as_deref())?
+    } else {
+        let peer = args.peer.as_ref().map(|peer| Peer::connect(peer, args.port)).transpose()?;
+        Bench::new(host, peer)?.run(&plan)?
+    };
+
+    if let Some(path) = &args.json {
+        fs::write(path, serde_json::to_string_pretty(&report)? + "\n")?;
+    }
+    if let Some(path) = &args.html {
+        fs::write(path, html::page(&report))?;
+    }
+    println!("{}", table::text(&report));
+    let failed = report.results.iter().any(|result| result.error.is_some());
+    Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+/// Is one process of a job for which there is no outside program. A client prints its sample.
+fn work(part: Part, host: &Host) -> Result<()> {
+    let sample = match (part.job.case.on, part.is_server) {
+        (Subject::Bare, true) => return bare::receive(part),
+        (Subject::Bare, false) => bare::send(part, host.netdev())?,
+        (_, true) => return verbs::server(part),
+        (_, false) => verbs::client(part)?,
+    };
+    println!("{}", serde_json::to_string(&sample)?);
+    Ok(())
+}

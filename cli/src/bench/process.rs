@@ -1,0 +1,138 @@
+//! The processes on one side of a job. They have a deadline, and never outlive the benchmark.
+
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::host::read;
+use super::job::Job;
+use super::sample::median;
+use super::sys;
+
+/// Long enough not to disturb a benchmark, and to hold several of the kernel's 10 ms ticks.
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
+
+pub struct Group {
+    job: Job,
+    deadline: Instant,
+    processes: Vec<Process>,
+}
+
+struct Process {
+    name: String,
+    child: Child,
+    stdout: File,
+    stderr: File,
+}
+
+impl Group {
+    pub fn new(job: Job) -> Self {
+        Self { job, deadline: Instant::now() + job.time_limit(), processes: Vec::new() }
+    }
+
+    pub fn start(&mut self, mut command: Command) -> Result<()> {
+        let name = command.get_program().to_string_lossy().into_owned();
+        let (stdout, stderr) = (tempfile::tempfile()?, tempfile::tempfile()?);
+        command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
+        sys::end_with_us(&mut command);
+        if self.job.case.servers() > 1 {
+            sys::confine_to_two_cores(&mut command)?;
+        }
+        let child = command.spawn().with_context(|| format!("cannot start {name}"))?;
+        self.processes.push(Process { name, child, stdout, stderr });
+        Ok(())
+    }
+
+    /// These servers take any connection for their client, so only the kernel can be asked if they listen.
+    pub fn start_listener(&mut self, command: Command, port: u16) -> Result<()> {
+        ensure!(!is_listening(port), "TCP port {port} is in use: choose others with --port");
+        self.start(command)?;
+        while !is_listening(port) {
+            ensure!(self.is_running()?, "the server ended before it listened");
+            sleep(Duration::from_millis(5));
+        }
+        Ok(())
+    }
+
+    /// Waits for all to end well, unless `check` fails first. Returns how many of the machine's cores were busy.
+    ///
+    /// The whole machine is counted because kernel rxe and TCP work outside the processes. Taking the median
+    /// over time leaves out setting up and reporting.
+    pub fn watch(&mut self, mut check: impl FnMut() -> Result<()>) -> Result<Option<f64>> {
+        let mut cores = Vec::new();
+        let mut before = (Instant::now(), busy_seconds());
+        while self.is_running()? {
+            check()?;
+            sleep(WATCH_INTERVAL);
+            let now = (Instant::now(), busy_seconds());
+            cores.push((now.1 - before.1) / (now.0 - before.0).as_secs_f64());
+            before = now;
+        }
+        Ok(median(cores))
+    }
+
+    /// Fails if any process has failed, or time is up.
+    pub fn is_running(&mut self) -> Result<bool> {
+        let mut running = None;
+        for process in &mut self.processes {
+            match process.child.try_wait()? {
+                None => running = Some(&process.name),
+                Some(status) if status.success() => {}
+                Some(status) => bail!("{} failed ({status}): {}", process.name.clone(), process.last_words()),
+            }
+        }
+        match running {
+            Some(name) if Instant::now() > self.deadline => {
+                bail!("{name} did not end within {:?}", self.job.time_limit())
+            }
+            running => Ok(running.is_some()),
+        }
+    }
+
+    pub fn outputs(&mut self) -> impl Iterator<Item = String> {
+        self.processes.iter_mut().map(|process| contents(&mut process.stdout))
+    }
+}
+
+impl Process {
+    fn last_words(&mut self) -> String {
+        let stderr = contents(&mut self.stderr);
+        let text = if stderr.trim().is_empty() { contents(&mut self.stdout) } else { stderr };
+        let lines: Vec<_> = text.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+        lines[lines.len().saturating_sub(4)..].join("; ")
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+fn contents(file: &mut File) -> String {
+    let mut bytes = Vec::new();
+    let _ = file.rewind().and_then(|()| file.read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+fn is_listening(port: u16) -> bool {
+    const LISTEN: &str = "0A";
+    let suffix = format!(":{port:04X}");
+    ["/proc/net/tcp", "/proc/net/tcp6"].map(read).iter().flat_map(|table| table.lines()).any(|socket| {
+        let mut fields = socket.split_whitespace();
+        fields.nth(1).is_some_and(|local| local.ends_with(&suffix)) && fields.nth(1) == Some(LISTEN)
+    })
+}
+
+/// The sum of user, nice, system, irq and softirq time over all cores.
+fn busy_seconds() -> f64 {
+    let stat = read("/proc/stat");
+    let fields = stat.split_whitespace().take(8).enumerate();
+    let busy = fields.filter(|(index, _)| matches!(index, 1..=3 | 6 | 7));
+    let ticks: f64 = busy.filter_map(|(_, ticks)| ticks.parse::<f64>().ok()).sum();
+    ticks / rustix::param::clock_ticks_per_second() as f64
+}

@@ -1,0 +1,158 @@
+//! Runs every case once a round, so that a machine's drift falls on all subjects alike.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result};
+
+use super::host::{Host, Inventory};
+use super::job::{Case, Job, Subject};
+use super::ratio::{self, Ratio};
+use super::remote::Peer;
+use super::report::{Measurement, Report};
+use super::row::{MIB, Row};
+use super::sample::Sample;
+use super::{sys, table};
+
+/// perftest refuses fewer than 5.
+const MIN_ITERATIONS: u32 = 8;
+
+pub struct Plan {
+    pub rows: Vec<Row>,
+    pub subjects: Vec<Subject>,
+    pub rounds: u32,
+    pub seconds: u32,
+}
+
+pub struct Bench {
+    host: Host,
+    inventory: Inventory,
+    peer: Option<Peer>,
+}
+
+impl Plan {
+    fn ratios(&self, over_link: bool) -> Vec<Ratio> {
+        let rows: BTreeSet<_> = self.rows.iter().collect();
+        let ratios = rows.into_iter().flat_map(|&row| ratio::of(row, over_link));
+        let is_wanted = |subject| self.subjects.contains(&subject);
+        ratios.filter(|ratio| is_wanted(Subject::Urxe) && is_wanted(ratio.against.on)).collect()
+    }
+
+    /// The rows that were asked for, and what they are compared with.
+    fn cases(&self, ratios: &[Ratio]) -> BTreeSet<Case> {
+        let asked = self.rows.iter().flat_map(|&row| self.subjects.iter().map(move |&on| Case { row, on }));
+        asked
+            .filter(|case| case.on.can_run(case.row))
+            .chain(ratios.iter().map(|ratio| ratio.against))
+            .collect()
+    }
+}
+
+impl Bench {
+    pub fn new(host: Host, peer: Option<Peer>) -> Result<Self> {
+        Ok(Self { inventory: host.inventory()?, host, peer })
+    }
+
+    pub fn run(&self, plan: &Plan) -> Result<Report> {
+        let ratios = plan.ratios(self.peer.is_some());
+        let mut notes = BTreeSet::from_iter(self.unequal_mtus());
+        let mut results = Vec::new();
+        for case in plan.cases(&ratios) {
+            match self.obstacle(case) {
+                Some(obstacle) => drop(notes.insert(format!("Not measured: {obstacle}."))),
+                None => results.push(Measurement::new(case)),
+            }
+        }
+        anyhow::ensure!(
+            !results.is_empty(),
+            "nothing to run for these rows and subjects. {}",
+            Vec::from_iter(notes).join(" ")
+        );
+        self.measure(plan, &mut results);
+
+        let median = |case| results.iter().find(|result| result.case == case)?.median;
+        Ok(Report {
+            machine: self.inventory.machine.clone(),
+            peer: self.peer.as_ref().map(|peer| peer.inventory.machine.clone()),
+            guest: None,
+            seconds: plan.seconds,
+            notes: notes.into_iter().collect(),
+            ratios: ratios.into_iter().map(|ratio| ratio.evaluate(median)).collect(),
+            results,
+        })
+    }
+
+    fn obstacle(&self, case: Case) -> Option<String> {
+        let there = || Some(format!("on the peer, {}", self.peer.as_ref()?.inventory.obstacle(case)?));
+        self.inventory.obstacle(case).or_else(there)
+    }
+
+    fn unequal_mtus(&self) -> Option<String> {
+        let netdev = &self.host.kernel.as_ref()?.netdev;
+        let (theirs, ours) = (sys::mtu(netdev).ok()?, self.inventory.machine.mtu);
+        (sys::path_mtu(theirs) != sys::path_mtu(ours)).then(|| {
+            format!("Kernel rxe has a link MTU of {theirs} and urxe of {ours}: --netdev {netdev} makes them equal.")
+        })
+    }
+
+    fn measure(&self, plan: &Plan, results: &mut [Measurement]) {
+        let count = results.len();
+        for round in 1..=plan.rounds {
+            for (index, result) in results.iter_mut().enumerate().filter(|(_, result)| result.error.is_none())
+            {
+                eprint!("Round {round}/{} [{:>3}/{count}] {:<32}", plan.rounds, index + 1, result.case);
+                let sample = self.sample(result.case, plan.seconds, result.median);
+                match &sample {
+                    Ok(sample) => eprintln!("{}", table::headline(result.case.row, *sample)),
+                    Err(error) => eprintln!("failed: {error:#}"),
+                }
+                result.add(sample);
+            }
+        }
+    }
+
+    /// A program that cannot run for a time gets a count from its earlier rounds, or from a short trial.
+    fn sample(&self, case: Case, seconds: u32, earlier: Option<Sample>) -> Result<Sample> {
+        let Some(most) = case.max_iterations() else {
+            return self.run_job(Job { case, seconds, iterations: 0 });
+        };
+        let trial = Job { case, seconds, iterations: (4 * MIB / case.row.size()).clamp(MIN_ITERATIONS, 500) };
+        let rate =
+            earlier.map_or_else(|| self.run_job(trial), Ok)?.messages_per_s / f64::from(case.clients());
+        // A distribution of latency needs less time than a rate does.
+        let duration = f64::from(seconds) / if case.is_latency() { 2.0 } else { 1.0 };
+        self.run_job(Job { iterations: ((rate * duration) as u32).clamp(MIN_ITERATIONS, most), ..trial })
+    }
+
+    fn run_job(&self, job: Job) -> Result<Sample> {
+        let (outputs, cores) = match &self.peer {
+            Some(peer) => self.run_with(peer, job)?,
+            None => self.run_here(job)?,
+        };
+        let samples: Vec<_> =
+            outputs.iter().map(|output| Sample::parse(job.case, output)).collect::<Result<_>>()?;
+        let sample = samples.into_iter().reduce(Sample::beside).context("no client ran")?;
+        let cores = cores.filter(|_| !job.case.is_latency());
+        Ok(Sample {
+            cpu_s_per_gb: cores.map(|cores| cores / sample.gigabytes_per_s(job.case.row.size())),
+            ..sample
+        })
+    }
+
+    /// What each client printed, and how many cores were busy.
+    fn run_here(&self, job: Job) -> Result<(Vec<String>, Option<f64>)> {
+        let mut servers = self.host.start_servers(job)?;
+        let mut clients = self.host.start_clients(job, self.host.address)?;
+        let cores = clients.watch(|| servers.is_running().map(drop).context("the server"))?;
+        servers.watch(|| Ok(())).context("the server")?;
+        Ok((clients.outputs().collect(), cores))
+    }
+
+    fn run_with(&self, peer: &Peer, job: Job) -> Result<(Vec<String>, Option<f64>)> {
+        let mut servers = peer.start_servers(job)?;
+        let mut clients = self.host.start_clients(job, peer.ip())?;
+        let here = clients.watch(|| Ok(()))?;
+        let there: Option<f64> = servers.answered()?;
+        let there = there.filter(|_| peer.inventory.boot_id != self.inventory.boot_id);
+        Ok((clients.outputs().collect(), here.map(|here| here + there.unwrap_or(0.0))))
+    }
+}

@@ -1,0 +1,87 @@
+//! `urxe bench`. These tests look at what is reported, and never at how fast anything was.
+
+use std::fs;
+
+use serde_json::Value;
+use urxe_tests::{Host, Link, Output};
+
+fn bench(host: &Host, arguments: &str) -> urxe_tests::Program {
+    host.command(&format!("urxe bench {arguments} --rounds 1 --seconds 1 --json report.json"))
+}
+
+fn report(host: &Host) -> Value {
+    serde_json::from_slice(&fs::read(host.home().join("report.json")).unwrap()).unwrap()
+}
+
+/// The cases that have a figure.
+fn measured(report: &Value) -> Vec<String> {
+    let results = report["results"].as_array().unwrap().iter();
+    let results =
+        results.filter(|result| result["median"]["messages_per_s"].as_f64().is_some_and(|rate| rate > 0.0));
+    results.map(|result| format!("{}/{}", result["row"], result["on"]).replace('"', "")).collect()
+}
+
+#[test]
+fn a_row_brings_what_it_is_compared_with_between_two_hosts() {
+    let (far, near) = Link::default().hosts();
+    let mut server = far.command("urxe bench --server --netdev eth0").spawn();
+    server.wait_for("unauthenticated");
+    let peer = format!("--peer {} --netdev eth0 --html report.html", far.ipv4());
+    bench(&near, &format!("read-bw-64K checked-2 --on urxe,bare,tcp,ucx {peer}")).succeeds();
+
+    let report = report(&near);
+    let cases = ["stream/bare", "stream/tcp", "write-bw-64K/ucx", "read-bw-64K/urxe", "checked-2/urxe"];
+    assert_eq!(measured(&report), cases);
+    assert_eq!(report["peer"]["mtu"], 1500);
+    let ratio = &report["ratios"][1];
+    let rate = |index: usize| report["results"][index]["median"]["messages_per_s"].as_f64().unwrap();
+    assert!((ratio["value"].as_f64().unwrap() / (rate(3) / rate(1)) - 1.0).abs() < 1e-9, "{ratio}");
+    assert_eq!(ratio["target"]["at_least"], 0.6);
+    assert!(fs::read_to_string(near.home().join("report.html")).unwrap().contains("<svg"));
+}
+
+#[test]
+fn the_rows_that_perftest_cannot_do_are_measured_beside_their_baselines() {
+    let host = Host::alone();
+    bench(&host, "idle-100 cq-16 threads-2 --on urxe").succeeds();
+    let rows = ["idle-0", "idle-100", "cq-16", "cq-4096", "threads-1", "threads-2"];
+    assert_eq!(measured(&report(&host)), rows.map(|row| format!("{row}/urxe")));
+}
+
+#[test]
+fn a_missing_peer_is_named_and_has_no_figure() {
+    let host = Host::alone();
+    let only_urxe = format!("env PATH={}", host.home().display());
+    let output = host
+        .command(&format!("{only_urxe} urxe bench stream --rounds 1 --seconds 1 --json report.json"))
+        .succeeds();
+    assert!(output.stdout.contains("iperf3 is missing (apt install iperf3)"), "{output}");
+    assert_eq!(measured(&report(&host)), ["stream/bare"]);
+}
+
+#[test]
+fn a_run_that_fails_is_reported_with_its_cause_and_fails_the_command() {
+    let host = Host::alone();
+    host.configure("printf '#!/bin/sh\necho out of order >&2; exit 3\n' > iperf3; chmod 755 iperf3");
+    let output = bench(&host, "stream --on tcp").output();
+    assert!(!output.status.success() && output.stdout.contains("out of order"), "{output}");
+    assert_eq!(measured(&report(&host)), [""; 0]);
+}
+
+#[test]
+fn bad_input_is_refused_in_one_line_before_anything_runs() {
+    let host = Host::alone();
+    for (arguments, cause) in [
+        ("write-bw-16M", "2 to 8M"),
+        ("--netdev nope0", "no interface \"nope0\""),
+        ("--json absent/report.json", "cannot write"),
+        ("--peer 127.0.0.1 --netdev lo", "urxe bench --server"),
+        ("cq-16 --on tcp", "nothing to run"),
+    ] {
+        let Output { status, stderr, .. } = host.command(&format!("urxe bench {arguments}")).output();
+        assert!(
+            !status.success() && stderr.contains(cause) && stderr.lines().count() == 1,
+            "{arguments}: {stderr}"
+        );
+    }
+}
