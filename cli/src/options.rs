@@ -89,6 +89,7 @@ impl DeviceOptions {
     pub fn environment(&self) -> anyhow::Result<Vec<(&'static str, OsString)>> {
         let (config, mut variables) = (self.config()?, self.variables());
         if let Some(file) = &config.pcap {
+            urxe::internal::prepare_capture(file, self.pcap.is_some())?;
             // The program may change its directory.
             variables.retain(|&(name, _)| name != "URXE_PCAP");
             variables.push(("URXE_PCAP", std::path::absolute(file)?.into()));

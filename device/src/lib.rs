@@ -38,7 +38,9 @@ mod engine;
 mod gsi;
 mod leaks;
 mod memory;
+mod pcap;
 mod quota;
+mod tap;
 pub mod verbs;
 
 pub use config::Config;
@@ -48,3 +50,9 @@ pub use rxe_core::{Error, Result};
 pub use urxe_net::Io;
 #[doc(no_inline)]
 pub use verbs::{Access, Buffer, CompletionKind, Context, RemoteAddress, Status};
+
+/// What the `urxe` command needs beyond the API. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::pcap::prepare as prepare_capture;
+}

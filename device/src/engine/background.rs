@@ -112,7 +112,11 @@ impl<'a> Background<'a> {
             if self.engine.gsi.deadline() <= self.now {
                 self.engine.gsi.expire(self.engine, self.now);
             }
+            if self.engine.tap.deadline() <= self.now {
+                self.engine.expire_faults();
+            }
         }
+        self.engine.tap.drain();
     }
 
     fn watch(&mut self) -> Duty {
@@ -121,7 +125,8 @@ impl<'a> Background<'a> {
         let timeout = if spins {
             Some(Duration::ZERO)
         } else {
-            let deadline = handover.fall_asleep(|| hca.deadline().min(gsi.deadline()));
+            let deadline =
+                handover.fall_asleep(|| hca.deadline().min(gsi.deadline()).min(self.engine.tap.deadline()));
             (deadline != Instant::NEVER).then(|| deadline - self.engine.now())
         };
         let mut received = 0;
@@ -147,7 +152,7 @@ impl<'a> Background<'a> {
 
     fn stand_back(&mut self, nap: Duration) -> Duty {
         let Engine { hca, handover, .. } = self.engine;
-        self.waiter.nap(nap);
+        self.waiter.nap(nap.min(self.engine.tap.deadline() - self.now));
         self.now = self.engine.now();
         let was_called_back = !handover.callers_poll();
         if self.callers_have_polled() && !was_called_back {

@@ -1,7 +1,8 @@
 //! From the sockets to the protocol.
 
+use rxe_core::fault::Parcel;
 use rxe_core::wire::Envelope;
-use rxe_core::{Instant, Receiving, Route};
+use rxe_core::{Instant, Qpn, Receiving, Route};
 use urxe_net::{Datagrams, Sink};
 
 use super::Engine;
@@ -31,6 +32,28 @@ impl<'a> Inbox<'a> {
         }
         now
     }
+
+    #[inline]
+    fn deliver<'p>(&mut self, envelope: &Envelope, packets: impl IntoIterator<Item = (u16, &'p [u8])>) {
+        let (_, batch) = self.batch.get_or_insert_with(|| {
+            let now = self.engine.now();
+            (now, self.engine.hca.receiving(now))
+        });
+        for (identification, packet) in packets {
+            self.mads.extend(
+                batch.packet(envelope, identification, packet).map(|mad| (mad.route, mad.bytes.to_vec())),
+            );
+        }
+    }
+
+    /// Passes `arrivals` to the tap, and delivers what is due to come out of it.
+    #[cold]
+    pub fn deliver_tapped(&mut self, arrivals: impl IntoIterator<Item = Parcel>) {
+        for mut parcel in self.engine.tap.receive(arrivals) {
+            let Parcel { envelope, identification, .. } = parcel;
+            self.deliver(&envelope, [(identification, parcel.finish(identification))]);
+        }
+    }
 }
 
 impl Sink for Inbox<'_> {
@@ -42,15 +65,14 @@ impl Sink for Inbox<'_> {
             source_port: source.port(),
             destination_port: self.engine.config.udp_port,
         };
-        let (_, batch) = self.batch.get_or_insert_with(|| {
-            let now = self.engine.now();
-            (now, self.engine.hca.receiving(now))
-        });
         // GSO numbers a batch's segments from zero.
-        for (identification, packet) in (0..=u16::MAX).zip(datagrams.segments()) {
-            self.mads.extend(
-                batch.packet(&envelope, identification, packet).map(|mad| (mad.route, mad.bytes.to_vec())),
-            );
+        let packets = (0..=u16::MAX).zip(datagrams.segments());
+        if self.engine.tap.is_on() {
+            let parcel = |(identification, bytes): (u16, &[u8])| {
+                Parcel::new(envelope, identification, Qpn::default(), bytes.to_vec())
+            };
+            return self.deliver_tapped(packets.map(parcel));
         }
+        self.deliver(&envelope, packets);
     }
 }

@@ -4,6 +4,7 @@
 //! nobody calls.
 
 mod background;
+mod faults;
 mod handover;
 mod inbox;
 mod linger;
@@ -21,9 +22,11 @@ use rxe_core::sync::Mutex;
 use rxe_core::{EventKind, Hca, Instant, Limits, Mtu, PortView, Settings};
 pub(crate) use spawn::spawn;
 use urxe_net::{Notice, Port, QP_RANGE, Receiver};
+pub(crate) use wire::SocketWire;
 
 use crate::gsi::Gsi;
 use crate::quota::Quotas;
+use crate::tap::Tap;
 use crate::verbs::events::{AsyncEvent, EventQueue};
 use crate::{Config, Error, Result};
 
@@ -36,6 +39,7 @@ pub(crate) struct Engine {
     pub config: Config,
     pub quotas: Quotas,
     pub gsi: Gsi,
+    pub tap: Arc<Tap>,
     pub handover: Handover,
     pub linger: Linger,
     /// Makes the atomics on guarded memory atomic.
@@ -76,8 +80,11 @@ impl Engine {
             lanes: std::thread::available_parallelism().map_or(1, usize::from).saturating_mul(2).min(16),
             limits,
         };
+        let started = std::time::Instant::now();
+        let tap = Tap::new(config, &port, started)?;
         Ok(Self {
-            hca: Hca::new(settings, || Box::new(wire::SocketWire(port.sender()))),
+            hca: Hca::new(settings, || tap.wire()),
+            tap,
             config: config.clone(),
             quotas: Quotas::new(&limits),
             gsi: Gsi::default(),
@@ -87,7 +94,7 @@ impl Engine {
             receiver: Mutex::new(receiver),
             unused_qp_range: Mutex::new(Some(port.first_qp_range())),
             listeners: Mutex::default(),
-            started: std::time::Instant::now(),
+            started,
             fork_generation: urxe_net::fork_generation(),
             port,
         })

@@ -1,10 +1,18 @@
 //! From the protocol to the sockets.
 
+use std::sync::Arc;
+
 use rxe_core::wire::Wire;
 use rxe_core::{Qpn, Route};
-use urxe_net::Sender;
+use urxe_net::{Port, Sender};
 
-pub(super) struct SocketWire(pub Sender);
+pub(crate) struct SocketWire(Sender);
+
+impl SocketWire {
+    pub fn new(port: &Arc<Port>) -> Self {
+        Self(port.sender())
+    }
+}
 
 impl Wire for SocketWire {
     fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> (&mut [u8], u16) {

@@ -13,7 +13,7 @@ use super::events::{EventQueue, SourceId};
 use super::{AsyncEvent, Buffer, Counters, Device, Limits, Mtu};
 use crate::engine::{Engine, Running, net_error};
 use crate::quota::Ticket;
-use crate::{Config, Error, Io, Result};
+use crate::{Config, Error, Faults, Io, Result};
 
 /// An open device. Its descriptor is readable while an asynchronous event waits.
 #[derive(Clone)]
@@ -90,7 +90,7 @@ impl Context {
         };
         let (gids, netdev) = (link.addresses.clone(), link.name.clone());
         Ok(PortAttr {
-            active: link.up,
+            active: link.up && !self.any_engine().tap.link_is_cut(),
             active_mtu: Mtu::for_link(link.mtu),
             gids,
             netdev,
@@ -101,6 +101,16 @@ impl Context {
     /// What the device has done so far, in all its contexts.
     pub fn counters(&self) -> Result<Counters> {
         Ok(self.engine()?.hca.counters())
+    }
+
+    /// Replaces the faults that the device injects, in all its contexts. Their times and counts start now.
+    pub fn set_faults(&self, faults: &Faults) -> Result<()> {
+        self.engine().map(|engine| engine.set_faults(faults))
+    }
+
+    /// What the faults' decisions follow from: [`Config::seed`], or the one drawn in its place.
+    pub fn fault_seed(&self) -> u64 {
+        self.any_engine().tap.seed
     }
 
     /// The clock of completion timestamps, in nanoseconds.

@@ -73,10 +73,14 @@ impl Device {
             return Self::new(name.clone(), netdev.clone(), config)?.open();
         }
         let mut shared = running.lock();
-        let running =
-            shared.upgrade().map_or_else(|| Running::start(config, netdev.as_deref()).map(Arc::new), Ok)?;
+        if let Some(running) = shared.upgrade() {
+            return Context::new(self.clone(), running);
+        }
+        let running = Arc::new(Running::start(config, netdev.as_deref())?);
         *shared = Arc::downgrade(&running);
-        Context::new(self.clone(), running)
+        let context = Context::new(self.clone(), running)?;
+        // Only now is there a queue for their events.
+        context.set_faults(&config.fault).map(|()| context)
     }
 }
 

@@ -100,6 +100,7 @@ impl Qp {
     ) -> Result<Self> {
         let engine = context.engine()?;
         let id = engine.hca.create_qp(parts, || engine.claim_qp_range())?;
+        engine.tap.lock().injector.qp_created(id.qpn());
         Ok(Self { id, context: context.clone(), source, parents })
     }
 
@@ -122,7 +123,7 @@ impl Qp {
         let engine = self.context.engine()?;
         let modified = engine.with_port(|port| engine.hca.modify_qp(self.id, change, port, engine.now()));
         engine.wake_if_due();
-        modified
+        modified.inspect(|()| engine.tap.lock().injector.qp_changed(self.qpn(), change))
     }
 
     /// Its state and attributes.
@@ -182,6 +183,7 @@ impl Drop for Qp {
                 .into_iter()
                 .for_each(|group| engine.port.leave(group));
             engine.wake_if_due();
+            engine.tap.lock().injector.qp_destroyed(self.qpn());
             self.context.withdraw_events(self.source);
         }
     }
@@ -199,7 +201,11 @@ impl SendQueue<'_> {
     /// Adds a request. A full queue gives `ENOMEM`.
     #[inline]
     pub fn post(&mut self, wr: SendWr<'_>) -> Result<()> {
-        self.posting.send(wr)
+        self.posting.send(wr)?;
+        if self.wake.0.tap.is_on() {
+            self.posting.inject_failure(|qpn| self.wake.0.tap.lock().injector.posted(qpn));
+        }
+        Ok(())
     }
 
     /// Whether [`Self::post`] would take `wr` after `ahead` other requests: for chains that are all or nothing.

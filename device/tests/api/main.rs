@@ -1,6 +1,7 @@
 //! The top level of the crate, as a user has it. Each test has a device on a UDP port of its own.
 
 mod buffers;
+mod faults;
 mod setup;
 mod waiting;
 

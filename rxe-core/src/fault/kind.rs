@@ -1,5 +1,11 @@
 //! The kinds of packet that a fault can aim at.
 
+use crate::Qpn;
+use crate::wire::{Body, Header, Syndrome};
+
+/// Where a management datagram has its attribute id.
+const MAD_ATTRIBUTE: usize = 16;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Any,
@@ -41,4 +47,35 @@ impl Kind {
         ("cm-sidr-req", Self::Cm(Some(0x17))),
         ("cm-sidr-rep", Self::Cm(Some(0x18))),
     ];
+
+    /// The narrowest kind that a packet is of.
+    pub fn of(header: &Header, payload: &[u8]) -> Self {
+        match header.body {
+            _ if header.dest_qp == Qpn::GSI => {
+                let attribute = payload.get(MAD_ATTRIBUTE..).and_then(|rest| rest.first_chunk());
+                Self::Cm(attribute.map(|&bytes| u16::from_be_bytes(bytes)))
+            }
+            Body::Send(..) => Self::Send,
+            Body::Write(..) | Body::AtomicWrite(_) => Self::Write,
+            Body::ReadRequest(_) => Self::Read,
+            Body::ReadResponse(..) => Self::ReadResponse,
+            Body::Atomic(..) => Self::Atomic,
+            Body::AtomicAck(..) => Self::AtomicAck,
+            Body::Ack(aeth) => match aeth.syndrome {
+                Syndrome::Ack => Self::Ack,
+                Syndrome::Nak(_) => Self::Nak,
+                Syndrome::Rnr(_) => Self::RnrNak,
+            },
+            Body::Cnp => Self::Cnp,
+            _ => Self::Any,
+        }
+    }
+
+    pub fn includes(self, other: Self) -> bool {
+        self == other || matches!((self, other), (Self::Any, _) | (Self::Cm(None), Self::Cm(_)))
+    }
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES.iter().find(|&&(_, kind)| kind == self).map_or("other", |&(name, _)| name)
+    }
 }

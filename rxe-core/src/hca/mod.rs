@@ -206,6 +206,14 @@ impl Hca {
         }
     }
 
+    /// Gives each lane a new wire, once its old one has sent all that it holds.
+    pub fn rewire(&self, mut wire: impl FnMut() -> Box<dyn Wire>) {
+        for mut lane in (0..self.lanes.len()).map(|lane| self.lock(lane)) {
+            lane.publish();
+            lane.out.wire = wire();
+        }
+    }
+
     pub fn counters(&self) -> Counters {
         let mut sum = Counters::default();
         self.lanes.iter().for_each(|cell| sum.add(&cell.lane.lock().out.counters));

@@ -1,5 +1,7 @@
 //! Posting a chain of work requests under one lock.
 
+mod fault;
+
 use super::{Hca, Locked, QpId};
 use crate::qp::Qp;
 use crate::{Error, Instant, Limits, Qpn, RecvWr, Result, SendWr};

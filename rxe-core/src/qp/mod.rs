@@ -4,6 +4,7 @@
 mod attr;
 mod completer;
 mod execute;
+mod fault;
 mod post;
 mod requester;
 mod responder;

@@ -1,0 +1,45 @@
+//! Turning faults on and off, and carrying out those that are due.
+
+use rxe_core::EventKind;
+use rxe_core::fault::Happening;
+
+use super::{Engine, Inbox};
+use crate::Faults;
+
+impl Engine {
+    pub fn set_faults(&self, faults: &Faults) {
+        if !faults.is_empty() && self.config.seed.is_none() {
+            tracing::warn!("injecting {faults}; repeat with URXE_SEED={}", self.tap.seed);
+        }
+        self.tap.set(faults);
+        self.hca.rewire(|| self.tap.wire());
+        self.show_happenings();
+    }
+
+    /// Called on the background thread once the tap's deadline has passed.
+    pub(super) fn expire_faults(&self) {
+        self.tap.flush();
+        let mut inbox = Inbox::new(self);
+        let receiver = self.receiver.lock();
+        inbox.deliver_tapped([]);
+        drop(receiver);
+        inbox.finish();
+        self.show_happenings();
+    }
+
+    fn show_happenings(&self) {
+        let mut downs = 0;
+        self.tap.show_happenings(|happening| {
+            tracing::info!("injected: {happening:?}");
+            downs += u64::from(happening == Happening::LinkDown);
+            self.raise_port_event(match happening {
+                Happening::LinkDown => EventKind::PortError,
+                Happening::LinkUp => EventKind::PortActive,
+                Happening::Event(kind) => kind,
+            });
+        });
+        if downs > 0 {
+            self.hca.count(|counters| counters.link_downed += downs);
+        }
+    }
+}

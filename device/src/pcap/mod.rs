@@ -1,0 +1,95 @@
+//! Recording packets in a file that many processes share.
+//!
+//! Each record is one append, so records never mix. A sender writes its record before the packet
+//! leaves; a receiver that finds it there adds none, and so a packet appears once.
+
+mod record;
+mod sent;
+
+use std::fs::{File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use record::FILE_HEADER;
+use rxe_core::fault::{Direction, Parcel};
+use rxe_core::wire::icrc;
+use sent::Sent;
+use urxe_net::Private;
+
+use crate::{Error, Result};
+
+pub(crate) struct Capture {
+    /// Locked for sharing while it is open. `None` once writing has failed.
+    file: Option<Private<File>>,
+    path: PathBuf,
+    sent: Sent,
+    record: Vec<u8>,
+}
+
+/// Makes sure that devices can record in `path`. If `afresh`, it is emptied, unless a device is recording in it.
+pub fn prepare(path: &Path, afresh: bool) -> Result<()> {
+    open(path, afresh).map(drop)
+}
+
+fn open(path: &Path, afresh: bool) -> Result<Private<File>> {
+    let mut options = OpenOptions::new();
+    // Packets carry the program's data and its keys.
+    options.read(true).append(true).create(true).mode(0o600).custom_flags(libc::O_NONBLOCK);
+    let opened =
+        Private::open(|| options.open(path)).and_then(|file| join(file.get()?, afresh).map(|()| file));
+    opened.map_err(|error| {
+        let reason = format!("cannot record packets in {path:?}: {error}; give --pcap another file");
+        Error::new(error.raw_os_error().unwrap_or(libc::EINVAL), reason)
+    })
+}
+
+fn join(mut file: &File, afresh: bool) -> io::Result<()> {
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    if file.try_lock().is_ok() && (file.metadata()?.len() == 0 || afresh && is_ours(file)) {
+        file.set_len(0)?;
+        file.write_all(&FILE_HEADER)?;
+    }
+    // Waits for whoever is writing the header.
+    file.lock_shared()?;
+    if is_ours(file) { Ok(()) } else { Err(io::Error::other("it holds something that urxe did not record")) }
+}
+
+fn is_ours(file: &File) -> bool {
+    let mut header = [0; FILE_HEADER.len()];
+    file.read_exact_at(&mut header, 0).is_ok() && header == FILE_HEADER
+}
+
+impl Capture {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = open(path, false)?;
+        let len = file.get().and_then(File::metadata).map_or(0, |metadata| metadata.len());
+        Ok(Self { file: Some(file), path: path.into(), sent: Sent::after(len), record: Vec::new() })
+    }
+
+    pub fn sent(&mut self, parcel: &Parcel) {
+        self.write(Direction::Out, parcel, parcel.identification);
+    }
+
+    pub fn received(&mut self, parcel: &Parcel) {
+        let Some(Ok(file)) = self.file.as_ref().map(Private::get) else { return };
+        if !self.sent.contains(file, &parcel.bytes) {
+            // A socket does not show the identification, but the ICRC gives it away.
+            let identification = icrc::check(&parcel.envelope, parcel.identification, &parcel.bytes);
+            self.write(Direction::In, parcel, identification.unwrap_or(parcel.identification));
+        }
+    }
+
+    fn write(&mut self, direction: Direction, parcel: &Parcel, identification: u16) {
+        let Some(Ok(mut file)) = self.file.as_ref().map(Private::get) else { return };
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        record::build(&mut self.record, now, direction, &parcel.envelope, identification, &parcel.bytes);
+        if let Err(error) = file.write_all(&self.record) {
+            tracing::warn!("the capture in {:?} ends here: {error}", self.path);
+            self.file = None;
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! The detour that packets take while faults or a capture are on.
+//!
+//! The capture is next to the sockets, so it shows what is on the wire: sent packets after their
+//! faults, and received ones before.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use rxe_core::fault::{Direction, Happening, Injector, Parcel};
+use rxe_core::sync::{Mutex, MutexGuard};
+use rxe_core::wire::{Envelope, Wire};
+use rxe_core::{Instant, Qpn, Route};
+use urxe_net::Port;
+
+use crate::engine::SocketWire;
+use crate::pcap::Capture;
+use crate::{Config, Faults, Result};
+
+/// Its lock is taken after a lane's, and nothing that it calls takes one.
+pub(crate) struct Tap {
+    state: Mutex<State>,
+    pub seed: u64,
+    is_on: AtomicBool,
+    link_is_cut: AtomicBool,
+    deadline: AtomicU64,
+    port: Arc<Port>,
+    started: std::time::Instant,
+}
+
+pub(crate) struct State {
+    pub injector: Injector,
+    capture: Option<Capture>,
+    /// All lanes share it, so that packets that were held back keep their order with the rest.
+    wire: SocketWire,
+}
+
+impl Tap {
+    /// Off, until [`Self::set`]. `started` is the zero of the engine's clock.
+    pub fn new(config: &Config, port: &Arc<Port>, started: std::time::Instant) -> Result<Arc<Self>> {
+        let seed = config.seed.unwrap_or_else(|| fastrand::u32(..).into());
+        let capture = config.pcap.as_deref().map(Capture::open).transpose()?;
+        let state = State { injector: Injector::new(seed), capture, wire: SocketWire::new(port) };
+        Ok(Arc::new(Self {
+            state: Mutex::new(state),
+            seed,
+            is_on: false.into(),
+            link_is_cut: false.into(),
+            deadline: Instant::NEVER.as_nanos().into(),
+            port: port.clone(),
+            started,
+        }))
+    }
+
+    #[inline]
+    pub fn is_on(&self) -> bool {
+        self.is_on.load(Relaxed)
+    }
+
+    pub fn link_is_cut(&self) -> bool {
+        self.link_is_cut.load(SeqCst)
+    }
+
+    /// When the background thread must next release packets, or ask what has happened.
+    #[inline]
+    pub fn deadline(&self) -> Instant {
+        Instant::from_nanos(self.deadline.load(SeqCst))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// For what may move the deadline. The clock is read under the lock, so that time never goes back.
+    fn with<R>(&self, work: impl FnOnce(&mut State, Instant) -> R) -> R {
+        let mut state = self.lock();
+        let result = work(&mut state, Instant::default() + self.started.elapsed());
+        let deadline = state.injector.deadline().as_nanos();
+        if deadline < self.deadline.swap(deadline, SeqCst) {
+            self.port.wake();
+        }
+        result
+    }
+
+    /// Afterwards each lane must be given a new [`Self::wire`].
+    pub fn set(&self, faults: &Faults) {
+        self.with(|state, now| {
+            state.injector.set(faults, now);
+            self.is_on.store(!faults.is_empty() || state.capture.is_some(), Relaxed);
+        });
+    }
+
+    /// A wire for a lane. While the tap is off, that is the sockets' own.
+    pub fn wire(self: &Arc<Self>) -> Box<dyn Wire> {
+        match self.is_on() {
+            true => Box::new(TappedWire { tap: self.clone(), reserved: None }),
+            false => Box::new(SocketWire::new(&self.port)),
+        }
+    }
+
+    /// Takes packets that have arrived, and gives those that are due to be delivered.
+    pub fn receive(&self, parcels: impl IntoIterator<Item = Parcel>) -> Vec<Parcel> {
+        self.with(|State { injector, capture, .. }, now| {
+            for parcel in parcels {
+                capture.iter_mut().for_each(|capture| capture.received(&parcel));
+                injector.admit(Direction::In, parcel, now);
+            }
+            std::iter::from_fn(|| injector.release(Direction::In, now)).collect()
+        })
+    }
+
+    /// Sends the packets that are due.
+    pub fn flush(&self) {
+        self.with(|state, now| state.flush(now));
+    }
+
+    /// Sends all packets that are held back: they are on their way, even if the device closes.
+    pub fn drain(&self) {
+        self.lock().flush(Instant::NEVER);
+    }
+
+    /// Gives `show` what has befallen the port, under the lock, so that two threads cannot mix up the order.
+    pub fn show_happenings(&self, mut show: impl FnMut(Happening)) {
+        self.with(|state, now| {
+            while let Some(happening) = state.injector.next_happening(now) {
+                if !matches!(happening, Happening::Event(_)) {
+                    self.link_is_cut.store(happening == Happening::LinkDown, SeqCst);
+                }
+                show(happening);
+            }
+        });
+    }
+}
+
+impl State {
+    fn send_due(&mut self, now: Instant) {
+        while let Some(mut parcel) = self.injector.release(Direction::Out, now) {
+            let (room, identification) = self.wire.reserve(
+                &parcel.envelope.route,
+                parcel.dest_qp(),
+                parcel.bytes.len(),
+                parcel.sender,
+            );
+            room.copy_from_slice(parcel.finish(identification));
+            // Before it can arrive, so that its receiver finds it in the file.
+            self.capture.iter_mut().for_each(|capture| capture.sent(&parcel));
+            self.wire.commit();
+        }
+    }
+
+    fn flush(&mut self, now: Instant) {
+        self.send_due(now);
+        self.wire.flush();
+    }
+}
+
+struct TappedWire {
+    tap: Arc<Tap>,
+    reserved: Option<Parcel>,
+}
+
+impl Wire for TappedWire {
+    fn reserve(&mut self, route: &Route, _: Qpn, len: usize, sender: Qpn) -> (&mut [u8], u16) {
+        let port = self.tap.port.udp_port();
+        let envelope = Envelope { route: *route, source_port: port, destination_port: port };
+        (&mut self.reserved.insert(Parcel::new(envelope, 0, sender, vec![0; len])).bytes, 0)
+    }
+
+    fn commit(&mut self) {
+        let Some(parcel) = self.reserved.take() else { return };
+        self.tap.with(|state, now| {
+            state.injector.admit(Direction::Out, parcel, now);
+            state.send_due(now);
+        });
+    }
+
+    fn flush(&mut self) {
+        self.tap.flush();
+    }
+
+    fn take_oversized(&mut self) -> Option<Qpn> {
+        self.tap.lock().wire.take_oversized()
+    }
+}

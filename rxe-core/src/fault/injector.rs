@@ -1,0 +1,173 @@
+//! Decides the fate of each packet.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::kind::Kind;
+use super::line::Line;
+use super::schedule::Schedule;
+use super::spec::{Chance, Directions};
+use super::stream::{Place, Streams};
+use super::{Direction, Faults, Happening, Parcel};
+use crate::wire::Header;
+use crate::{Instant, QpChange, Qpn};
+
+/// How many packets each fault has befallen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Injected {
+    pub dropped: u64,
+    pub duplicated: u64,
+    pub reordered: u64,
+    pub corrupted: u64,
+}
+
+/// The faults of one device. Packets go in by [`Self::admit`], and those that survive come out by [`Self::release`].
+pub struct Injector {
+    faults: Faults,
+    seed: u64,
+    streams: Streams,
+    schedule: Schedule,
+    lines: [Line; 2],
+    /// For each `drop`, how many packets of its kind have gone each way.
+    seen: Vec<[u64; 2]>,
+    injected: Injected,
+}
+
+/// What chance has in store for a packet.
+struct Fate {
+    lost: bool,
+    duplicated: bool,
+    reordered: bool,
+    damage: Option<u32>,
+    delay: Duration,
+}
+
+impl Fate {
+    /// Every die is always cast, so that adding a fault leaves the decisions of the others alone.
+    fn draw(faults: &Faults, mut dice: fastrand::Rng) -> Self {
+        let chances = [faults.loss, faults.duplicate, faults.reorder, faults.corrupt];
+        let [lost, duplicated, reordered, corrupted] =
+            chances.map(|Chance(odds)| u64::from(dice.u32(..)) < odds);
+        let (damage, (least, most)) = (corrupted.then_some(dice.u32(..)), faults.delay);
+        Self { lost, duplicated, reordered, damage, delay: least + (most - least).mul_f64(dice.f64()) }
+    }
+}
+
+impl Injector {
+    /// With no faults yet.
+    pub fn new(seed: u64) -> Self {
+        let (faults, streams, schedule, lines, seen, injected) = Default::default();
+        Self { faults, seed, streams, schedule, lines, seen, injected }
+    }
+
+    /// Replaces the faults. Their times and counts start now; packets that are being held keep their turn.
+    pub fn set(&mut self, faults: &Faults, now: Instant) {
+        self.faults = faults.clone();
+        self.seen = vec![[0; 2]; faults.drops.len()];
+        self.streams.restart();
+        self.schedule.plan(&faults.incidents, now);
+    }
+
+    pub fn faults(&self) -> &Faults {
+        &self.faults
+    }
+
+    pub fn injected(&self) -> Injected {
+        self.injected
+    }
+
+    pub fn qp_created(&mut self, qpn: Qpn) {
+        self.streams.add(qpn);
+    }
+
+    pub fn qp_changed(&mut self, qpn: Qpn, change: &QpChange) {
+        self.streams.change(qpn, change);
+    }
+
+    pub fn qp_destroyed(&mut self, qpn: Qpn) {
+        self.streams.remove(qpn);
+    }
+
+    /// Counts a send request, and gives whether it is to fail.
+    pub fn posted(&mut self, qpn: Qpn) -> bool {
+        let Some((serial, before)) = self.streams.count_post(qpn) else { return false };
+        self.faults
+            .failures
+            .iter()
+            .any(|failure| failure.after == before && failure.qp.is_none_or(|qp| qp == serial))
+    }
+
+    pub fn admit(&mut self, direction: Direction, mut parcel: Parcel, now: Instant) {
+        if self.schedule.is_cut(now) || self.lines[direction as usize].is_full() {
+            self.injected.dropped += 1;
+            return;
+        }
+        let Some((place, kind)) = self.identify(direction, &parcel) else {
+            self.lines[direction as usize].push(parcel, now);
+            return;
+        };
+        let fate = Fate::draw(&self.faults, place.dice(self.seed));
+        let is_target = !place.is_resend() && self.count(direction, kind, now);
+        let note = |happens: bool, count: &mut u64, what: &str| {
+            if happens {
+                *count += 1;
+                tracing::debug!("injected: {what} {}, {place}", kind.name());
+            }
+            happens
+        };
+        if note(fate.lost || is_target, &mut self.injected.dropped, "drop") {
+            return;
+        }
+        note(fate.reordered, &mut self.injected.reordered, "reorder");
+        note(fate.damage.is_some(), &mut self.injected.corrupted, "corrupt");
+        parcel.damage = fate.damage;
+        let copy = note(fate.duplicated, &mut self.injected.duplicated, "duplicate").then(|| parcel.clone());
+        let (line, due) = (&mut self.lines[direction as usize], now + fate.delay);
+        line.push_in(place.stream, parcel, due, fate.reordered);
+        if let Some(copy) = copy {
+            line.push(copy, due);
+        }
+    }
+
+    /// `None` if the faults are not for this packet.
+    fn identify(&mut self, direction: Direction, parcel: &Parcel) -> Option<(Place, Kind)> {
+        let qpn = match (direction, self.faults.directions) {
+            _ if self.faults.is_empty() => return None,
+            (Direction::Out, Directions::In) | (Direction::In, Directions::Out) => return None,
+            (Direction::Out, _) => parcel.sender,
+            (Direction::In, _) => parcel.dest_qp(),
+        };
+        let (header, payload) = Header::parse(&parcel.bytes).ok()?;
+        let kind = Kind::of(&header, payload);
+        Some((self.streams.place(qpn, direction, &header, kind), kind))
+    }
+
+    /// Counts a packet, and gives whether a `drop` aims at it.
+    fn count(&mut self, direction: Direction, kind: Kind, now: Instant) -> bool {
+        self.schedule.count_packet(now);
+        let mut is_target = false;
+        for ((wanted, which), seen) in self.faults.drops.iter().zip(&mut self.seen) {
+            if wanted.includes(kind) {
+                seen[direction as usize] += 1;
+                is_target |= which.contains(&seen[direction as usize]);
+            }
+        }
+        is_target
+    }
+
+    /// The next packet that is due.
+    pub fn release(&mut self, direction: Direction, now: Instant) -> Option<Parcel> {
+        self.lines[direction as usize].pop(now)
+    }
+
+    /// The next thing that is due to befall the port.
+    pub fn next_happening(&mut self, now: Instant) -> Option<Happening> {
+        self.schedule.next(now)
+    }
+
+    /// When a packet or a happening is next due.
+    pub fn deadline(&self) -> Instant {
+        self.lines.iter().map(Line::deadline).fold(self.schedule.deadline(), Instant::min)
+    }
+}

@@ -1,0 +1,121 @@
+//! Packets on their way through the faults.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::stream::StreamId;
+use crate::wire::{Envelope, icrc};
+use crate::{Instant, Qpn};
+
+/// How long a reordered packet waits for one to overtake it.
+const REORDER_PATIENCE: Duration = Duration::from_millis(2);
+/// Beyond these the line drops packets, as a router's queue would.
+const MOST_BYTES: usize = 32 << 20;
+const MOST_PACKETS: usize = 1 << 16;
+const BTH_LEN: usize = 12;
+
+/// A packet, with all that it takes to send or deliver it later.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Parcel {
+    pub envelope: Envelope,
+    /// The IPv4 identification that its ICRC is for.
+    pub identification: u16,
+    /// The local QP that sends it. One that arrives needs none.
+    pub sender: Qpn,
+    pub bytes: Vec<u8>,
+    /// Chooses the bit to flip.
+    pub(super) damage: Option<u32>,
+}
+
+impl Parcel {
+    pub fn new(envelope: Envelope, identification: u16, sender: Qpn, bytes: Vec<u8>) -> Self {
+        Self { envelope, identification, sender, bytes, damage: None }
+    }
+
+    /// The QP that it is for.
+    pub fn dest_qp(&self) -> Qpn {
+        let word = self.bytes.get(4..).and_then(|rest| rest.first_chunk());
+        Qpn::new(word.map_or(0, |&word| u32::from_be_bytes(word)))
+    }
+
+    /// Its bytes as they are to travel under `identification`. Damage comes last, since the ICRC depends on that.
+    pub fn finish(&mut self, identification: u16) -> &[u8] {
+        if std::mem::replace(&mut self.identification, identification) != identification {
+            icrc::seal(&self.envelope, identification, &mut self.bytes);
+        }
+        if let Some(choice) = self.damage.take() {
+            self.corrupt(choice as usize);
+        }
+        &self.bytes
+    }
+
+    /// Flips one bit behind the BTH. On IPv4 a receiver takes some wrong ICRCs for another
+    /// identification, so a bit whose flip would pass that way is left for the next.
+    fn corrupt(&mut self, choice: usize) {
+        let bits = self.bytes.len().saturating_sub(BTH_LEN) * 8;
+        for bit in (0..bits).map(|step| (choice + step) % bits) {
+            let flip = |bytes: &mut [u8]| bytes[BTH_LEN + bit / 8] ^= 1 << (bit % 8);
+            flip(&mut self.bytes);
+            if icrc::check(&self.envelope, self.identification, &self.bytes).is_none() {
+                return;
+            }
+            flip(&mut self.bytes);
+        }
+    }
+}
+
+/// When a packet is due, and its number to break ties.
+type Turn = (Instant, u64);
+
+/// The packets that go one way, in the order in which they are to leave.
+#[derive(Default)]
+pub(super) struct Line {
+    parcels: BTreeMap<Turn, Parcel>,
+    /// The packets that wait to be overtaken by the next of their stream.
+    yielding: Vec<(StreamId, Turn)>,
+    bytes: usize,
+    numbered: u64,
+}
+
+impl Line {
+    pub fn is_full(&self) -> bool {
+        self.bytes >= MOST_BYTES || self.parcels.len() >= MOST_PACKETS
+    }
+
+    pub fn push(&mut self, parcel: Parcel, due: Instant) -> Turn {
+        self.numbered += 1;
+        self.bytes += parcel.bytes.len();
+        self.parcels.insert((due, self.numbered), parcel);
+        (due, self.numbered)
+    }
+
+    /// Adds a packet of `stream`, which changes places with the next one if it `yields`.
+    pub fn push_in(&mut self, stream: StreamId, parcel: Parcel, due: Instant, yields: bool) {
+        let overtaken = self.yielding.iter().position(|&(other, _)| other == stream);
+        match overtaken.map(|index| self.yielding.swap_remove(index)).and_then(|(_, turn)| self.take(turn)) {
+            Some(overtaken) => {
+                self.push(parcel, due);
+                self.push(overtaken, due);
+            }
+            None if yields => {
+                let turn = self.push(parcel, due + REORDER_PATIENCE);
+                self.yielding.push((stream, turn));
+            }
+            None => drop(self.push(parcel, due)),
+        }
+    }
+
+    pub fn deadline(&self) -> Instant {
+        self.parcels.first_key_value().map_or(Instant::NEVER, |(&(due, _), _)| due)
+    }
+
+    pub fn pop(&mut self, now: Instant) -> Option<Parcel> {
+        let turn = *self.parcels.keys().next().filter(|(due, _)| *due <= now)?;
+        self.yielding.retain(|&(_, other)| other != turn);
+        self.take(turn)
+    }
+
+    fn take(&mut self, turn: Turn) -> Option<Parcel> {
+        self.parcels.remove(&turn).inspect(|parcel| self.bytes -= parcel.bytes.len())
+    }
+}

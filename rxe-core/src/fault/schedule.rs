@@ -1,0 +1,71 @@
+//! What is to befall the port as a whole, and when.
+
+use super::spec::{Incident, Trigger};
+use crate::{EventKind, Instant};
+
+/// Something for the device to show its program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Happening {
+    LinkDown,
+    LinkUp,
+    Event(EventKind),
+}
+
+#[derive(Default)]
+pub(super) struct Schedule {
+    timed: Vec<(Instant, Incident)>,
+    /// With how many more packets are to pass first.
+    counted: Vec<(u64, Incident)>,
+    /// The end of the latest cut.
+    cut_until: Instant,
+    /// Whether the device has been told that the link is down.
+    shown_down: bool,
+}
+
+impl Schedule {
+    /// Takes the place of what was planned, and ends any cut.
+    pub fn plan(&mut self, incidents: &[(Trigger, Incident)], now: Instant) {
+        *self = Self { shown_down: self.shown_down, ..Self::default() };
+        for &(trigger, incident) in incidents {
+            match trigger {
+                Trigger::After(time) => self.timed.push((now + time, incident)),
+                Trigger::Packets(count) => self.counted.push((count, incident)),
+            }
+        }
+    }
+
+    pub fn count_packet(&mut self, now: Instant) {
+        self.counted.iter_mut().for_each(|(left, _)| *left -= 1);
+        let due = self.counted.extract_if(.., |(left, _)| *left == 0);
+        self.timed.extend(due.map(|(_, incident)| (now, incident)));
+    }
+
+    /// A cut holds from its very moment, however late the device comes to ask what has happened.
+    pub fn is_cut(&self, now: Instant) -> bool {
+        let covers =
+            |&(at, incident): &_| matches!(incident, Incident::Cut(length) if at <= now && now < at + length);
+        now < self.cut_until || self.timed.iter().any(covers)
+    }
+
+    pub fn deadline(&self) -> Instant {
+        let repair = self.shown_down.then_some(self.cut_until);
+        self.timed.iter().map(|&(at, _)| at).chain(repair).min().unwrap_or(Instant::NEVER)
+    }
+
+    pub fn next(&mut self, now: Instant) -> Option<Happening> {
+        loop {
+            let due = Some(self.deadline()).filter(|&due| due <= now)?;
+            let Some(index) = self.timed.iter().position(|&(at, _)| at == due) else {
+                self.shown_down = false;
+                return Some(Happening::LinkUp);
+            };
+            match self.timed.remove(index).1 {
+                Incident::Event(kind) => return Some(Happening::Event(kind)),
+                Incident::Cut(length) => self.cut_until = self.cut_until.max(due + length),
+            }
+            if !std::mem::replace(&mut self.shown_down, true) {
+                return Some(Happening::LinkDown);
+            }
+        }
+    }
+}
