@@ -40,9 +40,7 @@ impl Posted {
         let (pd, cq) = (context.create_pd()?, context.create_cq(options.cq_entries, Some(channel), 0)?);
         let qp = pd.create_qp(&QpInit::new(QpType::Rc, &cq, capacity))?;
         // SAFETY: `post` is the only user of the key, and names only vectors that it keeps.
-        let all_memory = unsafe {
-            pd.register_raw(std::ptr::null_mut(), usize::MAX, 0, Access::LOCAL_WRITE | Access::ON_DEMAND)
-        }?;
+        let all_memory = unsafe { pd.register_all_memory() }?;
         Ok(Self { qp, all_memory, sends: Loans::new(), receives: Loans::new(), next_id: 0, cq, pd })
     }
 
@@ -108,5 +106,53 @@ impl Posted {
 
     pub fn context(&self) -> &Context {
         self.pd.context()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::Status;
+    use crate::verbs::{Atomic, Bind, Extra, Flush, RemoteAddress, WindowType};
+
+    const TIMEOUT: Duration = Duration::from_secs(30);
+
+    #[test]
+    fn a_peer_that_knew_the_key_of_all_memory_could_not_use_it() {
+        fn flush(global: bool, persistent: bool) -> Flush {
+            Flush { length: 8, global, persistent, whole_region: false }
+        }
+        let operations: [fn(RemoteAddress) -> Operation; 8] = [
+            Operation::Read,
+            |at| Operation::Write(at, None),
+            |at| Operation::Atomic(at, Atomic::FetchAdd(1)),
+            |at| Operation::AtomicWrite(at, [1; 8]),
+            |at| Operation::Flush(at, flush(true, false)),
+            |at| Operation::Flush(at, flush(false, true)),
+            |at| Operation::Flush(at, flush(false, false)),
+            |at| Operation::Send(Extra::Invalidate(at.rkey)),
+        ];
+        for operation in operations {
+            let ((mut a, mut b), memory) = (crate::pair().unwrap(), Buffer::new(8).unwrap());
+            let operation = operation(b.posted.all_memory.remote(memory.addr()));
+            b.recv(vec![0; 8]).unwrap();
+            a.post(operation.clone(), [1; 8]).unwrap();
+            let (done, mut seen) = (a.wait(TIMEOUT).unwrap(), [9; 8]);
+            memory.read(0, &mut seen).unwrap();
+            let refused = matches!(done.status, Status::RemoteAccessError | Status::RemoteInvalidRequest);
+            assert!(refused && done.buffer == [1; 8] && seen == [0; 8], "{operation:?}: {done:?}");
+        }
+    }
+
+    #[test]
+    fn no_window_opens_the_key_of_all_memory() {
+        let ((mut a, _b), memory) = (crate::pair().unwrap(), Buffer::new(8).unwrap());
+        let window = a.posted.pd.create_window(WindowType::Two).unwrap();
+        let (rkey, region) = (window.rkey().next(), a.posted.all_memory.lkey());
+        let bind = Bind { rkey, region, addr: memory.addr(), length: 8, access: Access::REMOTE_READ };
+        a.post(Operation::Bind(bind), []).unwrap();
+        assert_eq!(a.wait(TIMEOUT).unwrap().status, Status::BindError);
     }
 }

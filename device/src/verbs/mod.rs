@@ -3,10 +3,17 @@
 //! Each object keeps alive those that it was made from, and is destroyed when it is dropped. All
 //! may be used from any thread. In a forked child, inherited objects answer queries, and their
 //! other verbs fail with `EIO`; the child may open the device afresh.
+//!
+//! Posting is safe here too, since a [`Buffer`] lives as long as any region of it and is never lent
+//! as a slice. But nothing keeps a program from changing one that is posted, as [`Connection`] does.
+//! `examples/datagram.rs` goes through the steps.
+//!
+//! [`Connection`]: crate::Connection
 
 mod ah;
 mod context;
 mod cq;
+mod debug;
 mod device;
 pub(crate) mod events;
 mod mr;

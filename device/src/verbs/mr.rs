@@ -80,6 +80,18 @@ impl Pd {
         Ok(mapping)
     }
 
+    /// Registers every address, for local work requests only.
+    ///
+    /// # Safety
+    ///
+    /// What a request names with its key must stay mapped, and otherwise unused, until it completes.
+    #[allow(unsafe_code)]
+    pub(crate) unsafe fn register_all_memory(&self) -> Result<MemoryRegion> {
+        // SAFETY: with no remote rights, only such requests reach the memory.
+        let memory = unsafe { UserMemory::new(0, usize::MAX, false, None) };
+        self.insert(Mapping::new(Arc::new(memory), 0, Access::LOCAL_WRITE)?)
+    }
+
     fn insert(&self, mapping: Mapping) -> Result<MemoryRegion> {
         let engine = self.context().engine()?;
         let (ticket, iova) = (engine.quotas.regions.take(1)?, mapping.iova());
