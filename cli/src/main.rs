@@ -6,6 +6,7 @@ mod bench;
 mod demo;
 mod env;
 mod library;
+mod manual;
 mod options;
 mod run;
 
@@ -31,6 +32,10 @@ enum Command {
     Env(env::Args),
     /// Measure urxe beside kernel rxe, TCP and UCX
     Bench(bench::Args),
+    /// Print the completion script for a shell
+    Completions(manual::CompletionsArgs),
+    /// Write the man pages into a directory
+    Manual(manual::Args),
 }
 
 fn main() -> ExitCode {
@@ -40,6 +45,8 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Env(args) => env::main(args),
         Command::Bench(args) => bench::main(args),
+        Command::Completions(args) => manual::completions(args),
+        Command::Manual(args) => manual::main(args),
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("urxe: {error:#}");
