@@ -85,7 +85,7 @@ impl Qp {
         if packet.route.met_congestion() {
             self.notify_congestion(cx);
         }
-        if self.responder.responses.is_full() {
+        if self.responder.responses.is_closed() {
             return;
         }
         match psn.since(self.responder.expected) {
@@ -103,7 +103,7 @@ impl Qp {
             }
             Err(Refusal::Fatal { nak, status, reason }) => {
                 self.acknowledge_with(Syndrome::Nak(nak), psn, cx);
-                self.fail_responder(nak, status, &reason, cx);
+                self.fail_once_answered(nak, status, reason, cx);
             }
         }
         // Before the next request can change what a READ is to see.

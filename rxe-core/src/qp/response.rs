@@ -21,6 +21,8 @@ enum Response {
         receives: usize,
     },
     Read(Read),
+    /// The QP fails here, for the request that the packet before has refused.
+    Failure(Nak, Status, Box<str>),
 }
 
 /// What is left of a READ.
@@ -43,8 +45,9 @@ pub(super) struct Responses {
 }
 
 impl Responses {
-    pub fn is_full(&self) -> bool {
-        self.queue.len() >= MOST_QUEUED
+    /// Whether requests are dropped for now.
+    pub fn is_closed(&self) -> bool {
+        self.queue.len() >= MOST_QUEUED || matches!(self.queue.back(), Some(Response::Failure(..)))
     }
 
     /// Keeps a receive until the next packet to be queued has been sent.
@@ -107,9 +110,15 @@ impl Qp {
         let (mtu, queue) = (self.attr.path_mtu, &mut self.responder.responses.queue);
         queue.retain(|response| match response {
             Response::Read(old) => (old.psn + (mtu.packets(old.reth.length) - 1)).since(psn) < 0,
-            Response::Packet { .. } => true,
+            _ => true,
         });
         queue.push_back(Response::Read(read));
+        self.respond(cx);
+    }
+
+    /// The READs before a refused request are good, and must not take the blame for it.
+    pub(super) fn fail_once_answered(&mut self, nak: Nak, status: Status, reason: String, cx: &mut Cx<'_>) {
+        self.responder.responses.queue.push_back(Response::Failure(nak, status, reason.into()));
         self.respond(cx);
     }
 
@@ -125,6 +134,10 @@ impl Qp {
                     self.send_answer(psn, body, receives, cx);
                     sent += 1;
                     continue;
+                }
+                Response::Failure(nak, status, reason) => {
+                    self.fail_responder(nak, status, &reason, cx);
+                    break;
                 }
             };
             match self.send_read(&mut read, &mut sent, cx) {

@@ -105,7 +105,7 @@ impl Qp {
             (_, QpState::Error) => return self.fail(cx),
             (_, QpState::Reset) => {
                 self.stop_responding(cx);
-                self.requester = Requester::default();
+                (self.requester, self.attr.draining) = (Requester::default(), false);
             }
             (QpState::Init, QpState::Rtr) => self.responder = Responder::new(self.attr.rq_psn),
             (QpState::Rtr, QpState::Rts) => self.requester = Requester::new(self.attr.sq_psn.get().into()),
