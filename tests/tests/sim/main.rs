@@ -1,0 +1,19 @@
+//! The protocol in a simulator: devices joined in memory, on a virtual clock.
+
+mod contract;
+mod datagrams;
+mod errors;
+mod fuzz;
+mod keys;
+mod memory;
+mod network;
+mod operations;
+mod packets;
+mod pitfalls;
+mod random;
+mod recovery;
+mod rig;
+#[path = "../shared/mod.rs"]
+mod shared;
+mod srq;
+mod states;

@@ -1,0 +1,330 @@
+//! Hosts joined by a link that misbehaves as its seed says, and the clock that they share.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use rxe_core::sync::Mutex;
+use rxe_core::wire::{Envelope, Header, Wire, icrc};
+use rxe_core::{Instant, Qpn, Route};
+
+use crate::rig::Host;
+
+pub const UDP_PORT: u16 = 4791;
+pub const LATENCY: Duration = Duration::from_micros(10);
+/// How long anything may take before it counts as hung.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// A packet that has been handed to the link.
+#[derive(Clone)]
+pub struct Frame {
+    pub route: Route,
+    pub sender: Qpn,
+    pub bytes: Vec<u8>,
+}
+
+impl Frame {
+    /// A packet with any content and a right ICRC.
+    pub fn sealed(route: Route, mut bytes: Vec<u8>) -> Self {
+        icrc::seal(&envelope(route), 0, &mut bytes);
+        Self { route, sender: Qpn::default(), bytes }
+    }
+
+    pub fn header(&self) -> Header {
+        Header::parse(&self.bytes).expect("the device sends a malformed packet").0
+    }
+}
+
+pub fn envelope(route: Route) -> Envelope {
+    Envelope { route, source_port: UDP_PORT, destination_port: UDP_PORT }
+}
+
+/// What the devices have flushed, and the link has yet to look at.
+pub type Flushed = Arc<Mutex<Vec<Frame>>>;
+
+/// One lane's end of the link.
+pub struct Tap {
+    reserved: Option<Frame>,
+    batch: Vec<Frame>,
+    flushed: Flushed,
+}
+
+impl Tap {
+    pub fn new(flushed: &Flushed) -> Self {
+        Self { reserved: None, batch: Vec::new(), flushed: flushed.clone() }
+    }
+}
+
+impl Wire for Tap {
+    fn reserve(&mut self, route: &Route, _: Qpn, len: usize, sender: Qpn) -> (&mut [u8], u16) {
+        // Numbered as GSO would, and dirty as a reused buffer is.
+        let (identification, bytes) = (self.batch.len() as u16, vec![0xdd; len]);
+        let frame = self.reserved.insert(Frame { route: *route, sender, bytes });
+        (&mut frame.bytes, identification)
+    }
+
+    fn commit(&mut self) {
+        self.batch.extend(self.reserved.take());
+    }
+
+    fn flush(&mut self) {
+        self.flushed.lock().append(&mut self.batch);
+    }
+
+    fn take_oversized(&mut self) -> Option<Qpn> {
+        None
+    }
+}
+
+/// The chance that each of these happens to a packet.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Faults {
+    pub loss: f32,
+    pub duplication: f32,
+    pub corruption: f32,
+    /// The next few packets overtake it.
+    pub reordering: f32,
+    /// It turns up milliseconds late.
+    pub delay: f32,
+    /// It is marked as having met congestion.
+    pub marking: f32,
+}
+
+/// A switch port in front of each host.
+#[derive(Clone, Copy)]
+pub struct Bottleneck {
+    pub per_packet: Duration,
+    /// It drops a packet that finds this many waiting.
+    pub buffer: u32,
+    /// It marks a packet that finds this many waiting.
+    pub mark_from: u32,
+}
+
+impl Bottleneck {
+    /// It only spreads packets out.
+    pub const SLOW: Self =
+        Self { per_packet: Duration::from_micros(1), buffer: u32::MAX, mark_from: u32::MAX };
+}
+
+/// A line of the link's record of all that was sent.
+#[derive(Clone, Copy, Debug)]
+pub struct Sent {
+    pub at: Instant,
+    pub sender: Qpn,
+    pub header: Header,
+}
+
+type Filter = Box<dyn FnMut(&mut Frame) -> bool>;
+
+#[derive(Default)]
+struct Link {
+    rng: Rng,
+    faults: Faults,
+    bottleneck: Option<Bottleneck>,
+    busy_until: BTreeMap<IpAddr, Instant>,
+    filter: Option<Filter>,
+    /// By time of arrival, and then by order of sending.
+    flying: BTreeMap<(Instant, u64), Frame>,
+    launched: u64,
+    record: Vec<Sent>,
+}
+
+impl Link {
+    fn launch(&mut self, mut frame: Frame, now: Instant) {
+        self.record.push(Sent { at: now, sender: frame.sender, header: frame.header() });
+        if !self.filter.as_mut().is_none_or(|filter| filter(&mut frame)) {
+            return;
+        }
+        let Some(departure) = self.pass_bottleneck(&mut frame, now) else { return };
+        if self.rng.f32() < self.faults.duplication {
+            self.mistreat(frame.clone(), departure);
+        }
+        self.mistreat(frame, departure);
+    }
+
+    fn pass_bottleneck(&mut self, frame: &mut Frame, now: Instant) -> Option<Instant> {
+        let Some(Bottleneck { per_packet, buffer, mark_from }) = self.bottleneck else { return Some(now) };
+        let busy_until = self.busy_until.entry(frame.route.destination).or_default();
+        let waiting = (*busy_until - now).div_duration_f32(per_packet) as u32;
+        if waiting >= mark_from {
+            mark(frame);
+        }
+        (waiting < buffer).then(|| {
+            *busy_until = now.max(*busy_until) + per_packet;
+            *busy_until
+        })
+    }
+
+    fn mistreat(&mut self, mut frame: Frame, departure: Instant) {
+        let Self { rng, faults, .. } = self;
+        if rng.f32() < faults.loss {
+            return;
+        }
+        if rng.f32() < faults.corruption {
+            let at = rng.usize(..frame.bytes.len());
+            frame.bytes[at] ^= 1 << rng.u8(..8);
+        }
+        if rng.f32() < faults.marking {
+            mark(&mut frame);
+        }
+        let late = match rng.f32() {
+            draw if draw < faults.delay => rng.u64(..50_000),
+            draw if draw < faults.delay + faults.reordering => rng.u64(..30),
+            _ => 0,
+        };
+        self.fly(frame, departure + LATENCY + Duration::from_micros(late));
+    }
+
+    fn fly(&mut self, frame: Frame, arrival: Instant) {
+        self.launched += 1;
+        self.flying.insert((arrival, self.launched), frame);
+    }
+}
+
+/// As a switch does, only if the packet is ECN-capable.
+fn mark(frame: &mut Frame) {
+    if frame.route.traffic_class & 3 != 0 {
+        frame.route.traffic_class |= 3;
+    }
+}
+
+#[derive(Clone)]
+pub struct Net(Rc<Inner>);
+
+struct Inner {
+    hosts: Vec<Host>,
+    clock: Rc<Cell<Instant>>,
+    flushed: Flushed,
+    link: RefCell<Link>,
+    /// Steps in a row in which no time has passed and nothing was sent.
+    idle_steps: Cell<u32>,
+}
+
+impl Net {
+    /// Two hosts on a faultless IPv4 link.
+    pub fn new() -> Self {
+        Self::seeded(0, 2, false)
+    }
+
+    pub fn seeded(seed: u64, hosts: u8, ipv6: bool) -> Self {
+        let (rng, clock, flushed) = (Rng::with_seed(!seed), Rc::default(), Flushed::default());
+        let address = |number: u8| match ipv6 {
+            true => Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, number.into()).into(),
+            false => Ipv4Addr::new(192, 0, 2, number).into(),
+        };
+        let hosts = (1..=hosts).map(|n| Host::new(address(n), n, seed, &clock, &flushed)).collect();
+        let link = RefCell::new(Link { rng, ..Link::default() });
+        Self(Rc::new(Inner { hosts, clock, flushed, link, idle_steps: Cell::new(0) }))
+    }
+
+    pub fn host(&self, index: usize) -> &Host {
+        &self.0.hosts[index]
+    }
+
+    pub fn now(&self) -> Instant {
+        self.0.clock.get()
+    }
+
+    /// The link, once it has taken all that was sent so far.
+    fn link(&self) -> std::cell::RefMut<'_, Link> {
+        let mut link = self.0.link.borrow_mut();
+        for frame in self.0.flushed.lock().drain(..) {
+            link.launch(frame, self.now());
+            self.0.idle_steps.set(0);
+        }
+        link
+    }
+
+    pub fn set_faults(&self, faults: Faults) {
+        self.link().faults = faults;
+    }
+
+    pub fn is_faulty(&self) -> bool {
+        self.link().faults != Faults::default()
+    }
+
+    pub fn set_bottleneck(&self, bottleneck: Bottleneck) {
+        self.link().bottleneck = Some(bottleneck);
+    }
+
+    /// From now on `filter` sees each packet, may change it, and says whether it goes on.
+    pub fn filter(&self, filter: impl FnMut(&mut Frame) -> bool + 'static) {
+        self.link().filter = Some(Box::new(filter));
+    }
+
+    /// Loses the next `count` packets that `which` picks.
+    pub fn lose(&self, mut count: u32, which: impl Fn(&Header) -> bool + 'static) {
+        self.filter(move |frame| {
+            let lost = count > 0 && which(&frame.header());
+            count -= u32::from(lost);
+            !lost
+        });
+    }
+
+    pub fn cut(&self) {
+        self.filter(|_| false);
+    }
+
+    pub fn mend(&self) {
+        self.link().filter = None;
+    }
+
+    /// Puts a packet on the link, past all faults.
+    pub fn inject(&self, frame: Frame) {
+        self.link().fly(frame, self.now() + LATENCY);
+    }
+
+    /// All that has been sent, whatever became of it.
+    pub fn record(&self) -> Ref<'_, [Sent]> {
+        drop(self.link());
+        Ref::map(self.0.link.borrow(), |link| &link.record[..])
+    }
+
+    /// Goes on to the next arrival or deadline. If none comes by `limit`, goes there and gives false.
+    pub fn step(&self, limit: Instant) -> bool {
+        let arrival = self.link().flying.first_key_value().map_or(Instant::NEVER, |((at, _), _)| *at);
+        let next = self.0.hosts.iter().map(|host| host.hca.deadline()).fold(arrival, Instant::min);
+        let now = next.min(limit).max(self.now());
+        let idle_steps = if self.0.clock.replace(now) == now { self.0.idle_steps.get() + 1 } else { 0 };
+        assert!(idle_steps < 10_000 || next > limit, "a device spins");
+        self.0.idle_steps.set(idle_steps);
+        let arrived: Vec<_> =
+            self.link().flying.extract_if(..=(now, u64::MAX), |_, _| true).map(|(_, frame)| frame).collect();
+        self.0.hosts.iter().for_each(|host| serve(host, &arrived, now));
+        next <= limit
+    }
+
+    pub fn run(&self, time: Duration) {
+        let end = self.now() + time;
+        while self.step(end) {}
+    }
+
+    /// Runs for longer than an exchange on a faultless link takes, and shorter than a timeout.
+    pub fn settle(&self) {
+        self.run(Duration::from_millis(10));
+    }
+
+    #[track_caller]
+    pub fn until(&self, mut condition: impl FnMut() -> bool) {
+        let end = self.now() + PATIENCE;
+        while !condition() {
+            assert!(self.step(end), "it hangs");
+        }
+    }
+}
+
+fn serve(host: &Host, arrived: &[Frame], now: Instant) {
+    let is_ours =
+        |frame: &&Frame| frame.route.destination == host.ip || frame.route.destination.is_multicast();
+    let mut batch = host.hca.receiving(now);
+    for (guess, frame) in (0..=u16::MAX).cycle().zip(arrived.iter().filter(is_ours)) {
+        let mad = batch.packet(&envelope(frame.route), guess, &frame.bytes);
+        host.mads.borrow_mut().extend(mad.map(|mad| (mad.route, mad.bytes.to_vec())));
+    }
+    drop(batch);
+    host.hca.progress(now);
+}

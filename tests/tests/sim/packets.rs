@@ -1,0 +1,50 @@
+//! Speaking to an end in packets, and seeing what it has said.
+
+use rxe_core::Route;
+use rxe_core::wire::{Body, Header, Reth, Service, Syndrome};
+
+use crate::network::Frame;
+use crate::shared::fixture::*;
+use crate::shared::forge::packet;
+
+impl End {
+    /// Its `number`th PSN.
+    pub fn psn(&self, number: u32) -> Psn {
+        Psn::new(self.setup.psn) + number
+    }
+
+    pub fn reth(&self, offset: u64, length: u32) -> Reth {
+        Reth { remote: self.memory.remote(offset), length }
+    }
+
+    pub fn route_from_peer(&self) -> Route {
+        let is_first = self.host.ip == self.net.host(0).ip;
+        Route::new(self.net.host(is_first.into()).ip, self.host.ip)
+    }
+
+    /// Gives it an RC packet as from its peer, and gives what it sends at once in return.
+    pub fn hear(&self, number: u32, body: Body, payload: &[u8]) -> Vec<(u32, Body)> {
+        let header =
+            Header { ack_request: true, ..Header::new(Service::Rc, self.qp.qpn(), self.psn(number), body) };
+        let before = self.packets().len();
+        self.net.inject(Frame::sealed(self.route_from_peer(), packet(&header, payload)));
+        self.net.settle();
+        self.packets().split_off(before)
+    }
+
+    pub fn headers(&self) -> Vec<Header> {
+        self.net.record().iter().filter(|sent| sent.sender == self.qp.qpn()).map(|sent| sent.header).collect()
+    }
+
+    /// All that it has sent, each with the number of its PSN.
+    pub fn packets(&self) -> Vec<(u32, Body)> {
+        self.headers().iter().map(|header| (header.psn.since(self.psn(0)) as u32, header.body)).collect()
+    }
+}
+
+/// The ACKs and NAKs among `packets`.
+pub fn syndromes(packets: &[(u32, Body)]) -> Vec<(u32, Syndrome)> {
+    let syndrome =
+        |&(number, body): &_| if let Body::Ack(aeth) = body { Some((number, aeth.syndrome)) } else { None };
+    packets.iter().filter_map(syndrome).collect()
+}
