@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::{Access, Fault, Mapping, Memory, PdId};
 use crate::secret::Secrets;
-use crate::sync::{NumberMap, RwLock};
+use crate::sync::{NumberMap, RwLock, RwLockReadGuard};
 use crate::{Bind, Error, Flush, Lkey, Qpn, RemoteAddress, Result, Rkey, Sge, WindowType, ensure};
 
 /// Why an access was refused.
@@ -296,17 +296,9 @@ impl Keys {
         used.try_for_each(|sge| table.resolve(sge.lkey.0, by, need, sge.addr, sge.length.into()).map(drop))
     }
 
-    /// Fills `into` from `offset` bytes into the list.
-    pub(crate) fn gather(
-        &self,
-        by: Accessor,
-        sges: &[Sge],
-        offset: u32,
-        into: &mut [u8],
-    ) -> Result<(), Violation> {
-        self.walk(by, sges, Access::empty(), offset, into.len(), |memory, at, part| {
-            memory.read(at, &mut into[part])
-        })
+    /// Takes the lock once for a run of packets.
+    pub(crate) fn gatherer(&self) -> Gatherer<'_> {
+        Gatherer(self.table.read())
     }
 
     /// Places `from` at `offset` bytes into the list.
@@ -317,35 +309,9 @@ impl Keys {
         offset: u32,
         from: &[u8],
     ) -> Result<(), Violation> {
-        self.walk(by, sges, Access::LOCAL_WRITE, offset, from.len(), |memory, at, part| {
+        self.table.read().walk(by, sges, Access::LOCAL_WRITE, offset, from.len(), |memory, at, part| {
             memory.write(at, &from[part])
         })
-    }
-
-    #[inline]
-    fn walk(
-        &self,
-        by: Accessor,
-        sges: &[Sge],
-        need: Access,
-        mut skip: u32,
-        len: usize,
-        mut copy: impl FnMut(&dyn Memory, u64, Range<usize>) -> Result<(), Fault>,
-    ) -> Result<(), Violation> {
-        let table = self.table.read();
-        let mut done = 0;
-        for sge in sges {
-            let start = skip.min(sge.length);
-            skip -= start;
-            let count = (len - done).min((sge.length - start) as usize);
-            if count > 0 {
-                let addr = sge.addr.saturating_add(start.into());
-                let (mapping, at) = table.resolve(sge.lkey.0, by, need, addr, count as u64)?;
-                copy(&*mapping.memory, at, done..done + count).or_else(|Fault| unmapped(sge.lkey.0))?;
-                done += count;
-            }
-        }
-        Ok(())
     }
 
     /// Lets `touch` at the first of `length` bytes that a peer names, if it may have all of them.
@@ -385,6 +351,45 @@ impl Keys {
         } else {
             Ok(())
         }
+    }
+}
+
+pub(crate) struct Gatherer<'a>(RwLockReadGuard<'a, Table>);
+
+impl Gatherer<'_> {
+    /// Fills `into` from `offset` bytes into the list.
+    #[inline]
+    pub fn gather(&self, by: Accessor, sges: &[Sge], offset: u32, into: &mut [u8]) -> Result<(), Violation> {
+        self.0.walk(by, sges, Access::empty(), offset, into.len(), |memory, at, part| {
+            memory.read(at, &mut into[part])
+        })
+    }
+}
+
+impl Table {
+    #[inline]
+    fn walk(
+        &self,
+        by: Accessor,
+        sges: &[Sge],
+        need: Access,
+        mut skip: u32,
+        len: usize,
+        mut copy: impl FnMut(&dyn Memory, u64, Range<usize>) -> Result<(), Fault>,
+    ) -> Result<(), Violation> {
+        let mut done = 0;
+        for sge in sges {
+            let start = skip.min(sge.length);
+            skip -= start;
+            let count = (len - done).min((sge.length - start) as usize);
+            if count > 0 {
+                let addr = sge.addr.saturating_add(start.into());
+                let (mapping, at) = self.resolve(sge.lkey.0, by, need, addr, count as u64)?;
+                copy(&*mapping.memory, at, done..done + count).or_else(|Fault| unmapped(sge.lkey.0))?;
+                done += count;
+            }
+        }
+        Ok(())
     }
 }
 

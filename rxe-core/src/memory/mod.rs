@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use keys::Keys;
-pub(crate) use keys::{Accessor, Violation};
+pub(crate) use keys::{Accessor, Gatherer, Violation};
 
 use crate::{Result, ensure};
 

@@ -16,11 +16,12 @@ const BTH_VARIANT_BYTE: usize = 4;
 /// Bytes of IPv4 and UDP header from the identification on.
 const FROM_IDENTIFICATION: usize = 16 + 8;
 
-/// The CRC of the headers before the BTH.
-fn prefix(envelope: &Envelope, len: usize, identification: u16) -> u32 {
+/// The CRC of all headers up to the end of the BTH, for a packet of `len` bytes.
+#[inline]
+fn prefix(envelope: &Envelope, len: usize, identification: u16, bth: &[u8; BTH_LEN]) -> u32 {
     let udp_len = (8 + len) as u16;
     // Eight bytes of ones stand in for InfiniBand's local route header.
-    let mut bytes = [0xff; 8 + 40 + 8];
+    let mut bytes = [0xff; 8 + 40 + 8 + BTH_LEN];
     let udp = match (envelope.route.source, envelope.route.destination) {
         (IpAddr::V4(source), IpAddr::V4(destination)) => {
             bytes[8] = 0x45;
@@ -44,33 +45,33 @@ fn prefix(envelope: &Envelope, len: usize, identification: u16) -> u32 {
     bytes[udp..][..2].copy_from_slice(&envelope.source_port.to_be_bytes());
     bytes[udp + 2..][..2].copy_from_slice(&envelope.destination_port.to_be_bytes());
     bytes[udp + 4..][..2].copy_from_slice(&udp_len.to_be_bytes());
-    crc32fast::hash(&bytes[..udp + 8])
+    bytes[udp + 8..][..BTH_LEN].copy_from_slice(bth);
+    bytes[udp + 8 + BTH_VARIANT_BYTE] = 0xff;
+    crc32fast::hash(&bytes[..udp + 8 + BTH_LEN])
 }
 
-fn extend(crc: u32, bytes: &[u8]) -> u32 {
-    let mut hasher = crc32fast::Hasher::new_with_initial(crc);
-    hasher.update(bytes);
-    hasher.finalize()
+/// The ICRC that `packet` should end with. None if it is too short to have one.
+#[inline]
+fn compute(envelope: &Envelope, identification: u16, packet: &[u8]) -> Option<u32> {
+    let (bth, rest) = packet.split_last_chunk::<ICRC_LEN>()?.0.split_first_chunk()?;
+    let mut hasher = crc32fast::Hasher::new_with_initial(prefix(envelope, packet.len(), identification, bth));
+    hasher.update(rest);
+    Some(hasher.finalize())
 }
 
-/// Writes the ICRC into the last four bytes of `packet`, which has at least a BTH before them.
+/// Writes the ICRC into the last four bytes of `packet`.
+#[inline]
 pub fn seal(envelope: &Envelope, identification: u16, packet: &mut [u8]) {
-    let prefix = prefix(envelope, packet.len(), identification);
-    let (covered, icrc) = packet.split_at_mut(packet.len() - ICRC_LEN);
-    let variant = std::mem::replace(&mut covered[BTH_VARIANT_BYTE], 0xff);
-    icrc.copy_from_slice(&extend(prefix, covered).to_le_bytes());
-    covered[BTH_VARIANT_BYTE] = variant;
+    if let (Some(icrc), Some(end)) = (compute(envelope, identification, packet), packet.last_chunk_mut()) {
+        *end = icrc.to_le_bytes();
+    }
 }
 
 /// Checks the ICRC of `packet`, and gives the IPv4 identification that it travelled with.
 /// A right `guess` saves a little time.
+#[inline]
 pub fn check(envelope: &Envelope, guess: u16, packet: &[u8]) -> Option<u16> {
-    let (covered, icrc) = packet.split_last_chunk::<ICRC_LEN>()?;
-    let (bth, rest) = covered.split_first_chunk::<BTH_LEN>()?;
-    let mut bth = *bth;
-    bth[BTH_VARIANT_BYTE] = 0xff;
-    let mismatch =
-        extend(extend(prefix(envelope, packet.len(), guess), &bth), rest) ^ u32::from_le_bytes(*icrc);
+    let mismatch = compute(envelope, guess, packet)? ^ u32::from_le_bytes(*packet.last_chunk()?);
     if mismatch == 0 {
         return Some(guess);
     }
@@ -78,7 +79,7 @@ pub fn check(envelope: &Envelope, guess: u16, packet: &[u8]) -> Option<u16> {
         return None;
     }
     // Run the mismatch back to the identification: it must then lie within those two bytes.
-    let error = u16::try_from(rewind(mismatch, FROM_IDENTIFICATION + covered.len())).ok()?;
+    let error = u16::try_from(rewind(mismatch, FROM_IDENTIFICATION + packet.len() - ICRC_LEN)).ok()?;
     Some(guess ^ error.swap_bytes())
 }
 
