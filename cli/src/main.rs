@@ -4,11 +4,14 @@
 
 mod bench;
 mod demo;
+mod doctor;
 mod env;
 mod library;
 mod manual;
 mod options;
 mod run;
+mod stat;
+mod top;
 
 use std::process::ExitCode;
 
@@ -30,6 +33,12 @@ enum Command {
     Run(run::Args),
     /// Print the exports that give a whole shell or CI job the device: eval "$(urxe env)"
     Env(env::Args),
+    /// Show your running programs' devices, QPs, CQs and SRQs, and what they wait for
+    Stat(stat::Args),
+    /// Show what stat does, live and with rates
+    Top(top::Args),
+    /// Check this machine, and optionally a peer, and say what to change
+    Doctor(doctor::Args),
     /// Measure urxe beside kernel rxe, TCP and UCX
     Bench(bench::Args),
     /// Print the completion script for a shell
@@ -44,6 +53,9 @@ fn main() -> ExitCode {
         Command::Demo(args) => demo::main(args),
         Command::Run(args) => run::main(args),
         Command::Env(args) => env::main(args),
+        Command::Stat(args) => stat::main(args),
+        Command::Top(args) => top::main(args),
+        Command::Doctor(args) => doctor::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Completions(args) => manual::completions(args),
         Command::Manual(args) => manual::main(args),

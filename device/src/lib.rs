@@ -40,6 +40,7 @@ mod leaks;
 mod memory;
 mod pcap;
 mod quota;
+mod stat;
 mod tap;
 pub mod verbs;
 
@@ -55,4 +56,8 @@ pub use verbs::{Access, Buffer, CompletionKind, Context, RemoteAddress, Status};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::pcap::prepare as prepare_capture;
+
+    pub mod stat {
+        pub use crate::stat::*;
+    }
 }

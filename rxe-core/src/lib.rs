@@ -13,6 +13,7 @@ mod error;
 mod event;
 pub mod fault;
 mod hca;
+pub mod inspect;
 mod lane;
 mod limits;
 mod memory;

@@ -10,7 +10,7 @@ use rxe_core::{EventKind, Instant};
 use urxe_net::{Io, Waiter};
 
 use super::{Engine, Inbox, net_error, os_error, spawn};
-use crate::{Config, Error, Result};
+use crate::{Config, Error, Result, stat};
 
 /// While it stands back, it looks this often for whether callers still poll: first the one, and
 /// in the end the other. That bounds how long a gathered post or a packet can be left waiting.
@@ -31,10 +31,11 @@ pub(crate) struct Running {
     pub io: Io,
     /// The thread stops when its channel is closed.
     thread: Option<(Sender<()>, JoinHandle<()>)>,
+    stat: Option<stat::Server>,
 }
 
 impl Running {
-    pub fn start(config: &Config, netdev: Option<&str>) -> Result<Self> {
+    pub fn start(name: &str, config: &Config, netdev: Option<&str>) -> Result<Self> {
         let engine = Arc::new(Engine::new(config, netdev)?);
         if config.strict {
             crate::leaks::watch(&engine);
@@ -52,9 +53,12 @@ impl Running {
             }
         });
         let thread = Some((stop, thread.map_err(|error| os_error("start a thread", error))?));
-        let mut running = Self { engine, io: config.io, thread };
+        let mut running = Self { engine, io: config.io, thread, stat: None };
         running.io =
             started.recv().map_err(|_| Error::new(libc::EIO, "the device's thread failed to start"))??;
+        running.stat = stat::Server::start(&running.engine, name, running.io)
+            .inspect_err(|error| tracing::warn!("urxe stat will not see {name}: {error}"))
+            .ok();
         Ok(running)
     }
 }

@@ -18,6 +18,7 @@ pub(crate) use background::Running;
 use handover::Handover;
 use inbox::Inbox;
 use linger::Linger;
+use rxe_core::inspect::Census;
 use rxe_core::sync::Mutex;
 use rxe_core::{EventKind, Hca, Instant, Limits, Mtu, PortView, Settings};
 pub(crate) use spawn::spawn;
@@ -40,6 +41,7 @@ pub(crate) struct Engine {
     pub quotas: Quotas,
     pub gsi: Gsi,
     pub tap: Arc<Tap>,
+    pub census: Census,
     pub handover: Handover,
     pub linger: Linger,
     /// Makes the atomics on guarded memory atomic.
@@ -85,6 +87,7 @@ impl Engine {
         Ok(Self {
             hca: Hca::new(settings, || tap.wire()),
             tap,
+            census: Census::default(),
             config: config.clone(),
             quotas: Quotas::new(&limits),
             gsi: Gsi::default(),

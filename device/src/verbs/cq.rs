@@ -43,6 +43,7 @@ impl Context {
         let (source, events) = (SourceId::new(), channel.map(|channel| channel.events.clone()));
         let notify = move || events.iter().for_each(|events| events.push(Some(source), tag));
         let core = rxe_core::Cq::new(entries, self.limits(), Box::new(notify))?;
+        self.any_engine().census.cqs.add(&core);
         core.set_event_handler(self.event_handler(source, tag));
         Ok(Cq(Arc::new(Inner {
             core,

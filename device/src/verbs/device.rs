@@ -76,7 +76,7 @@ impl Device {
         if let Some(running) = shared.upgrade() {
             return Context::new(self.clone(), running);
         }
-        let running = Arc::new(Running::start(config, netdev.as_deref())?);
+        let running = Arc::new(Running::start(name, config, netdev.as_deref())?);
         *shared = Arc::downgrade(&running);
         let context = Context::new(self.clone(), running)?;
         // Only now is there a queue for their events.

@@ -52,6 +52,7 @@ impl Pd {
         let cq = xrc.map(|(_, cq)| cq.core_for(context)).transpose()?;
         let core =
             rxe_core::Srq::new(self.id(), attr, cq, context.limits(), context.event_handler(source, tag))?;
+        context.any_engine().census.srqs.add(&core);
         let xrc = xrc.map(|(xrcd, cq)| (xrcd.clone(), xrcd.core.add(&core), cq.clone()));
         Ok(Srq(Arc::new(Inner { core, pd: self.clone(), xrc, source, _ticket: ticket })))
     }

@@ -4,6 +4,7 @@
 //! lane, so threads that use different CQs do not meet.
 
 mod directory;
+mod inspect;
 mod posting;
 mod receiving;
 

@@ -78,6 +78,10 @@ impl Lane {
         self.seats.remove(&qpn);
     }
 
+    pub fn qps(&self) -> impl Iterator<Item = &Qp> {
+        self.seats.values().map(|seat| &seat.qp)
+    }
+
     /// For what changes nothing that the schedule depends on, or is followed by [`Self::with`].
     #[inline]
     pub fn qp(&mut self, qpn: Qpn) -> Option<&mut Qp> {

@@ -5,6 +5,7 @@ mod attr;
 mod completer;
 mod execute;
 mod fault;
+mod inspect;
 mod post;
 mod requester;
 mod responder;

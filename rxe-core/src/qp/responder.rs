@@ -49,6 +49,11 @@ impl Responder {
         Self { expected, ..Self::default() }
     }
 
+    /// Whether the peer has been told that no receive is posted, and has not got through since.
+    pub fn is_not_ready(&self) -> bool {
+        matches!(self.sequence, Sequence::NotReady)
+    }
+
     pub fn save_atomic(&mut self, psn: Psn, original: u64) {
         if self.atomics.len() == Limits::MOST_RD_ATOMIC.into() {
             self.atomics.pop_front();

@@ -12,6 +12,8 @@ use super::{Ledger, Slots};
 use crate::strict::{Receipt, StrictCq};
 use crate::{Completion, Error, EventHandler, Limits, Result, ensure};
 
+type Entries<'i, 'a> = &'i mut dyn ExactSizeIterator<Item = &'a Completion>;
+
 pub struct Cq {
     queue: urxe_cq::Cq<Completion, Hold>,
     /// Raises the completion event.
@@ -94,6 +96,11 @@ impl Cq {
     pub fn moderate(&self, count: u32, period: Duration) {
         self.moderation_nanos.store(period.as_nanos().try_into().unwrap_or(u64::MAX), Relaxed);
         self.queue.moderate(if period.is_zero() { 0 } else { count });
+    }
+
+    /// Shows `look` the completions that can be polled and then those that wait, oldest first.
+    pub(crate) fn inspect<R>(&self, look: impl FnOnce(Entries<'_, '_>, Entries<'_, '_>) -> R) -> R {
+        self.queue.inspect(look)
     }
 
     pub(crate) fn expire(&self) {

@@ -1,0 +1,125 @@
+//! The checks of this machine. Each tries the real thing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use urxe::verbs::Mtu;
+use urxe::{Config, Connection, Context, Io, Options};
+use urxe_net::{Link, Port, Waiter};
+
+use super::Findings;
+
+/// A device keeps a third of its receive buffer in flight, and gains nothing beyond a mebibyte.
+const AMPLE_BUFFER: usize = 3 << 20;
+const ADVISED_BUFFER: usize = 8 << 20;
+/// The smallest link MTU that carries 4096 bytes of payload under any headers.
+const JUMBO: u32 = 4184;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Gives the settings of the device's port, if it can be opened.
+pub(super) fn check(
+    config: &Config,
+    netdev: Option<String>,
+    findings: &mut Findings,
+) -> Option<urxe_net::Config> {
+    let link = findings.need("interface", Link::query(netdev.as_deref()))?;
+    interface(&link, findings);
+    let settings = urxe_net::Config { netdev, udp_port: config.udp_port, io: Io::Uring };
+    let (port, receiver) = findings.need("port", Port::open(&settings))?;
+    findings.ok("port", format_args!("UDP port {} can be used", config.udp_port));
+    let has_io = io_uring(&port, config.io, findings);
+    batching(&port, findings);
+    buffers(&port, findings);
+    mtu(&link, findings);
+    drop((port, receiver));
+    if has_io {
+        let mut config = config.clone();
+        config.netdevs = Vec::from_iter(settings.netdev.clone());
+        traffic(&config, findings);
+    }
+    Some(urxe_net::Config { io: Io::Sockets, ..settings })
+}
+
+fn interface(Link { name, up, addresses, .. }: &Link, findings: &mut Findings) {
+    if *up {
+        let gids: Vec<_> = addresses.iter().take(2).map(ToString::to_string).collect();
+        findings.ok("interface", format_args!("{name} is up, and its first GIDs are {}", gids.join(" and ")));
+    } else {
+        findings
+            .fail("interface", format_args!("{name} is down: check its cable, or run ip link set {name} up"));
+    }
+}
+
+/// Gives whether the back end that was asked for works.
+fn io_uring(port: &Arc<Port>, wanted: Io, findings: &mut Findings) -> bool {
+    const ADVICE: &str = "to allow it, set the sysctl kernel.io_uring_disabled=0 and permit it in the container's seccomp profile";
+    match Waiter::new(port.clone()) {
+        Ok(_) => findings.ok("io_uring", "it is available"),
+        Err(error) if wanted == Io::Uring => {
+            findings.fail("io_uring", format_args!("{error}; {ADVICE}"));
+            return false;
+        }
+        Err(error) => {
+            let cause = std::error::Error::source(&error).unwrap_or(&error);
+            findings.warn(
+                "io_uring",
+                format_args!("it is not available ({cause}), so plain sockets are used; {ADVICE}"),
+            );
+        }
+    }
+    true
+}
+
+fn batching(port: &Port, findings: &mut Findings) {
+    match port.has_gso() {
+        true => findings.ok("GSO", "the kernel takes packets in batches"),
+        false => findings.warn(
+            "GSO",
+            "packets leave one by one, which is slow: use Linux 5.0 or later, outside a sandbox",
+        ),
+    }
+}
+
+fn buffers(port: &Port, findings: &mut Findings) {
+    let fact = format!("a socket can hold {} KiB", port.receive_buffer() >> 10);
+    if port.receive_buffer() >= AMPLE_BUFFER {
+        return findings.ok("buffers", fact);
+    }
+    let advice = format!("sysctl -w net.core.rmem_max={ADVISED_BUFFER} net.core.wmem_max={ADVISED_BUFFER}");
+    findings.warn("buffers", format_args!("{fact}, which limits bandwidth: as root, run {advice}"));
+}
+
+fn mtu(&Link { ref name, mtu, .. }: &Link, findings: &mut Findings) {
+    let active = Mtu::for_link(mtu).bytes();
+    let fact = format!("{name} has MTU {mtu}, which makes the active MTU {active}");
+    if mtu >= JUMBO {
+        return findings.ok("MTU", fact);
+    }
+    findings.warn(
+        "MTU",
+        format_args!("{fact}: for 4096, run ip link set {name} mtu 9000, and likewise on peers and switches"),
+    );
+}
+
+/// A firewall is the usual reason for a device that opens and then carries nothing.
+fn traffic(config: &Config, findings: &mut Findings) {
+    let exchange = || -> anyhow::Result<()> {
+        let (mut a, mut b) = Connection::pair(&Context::open(config)?, Options::default())?;
+        let message: Vec<u8> = (0..=u8::MAX).cycle().take(1 << 16).collect();
+        b.recv(vec![0; message.len()])?;
+        a.send(message.clone())?;
+        a.wait(PATIENCE)?.bytes()?;
+        anyhow::ensure!(b.wait(PATIENCE)?.bytes()? == message, "its bytes have changed");
+        Ok(())
+    };
+    match exchange() {
+        Ok(()) => findings.ok("traffic", "a message from this host to itself arrives"),
+        Err(error) => findings.fail(
+            "traffic",
+            format_args!(
+                "a message from this host to itself fails ({error}): bring lo up, and let UDP port {} through the firewall",
+                config.udp_port
+            ),
+        ),
+    }
+}

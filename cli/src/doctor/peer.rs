@@ -1,0 +1,200 @@
+//! The checks of the way to a peer.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow, ensure};
+use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery, Ipv6PathMtuDiscovery};
+use rxe_core::cm::{Manager, Offer, Path, PortSpace, Transmit, Transport};
+use rxe_core::wire::{Body, Envelope, Header, Position, Service, icrc};
+use rxe_core::{Extra, Mtu, Psn, Qpn, Route};
+use urxe::Config;
+use urxe_net::{Datagrams, Link, Port, QP_RANGE, Sender, Waiter};
+
+use super::Findings;
+
+/// Long enough for a request to be repeated twice.
+const PATIENCE: Duration = Duration::from_secs(2);
+const ICMP_PATIENCE: Duration = Duration::from_millis(500);
+const ICMP_TRIES: usize = 3;
+/// The port that traceroute counts on being closed.
+const CLOSED_PORT: u16 = 33434;
+/// BTH, XRCETH, RETH, immediate data and ICRC.
+const MOST_HEADERS: usize = 40;
+const GSI_QKEY: u32 = 0x8001_0000;
+
+pub(super) struct Peer {
+    /// With the devices' UDP port.
+    address: SocketAddr,
+    /// Our address on the way there, as the routing table has it.
+    source: io::Result<IpAddr>,
+}
+
+impl Peer {
+    pub fn find(name: &str, config: &Config) -> anyhow::Result<Self> {
+        let found = (name.trim().trim_matches(['[', ']']), config.udp_port).to_socket_addrs();
+        let advice = || format!("cannot find the peer {name:?}; give its IP address");
+        let mut address = found.with_context(advice)?.min_by_key(SocketAddr::is_ipv6).with_context(advice)?;
+        address.set_ip(address.ip().to_canonical());
+        let is_one_host = !address.ip().is_multicast() && !address.ip().is_unspecified();
+        ensure!(is_one_host, "the peer {name:?} is not one host; give its IP address");
+        if let (SocketAddr::V6(address), Some(netdev)) = (&mut address, config.netdevs.first())
+            && address.scope_id() == 0
+        {
+            address.set_scope_id(Link::query(Some(netdev))?.ifindex);
+        }
+        let source = connect(address).and_then(|socket| socket.local_addr()).map(|local| local.ip());
+        Ok(Self { address, source })
+    }
+
+    /// The default device does not leave the host, so takes the interface that programs will need.
+    pub fn choose_interface(&self, config: &mut Config, findings: &mut Findings) {
+        let (Ok(source), peer) = (&self.source, self.address.ip()) else { return };
+        let mut interfaces = if_addrs::get_if_addrs().into_iter().flatten();
+        if config.netdevs.is_empty()
+            && *source != peer
+            && let Some(interface) = interfaces.find(|it| it.ip() == *source && !it.is_loopback())
+        {
+            let name = interface.name;
+            findings.warn(
+                "route",
+                format_args!("the default device cannot reach {peer}: run programs with --netdev {name}"),
+            );
+            config.netdevs.push(name);
+        }
+    }
+
+    /// `ports` are those that can be opened.
+    pub fn check(&self, ports: Vec<urxe_net::Config>, findings: &mut Findings) {
+        let peer = self.address.ip();
+        let source = self.source.as_ref().map_err(|error| {
+            format!("there is no route to {peer} ({error}): add one, or for a link-local peer give --netdev")
+        });
+        let Some(&source) = findings.need("route", source).filter(|_| !ports.is_empty()) else { return };
+        let with_link = |port: urxe_net::Config| Some((Link::query(port.netdev.as_deref()).ok()?, port));
+        let found =
+            ports.into_iter().filter_map(with_link).find(|(link, _)| link.addresses.contains(&source));
+        let advice =
+            format!("the route to {peer} leaves from {source}: give that address's interface to --netdev");
+        let Some((link, port)) = findings.need("route", found.ok_or(advice)) else { return };
+
+        match self.request(&port, source) {
+            Ok(time) => findings.ok("peer", format_args!("{peer} answers over RoCEv2 in {time:.1?}")),
+            Err(error) => findings.fail("peer", error),
+        }
+        self.check_mtu(Mtu::for_link(link.mtu), findings);
+    }
+
+    /// Asks for a connection to port 0, which every connection manager rejects, and times that.
+    fn request(&self, settings: &urxe_net::Config, source: IpAddr) -> anyhow::Result<Duration> {
+        let (port, mut receiver) = Port::open(settings)?;
+        let (mut waiter, mut sender, start) = (Waiter::new(port.clone())?, port.sender(), Instant::now());
+        let now = || rxe_core::Instant::default() + start.elapsed();
+        let (qps, mtu) = (port.first_qp_range(), Mtu::default());
+        let mut manager = Manager::new(fastrand::u64(..), mtu, qps..qps + QP_RANGE, fastrand::u128(..));
+        let (path, mut offer) =
+            (Path::new((source, 1).into(), (self.address.ip(), 0).into(), mtu), Offer::default());
+        offer.qpn = Qpn::new(qps);
+        manager.connect(now(), PortSpace::Tcp, Transport::Rc, path, &offer)?;
+        while start.elapsed() < PATIENCE {
+            manager.handle_timeout(now());
+            std::iter::from_fn(|| manager.poll_transmit())
+                .for_each(|mad| send(&mut sender, &mad, settings.udp_port));
+            let timeout = (manager.deadline() - now()).min(PATIENCE.saturating_sub(start.elapsed()));
+            waiter.wait(&mut receiver, Some(timeout), &mut |datagrams: Datagrams<'_>| {
+                for mad in
+                    datagrams.segments().filter_map(|packet| mad_in(&datagrams, packet, settings.udp_port))
+                {
+                    manager.handle_mad(now(), datagrams.destination, datagrams.source.ip(), mad);
+                }
+            });
+            if manager.poll_event().is_some() {
+                return Ok(start.elapsed());
+            }
+        }
+        let (peer, port) = (self.address.ip(), self.address.port());
+        Err(match knock(self.address, 0) {
+            ErrorKind::ConnectionRefused => anyhow!(
+                "{peer} is up, but nothing has its UDP port {port} open: start a program there with urxe run --netdev, or load kernel rxe"
+            ),
+            ErrorKind::HostUnreachable => {
+                anyhow!("{peer} cannot be reached: check its address, and that it is up")
+            }
+            _ => anyhow!(
+                "{peer} does not answer: let UDP port {port} through the firewalls, both ways, and check that its device has that address and port"
+            ),
+        })
+    }
+
+    /// A management datagram has a fixed size, so the full-size packet goes to a closed port, which answers by ICMP.
+    fn check_mtu(&self, mtu: Mtu, findings: &mut Findings) {
+        let (mut closed, peer, bytes) = (self.address, self.address.ip(), mtu.bytes());
+        closed.set_port(CLOSED_PORT);
+        let arrives =
+            |mtu: Mtu| knock(closed, mtu.bytes() as usize + MOST_HEADERS) == ErrorKind::ConnectionRefused;
+        if arrives(mtu) {
+            findings.ok("path MTU", format_args!("packets of MTU {bytes} reach {peer}"));
+        } else if arrives(Mtu::Mtu256) {
+            let advice =
+                "give both hosts and all between them the same MTU, or have programs use a smaller one";
+            findings.fail(
+                "path MTU",
+                format_args!("small packets reach {peer}, but those of MTU {bytes} do not: {advice}"),
+            );
+        } else {
+            let advice = format!("try ping -M do -s {} {peer}", bytes as usize + MOST_HEADERS);
+            findings
+                .warn("path MTU", format_args!("it is unknown, since {peer} sends no ICMP errors: {advice}"));
+        }
+    }
+}
+
+fn connect(address: SocketAddr) -> io::Result<UdpSocket> {
+    let any: IpAddr =
+        if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let socket = UdpSocket::bind((any, 0))?;
+    socket.connect(address).map(|()| socket)
+}
+
+/// What comes of sending `len` bytes that may not be fragmented.
+fn knock(address: SocketAddr, len: usize) -> ErrorKind {
+    let knock = || {
+        let socket = connect(address)?;
+        match address {
+            SocketAddr::V4(_) => sockopt::set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::DO)?,
+            SocketAddr::V6(_) => sockopt::set_ipv6_mtu_discover(&socket, Ipv6PathMtuDiscovery::DO)?,
+        }
+        socket.set_read_timeout(Some(ICMP_PATIENCE))?;
+        socket.send(&vec![0; len])?;
+        socket.recv(&mut [0])
+    };
+    let mut outcomes = (0..ICMP_TRIES).filter_map(|_| knock().err()).map(|error| error.kind());
+    outcomes.find(|&kind| kind != ErrorKind::WouldBlock).unwrap_or(ErrorKind::TimedOut)
+}
+
+fn send(sender: &mut Sender, transmit: &Transmit, port: u16) {
+    let (service, body) =
+        (Service::Ud { qkey: GSI_QKEY, source_qp: Qpn::GSI }, Body::Send(Position::Only, Extra::None));
+    let mut headers = [0; Header::MOST_BYTES];
+    let len = Header::new(service, Qpn::GSI, Psn::default(), body).write(transmit.mad.len(), &mut headers);
+    let packet = [&headers[..len], &transmit.mad, &[0; icrc::ICRC_LEN]].concat();
+    let (room, identification) =
+        sender.reserve(&urxe_net::Route::new(transmit.local, transmit.remote), 1, packet.len(), 1);
+    room.copy_from_slice(&packet);
+    let route = Route::new(transmit.local, transmit.remote);
+    icrc::seal(&Envelope { route, source_port: port, destination_port: port }, identification, room);
+    sender.commit();
+    sender.flush();
+}
+
+fn mad_in<'a>(datagrams: &Datagrams<'_>, packet: &'a [u8], port: u16) -> Option<&'a rxe_core::cm::Mad> {
+    let route = Route::new(datagrams.source.ip(), datagrams.destination);
+    icrc::check(
+        &Envelope { route, source_port: datagrams.source.port(), destination_port: port },
+        0,
+        packet,
+    )?;
+    let (header, payload) = Header::parse(packet).ok()?;
+    payload.try_into().ok().filter(|_| header.dest_qp == Qpn::GSI)
+}

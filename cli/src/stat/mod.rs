@@ -1,0 +1,76 @@
+//! `urxe stat`: this user's devices and their queues, once.
+
+mod stalls;
+mod table;
+mod view;
+
+use std::io::{self, BufWriter, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+use urxe::internal::stat::{self, Report};
+pub use view::{Line, Rates, View};
+
+pub const NO_DEVICES: &str = "No program of yours has a device open in this network namespace.";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print everything as JSON
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    selection: Selection,
+}
+
+#[derive(clap::Args)]
+pub struct Selection {
+    /// List every queue, and not just the 20 of each kind that need attention most
+    #[arg(long, short)]
+    pub all: bool,
+
+    /// Show only these processes
+    #[arg(value_name = "PID")]
+    pids: Vec<u32>,
+}
+
+impl Selection {
+    pub fn reports(&self) -> anyhow::Result<Vec<Report>> {
+        let mut reports = stat::reports().context("cannot look for devices in /proc/net/unix")?;
+        reports.retain(|report| self.pids.is_empty() || self.pids.contains(&report.pid));
+        Ok(reports)
+    }
+}
+
+pub fn main(args: Args) -> anyhow::Result<ExitCode> {
+    let reports = args.selection.reports()?;
+    for &pid in &args.selection.pids {
+        ensure!(
+            reports.iter().any(|report| report.pid == pid),
+            "process {pid} is not yours, or has no device open; run urxe stat alone to list those that do"
+        );
+    }
+    match print(&args, &reports) {
+        // The reader has seen enough.
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
+        printed => printed?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print(args: &Args, reports: &[Report]) -> io::Result<()> {
+    #[derive(serde::Serialize)]
+    struct Json<'a> {
+        devices: &'a [Report],
+    }
+
+    let mut out = BufWriter::new(io::stdout().lock());
+    if args.json {
+        serde_json::to_writer_pretty(&mut out, &Json { devices: reports })?;
+        writeln!(out)?;
+    } else {
+        let view = View { all: args.selection.all, rates: None };
+        view.lines(reports).iter().try_for_each(|line| writeln!(out, "{}", line.text()))?;
+    }
+    out.flush()
+}

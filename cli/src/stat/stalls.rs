@@ -1,0 +1,69 @@
+//! What is stuck, in words.
+
+use urxe::internal::stat::{Completions, CqSnapshot, QpSnapshot, Queue, Stall};
+use urxe::verbs::Qpn;
+
+/// A completion older than this is not about to be polled.
+const UNPOLLED_SECONDS: f64 = 0.25;
+
+/// One line about a CQ that is full or not being polled.
+pub fn of_cq(cq: &CqSnapshot) -> Option<String> {
+    let (id, used, capacity, seconds) =
+        (cq.id, cq.slots.used, cq.slots.capacity, cq.entries.first()?.seconds);
+    let unpolled = format!("its oldest entry has not been polled for {seconds:.1} s");
+    if used >= capacity {
+        Some(format!("CQ {id} is full ({used}/{capacity}), and {unpolled}"))
+    } else {
+        (seconds >= UNPOLLED_SECONDS)
+            .then(|| format!("CQ {id} is in use ({used}/{capacity}), and {unpolled}"))
+    }
+}
+
+pub fn holds(completions: &Completions) -> String {
+    format!("holds {} of QP {}: {}", counted(completions), Qpn::new(completions.qpn), wr_ids(completions))
+}
+
+pub fn waits(completions: &Completions) -> String {
+    let (qpn, seconds) = (Qpn::new(completions.qpn), completions.seconds);
+    format!(
+        "QP {qpn} has waited {seconds:.1} s for room for {}: {}",
+        counted(completions),
+        wr_ids(completions)
+    )
+}
+
+fn counted(&Completions { count, queue, failed, .. }: &Completions) -> String {
+    let noun = if queue == Queue::Send { "send" } else { "receive" };
+    let failures = if failed > 0 { format!(" ({failed} failed)") } else { String::new() };
+    format!("{count} {noun}{}{failures}", if count == 1 { "" } else { "s" })
+}
+
+fn wr_ids(completions: &Completions) -> String {
+    let mut words: Vec<_> = completions.wr_ids.iter().take(4).copied().map(wr_id).collect();
+    let left = completions.count.saturating_sub(words.len() as u64);
+    words.extend((left > 1).then(|| "...".into()));
+    words.extend((left > 0).then(|| wr_id(completions.last_wr_id)));
+    format!("wr_id {}", words.join(" "))
+}
+
+/// Large ones are pointers or packed fields.
+fn wr_id(id: u64) -> String {
+    if id > u32::MAX.into() { format!("{id:#x}") } else { id.to_string() }
+}
+
+/// A line for each of a QP's stalls. A full CQ tells its own story.
+pub fn of_qp(qp: &QpSnapshot) -> impl Iterator<Item = String> {
+    let send = || qp.oldest_wr_id.map_or("a send".into(), |id| format!("send wr_id {}", wr_id(id)));
+    let reason = move |stall: &Stall| match stall {
+        Stall::CqFull => None,
+        Stall::PeerNotReady => Some(format!("{} waits, as the peer has no receive posted", send())),
+        Stall::PeerSilent => Some(format!("{} waits, as the peer does not answer", send())),
+        Stall::NoReceive => Some(match qp.srq {
+            Some(srq) => format!("a message from the peer waits, as SRQ {srq} has no receive posted"),
+            None => "a message from the peer waits, as no receive is posted".into(),
+        }),
+        Stall::SqFull => Some("its send queue stays full until a signaled completion is polled".into()),
+        Stall::Other => Some("it waits for something that only a newer urxe can name".into()),
+    };
+    qp.stalls.iter().filter_map(reason).map(|reason| format!("QP {}: {reason}", Qpn::new(qp.qpn)))
+}

@@ -1,0 +1,150 @@
+//! The device's side: a thread of its own, so that it answers whatever the others are stuck in.
+
+use std::io::{self, BufWriter, Write};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+use urxe_net::{Private, peer_credentials};
+
+use super::{Details, FaultReport, Report, Status, name_prefix, own_uid, program};
+use crate::Io;
+use crate::engine::{Engine, spawn};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const BACKLOG: i32 = 32;
+/// How long a reader may leave its report unread, and how long a lack of descriptors is sat out.
+const PATIENCE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+/// How long to try for locks that the program holds.
+const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+const LOCK_INTERVAL: Duration = Duration::from_micros(20);
+
+/// Answers until it is dropped.
+pub(crate) struct Server {
+    stop: Arc<Private<OwnedFd>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Service {
+    engine: Arc<Engine>,
+    name: String,
+    io: Io,
+    listener: Private<OwnedFd>,
+    stop: Arc<Private<OwnedFd>>,
+}
+
+impl Server {
+    pub fn start(engine: &Arc<Engine>, name: &str, io: Io) -> io::Result<Self> {
+        let address = format!("{}{}/{name}/{:x}", name_prefix(), std::process::id(), fastrand::u64(..));
+        let listener =
+            Private::open(|| net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None))?;
+        net::bind(listener.get()?, &SocketAddrUnix::new_abstract_name(address.as_bytes())?)?;
+        net::listen(listener.get()?, BACKLOG)?;
+        let stop = Arc::new(Private::open(|| eventfd(0, EventfdFlags::CLOEXEC))?);
+        let service = Service { engine: engine.clone(), name: name.into(), io, listener, stop: stop.clone() };
+        let thread = spawn("urxe-stat", move || {
+            service.run().unwrap_or_else(|error| tracing::debug!("urxe stat is no longer answered: {error}"));
+        })?;
+        Ok(Self { stop, thread: Some(thread) })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        match self.stop.get().map(|stop| rustix::io::write(stop, &1u64.to_ne_bytes())) {
+            Ok(Ok(_)) => drop(thread.join()),
+            // A forked child has neither the thread nor the descriptors.
+            _ => std::mem::forget(thread),
+        }
+    }
+}
+
+impl Service {
+    fn run(&self) -> io::Result<()> {
+        let listener = self.listener.get()?;
+        loop {
+            self.wait(listener, PollFlags::IN, None)?;
+            match Private::open(|| net::accept_with(listener, FLAGS)) {
+                Ok(reader) => {
+                    self.answer(reader.get()?).unwrap_or_else(|error| tracing::debug!("no report: {error}"));
+                }
+                Err(_) => drop(self.wait(listener, PollFlags::empty(), Some(&PATIENCE))?),
+            }
+        }
+    }
+
+    /// Gives whether `socket` became ready in time, and an error once the device is closed.
+    fn wait(&self, socket: &OwnedFd, event: PollFlags, timeout: Option<&Timespec>) -> io::Result<bool> {
+        let mut fds = [PollFd::new(socket, event), PollFd::new(self.stop.get()?, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut fds, timeout))?;
+        if !fds[1].revents().is_empty() || fds[0].revents().contains(PollFlags::NVAL) {
+            return Err(io::Error::other("the device is closed"));
+        }
+        Ok(!fds[0].revents().is_empty())
+    }
+
+    fn answer(&self, socket: &OwnedFd) -> io::Result<()> {
+        if peer_credentials(socket)?.uid != own_uid() {
+            return Err(io::Error::other("another user asked"));
+        }
+        // Readers that gave up while this process was stopped are still in the backlog.
+        if self.wait(socket, PollFlags::empty(), Some(&Timespec::default()))? {
+            return Ok(());
+        }
+        let mut reader = BufWriter::with_capacity(64 << 10, Reader { service: self, socket });
+        serde_json::to_writer(&mut reader, &self.report())?;
+        reader.flush()
+    }
+
+    fn report(&self) -> Report {
+        let Engine { hca, census, port, config, tap, .. } = &*self.engine;
+        let start = Instant::now();
+        let snapshot = hca.inspect(census, self.engine.now(), || {
+            std::thread::sleep(LOCK_INTERVAL);
+            start.elapsed() < LOCK_PATIENCE
+        });
+        let (link, injector) = (port.link(), &tap.lock().injector);
+        let faults = (!injector.faults().is_empty()).then(|| FaultReport {
+            spec: injector.faults().to_string(),
+            seed: tap.seed,
+            injected: injector.injected(),
+        });
+        let details = Details {
+            netdev: link.name.clone(),
+            udp_port: config.udp_port,
+            gids: link.addresses.clone(),
+            link_up: link.up && !tap.link_is_cut(),
+            io: self.io.to_string(),
+            strict: config.strict,
+            faults,
+            snapshot,
+        };
+        let (pid, name) = (std::process::id(), self.name.clone());
+        Report { pid, program: program("self"), name, status: Status::Running, details: Some(details) }
+    }
+}
+
+struct Reader<'a> {
+    service: &'a Service,
+    socket: &'a OwnedFd,
+}
+
+impl Write for Reader<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        loop {
+            match net::send(self.socket, bytes, SendFlags::NOSIGNAL) {
+                Err(Errno::AGAIN) if self.service.wait(self.socket, PollFlags::OUT, Some(&PATIENCE))? => {}
+                sent => return Ok(sent?),
+            }
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,232 @@
+//! Snapshots of a device's queues, for someone who wants to know why a program hangs.
+//!
+//! The names of the fields are those of `urxe stat --json`, and so must never change.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
+
+use serde::{Deserialize, Serialize};
+
+use crate::sync::Mutex;
+use crate::{Completion, CompletionKind, Cq, Instant, Qpn, Srq, Status};
+
+/// How many `wr_id`s of one work queue a snapshot names.
+const WR_IDS: usize = 16;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Snapshot {
+    /// A thread has kept a lock, so its QPs and their share of the counters are missing.
+    pub incomplete: bool,
+    pub counters: BTreeMap<String, u64>,
+    pub qps: Vec<QpSnapshot>,
+    pub cqs: Vec<CqSnapshot>,
+    pub srqs: Vec<SrqSnapshot>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QpSnapshot {
+    pub qpn: u32,
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub state: String,
+    pub peer: Option<Peer>,
+    pub path_mtu: u32,
+    /// Of the next new request.
+    pub sq_psn: u32,
+    /// Of the oldest request that has no answer, or else as `sq_psn`.
+    pub unacked_psn: u32,
+    /// Of the peer's next request.
+    pub rq_psn: u32,
+    pub sq: Use,
+    pub rq: Option<Use>,
+    pub send_cq: Option<u64>,
+    pub recv_cq: Option<u64>,
+    pub srq: Option<u64>,
+    /// Of the oldest send that has not finished.
+    pub oldest_wr_id: Option<u64>,
+    pub stalls: Vec<Stall>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Peer {
+    pub address: IpAddr,
+    pub qpn: u32,
+}
+
+/// The slots of a queue.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Use {
+    pub used: u32,
+    pub capacity: u32,
+}
+
+/// What a QP is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stall {
+    /// Room in a CQ.
+    CqFull,
+    /// The peer to post a receive.
+    PeerNotReady,
+    /// Any answer.
+    PeerSilent,
+    /// Its own program to post a receive.
+    NoReceive,
+    /// The poll of a signaled completion, which is all that frees send slots in strict mode.
+    SqFull,
+    /// A reason that a later version has.
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CqSnapshot {
+    pub id: u64,
+    #[serde(flatten)]
+    pub slots: Use,
+    /// Those that a poll would give.
+    pub entries: Vec<Completions>,
+    /// Those that wait for room.
+    pub waiting: Vec<Completions>,
+}
+
+/// The completions of one work queue.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Completions {
+    pub qpn: u32,
+    pub queue: Queue,
+    pub count: u64,
+    pub failed: u64,
+    /// Of the oldest few.
+    pub wr_ids: Vec<u64>,
+    pub last_wr_id: u64,
+    /// Since the oldest one finished.
+    pub seconds: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Queue {
+    Send,
+    Recv,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SrqSnapshot {
+    pub id: u64,
+    #[serde(flatten)]
+    pub slots: Use,
+    /// Receives that no message has taken.
+    pub available: u32,
+    pub limit: u32,
+    pub cq: Option<u64>,
+}
+
+/// The objects of one kind, numbered from 1 in the order in which they were made.
+pub struct Roll<T> {
+    entries: Mutex<Vec<(u64, Weak<T>)>>,
+}
+
+impl<T> Default for Roll<T> {
+    fn default() -> Self {
+        Self { entries: Mutex::default() }
+    }
+}
+
+impl<T> Roll<T> {
+    pub fn add(&self, object: &Arc<T>) {
+        let mut entries = self.entries.lock();
+        let (id, len) = (entries.last().map_or(1, |(id, _)| id + 1), entries.len());
+        if len == entries.capacity() {
+            entries.retain(|(_, entry)| entry.strong_count() > 0);
+            let living = entries.len();
+            entries.reserve(living);
+        }
+        entries.push((id, Arc::downgrade(object)));
+    }
+
+    fn living(&self) -> Vec<(u64, Arc<T>)> {
+        self.entries.lock().iter().filter_map(|(id, entry)| Some((*id, entry.upgrade()?))).collect()
+    }
+}
+
+/// The CQs and SRQs of a device, which its QPs need not know of.
+#[derive(Default)]
+pub struct Census {
+    pub cqs: Roll<Cq>,
+    pub srqs: Roll<Srq>,
+}
+
+/// The numbers of CQs and SRQs, by their addresses.
+pub(crate) struct Ids(HashMap<usize, u64>);
+
+impl Ids {
+    pub fn of<T>(&self, object: Option<&Arc<T>>) -> Option<u64> {
+        self.0.get(&Arc::as_ptr(object?).addr()).copied()
+    }
+}
+
+impl Census {
+    /// A snapshot that `add_qps` completes.
+    pub(crate) fn take(&self, now: Instant, add_qps: impl FnOnce(&mut Snapshot, &Ids)) -> Snapshot {
+        let (cqs, srqs) = (self.cqs.living(), self.srqs.living());
+        let of_cqs = cqs.iter().map(|(id, cq)| (Arc::as_ptr(cq).addr(), *id));
+        let ids = Ids(of_cqs.chain(srqs.iter().map(|(id, srq)| (Arc::as_ptr(srq).addr(), *id))).collect());
+        let mut snapshot = Snapshot {
+            cqs: cqs.iter().map(|(id, cq)| CqSnapshot::new(*id, cq, now)).collect(),
+            srqs: srqs.iter().map(|(id, srq)| SrqSnapshot::new(*id, srq, &ids)).collect(),
+            ..Snapshot::default()
+        };
+        add_qps(&mut snapshot, &ids);
+        snapshot.qps.sort_unstable_by_key(|qp| qp.qpn);
+        snapshot
+    }
+}
+
+impl CqSnapshot {
+    fn new(id: u64, cq: &Cq, now: Instant) -> Self {
+        let capacity = cq.capacity();
+        cq.inspect(|ready, waiting| Self {
+            id,
+            slots: Use { used: ready.len() as u32, capacity },
+            entries: Completions::by_queue(ready, now),
+            waiting: Completions::by_queue(waiting, now),
+        })
+    }
+}
+
+impl Completions {
+    /// The queue with the oldest completion comes first.
+    fn by_queue<'a>(completions: impl Iterator<Item = &'a Completion>, now: Instant) -> Vec<Self> {
+        let (mut groups, mut places) = (Vec::new(), HashMap::<(Qpn, Queue), usize>::new());
+        for &Completion { qpn, kind, wr_id, status, timestamp, .. } in completions {
+            let is_receive = matches!(kind, CompletionKind::Receive | CompletionKind::ReceiveWrite);
+            let queue = if is_receive { Queue::Recv } else { Queue::Send };
+            let place = *places.entry((qpn, queue)).or_insert(groups.len());
+            if place == groups.len() {
+                let (count, failed, wr_ids, last_wr_id) = Default::default();
+                let seconds = (now - Instant::from_nanos(timestamp)).as_millis() as f64 / 1e3;
+                groups.push(Self { qpn: qpn.get(), queue, count, failed, wr_ids, last_wr_id, seconds });
+            }
+            groups[place].add(wr_id, status);
+        }
+        groups
+    }
+
+    fn add(&mut self, wr_id: u64, status: Status) {
+        self.count += 1;
+        self.failed += u64::from(status != Status::Success);
+        self.wr_ids.extend((self.wr_ids.len() < WR_IDS).then_some(wr_id));
+        self.last_wr_id = wr_id;
+    }
+}
+
+impl SrqSnapshot {
+    fn new(id: u64, srq: &Srq, ids: &Ids) -> Self {
+        let attr = srq.attr();
+        let slots = Use { used: srq.slots.used(), capacity: attr.max_wr };
+        Self { id, slots, available: srq.available(), limit: attr.limit, cq: ids.of(srq.cq.as_ref()) }
+    }
+}
