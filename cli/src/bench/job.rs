@@ -83,12 +83,17 @@ impl Case {
         matches!(self.row, Row::Latency(_))
     }
 
-    /// The most iterations allowed, for a program that runs for a count and not for a time.
-    pub fn max_iterations(self) -> Option<u32> {
-        match self.on {
-            _ if self.is_latency() => Some(2_000_000),
-            Subject::Ucx => Some(1_000_000_000),
-            _ => None,
+    /// Whether its program can only run for a count, and not for a time.
+    pub fn is_counted(self) -> bool {
+        self.is_latency() || self.on == Subject::Ucx
+    }
+
+    /// perftest keeps a timestamp for each iteration.
+    pub fn max_iterations(self) -> u32 {
+        match self.program() {
+            Program::Perftest(traffic) => 2_000_000 / traffic.qps,
+            Program::Ucx => 1_000_000_000,
+            Program::Iperf | Program::Worker => 0,
         }
     }
 
@@ -118,6 +123,7 @@ impl fmt::Display for Case {
 pub struct Job {
     pub case: Case,
     pub seconds: u32,
+    /// For each QP. With none, the job runs for its seconds.
     pub iterations: u32,
 }
 
@@ -134,7 +140,7 @@ impl Job {
     pub fn check(self) -> Result<Self> {
         ensure!(self.case.on.can_run(self.case.row), "there is no benchmark {}", self.case);
         ensure!((1..=MAX_SECONDS).contains(&self.seconds), "a run lasts 1 to {MAX_SECONDS} seconds");
-        let most = self.case.max_iterations().unwrap_or(0);
+        let most = self.case.max_iterations();
         ensure!(self.iterations <= most, "{} takes at most {most} iterations", self.case);
         Ok(self)
     }
@@ -187,12 +193,10 @@ impl Part {
         if traffic.operation != Operation::Atomic {
             line += &format!(" -s {}", traffic.size);
         }
-        line += &match case.is_latency() {
-            true => format!(" -n {iterations}"),
-            false => {
-                format!(" -D {seconds} -f 0 -q {} -t {}", traffic.qps, (MAX_IN_FLIGHT / traffic.qps).min(128))
-            }
-        };
+        if !case.is_latency() {
+            line += &format!(" -N -q {} -t {}", traffic.qps, (MAX_IN_FLIGHT / traffic.qps).min(128));
+        }
+        line += &if iterations == 0 { format!(" -D {seconds} -f 0") } else { format!(" -n {iterations}") };
         if !self.is_server {
             line += &format!(" {}", self.server);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::host::{Host, Inventory};
 use super::job::{Case, Job, Subject};
@@ -13,8 +13,10 @@ use super::row::{MIB, Row};
 use super::sample::Sample;
 use super::{sys, table};
 
-/// perftest refuses fewer than 5.
-const MIN_ITERATIONS: u32 = 8;
+/// perftest refuses fewer.
+const MIN_ITERATIONS: u32 = 5;
+/// A timed run misses the message that each QP has under way at its end. With this many, that is 5% at most.
+const ENOUGH_MESSAGES: u32 = 20;
 
 pub struct Plan {
     pub rows: Vec<Row>,
@@ -62,7 +64,7 @@ impl Bench {
                 None => results.push(Measurement::new(case)),
             }
         }
-        anyhow::ensure!(
+        ensure!(
             !results.is_empty(),
             "nothing to run for these rows and subjects. {}",
             Vec::from_iter(notes).join(" ")
@@ -110,17 +112,37 @@ impl Bench {
         }
     }
 
-    /// A program that cannot run for a time gets a count from its earlier rounds, or from a short trial.
     fn sample(&self, case: Case, seconds: u32, earlier: Option<Sample>) -> Result<Sample> {
-        let Some(most) = case.max_iterations() else {
-            return self.run_job(Job { case, seconds, iterations: 0 });
-        };
-        let trial = Job { case, seconds, iterations: (4 * MIB / case.row.size()).clamp(MIN_ITERATIONS, 500) };
-        let rate =
-            earlier.map_or_else(|| self.run_job(trial), Ok)?.messages_per_s / f64::from(case.clients());
+        let job = Job { case, seconds, iterations: 0 };
+        let sample = if case.is_counted() { self.counted(job, earlier)? } else { self.timed(job)? };
+        ensure!(sample.messages_per_s.is_normal(), "no message completed: try more --seconds");
+        Ok(sample)
+    }
+
+    /// A device too slow to be measured in the time gets a count instead.
+    fn timed(&self, job: Job) -> Result<Sample> {
+        let sample = self.run_job(job)?;
+        let messages = sample.messages_per_s * f64::from(job.seconds);
+        match job.case.row.traffic() {
+            Some(traffic) if messages < f64::from(ENOUGH_MESSAGES * traffic.qps * traffic.pairs) => {
+                self.run_job(Job { iterations: (ENOUGH_MESSAGES / traffic.qps).max(MIN_ITERATIONS), ..job })
+            }
+            _ => Ok(sample),
+        }
+    }
+
+    /// The count comes from earlier rounds, or from a short trial.
+    fn counted(&self, job: Job, earlier: Option<Sample>) -> Result<Sample> {
+        let case = job.case;
+        let least = (4 * MIB / case.row.size()).clamp(ENOUGH_MESSAGES, 500);
+        let trial = || self.run_job(Job { iterations: least, ..job });
+        let rate = earlier.map_or_else(trial, Ok)?.messages_per_s / f64::from(case.clients());
         // A distribution of latency needs less time than a rate does.
-        let duration = f64::from(seconds) / if case.is_latency() { 2.0 } else { 1.0 };
-        self.run_job(Job { iterations: ((rate * duration) as u32).clamp(MIN_ITERATIONS, most), ..trial })
+        let duration = f64::from(job.seconds) / if case.is_latency() { 2.0 } else { 1.0 };
+        self.run_job(Job {
+            iterations: ((rate * duration) as u32).clamp(least, case.max_iterations()),
+            ..job
+        })
     }
 
     fn run_job(&self, job: Job) -> Result<Sample> {

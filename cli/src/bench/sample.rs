@@ -1,6 +1,6 @@
 //! The result of one run, read from what its program printed.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::job::{Case, Program};
@@ -37,10 +37,7 @@ impl Sample {
             Program::Worker => serde_json::from_str(output).ok(),
         };
         let last_line = output.trim().lines().last().unwrap_or_default();
-        let sample: Self =
-            sample.with_context(|| format!("no result in the output, which ends {last_line:?}"))?;
-        ensure!(sample.messages_per_s.is_normal(), "no message completed: try more --seconds");
-        Ok(sample)
+        sample.with_context(|| format!("no result in the output, which ends {last_line:?}"))
     }
 
     /// Of clients that ran at once, rates add up and the worst latency counts.
@@ -166,7 +163,6 @@ mod tests {
     fn output_without_a_result_gives_no_figure() {
         let whole = include_str!("captured/write_bw.txt");
         parse("write-bw-64K", Kernel, &whole[..whole.find("21.51").unwrap()]).unwrap_err();
-        parse("write-bw-64K", Kernel, &whole.replace("21.51", "0.00")).unwrap_err();
         parse("stream", Tcp, r#"{"end": {}, "error": "unable to connect to server"}"#).unwrap_err();
     }
 
