@@ -28,6 +28,13 @@ impl Error {
     }
 }
 
+impl From<urxe::Error> for Error {
+    /// The device has logged the reason, and a full queue is too common to spend a copy of it on.
+    fn from(error: urxe::Error) -> Self {
+        Self::new(error.errno(), "the device refused")
+    }
+}
+
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Self::new(error.raw_os_error().unwrap_or(libc::EIO), error.to_string())
@@ -45,6 +52,25 @@ pub fn ensure_known(mask: impl Into<u64>, known: impl Into<u64>, name: &str) -> 
         0 => Ok(()),
         bits => Err(Error::unsupported(format!("{name} has the unsupported bits {bits:#x}"))),
     }
+}
+
+/// Tests `mask` for a bit.
+pub fn has(mask: u32) -> impl Fn(u32) -> bool + Copy {
+    move |bit| mask & bit != 0
+}
+
+/// Writes `value` to a struct that the program's headers may know as shorter or longer than we do.
+///
+/// # Safety
+/// Unless null, `to` must point at `size` writable bytes.
+pub unsafe fn write_sized<T>(value: &T, to: *mut T, size: usize) -> Result<()> {
+    ensure(!to.is_null(), "the place for the result is null")?;
+    // SAFETY: the caller's promise; and no more is read than `value` has.
+    unsafe {
+        to.cast::<u8>().write_bytes(0, size);
+        to.cast::<u8>().copy_from_nonoverlapping(ptr::from_ref(value).cast(), size.min(size_of::<T>()));
+    }
+    Ok(())
 }
 
 /// A pointer argument, taken as `Option<&T>` or `Option<&mut T>`, that must not be null.
@@ -110,7 +136,6 @@ conventions! {
     [] Count<isize>: count, isize => Self(count), errno => Self(-errno as isize);
     [] c_int: value, c_int => value, _ => -1;
     [] u8: value, u8 => value, _ => 0;
-    [] u16: value, u16 => value, _ => 0;
     [] u32: value, u32 => value, _ => 0;
     [] u64: value, u64 => value, _ => 0;
     [T] *const T: pointer, *const T => pointer, _ => ptr::null();

@@ -1,9 +1,31 @@
 //! The C ABI of libibverbs and librdmacm on urxe, as a library to preload. It only translates.
+//!
+//! Every function that takes an object is ours. Those that take none, such as `ibv_wc_status_str`,
+//! stay with the system's library, which is still loaded.
 
 #![allow(unsafe_code)]
-#![allow(dead_code, unused_macros, unused_imports)]
 
 #[macro_use]
 mod boundary;
 #[macro_use]
+mod handle;
+#[macro_use]
 mod sys;
+
+mod ah;
+mod batch;
+mod context;
+mod cq;
+mod cq_ex;
+mod device;
+mod dm;
+mod domains;
+mod events;
+mod mr;
+mod post;
+mod qp;
+mod qp_attr;
+mod query;
+mod session;
+mod srq;
+mod unsupported;

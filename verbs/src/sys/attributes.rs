@@ -145,6 +145,15 @@ c_types! {
         oflags: c_int,
     }
 
+    struct ibv_mr_init_attr {
+        length: usize where newer,
+        access: u32 where newer,
+        comp_mask: u64 where newer,
+        iova: u64 where newer,
+        addr: *mut u8 where newer,
+        _unsupported: [u64; 4] as "" where newer,
+    }
+
     struct ibv_alloc_dm_attr {
         length: usize,
         log_align_req: u32,
@@ -231,13 +240,7 @@ c_types! {
     }
 
     struct ibv_qp_init_attr_ex {
-        qp_context: *mut c_void,
-        send_cq: *mut ibv_cq,
-        recv_cq: *mut ibv_cq,
-        srq: *mut ibv_srq,
-        cap: ibv_qp_cap,
-        qp_type: u32,
-        sq_sig_all: c_int,
+        base: ibv_qp_init_attr as "",
         comp_mask: u32,
         pd: *mut ibv_pd,
         xrcd: *mut ibv_xrcd,

@@ -62,6 +62,7 @@ mod check {
     use std::io::Write;
     use std::process::{Command, Stdio};
 
+    #[derive(Clone)]
     pub struct Layout {
         /// The last is the one that C uses.
         pub names: &'static [&'static str],
@@ -89,6 +90,9 @@ mod check {
         let mut facts = Vec::new();
         for layout in layouts {
             let c_type = layout.names[layout.names.len() - 1];
+            if absent(c_type, layout.members.iter().all(|member| member.newer)) {
+                continue;
+            }
             let mut whole = true;
             for member in layout.members {
                 let name = member.names[member.names.len() - 1];

@@ -4,11 +4,13 @@
 pub mod layout;
 
 mod attributes;
+mod constants;
 mod extended;
 mod objects;
 mod work;
 
 pub use attributes::*;
+pub use constants::*;
 pub use extended::verbs_context;
 pub use objects::*;
 pub use work::*;
@@ -17,8 +19,7 @@ pub use work::*;
 const HEADER: &str = "#include <infiniband/verbs.h>";
 
 #[test]
-fn every_layout_is_that_of_the_systems_header() {
-    for layouts in [attributes::LAYOUTS, objects::LAYOUTS, work::LAYOUTS] {
-        layout::assert_matches_headers(HEADER, layouts, &[]);
-    }
+fn every_layout_and_constant_is_that_of_the_systems_header() {
+    let layouts = [attributes::LAYOUTS, objects::LAYOUTS, work::LAYOUTS].concat();
+    layout::assert_matches_headers(HEADER, &layouts, constants::CONSTANTS);
 }

@@ -62,7 +62,7 @@ c_types! {
     struct ibv_mr {
         context: *mut ibv_context,
         pd: *mut ibv_pd,
-        addr: *mut c_void,
+        addr: *mut u8,
         length: usize,
         handle: u32,
         lkey: u32,

@@ -2,15 +2,11 @@
 
 use std::ffi::c_int;
 
+use urxe::verbs::Sge;
+
 use super::*;
 
 c_types! {
-    struct ibv_sge {
-        addr: u64,
-        length: u32,
-        lkey: u32,
-    }
-
     struct ibv_data_buf {
         addr: *const u8,
         length: usize,
@@ -19,14 +15,14 @@ c_types! {
     struct ibv_recv_wr {
         wr_id: u64,
         next: *const ibv_recv_wr,
-        sg_list: *const ibv_sge,
+        sg_list: *const Sge,
         num_sge: c_int,
     }
 
     struct ibv_send_wr {
         wr_id: u64,
         next: *const ibv_send_wr,
-        sg_list: *const ibv_sge,
+        sg_list: *const Sge,
         num_sge: c_int,
         opcode: u32,
         send_flags: u32,
@@ -94,4 +90,18 @@ c_types! {
         sl: u8,
         dlid_path_bits: u8,
     }
+}
+
+#[test]
+fn the_rust_apis_sge_is_that_of_the_systems_header() {
+    use std::mem::offset_of;
+
+    let facts = [
+        ("sizeof(struct ibv_sge)", size_of::<Sge>()),
+        ("offsetof(struct ibv_sge, addr)", offset_of!(Sge, addr)),
+        ("offsetof(struct ibv_sge, length)", offset_of!(Sge, length)),
+        ("offsetof(struct ibv_sge, lkey)", offset_of!(Sge, lkey)),
+    ];
+    let facts = facts.map(|(name, value)| layout::Constant { name, value: value as i128, newer: false });
+    layout::assert_matches_headers(HEADER, &[], &facts);
 }

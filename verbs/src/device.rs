@@ -1,0 +1,105 @@
+//! The list of devices.
+
+use std::ffi::{c_char, c_int};
+use std::sync::OnceLock;
+use std::{iter, ptr};
+
+use urxe::{Config, verbs};
+
+use crate::boundary::{Error, Required, Result};
+use crate::handle::Public;
+use crate::sys::*;
+
+#[repr(C)]
+pub struct Device {
+    pub public: Public<ibv_device>,
+    /// Vendors' libraries look behind the public part to see whether a device is theirs.
+    vendor: [usize; 8],
+    pub device: verbs::Device,
+}
+
+/// The devices that the `URXE_*` variables ask for. They are read once, and last as long as the process.
+pub fn all() -> Result<&'static [Device]> {
+    static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
+    if let Some(devices) = DEVICES.get() {
+        return Ok(devices);
+    }
+    urxe_log::init();
+    let devices = Config::from_env().and_then(|config| verbs::Device::list(&config)).map_err(announce)?;
+    Ok(DEVICES.get_or_init(|| devices.into_iter().enumerate().map(Device::new).collect()))
+}
+
+/// Tells the user why there is no device, since a program can say no more than that there is none.
+pub fn announce(error: urxe::Error) -> Error {
+    tracing::error!("{error}");
+    error.into()
+}
+
+impl Device {
+    fn new((index, device): (usize, verbs::Device)) -> Self {
+        let public = Public::new(ibv_device {
+            node_type: IBV_NODE_CA,
+            transport_type: IBV_TRANSPORT_IB,
+            name: c_string(device.name()),
+            dev_name: c_string(&format!("uverbs{index}")),
+            dev_path: c_string(&format!("/sys/class/infiniband_verbs/uverbs{index}")),
+            ibdev_path: c_string(&format!("/sys/class/infiniband/{}", device.name())),
+            ..Default::default()
+        });
+        Self { public, vendor: [0; 8], device }
+    }
+}
+
+/// As much of `text` as fits before a final zero.
+pub fn c_string<const N: usize>(text: &str) -> [c_char; N] {
+    std::array::from_fn(|at| text.as_bytes().get(at).filter(|_| at + 1 < N).map_or(0, |&byte| byte as c_char))
+}
+
+exports! {
+    fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut *mut ibv_device {
+        let devices = all();
+        if let Some(count) = count {
+            *count = devices.as_ref().map_or(0, |devices| devices.len() as c_int);
+        }
+        let list = devices?.iter().map(|device| ptr::from_ref(device).cast_mut().cast::<ibv_device>());
+        Ok(Box::into_raw(list.chain(iter::once(ptr::null_mut())).collect::<Box<[_]>>()).cast())
+    }
+
+    fn ibv_free_device_list(list: *mut *mut ibv_device) -> () {
+        if !list.is_null() {
+            // SAFETY: it came from `ibv_get_device_list`, whose lists all have this length.
+            drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(list, all()?.len() + 1)) });
+        }
+        Ok(())
+    }
+
+    fn ibv_get_device_name(device: Option<&Device>) -> *mut c_char {
+        Ok(device.required()?.public.as_ptr().wrapping_byte_add(std::mem::offset_of!(ibv_device, name)).cast())
+    }
+
+    fn ibv_get_device_guid(device: Option<&Device>) -> u64 {
+        Ok(device.required()?.device.guid().to_be())
+    }
+
+    /// The kernel has no index for it, which keeps programs from asking netlink.
+    fn ibv_get_device_index(_device: Option<&Device>) -> c_int {
+        Ok(-1)
+    }
+
+    /// Nothing is pinned, so a fork needs no preparation.
+    fn ibv_is_fork_initialized() -> u32 {
+        Ok(IBV_FORK_UNNEEDED)
+    }
+
+    fn ibv_fork_init() -> c_int {
+        Ok(0)
+    }
+
+    fn ibv_dontfork_range(_start: *mut u8, _length: usize) -> c_int {
+        Ok(0)
+    }
+
+    fn ibv_dofork_range(_start: *mut u8, _length: usize) -> c_int {
+        Ok(0)
+    }
+}

@@ -1,0 +1,122 @@
+//! Protection, parent, thread and XRC domains.
+
+use std::sync::Arc;
+use std::{io, mem};
+
+use urxe::verbs;
+
+use crate::boundary::{Error, Required, Result, Status, ensure, ensure_known};
+use crate::context::Context;
+use crate::handle::{self, Handle, Object, Public};
+use crate::sys::*;
+
+#[repr(C)]
+pub struct Pd {
+    public: Public<ibv_pd>,
+    pub pd: verbs::Pd,
+    pub context: Arc<Context>,
+    /// What a parent domain was made from. It protects just as its PD does.
+    parts: Option<(Arc<Pd>, Option<Arc<Td>>)>,
+}
+
+/// A promise not to use some objects from two threads at once, of which we take no advantage.
+#[repr(C)]
+pub struct Td {
+    public: Public<ibv_td>,
+    context: Arc<Context>,
+}
+
+#[repr(C)]
+pub struct Xrcd {
+    public: Public<ibv_xrcd>,
+    /// The same for all that were opened on one file.
+    pub xrcd: Arc<verbs::Xrcd>,
+    file: Option<FileId>,
+    context: Arc<Context>,
+}
+
+type FileId = (libc::dev_t, libc::ino_t);
+
+objects_of_a_context!(Pd, Td, Xrcd);
+
+impl Pd {
+    fn publish(
+        context: Arc<Context>,
+        pd: verbs::Pd,
+        parts: Option<(Arc<Pd>, Option<Arc<Td>>)>,
+    ) -> *mut ibv_pd {
+        let public = Public::new(ibv_pd { context: context.as_c(), handle: handle::number() });
+        handle::publish(Self { public, pd, context, parts })
+    }
+}
+
+fn file_id(fd: libc::c_int) -> Result<FileId> {
+    // SAFETY: a `stat` is only integers, and `fstat` writes nothing else.
+    let (outcome, status) = unsafe {
+        let mut status = mem::zeroed();
+        (libc::fstat(fd, &mut status), status)
+    };
+    if outcome == 0 { Ok((status.st_dev, status.st_ino)) } else { Err(io::Error::last_os_error().into()) }
+}
+
+/// The domain that this process has on `file`, or a new one, as `flags` allow.
+fn open_domain(context: &Context, file: Option<FileId>, flags: libc::c_int) -> Result<Arc<verbs::Xrcd>> {
+    let name = context.context.device().name();
+    let is_usable = |other: &Context| other.context.device().name() == name && !other.is_inherited();
+    match handle::find(|other: &Xrcd| file.is_some() && other.file == file && is_usable(&other.context)) {
+        Some(_) if flags & libc::O_EXCL != 0 => {
+            Err(Error::new(libc::EEXIST, "the file has a domain already"))
+        }
+        Some(other) => Ok(other.xrcd.clone()),
+        None if flags & libc::O_CREAT != 0 => Ok(Arc::new(context.context.create_xrcd()?)),
+        None => Err(Error::new(libc::ENOENT, "this process has no domain on the file; give O_CREAT")),
+    }
+}
+
+exports! {
+    fn ibv_alloc_pd(context: Handle<Context>) -> *mut ibv_pd {
+        let context = context.share()?;
+        let pd = context.context.create_pd()?;
+        Ok(Pd::publish(context, pd, None))
+    }
+
+    fn ibv_dealloc_pd(pd: Handle<Pd>) -> Status {
+        pd.destroy()
+    }
+}
+
+callbacks! {
+    /// A device may do without the program's allocators, and this one does.
+    pub fn ibv_alloc_parent_domain(context: Handle<Context>, attr: Option<&ibv_parent_domain_init_attr>) -> *mut ibv_pd {
+        let (context, attr) = (context.share()?, attr.required()?);
+        let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+        ensure_known(attr.comp_mask, known, "comp_mask")?;
+        let pd = Handle::<Pd>::from_c(attr.pd).share_in(&context)?;
+        let td = Handle::from_c(attr.td).optional_in(&context)?;
+        Ok(Pd::publish(context, pd.pd.clone(), Some((pd, td))))
+    }
+
+    pub fn ibv_alloc_td(context: Handle<Context>, attr: Option<&ibv_td_init_attr>) -> *mut ibv_td {
+        let context = context.share()?;
+        ensure_known(attr.required()?.comp_mask, 0u32, "comp_mask")?;
+        Ok(handle::publish(Td { public: Public::new(ibv_td { context: context.as_c() }), context }))
+    }
+
+    pub fn ibv_dealloc_td(td: Handle<Td>) -> Status {
+        td.destroy()
+    }
+
+    pub fn ibv_open_xrcd(context: Handle<Context>, attr: Option<&ibv_xrcd_init_attr>) -> *mut ibv_xrcd {
+        let (context, attr) = (context.share()?, attr.required()?);
+        let needed = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+        ensure(attr.comp_mask == needed, "comp_mask must give fd and oflags")?;
+        let file = (attr.fd != -1).then(|| file_id(attr.fd)).transpose()?;
+        let xrcd = open_domain(&context, file, attr.oflags)?;
+        let public = Public::new(ibv_xrcd { context: context.as_c() });
+        Ok(handle::publish(Xrcd { public, xrcd, file, context }))
+    }
+
+    pub fn ibv_close_xrcd(xrcd: Handle<Xrcd>) -> Status {
+        xrcd.destroy()
+    }
+}

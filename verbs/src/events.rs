@@ -1,0 +1,128 @@
+//! Waiting for events, and acknowledging them.
+//!
+//! Programs cancel threads that wait here. So the functions that wait let the C library unwind
+//! through them, and wait with nothing to drop and outside `catch_unwind`.
+
+use std::ffi::c_void;
+use std::io;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+
+use urxe::verbs::EventKind;
+
+use crate::boundary::{Error, MinusOne, Required, Result, call};
+use crate::context::Context;
+use crate::cq::{Channel, Cq};
+use crate::handle::{Handle, Object, deliver_event};
+use crate::qp::Qp;
+use crate::query::PORT;
+use crate::srq::Srq;
+use crate::sys::*;
+
+/// How many of an object's events the program has taken and not yet acknowledged.
+#[derive(Default)]
+pub struct Unacknowledged {
+    count: Mutex<u64>,
+    none: Condvar,
+}
+
+impl Unacknowledged {
+    fn count(&self) -> MutexGuard<'_, u64> {
+        self.count.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn add(&self) {
+        *self.count() += 1;
+    }
+
+    pub fn wait(&self) {
+        drop(self.none.wait_while(self.count(), |count| *count > 0));
+    }
+}
+
+fn acknowledge<T: Object>(object: Handle<T>, events: u32) -> Result<()> {
+    let object = object.get()?;
+    if let Some(unacknowledged) = object.unacknowledged().filter(|_| !object.context().is_inherited()) {
+        let mut count = unacknowledged.count();
+        *count = count.saturating_sub(events.into());
+        unacknowledged.none.notify_all();
+    }
+    Ok(())
+}
+
+fn refuse(name: &'static str, error: impl Into<Error>) -> MinusOne {
+    call(name, || Err(error.into()))
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn ibv_get_cq_event(
+    channel: Handle<Channel>,
+    cq: Option<&mut *mut ibv_cq>,
+    cq_context: Option<&mut *mut c_void>,
+) -> MinusOne {
+    let (Some(channel), Some(cq), Some(cq_context)) = (channel.get().ok(), cq, cq_context) else {
+        return refuse("ibv_get_cq_event", io::Error::from_raw_os_error(libc::EINVAL));
+    };
+    loop {
+        match channel.channel.next_event() {
+            Ok(tag) if deliver_event(tag) => {
+                *cq = tag as *mut ibv_cq;
+                // SAFETY: the CQ lives until this event is acknowledged.
+                *cq_context = unsafe { (**cq).cq_context };
+                return MinusOne(0);
+            }
+            Ok(_) => {}
+            Err(error) => return refuse("ibv_get_cq_event", error),
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub extern "C-unwind" fn ibv_get_async_event(
+    context: Handle<Context>,
+    event: Option<&mut ibv_async_event>,
+) -> MinusOne {
+    let (Some(context), Some(event)) = (context.get().ok(), event) else {
+        return refuse("ibv_get_async_event", io::Error::from_raw_os_error(libc::EINVAL));
+    };
+    loop {
+        match context.context.next_event() {
+            Ok(next) if next.tag.is_none_or(deliver_event) => {
+                // The element is a union of a pointer and, at its start, the port's number as an int.
+                let port = if cfg!(target_endian = "big") {
+                    usize::from(PORT) << (usize::BITS - 32)
+                } else {
+                    PORT.into()
+                };
+                *event = ibv_async_event {
+                    element: next.tag.map_or(port, |tag| tag as usize),
+                    event_type: next.kind as u32,
+                };
+                return MinusOne(0);
+            }
+            Ok(_) => {}
+            Err(error) => return refuse("ibv_get_async_event", error),
+        }
+    }
+}
+
+exports! {
+    fn ibv_ack_cq_events(cq: Handle<Cq>, events: u32) -> () {
+        acknowledge(cq, events)
+    }
+
+    fn ibv_ack_async_event(event: Option<&ibv_async_event>) -> () {
+        use EventKind::*;
+        let event = event.required()?;
+        let is_one_of = |kinds: &[EventKind]| kinds.iter().any(|&kind| kind as u32 == event.event_type);
+        let element = event.element as *mut c_void;
+        if is_one_of(&[PortActive, PortError, GidChange, DeviceFatal]) {
+            Ok(())
+        } else if is_one_of(&[CqError]) {
+            acknowledge(Handle::<Cq>::from_c(element), 1)
+        } else if is_one_of(&[SrqLimitReached]) {
+            acknowledge(Handle::<Srq>::from_c(element), 1)
+        } else {
+            acknowledge(Handle::<Qp>::from_c(element), 1)
+        }
+    }
+}

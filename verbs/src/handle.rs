@@ -1,0 +1,232 @@
+//! Objects that C holds by pointer.
+//!
+//! Each is a `#[repr(C)]` struct around the public struct that C sees, owned by one table of the
+//! process. An object holds an `Arc` of each that it uses, which is what makes those busy.
+
+use std::any::Any;
+use std::cell::{Cell, UnsafeCell};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+
+use crate::boundary::{Error, Result, ensure};
+use crate::context::Context;
+use crate::events::Unacknowledged;
+
+pub trait Object: Any + Send + Sync {
+    /// Where the public struct starts.
+    fn offset() -> usize
+    where
+        Self: Sized,
+    {
+        0
+    }
+
+    fn context(&self) -> &Context;
+
+    /// Fails if something other than an `Arc` keeps it in use.
+    fn ensure_idle(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Its events, if it raises any. Destroying it waits for them.
+    fn unacknowledged(&self) -> Option<&Unacknowledged> {
+        None
+    }
+
+    /// The pointer that C knows it by.
+    fn as_c<C>(&self) -> *mut C
+    where
+        Self: Sized,
+    {
+        std::ptr::from_ref(self).wrapping_byte_add(Self::offset()).cast_mut().cast()
+    }
+}
+
+/// Implements [`Object`] for types that need nothing more than their `context`.
+macro_rules! objects_of_a_context {
+    ($($type:ty),*) => {$(
+        impl $crate::handle::Object for $type {
+            fn context(&self) -> &$crate::context::Context {
+                &self.context
+            }
+        }
+    )*};
+}
+
+/// The part of an object that the program reads, and in a few members writes.
+#[repr(transparent)]
+pub struct Public<C>(UnsafeCell<C>);
+
+// SAFETY: libibverbs leaves it to the program not to race on these members.
+unsafe impl<C> Send for Public<C> {}
+// SAFETY: as above.
+unsafe impl<C> Sync for Public<C> {}
+
+impl<C> Public<C> {
+    pub fn new(value: C) -> Self {
+        Self(UnsafeCell::new(value))
+    }
+
+    pub fn as_ptr(&self) -> *mut C {
+        self.0.get()
+    }
+}
+
+/// Reads or assigns one member of a [`Public`] struct, and leaves the others to other threads.
+macro_rules! member {
+    ($public:expr, $($field:ident).+ = $value:expr) => {{
+        let (public, value) = ($public.as_ptr(), $value);
+        // SAFETY: the pointer comes from a live cell, and no reference into it is ever made.
+        unsafe { (*public).$($field).+ = value };
+    }};
+    ($public:expr, $($field:ident).+) => {{
+        let public = $public.as_ptr();
+        // SAFETY: as above.
+        unsafe { (*public).$($field).+ }
+    }};
+}
+
+/// By the address that C knows. Nothing is dropped, and no verb is called, while it is locked.
+type Table = BTreeMap<usize, Arc<dyn Object>>;
+
+static OBJECTS: Mutex<Table> = Mutex::new(Table::new());
+
+fn objects() -> MutexGuard<'static, Table> {
+    OBJECTS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Has `fork` hold the table's lock, so that a child never inherits it from another thread.
+fn prepare_for_forks() {
+    thread_local!(static HELD: Cell<Option<MutexGuard<'static, Table>>> = const { Cell::new(None) });
+    extern "C" fn lock() {
+        let _ = HELD.try_with(|held| held.set(Some(objects())));
+    }
+    extern "C" fn unlock() {
+        let _ = HELD.try_with(Cell::take);
+    }
+    static ONCE: Once = Once::new();
+    // SAFETY: the handlers touch nothing but the lock.
+    ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) });
+}
+
+fn downcast<T: Object>(object: &Arc<dyn Object>) -> Option<Arc<T>> {
+    (object.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
+}
+
+/// A pointer from C to one of our objects.
+#[repr(transparent)]
+pub struct Handle<T>(*const T);
+
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Handle<T> {}
+
+impl<T: Object> Handle<T> {
+    /// Takes a pointer that the program has put in a struct. Like any argument, it is trusted to
+    /// be null or valid.
+    pub fn from_c<C>(pointer: *mut C) -> Self {
+        Self(pointer.cast())
+    }
+
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
+    /// The object, at no cost.
+    #[inline]
+    pub fn get<'a>(self) -> Result<&'a T> {
+        ensure(!self.is_null(), "an object is null")?;
+        // SAFETY: the program keeps an object alive for the call that it passes it to.
+        Ok(unsafe { &*self.0.byte_sub(T::offset()) })
+    }
+
+    /// The object, which is busy until the result is dropped.
+    pub fn share(self) -> Result<Arc<T>> {
+        let object = objects().get(&self.0.addr()).and_then(downcast);
+        object.ok_or_else(|| Error::invalid("an object is null, destroyed or of the wrong type"))
+    }
+
+    /// As [`Self::share`], for use by another object of `context`.
+    pub fn share_in(self, context: &Context) -> Result<Arc<T>> {
+        let object = self.share()?;
+        ensure(std::ptr::eq(object.context(), context), "an object belongs to another context")?;
+        Ok(object)
+    }
+
+    /// As [`Self::share_in`], where null means none.
+    pub fn optional_in(self, context: &Context) -> Result<Option<Arc<T>>> {
+        (!self.is_null()).then(|| self.share_in(context)).transpose()
+    }
+
+    pub fn destroy(self) -> Result<()> {
+        let object = self.share()?;
+        object.ensure_idle()?;
+        {
+            let mut objects = objects();
+            if Arc::strong_count(&object) > 2 {
+                return Err(Error::new(libc::EBUSY, "other objects use it; destroy them first"));
+            }
+            objects.remove(&self.0.addr());
+        }
+        // A forked child would wait for threads that it does not have.
+        if let Some(events) = object.unacknowledged().filter(|_| !object.context().is_inherited()) {
+            events.wait();
+        }
+        Ok(())
+    }
+}
+
+/// A value for the `handle` member of a new object, where the kernel would put its own.
+pub fn number() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    NEXT.fetch_add(1, Relaxed)
+}
+
+/// Hands a new object to C.
+pub fn publish<T: Object, C>(object: impl Into<Arc<T>>) -> *mut C {
+    let object = object.into();
+    let pointer: *mut C = object.as_c();
+    prepare_for_forks();
+    objects().insert(pointer.expose_provenance(), object);
+    pointer
+}
+
+/// Hands C an object that raises events. `make` gets the tag for them, which is its future address.
+pub fn publish_tagged<T: Object, C>(make: impl FnOnce(u64) -> Result<T>) -> Result<*mut C> {
+    let mut place = Arc::<T>::new_uninit();
+    let object = make(Arc::as_ptr(&place).addr() as u64)?;
+    Arc::get_mut(&mut place).expect("it is not shared yet").write(object);
+    // SAFETY: it has just been written.
+    Ok(publish::<T, C>(unsafe { place.assume_init() }))
+}
+
+/// Counts an event against the object with this tag, unless that has been destroyed meanwhile.
+pub fn deliver_event(tag: u64) -> bool {
+    objects()
+        .get(&(tag as usize))
+        .and_then(|object| object.unacknowledged())
+        .map(Unacknowledged::add)
+        .is_some()
+}
+
+/// Searches all objects of a type.
+pub fn find<T: Object>(wanted: impl Fn(&T) -> bool) -> Option<Arc<T>> {
+    let is_wanted = |object: &&Arc<dyn Object>| (&***object as &dyn Any).downcast_ref().is_some_and(&wanted);
+    objects().values().find(is_wanted).and_then(downcast)
+}
+
+/// Destroys a context with whatever it still has, as the kernel would.
+pub fn destroy_all(context: &Context) {
+    let its: Vec<_> = objects().extract_if(.., |_, object| std::ptr::eq(object.context(), context)).collect();
+    drop(its);
+}
+
+/// The pointer that C knows an object by, or null.
+pub fn or_null<T: Object, C>(object: &Option<Arc<T>>) -> *mut C {
+    object.as_ref().map_or(std::ptr::null_mut(), |object| object.as_c())
+}

@@ -1,0 +1,48 @@
+//! A lock that one C call takes and another releases, as `ibv_wr_start` and `ibv_wr_complete` do.
+
+use std::cell::UnsafeCell;
+
+use crate::boundary::{Error, Result};
+use crate::context::Context;
+
+/// Its place must not change once it has been used, which holds inside a published object.
+pub struct Session<T> {
+    mutex: UnsafeCell<libc::pthread_mutex_t>,
+    state: UnsafeCell<T>,
+}
+
+// SAFETY: the state is reached only under the mutex.
+unsafe impl<T: Send> Sync for Session<T> {}
+
+impl<T: Default> Default for Session<T> {
+    fn default() -> Self {
+        Self { mutex: libc::PTHREAD_MUTEX_INITIALIZER.into(), state: UnsafeCell::default() }
+    }
+}
+
+impl<T> Session<T> {
+    /// Fails in a forked child, where a thread that is gone may hold the lock.
+    pub fn begin(&self, context: &Context) -> Result<()> {
+        if context.is_inherited() {
+            return Err(Error::new(libc::EIO, "the device was opened before a fork; open it again"));
+        }
+        // SAFETY: the mutex is initialised and stays in place.
+        unsafe { libc::pthread_mutex_lock(self.mutex.get()) };
+        Ok(())
+    }
+
+    /// # Safety
+    /// This thread must have begun the session, and `work` must not reach it again.
+    #[inline]
+    pub unsafe fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> R {
+        // SAFETY: the caller's promise makes this the only reference.
+        work(unsafe { &mut *self.state.get() })
+    }
+
+    /// # Safety
+    /// This thread must have begun the session.
+    pub unsafe fn end(&self) {
+        // SAFETY: the caller's promise.
+        unsafe { libc::pthread_mutex_unlock(self.mutex.get()) };
+    }
+}
