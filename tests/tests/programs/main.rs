@@ -2,4 +2,9 @@
 
 mod bench;
 mod demo;
+mod clients;
+mod exports;
 mod run;
+mod suite;
+mod tools;
+mod wire;

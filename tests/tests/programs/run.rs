@@ -67,3 +67,42 @@ fn exports_keep_their_text_through_a_shell() {
     let script = r#"eval "$(urxe env --log "$0")"; printenv URXE_LOG"#;
     assert_eq!(host.command("sh -ec").args([script, filter]).succeeds().stdout.trim_end(), filter);
 }
+
+#[test]
+fn a_wrong_setting_is_named_before_the_program_starts() {
+    let host = Host::alone();
+    let cases = [("--netdev", "nowhere0"), ("--udp-port", "70000"), ("--io", "pigeon"), ("--log", "loud")];
+    for (option, value) in cases {
+        assert_refused(&host.command("urxe run").args([option, value, "--", "echo"]).output(), 1, &[value]);
+    }
+}
+
+#[test]
+fn a_held_port_is_reported_with_the_way_out() {
+    let host = Host::alone();
+    let script =
+        "from socket import *; s = socket(type=SOCK_DGRAM); s.bind(('', 4791)); print('bound'); input()";
+    let mut holder = host.command("/usr/bin/python3 -uc").arg(script).spawn();
+    holder.wait_for("bound");
+    assert_refused(&host.urxe("echo").output(), 1, &["4791", "--udp-port"]);
+    host.command("urxe run --udp-port 4792 -- ibv_devinfo").succeeds();
+}
+
+#[test]
+fn the_library_is_silent_unless_asked_to_log() {
+    let host = Host::alone();
+    let run = |filter| host.urxe("ibv_devinfo -i 1").env("URXE_LOG", filter).succeeds().stderr;
+    assert_eq!(run(""), "");
+    assert!(run("debug").contains("opened rxe0"));
+}
+
+#[test]
+fn an_orphan_without_descriptors_or_home_still_has_the_device() {
+    let host = Host::alone();
+    let script = "import os; os.closerange(3, 9999); r, w = os.pipe()
+if os.fork() == 0: os.close(w); os.read(r, 1); os.execlp('ibv_devices', 'ibv_devices')";
+    let line = r#"urxe run -- /usr/bin/python3 -c "$0" | cat"#;
+    let run =
+        host.command("sh -c").args([line, script]).env("HOME", "/nonexistent").env("TMPDIR", host.home());
+    assert!(run.succeeds().stdout.contains("rxe0"));
+}
