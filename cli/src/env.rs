@@ -13,6 +13,7 @@ pub struct Args {
 }
 
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
+    crate::run::try_devices(args.device.config()?)?;
     let mut out = io::stdout().lock();
     for (name, value) in args.device.environment()? {
         write!(out, "export {name}=")?;

@@ -48,8 +48,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    urxe_log::init();
-    let outcome = match Cli::parse().command {
+    let command = Cli::parse().command;
+    // These two leave logging to the program's own copy of the device.
+    if !matches!(command, Command::Run(_) | Command::Env(_)) {
+        urxe_log::init();
+    }
+    let outcome = match command {
         Command::Demo(args) => demo::main(args),
         Command::Run(args) => run::main(args),
         Command::Env(args) => env::main(args),

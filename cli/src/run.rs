@@ -5,6 +5,9 @@ use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
+use urxe::Config;
+use urxe::verbs::Device;
+
 use crate::options::DeviceOptions;
 
 #[derive(clap::Args)]
@@ -17,7 +20,15 @@ pub struct Args {
     device: DeviceOptions,
 }
 
+/// Opens each device once, so that a held port is told here instead of as the program's "no device".
+pub fn try_devices(wanted: Config) -> urxe::Result<()> {
+    let mut config = Config::default();
+    (config.netdevs, config.udp_port, config.io) = (wanted.netdevs, wanted.udp_port, wanted.io);
+    Device::list(&config)?.iter().try_for_each(|device| device.open().map(drop))
+}
+
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
+    try_devices(args.device.config()?)?;
     let program = &args.command[0];
     let error = Command::new(program).args(&args.command[1..]).envs(args.device.environment()?).exec();
 

@@ -1,8 +1,8 @@
 //! Real programs on the C ABI, under `urxe run`.
 
 mod bench;
-mod demo;
 mod clients;
+mod demo;
 mod exports;
 mod run;
 mod suite;
