@@ -46,16 +46,42 @@ impl Drop for Replay {
     }
 }
 
+fn simulate(seed: u64) -> World {
+    let mut world = World::new(seed);
+    let end = world.net.now() + FAULTY_TIME;
+    for _ in 0..STEPS {
+        if world.net.now() < end {
+            world.act(end);
+        }
+    }
+    world.finish();
+    world
+}
+
 #[test]
 fn random_programs_keep_the_completion_contract() {
-    for_seeds(0..3000, |seed| {
-        let mut world = World::new(seed);
-        let end = world.net.now() + FAULTY_TIME;
-        for _ in 0..STEPS {
-            if world.net.now() < end {
-                world.act(end);
-            }
+    for_seeds(0..5000, |seed| drop(simulate(seed)));
+}
+
+#[test]
+fn a_seed_gives_the_same_packets_at_the_same_times() {
+    for seed in 0..100 {
+        let record = || format!("{:?}", simulate(seed).net.record());
+        assert!(record() == record(), "seed {seed} does not replay");
+    }
+}
+
+/// Otherwise the model might agree with the device only because nothing happens.
+#[test]
+fn random_programs_reach_the_rare_paths() {
+    let mut unseen: Vec<_> = "duplicate_request out_of_seq_request rcvd_rnr_err rcvd_seq_err resent_pkts \
+        loss_probes icrc_errors stray_pkts out_of_buffer cnp_handled cq_stalls discarded_wrs"
+        .split(' ')
+        .collect();
+    for world in (0..300).map(simulate) {
+        for (name, count) in world.net.host(0).counters().iter() {
+            unseen.retain(|&other| count == 0 || other != name);
         }
-        world.finish();
-    });
+    }
+    assert_eq!(unseen, [""; 0]);
 }
