@@ -164,7 +164,7 @@ exports! {
 callbacks! {
     pub fn ibv_create_qp_ex(context: Handle<Context>, init: Option<&mut ibv_qp_init_attr_ex>) -> *mut ibv_qp {
         let (context, init) = (context.share()?, init.required()?);
-        let (given, kind) = (has(init.comp_mask), qp_type(init.base.qp_type)?);
+        let (given, kind) = (has(init.comp_mask), qp_type(init.qp_type)?);
         let domains = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD;
         ensure_known(init.comp_mask, domains | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS, "comp_mask")?;
         if given(IBV_QP_INIT_ATTR_CREATE_FLAGS) {
@@ -172,14 +172,16 @@ callbacks! {
         }
         if kind == QpType::XrcRecv && given(IBV_QP_INIT_ATTR_XRCD) {
             let xrcd = Handle::from_c(init.xrcd).share_in(&context)?;
-            return create_xrc_receiver(context, xrcd, init.base.qp_context);
+            return create_xrc_receiver(context, xrcd, init.qp_context);
         }
         let with_batch = given(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
         if with_batch {
             ensure_known(init.send_ops_flags, batch::operations(kind), "send_ops_flags")?;
         }
         ensure(given(IBV_QP_INIT_ATTR_PD), "comp_mask must give a PD, or for a receiving XRC QP a domain")?;
-        create(Handle::from_c(init.pd).share_in(&context)?, &mut init.base, with_batch)
+        let ibv_qp_init_attr_ex { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all, .. } = *init;
+        let mut basic = ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all };
+        create(Handle::from_c(init.pd).share_in(&context)?, &mut basic, with_batch).inspect(|_| init.cap = basic.cap)
     }
 
     pub fn ibv_open_qp(context: Handle<Context>, attr: Option<&ibv_qp_open_attr>) -> *mut ibv_qp {

@@ -240,7 +240,13 @@ c_types! {
     }
 
     struct ibv_qp_init_attr_ex {
-        base: ibv_qp_init_attr as "",
+        qp_context: *mut c_void,
+        send_cq: *mut ibv_cq,
+        recv_cq: *mut ibv_cq,
+        srq: *mut ibv_srq,
+        cap: ibv_qp_cap,
+        qp_type: u32,
+        sq_sig_all: c_int,
         comp_mask: u32,
         pd: *mut ibv_pd,
         xrcd: *mut ibv_xrcd,
