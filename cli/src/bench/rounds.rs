@@ -134,7 +134,7 @@ impl Bench {
     /// The count comes from earlier rounds, or from a short trial.
     fn counted(&self, job: Job, earlier: Option<Sample>) -> Result<Sample> {
         let case = job.case;
-        let least = (4 * MIB / case.row.size()).clamp(ENOUGH_MESSAGES, 500);
+        let least = (4 * MIB / case.row.size()).clamp(ENOUGH_MESSAGES, 200);
         let trial = || self.run_job(Job { iterations: least, ..job });
         let rate = earlier.map_or_else(trial, Ok)?.messages_per_s / f64::from(case.clients());
         // A distribution of latency needs less time than a rate does.
