@@ -92,6 +92,8 @@ pub struct Completion {
     pub qpn: Qpn,
     /// The sender of a received datagram, whose buffer then starts with a GRH.
     pub source_qpn: Option<Qpn>,
+    /// Whether a received message came over IPv6.
+    pub ipv6: bool,
     /// When it ended, in nanoseconds of the device's clock.
     pub timestamp: u64,
 }

@@ -95,6 +95,9 @@ impl From<&Completion> for ibv_wc {
             qp_num: completion.qpn.get(),
             src_qp: completion.source_qpn.map_or(0, Qpn::get),
             wc_flags: extra_flag | completion.source_qpn.map_or(0, |_| IBV_WC_GRH),
+            // RoCE has no service level. ConnectX cards put a datagram's IP version here, and programs
+            // such as UCX 1.13 drop a datagram whose header does not match it.
+            sl: completion.source_qpn.map_or(0, |_| if completion.ipv6 { 1 } else { 2 }),
             ..Default::default()
         }
     }

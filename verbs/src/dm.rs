@@ -20,6 +20,8 @@ objects_of_a_context!(Dm);
 
 impl Dm {
     fn range(&self, offset: u64, length: usize) -> Result<Buffer> {
+        let is_aligned = offset.is_multiple_of(4) && length.is_multiple_of(4);
+        ensure(is_aligned, "as on hardware, offset and length must be multiples of 4")?;
         let range = usize::try_from(offset).ok().and_then(|offset| self.memory.slice(offset, length).ok());
         range.ok_or_else(|| Error::new(libc::EFAULT, "the range passes the end of the device memory"))
     }
@@ -47,7 +49,6 @@ callbacks! {
 
     fn ibv_memcpy_to_dm(dm: Handle<Dm>, offset: u64, from: *const u8, length: usize) -> Status {
         let range = dm.get()?.range(offset, length)?;
-        ensure(offset.is_multiple_of(4), "as on hardware, the offset must be a multiple of 4")?;
         // SAFETY: the program has `length` bytes there.
         Ok(range.write(0, unsafe { array(from, length) }?)?)
     }

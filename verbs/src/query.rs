@@ -55,7 +55,7 @@ impl From<ibv_gid> for IpAddr {
 }
 
 pub fn ensure_port(number: impl Into<u32>) -> Result<()> {
-    ensure(number.into() == PORT.into(), "the device has only port 1")
+    ensure(number.into() == u32::from(PORT), "the device has only port 1")
 }
 
 fn port(context: Handle<Context>, number: impl Into<u32>) -> Result<PortAttr> {

@@ -239,7 +239,8 @@ impl Qp {
             let source_qpn =
                 if let Service::Ud { source_qp, .. } = header.service { Some(source_qp) } else { None };
             let completion = Completion::new(wqe.wr_id, Status::Success, kind, self.qpn, cx.now);
-            let completion = Completion { byte_len, extra, source_qpn, ..completion };
+            let ipv6 = packet.route.source.is_ipv6();
+            let completion = Completion { byte_len, extra, source_qpn, ipv6, ..completion };
             let received = Received { completion, solicited: header.solicited, srq };
             if self.kind.is_reliable() {
                 responder.responses.hold(received);

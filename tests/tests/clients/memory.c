@@ -76,10 +76,10 @@ void device_memory_is_reached_from_zero(void)
 	CHECK(dm);
 	struct ibv_mr *mr = ibv_reg_dm_mr(b->pd, dm, 128, 128, ALL_ACCESS | IBV_ACCESS_ZERO_BASED);
 	CHECK(mr);
-	EQUAL(ibv_memcpy_to_dm(dm, 128, "hello", 6), 0);
-	EQUAL(ibv_memcpy_to_dm(dm, 251, "hello", 6), EFAULT);
+	EQUAL(ibv_memcpy_to_dm(dm, 128, "aligned", 8), 0);
+	EQUAL(ibv_memcpy_to_dm(dm, 252, "aligned", 8), EFAULT);
 	EQUAL(reach(a, IBV_WR_RDMA_READ, 0, mr->rkey), IBV_WC_SUCCESS);
-	CHECK(!strcmp(a->memory, "hello"));
+	CHECK(!strcmp(a->memory, "aligned"));
 	EQUAL(ibv_free_dm(dm), EBUSY);
 	EQUAL(ibv_dereg_mr(mr), 0);
 	EQUAL(ibv_free_dm(dm), 0);
