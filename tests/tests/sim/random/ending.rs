@@ -18,6 +18,7 @@ impl World {
         (0..self.ends.len()).for_each(|end| self.resume(end));
         self.outlast_a_neglected_cq();
         self.finish_the_healthy();
+        self.check_nothing_had_to_be_recovered();
         self.drain_all();
         self.check_what_is_left();
     }
@@ -130,6 +131,18 @@ impl World {
         if end.is_reliable() {
             let is_right = self.ends[end.peer].arena.read(0, end.shadow.len()) == end.shadow;
             assert!(is_right, "the arena of end {} is not what its peer made it", end.peer);
+        }
+    }
+
+    /// Recovery would hide a missing ACK or a forgotten turn, so on a faultless link there must be none.
+    fn check_nothing_had_to_be_recovered(&self) {
+        if self.faults == Faults::default()
+            && !self.ends.iter().any(|end| end.is_reliable() && end.is_excused)
+        {
+            for counters in (0..self.managers.len()).map(|host| self.net.host(host).counters()) {
+                let recoveries = [counters.loss_probes, counters.completer_retry_err, counters.icrc_errors];
+                assert_eq!(recoveries, [0; 3], "a faultless link needs probes or retries");
+            }
         }
     }
 

@@ -51,6 +51,7 @@ impl World {
         let [loss, duplication, corruption, reordering, delay, marking] =
             [(); 6].map(|()| pick(&mut rng, &[0.0, 0.0, 0.0, 0.01, 0.05, 0.2]));
         let faults = Faults { loss, duplication, corruption, reordering, delay, marking };
+        let faults = if rng.u8(..8) == 0 { Faults::default() } else { faults };
         net.set_faults(faults);
         let mut world = Self {
             faults,
