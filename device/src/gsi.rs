@@ -47,7 +47,7 @@ impl Gsi {
 
     /// Called on the background thread once the deadline has passed.
     pub fn expire(&self, engine: &Engine, now: Instant) {
-        engine.with_agent(|agent, _| agent.handle_timeout(now));
+        engine.with_agent(|agent, _| agent.handle_timeout(now, &engine.port));
     }
 
     /// A neighbour has died or the link has changed. Called on the background thread.

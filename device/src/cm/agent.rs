@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rxe_core::cm::{self, CommId, ListenerId, Manager, Scope, Service, Transport};
 use rxe_core::{Instant, Mtu};
-use urxe_net::{Link, QP_RANGE};
+use urxe_net::{Link, Port, QP_RANGE};
 
 use super::channel::Inbox;
 use super::ports::Ports;
@@ -80,9 +80,9 @@ impl Agent {
         self.connections.drain().for_each(|(connection, _)| self.manager.release(now, connection));
     }
 
-    pub(crate) fn handle_timeout(&mut self, now: Instant) {
+    pub(crate) fn handle_timeout(&mut self, now: Instant, port: &Port) {
         self.manager.handle_timeout(now);
-        self.probes.handle_timeout(now, &mut self.manager);
+        self.probes.handle_timeout(now, port, &mut self.manager);
     }
 
     pub(crate) fn deadline(&self) -> Instant {

@@ -3,14 +3,13 @@
 //! Each call takes the QP to move through its states. With `None`, the program does that itself
 //! by [`Id::qp_change`], and puts the QP's number in its offer.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use rxe_core::cm::{self, CommId, Manager, Terms};
 use rxe_core::{Instant, ensure};
 
 use super::agent::transport_of;
 use super::id::{Phase, State};
-use super::routing::scoped;
 use super::{Id, Offer, Path, QKEY, Reason};
 use crate::verbs::{Access, AddressVector, Psn, Qp, QpChange, QpState, QpType};
 use crate::{Error, Result};
@@ -56,16 +55,7 @@ impl Id {
             let connection = agent.manager.connect(now, self.space, transport_of(self.qp_type), path, &offer);
             let connection = connection.map_err(refusal)?;
             agent.attach(connection, &self.inbox, path.local.ip());
-            let link = engine.port.link();
-            if !link.addresses.contains(&path.remote.ip()) {
-                let at = |address: SocketAddr, port| scoped((address.ip(), port).into(), &link);
-                agent.probes.watch(
-                    now,
-                    connection,
-                    at(path.local, 0),
-                    at(path.remote, engine.port.udp_port()),
-                );
-            }
+            agent.probes.watch(now, connection, &agent.manager);
             Ok::<_, Error>(connection)
         })?;
         (state.phase, state.peers_rnr_retry) =
@@ -269,9 +259,10 @@ impl Id {
         let Phase::Connection(_, connection) = state.phase else {
             return Err(Error::new(libc::EINVAL, "the id has no connection"));
         };
-        self.context_in(state)?
-            .engine()?
-            .with_agent(|agent, now| call(&mut agent.manager, now, connection))
-            .map_err(refusal)
+        self.context_in(state)?.engine()?.with_agent(|agent, now| {
+            let outcome = call(&mut agent.manager, now, connection).map_err(refusal)?;
+            agent.probes.watch(now, connection, &agent.manager);
+            Ok(outcome)
+        })
     }
 }

@@ -236,7 +236,9 @@ impl Id {
     /// Does what dropping it does: tells its peer, frees its port and withdraws its events.
     pub fn close(&self) {
         let Ok(mut state) = self.lock() else { return };
-        if let (Phase::Connection(_, connection), Ok(device)) = (state.phase, self.context_in(&state)) {
+        if let Phase::Connection(_, connection) = state.phase
+            && let Ok(device) = self.context_in(&state)
+        {
             device.any_engine().with_agent(|agent, now| agent.release(now, connection));
         }
         if let Some(binding) = state.binding.take() {

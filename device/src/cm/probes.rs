@@ -1,81 +1,105 @@
 //! Finds out that no device runs on a host that does not answer.
 //!
-//! A host's kernel would reject a request for a port with no listener. With urxe there may be no
-//! process at all to do that, and the only sign is an ICMP error, which the device's unconnected
-//! sockets do not see. So a silent host is sent an empty datagram from a connected one.
+//! A kernel answers for ports with no listener and for connections that have gone. With urxe there
+//! may be no process at all to do that, and the only sign is an ICMP error, which the device's
+//! sockets do not ask for. So a silent host gets its MAD once more, from a socket that does.
+#![allow(unsafe_code)]
 
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use rxe_core::Instant;
-use rxe_core::cm::{CommId, Manager};
+use rxe_core::cm::{CommId, Manager, Transmit};
+use urxe_net::Port;
 
-/// By then the request has been repeated once, to which a live peer answers at once.
+use super::routing::scoped;
+
+/// By then the MAD has been repeated once in the usual way.
 const SILENCE: Duration = Duration::from_millis(700);
 const INTERVAL: Duration = Duration::from_millis(250);
 
+/// Unconnected and with DF set, so that it sends the IPv4 identification that the ICRC assumes.
+fn open(local: SocketAddr) -> io::Result<UdpSocket> {
+    let socket = UdpSocket::bind(local)?;
+    socket.set_nonblocking(true)?;
+    let v4 =
+        [(libc::SOL_IP, libc::IP_RECVERR, 1), (libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)];
+    let v6 = [(libc::SOL_IPV6, libc::IPV6_RECVERR, 1)];
+    for (level, name, value) in if local.is_ipv4() { &v4[..] } else { &v6 } {
+        let (pointer, size) = (std::ptr::from_ref(value).cast(), size_of_val(value) as libc::socklen_t);
+        // SAFETY: the value is an int that outlives the call.
+        if unsafe { libc::setsockopt(socket.as_raw_fd(), *level, *name, pointer, size) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+    }
+    Ok(socket)
+}
+
+#[derive(Default)]
 struct Probe {
-    local: SocketAddr,
-    remote: SocketAddr,
     socket: Option<UdpSocket>,
     /// With the time from which each one's silence is suspect.
-    requests: Vec<(CommId, Instant)>,
+    waiting: Vec<(CommId, Instant)>,
 }
 
 impl Probe {
-    /// Reads the outcome of the last datagram, and sends the next.
-    fn send(&mut self) -> io::Result<()> {
-        let socket = match &self.socket {
-            Some(socket) => socket,
-            None => {
-                let socket = UdpSocket::bind(self.local)?;
-                socket.connect(self.remote)?;
-                socket.set_nonblocking(true)?;
-                self.socket.insert(socket)
-            }
-        };
-        socket.send(&[]).map(drop)
+    /// Fails if the last one met with an error.
+    fn send(&mut self, port: &Port, transmit: &Transmit) -> io::Result<()> {
+        let at = |ip, number| scoped(SocketAddr::new(ip, number), &port.link());
+        let socket = self.socket.take().map_or_else(|| open(at(transmit.local, 0)), Ok)?;
+        let socket = self.socket.insert(socket);
+        let packet = transmit.packet(socket.local_addr()?.port(), port.udp_port());
+        socket.send_to(&packet, at(transmit.remote, port.udp_port())).map(drop)
     }
 
-    /// Whether it still has requests to watch.
-    fn advance(&mut self, now: Instant, manager: &mut Manager) -> bool {
-        self.requests.retain(|&(id, _)| manager.is_unheard(id));
-        let suspects = self.requests.partition_point(|&(_, since)| since <= now);
-        if suspects == 0 {
-            self.socket = None;
-        } else if self.send().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused) {
-            tracing::info!("no RDMA device runs at {}", self.remote);
-            self.requests.drain(..suspects).for_each(|(id, _)| manager.port_unreachable(now, id));
+    /// Says whether it still has anything to watch.
+    fn advance(&mut self, now: Instant, port: &Port, manager: &mut Manager) -> bool {
+        self.waiting.retain(|&(id, _)| manager.unheard(id).is_some());
+        let suspects = self.waiting.partition_point(|&(_, since)| since <= now);
+        match self.waiting[..suspects].first().and_then(|&(id, _)| manager.unheard(id)) {
+            None => self.socket = None,
+            Some(transmit) => {
+                if self
+                    .send(port, transmit)
+                    .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+                {
+                    tracing::info!("no RDMA device runs at {}", transmit.remote);
+                    self.waiting.drain(..suspects).for_each(|(id, _)| manager.port_unreachable(now, id));
+                }
+            }
         }
-        !self.requests.is_empty()
+        !self.waiting.is_empty()
     }
 }
 
 pub(super) struct Probes {
-    by_host: HashMap<IpAddr, Probe>,
+    /// By local and remote address.
+    by_route: HashMap<(IpAddr, IpAddr), Probe>,
     pub deadline: Instant,
 }
 
 impl Default for Probes {
     fn default() -> Self {
-        Self { by_host: HashMap::new(), deadline: Instant::NEVER }
+        Self { by_route: HashMap::new(), deadline: Instant::NEVER }
     }
 }
 
 impl Probes {
-    /// `remote` has the UDP port of the devices, and `local` has port 0.
-    pub fn watch(&mut self, now: Instant, id: CommId, local: SocketAddr, remote: SocketAddr) {
-        let new = || Probe { local, remote, socket: None, requests: Vec::new() };
-        self.by_host.entry(remote.ip()).or_insert_with(new).requests.push((id, now + SILENCE));
-        self.deadline = self.deadline.min(now + SILENCE);
+    /// Call it after anything that may have made `id` ask its peer something.
+    pub fn watch(&mut self, now: Instant, id: CommId, manager: &Manager) {
+        if let Some(&Transmit { local, remote, .. }) = manager.unheard(id) {
+            self.by_route.entry((local, remote)).or_default().waiting.push((id, now + SILENCE));
+            self.deadline = self.deadline.min(now + SILENCE);
+        }
     }
 
-    pub fn handle_timeout(&mut self, now: Instant, manager: &mut Manager) {
+    pub fn handle_timeout(&mut self, now: Instant, port: &Port, manager: &mut Manager) {
         if now >= self.deadline {
-            self.by_host.retain(|_, probe| probe.advance(now, manager));
-            self.deadline = if self.by_host.is_empty() { Instant::NEVER } else { now + INTERVAL };
+            self.by_route.retain(|_, probe| probe.advance(now, port, manager));
+            self.deadline = if self.by_route.is_empty() { Instant::NEVER } else { now + INTERVAL };
         }
     }
 }

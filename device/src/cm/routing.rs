@@ -16,14 +16,10 @@ pub(super) struct Links(pub Vec<Arc<Link>>);
 impl Links {
     /// The device that has a local address, and its own name for that address.
     pub fn locate(&self, address: SocketAddr) -> Result<(usize, IpAddr)> {
-        let ip = address.ip().to_canonical();
-        // All of 127/8 is this host, and Debian gives the host's name one of those.
-        let alias = || self.find(Ipv4Addr::LOCALHOST.into(), 0).filter(|_| ip.is_ipv4() && ip.is_loopback());
-        self.find(ip, scope_of(address)).or_else(alias).ok_or_else(|| {
-            Error::new(
-                libc::ENODEV,
-                format!("no device has the address {ip}: give its interface to --netdev"),
-            )
+        self.find(address).ok_or_else(|| {
+            let reason =
+                format!("no device has the address {}: give its interface to --netdev", address.ip());
+            Error::new(libc::ENODEV, reason)
         })
     }
 
@@ -66,18 +62,22 @@ impl Links {
                 .enumerate()
                 .find_map(|(device, link)| Some((device, link.addresses.iter().copied().find(like)?)))
         };
-        let found = self.locate(destination).or_else(|_| routed());
+        let found = self.find(destination).map_or_else(routed, Ok);
         // These name no interface, so where the routing table does not help, the first device serves.
         let is_vague =
             means_this_host(ip) || ip.is_multicast() || (is_link_local(ip) && scope_of(destination) == 0);
         found.or_else(|error| first().filter(|_| is_vague).ok_or(error))
     }
 
-    /// VLANs share their link-local address, so its scope tells them apart.
-    fn find(&self, ip: IpAddr, scope: u32) -> Option<(usize, IpAddr)> {
+    fn find(&self, address: SocketAddr) -> Option<(usize, IpAddr)> {
+        let (ip, scope) = (address.ip().to_canonical(), scope_of(address));
+        // VLANs share their link-local address, so its scope tells them apart.
         let in_scope =
             |link: &Link| !is_link_local(ip) || scope == 0 || link.ifindex == scope || link.loopback_only;
-        Some((self.0.iter().position(|link| link.addresses.contains(&ip) && in_scope(link))?, ip))
+        let holder =
+            |ip| Some((self.0.iter().position(|link| link.addresses.contains(&ip) && in_scope(link))?, ip));
+        // All of 127/8 is this host, and Debian gives the host's name one of those.
+        holder(ip).or_else(|| holder(Ipv4Addr::LOCALHOST.into()).filter(|_| ip.is_ipv4() && ip.is_loopback()))
     }
 }
 

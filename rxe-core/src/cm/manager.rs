@@ -230,20 +230,26 @@ impl Manager {
         }
     }
 
-    /// Whether the request of `id` has had no answer at all, not even an MRA.
-    pub fn is_unheard(&self, id: CommId) -> bool {
-        self.table.by_id.get(&id).is_some_and(|connection| connection.state == State::ReqSent)
-            && !self.outbox.is_acknowledged(id)
+    /// The message that `id` repeats, if it has had no answer at all, not even an MRA.
+    pub fn unheard(&self, id: CommId) -> Option<&Transmit> {
+        self.outbox.unheard(id)
     }
 
-    /// No device runs at the far end of this request, so nobody listens there.
+    /// No device runs at the far end, so nobody there listens or is connected.
     pub fn port_unreachable(&mut self, now: Instant, id: CommId) {
-        let event = match self.in_state(id, &State::ReqSent).map(|connection| connection.transport) {
-            Ok(Transport::Ud) => Event::Unresolved { status: SidrRep::UNSUPPORTED, private_data: Vec::new() },
-            Ok(_) => Event::Rejected { reason: Reason::INVALID_SERVICE_ID, private_data: Vec::new() },
-            Err(_) => return,
-        };
-        self.report(now, id, State::Closed, event);
+        let private_data = Vec::new();
+        match self.in_state(id, &State::ReqSent).map(|connection| connection.transport) {
+            Ok(Transport::Ud) => {
+                self.report(
+                    now,
+                    id,
+                    State::Closed,
+                    Event::Unresolved { status: SidrRep::UNSUPPORTED, private_data },
+                );
+            }
+            Ok(_) => self.ended_by_peer(now, id, Reason::INVALID_SERVICE_ID, private_data),
+            Err(_) => self.ended_by_peer(now, id, Reason::CONSUMER, private_data),
+        }
     }
 
     /// What the QP must be set to, from when the peer has made its offer until the connection ends.

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use super::mad::{MAX_RETRIES, RESPONSE_TIMEOUT, SERVICE_TIMEOUT};
 use super::{CommId, Mad};
-use crate::Instant;
+use crate::hca::GSI_QKEY;
 use crate::time::ib_timeout;
+use crate::wire::{Body, Envelope, Header, Position, Service, icrc};
+use crate::{Extra, Instant, Psn, Qpn, Route};
 
 /// The first repeat comes after 0.54 s, and the wait then doubles up to the response timeout.
 const FIRST_TIMEOUT: u8 = 17;
@@ -16,6 +18,11 @@ const FIRST_TIMEOUT: u8 = 17;
 pub(super) const WINDOW: usize = 64;
 /// Programs answer when they like, so a full window opens again after this long.
 const WINDOW_TIMEOUT: Duration = Duration::from_millis(10);
+/// A request for a port with no listener is made again after 4 ms, then 8, and so on: for a quarter
+/// of a second in all. Programs such as perftest start to listen and to connect at the same moment,
+/// and count on the kernel's client being the slower.
+const FIRST_GRACE: Duration = Duration::from_millis(4);
+const GRACES: u8 = 6;
 
 /// A MAD for QP 1 at `remote`.
 #[derive(Clone, Debug)]
@@ -26,6 +33,20 @@ pub struct Transmit {
     pub mad: Mad,
 }
 
+impl Transmit {
+    /// The whole UDP payload, for a socket other than the device's that sends IPv4 identification 0.
+    pub fn packet(&self, source_port: u16, destination_port: u16) -> Vec<u8> {
+        let service = Service::Ud { qkey: GSI_QKEY, source_qp: Qpn::GSI };
+        let header = Header::new(service, Qpn::GSI, Psn::default(), Body::Send(Position::Only, Extra::None));
+        let mut headers = [0; Header::MOST_BYTES];
+        let len = header.write(self.mad.len(), &mut headers);
+        let mut packet = [&headers[..len], &self.mad, &[0; icrc::ICRC_LEN]].concat();
+        let route = Route::new(self.local, self.remote);
+        icrc::seal(&Envelope { route, source_port, destination_port }, 0, &mut packet);
+        packet
+    }
+}
+
 struct Unanswered {
     transmit: Transmit,
     first_sent: Instant,
@@ -34,6 +55,7 @@ struct Unanswered {
     timeout: u8,
     give_up: Instant,
     acknowledged: bool,
+    graces: u8,
 }
 
 #[derive(Default)]
@@ -66,6 +88,7 @@ impl Outbox {
             timeout: FIRST_TIMEOUT,
             give_up,
             acknowledged: false,
+            graces: 0,
         };
         self.unanswered.insert(id, Box::new(message));
         self.waiting.push_back(id);
@@ -91,8 +114,21 @@ impl Outbox {
         }
     }
 
-    pub fn is_acknowledged(&self, id: CommId) -> bool {
-        self.unanswered.get(&id).is_some_and(|message| message.acknowledged)
+    /// The message of `id`, if it has had no answer at all, not even an MRA.
+    pub fn unheard(&self, id: CommId) -> Option<&Transmit> {
+        self.unanswered.get(&id).filter(|message| !message.acknowledged).map(|message| &message.transmit)
+    }
+
+    /// Nobody listens for this request. Says whether it will be made again.
+    pub fn give_grace(&mut self, now: Instant, id: CommId) -> bool {
+        let Some(message) = self.unanswered.get_mut(&id).filter(|message| message.graces < GRACES) else {
+            return false;
+        };
+        self.timers.remove(&(message.due, id));
+        (message.due, message.timeout) = (now + FIRST_GRACE * (1 << message.graces), FIRST_TIMEOUT);
+        message.graces += 1;
+        self.timers.insert((message.due, id));
+        true
     }
 
     fn fill_window(&mut self, now: Instant) {

@@ -49,7 +49,7 @@ impl Manager {
             }
             Err(reason) => {
                 let (remote, port) = (at.remote, req.service().port());
-                tracing::info!(%remote, port, reason = reason.0, "rejected a connection request");
+                tracing::debug!(%remote, port, reason = reason.0, "rejected a connection request");
                 let rej = match reason {
                     Reason::INVALID_MTU => Rej::invalid_mtu(req.ids(), self.mtu),
                     _ => Rej::new(req.ids(), Answers::Req, reason),
@@ -185,8 +185,9 @@ impl Manager {
             ids.local = self.table.by_request.get(&(at.remote, ids.remote)).copied().unwrap_or_default();
         }
         let Some(connection) = self.addressed(at, ids) else { return };
+        let is_requesting = connection.state == State::ReqSent;
         match rej.largest_mtu() {
-            Some(mtu) if connection.state == State::ReqSent => {
+            Some(mtu) if is_requesting => {
                 if mtu < connection.path.mtu {
                     connection.path.mtu = mtu;
                     if let Some(req) = self.outbox.stop(at.now, ids.local) {
@@ -194,7 +195,12 @@ impl Manager {
                     }
                 }
             }
-            _ => self.ended_by_peer(at.now, ids.local, rej.reason(), rej.private_data.to_vec()),
+            _ => {
+                let is_early = is_requesting && rej.reason() == Reason::INVALID_SERVICE_ID;
+                if !(is_early && self.outbox.give_grace(at.now, ids.local)) {
+                    self.ended_by_peer(at.now, ids.local, rej.reason(), rej.private_data.to_vec());
+                }
+            }
         }
     }
 
@@ -243,6 +249,7 @@ impl Manager {
         }
         let event = match rep.status {
             SidrRep::ACCEPTED => Event::Resolved(rep.offer()),
+            SidrRep::UNSUPPORTED if self.outbox.give_grace(at.now, id) => return,
             status => Event::Unresolved { status, private_data: rep.offer().private_data },
         };
         self.report(at.now, id, State::Closed, event);

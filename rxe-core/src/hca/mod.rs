@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// The well-known Q_Key of QP 1.
-const GSI_QKEY: u32 = 0x8001_0000;
+pub(crate) const GSI_QKEY: u32 = 0x8001_0000;
 
 pub struct Settings {
     /// All keys and QP numbers follow from it.

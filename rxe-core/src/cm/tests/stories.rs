@@ -5,6 +5,7 @@ use crate::cm::Transport::{Rc, Uc, Ud, Xrc};
 use crate::cm::outbox::WINDOW;
 
 const DISCONNECTED: Event = Event::Disconnected { timed_out: false };
+const PROMPTLY: Duration = Duration::from_millis(260);
 
 fn reasons(events: Vec<Event>) -> Vec<Reason> {
     let reason = |event| match event {
@@ -87,7 +88,7 @@ fn crossing_dreqs_disconnect_each_side_once() {
 }
 
 #[test]
-fn a_request_that_no_listener_wants_is_rejected_at_once_and_forgotten() {
+fn a_request_that_no_listener_wants_is_rejected_promptly_and_forgotten() {
     let service = Service::new(PortSpace::Tcp, PORT);
     for (scope, transport, reason) in [
         (Scope::AnyV6, Rc, Reason::INVALID_SERVICE_ID),
@@ -97,8 +98,22 @@ fn a_request_that_no_listener_wants_is_rejected_at_once_and_forgotten() {
         let mut net = Network::new(2, 1);
         net.hosts[SERVER].listen(LISTENER, service, scope, transport, 0);
         net.connect(Rc, &offer(10));
+        net.run_with(PROMPTLY, Network::settle);
         assert_eq!(reasons(net.events(CLIENT)), [reason]);
         assert!(net.hosts[SERVER].table.by_id.is_empty());
+    }
+}
+
+#[test]
+fn a_listener_that_starts_a_moment_late_still_gets_the_request() {
+    for transport in [Rc, Ud] {
+        let mut net = Network::new(2, 1);
+        net.connect(transport, &offer(10));
+        net.run_with(Duration::from_millis(200), Network::settle);
+        net.listen(SERVER, transport, 0);
+        net.run_with(Duration::from_millis(60), Network::settle);
+        assert!(matches!(net.events(SERVER)[..], [Event::Request { .. }]));
+        assert_eq!(net.events(CLIENT), []);
     }
 }
 
@@ -312,6 +327,7 @@ fn a_refused_sidr_request_says_why() {
     assert_eq!(net.events(CLIENT), [Event::Unresolved { status: 2, private_data: padded(b"no", 136) }]);
     net.hosts[SERVER].stop_listening(LISTENER, Service::new(PortSpace::Tcp, PORT));
     net.connect(Ud, &offer(0));
+    net.run_with(PROMPTLY, Network::settle);
     assert_eq!(net.events(CLIENT), [Event::Unresolved { status: 1, private_data: vec![0; 136] }]);
 }
 

@@ -87,6 +87,22 @@ fn a_request_given_up_is_rejected_with_the_senders_guid() {
 }
 
 #[test]
+fn a_mad_can_be_made_into_a_whole_packet() {
+    use crate::wire::{Envelope, Header, icrc};
+    let mut net = Network::pair(Transport::Rc, 0);
+    net.connect(Transport::Rc, &offer(10));
+    let transmit = net.intercept().pop_front().unwrap();
+    let packet = transmit.packet(50_000, 4791);
+    let (header, payload) = Header::parse(&packet).unwrap();
+    assert_eq!((header.dest_qp, payload), (Qpn::GSI, &transmit.mad[..]));
+    let route = crate::Route::new(transmit.local, transmit.remote);
+    assert_eq!(
+        icrc::check(&Envelope { route, source_port: 50_000, destination_port: 4791 }, 0, &packet),
+        Some(0)
+    );
+}
+
+#[test]
 fn sidr_messages_follow_the_tables() {
     let mut net = Network::pair(Transport::Ud, 0);
     let offer = Offer { qkey: 0x0123_4567, private_data: b"hello".to_vec(), ..offer(0x0a_0b0c) };
