@@ -136,6 +136,7 @@ conventions! {
     [] Count<isize>: count, isize => Self(count), errno => Self(-errno as isize);
     [] c_int: value, c_int => value, _ => -1;
     [] u8: value, u8 => value, _ => 0;
+    [] u16: value, u16 => value, _ => 0;
     [] u32: value, u32 => value, _ => 0;
     [] u64: value, u64 => value, _ => 0;
     [T] *const T: pointer, *const T => pointer, _ => ptr::null();

@@ -26,6 +26,7 @@ mod post;
 mod qp;
 mod qp_attr;
 mod query;
+mod rdmacm;
 mod session;
 mod srq;
 mod unsupported;

@@ -32,7 +32,6 @@ macro_rules! attributes {
         }
 
         /// A change as `ibv_modify_qp` takes it.
-        #[allow(dead_code)]
         pub fn attr_and_mask(change: &QpChange) -> (ibv_qp_attr, u32) {
             let (mut attr, mut mask) = (ibv_qp_attr::default(), 0);
             $(if let Some(value) = change.$rust {
@@ -75,7 +74,7 @@ attributes! {
     IBV_QP_DEST_QPN: dest_qp_num = dest_qpn, qpn, Qpn::get;
 }
 
-fn state(code: u32) -> Result<QpState> {
+pub fn state(code: u32) -> Result<QpState> {
     use QpState::*;
     let state = [Reset, Init, Rtr, Rts, Sqd, Sqe, Error].into_iter().find(|&state| state as u32 == code);
     state.ok_or_else(|| self::Error::invalid(format!("{code} is no QP state")))

@@ -1,0 +1,101 @@
+//! The context, protection domain and XRC domain that all ids on a device share.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::{iter, process, ptr};
+
+use urxe::verbs;
+
+use super::created;
+use crate::boundary::{Required, Result};
+use crate::context::{Context, ibv_open_device};
+use crate::device;
+use crate::domains::{Pd, Xrcd, ibv_alloc_pd, ibv_open_xrcd};
+use crate::handle::{Handle, Object};
+use crate::sys::*;
+
+/// The program can destroy any of these, so each is made again if it has gone.
+#[derive(Default)]
+struct Shared {
+    context: Weak<Context>,
+    pd: Weak<Pd>,
+    xrcd: Weak<Xrcd>,
+}
+
+struct Devices {
+    process: u32,
+    /// In the order of the device list.
+    shared: Vec<Mutex<Shared>>,
+}
+
+impl Devices {
+    /// A forked child starts afresh, and takes none of its parent's locks.
+    fn of_this_process() -> Result<&'static Self> {
+        static CURRENT: AtomicPtr<Devices> = AtomicPtr::new(ptr::null_mut());
+        loop {
+            let current = CURRENT.load(SeqCst);
+            // SAFETY: what is stored there is never freed.
+            if let Some(devices) = unsafe { current.as_ref() }.filter(|it| it.process == process::id()) {
+                return Ok(devices);
+            }
+            let shared = device::all()?.iter().map(|_| Mutex::default()).collect();
+            let fresh = Box::leak(Box::new(Self { process: process::id(), shared }));
+            let _ = CURRENT.compare_exchange(current, fresh, SeqCst, SeqCst);
+        }
+    }
+}
+
+fn kept<T: Object, C>(slot: &mut Weak<T>, make: impl FnOnce() -> *mut C) -> Result<Arc<T>> {
+    let object = slot.upgrade().map_or_else(|| Handle::from_c(created(make())?).share(), Ok)?;
+    *slot = Arc::downgrade(&object);
+    Ok(object)
+}
+
+fn with_shared<T>(name: &str, work: impl FnOnce(&mut Shared, Arc<Context>) -> Result<T>) -> Result<T> {
+    let mut devices = iter::zip(device::all()?, &Devices::of_this_process()?.shared);
+    let (device, shared) = devices.find(|(device, _)| device.device.name() == name).required()?;
+    let mut shared = shared.lock().unwrap_or_else(PoisonError::into_inner);
+    let context = kept(&mut shared.context, || ibv_open_device(Some(device)))?;
+    work(&mut shared, context)
+}
+
+fn contexts() -> Result<Vec<Arc<Context>>> {
+    device::all()?.iter().map(|device| with_shared(device.device.name(), |_, context| Ok(context))).collect()
+}
+
+/// Every device, opened.
+pub fn all() -> Result<Vec<verbs::Context>> {
+    Ok(contexts()?.iter().map(|context| context.context.clone()).collect())
+}
+
+pub fn context_and_pd(device: &verbs::Context) -> Result<(*mut ibv_context, *mut ibv_pd)> {
+    with_shared(device.device().name(), |shared, context| {
+        let context = context.as_c();
+        Ok((context, kept(&mut shared.pd, || ibv_alloc_pd(Handle::from_c(context)))?.as_c()))
+    })
+}
+
+pub fn xrcd(device: &verbs::Context) -> Result<*mut ibv_xrcd> {
+    let comp_mask = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
+    let unnamed = ibv_xrcd_init_attr { comp_mask, fd: -1, oflags: libc::O_CREAT };
+    with_shared(device.device().name(), |shared, context| {
+        let context = Handle::from_c::<ibv_context>(context.as_c());
+        Ok(kept(&mut shared.xrcd, || ibv_open_xrcd(context, Some(&unnamed)))?.as_c())
+    })
+}
+
+exports! {
+    fn rdma_get_devices(count: Option<&mut c_int>) -> *mut *mut ibv_context {
+        let contexts = contexts();
+        count.into_iter().for_each(|count| *count = contexts.as_ref().map_or(0, |all| all.len() as c_int));
+        let list = contexts?.into_iter().map(|context| context.as_c()).chain([ptr::null_mut()]);
+        Ok(Box::into_raw(list.collect::<Box<[*mut ibv_context]>>()).cast())
+    }
+
+    fn rdma_free_devices(list: *mut *mut ibv_context) -> () {
+        // Both kinds of list have a pointer for each device, and then a null.
+        device::ibv_free_device_list(list.cast());
+        Ok(())
+    }
+}

@@ -1,0 +1,258 @@
+//! `rdma_cm_id`: making, moving and destroying it.
+
+use std::collections::VecDeque;
+use std::ffi::{c_int, c_void};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::{process, ptr};
+
+use urxe::cm::{Ece, Id, PortSpace};
+
+use super::address::{self, AddressInfo};
+use super::channel::{Channel, ChannelPointer, rdma_ack_cm_event};
+use super::devices;
+use super::event::Local;
+use super::multicast::Membership;
+use super::sys::*;
+use crate::boundary::{Error, MinusOne, Required, Result, ensure};
+use crate::handle::Public;
+use crate::sys::*;
+
+/// The public struct, and the start of what follows it in the system's library.
+///
+/// rsockets call two of that library's private functions on our ids. One reads `sync`. The other
+/// reads `device`, and if that is null asks libibverbs instead.
+#[repr(C)]
+#[derive(Default)]
+pub struct Head {
+    pub id: rdma_cm_id,
+    device: usize,
+    unread: ([usize; 2], [c_int; 2]),
+    pub sync: c_int,
+}
+
+#[repr(C)]
+pub struct CmId {
+    pub public: Public<Head>,
+    pub path: Public<ibv_sa_path_rec>,
+    pub id: Id,
+    process: u32,
+    state: Mutex<State>,
+    acknowledged: Condvar,
+}
+
+pub struct State {
+    pub channel: Arc<Channel>,
+    /// Events that the program holds.
+    pub unacknowledged: usize,
+    /// One for each `EventKind::User` that waits on the channel.
+    pub local_events: VecDeque<Local>,
+    pub groups: Vec<Membership>,
+    /// For the QPs of a listening endpoint's requests.
+    pub qp_template: Option<Public<ibv_qp_init_attr>>,
+    pub local_ece: Ece,
+    pub remote_ece: Ece,
+    pub address_info: Option<AddressInfo>,
+}
+
+/// An id as the program passes it. Like any argument, it is trusted to be null or valid.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct IdPointer(pub *mut rdma_cm_id);
+
+impl IdPointer {
+    fn any<'a>(self) -> Result<&'a CmId> {
+        // SAFETY: the program keeps an id alive for the call that it passes it to.
+        unsafe { self.0.cast::<CmId>().as_ref() }.required()
+    }
+
+    pub fn get<'a>(self) -> Result<&'a CmId> {
+        let inherited = || Error::new(libc::EBADF, "the id was made before a fork");
+        Some(self.any()?).filter(|id| id.process == process::id()).ok_or_else(inherited)
+    }
+}
+
+impl CmId {
+    /// `public` gives the context, port space and QP type. The caller adds the id to `channel`.
+    pub fn new(id: Id, channel: &Arc<Channel>, public: rdma_cm_id) -> Arc<Self> {
+        let rdma_cm_id { context, ps, qp_type, .. } = public;
+        let public = rdma_cm_id { channel: channel.as_c(), context, ps, qp_type, ..Default::default() };
+        let state = State {
+            channel: channel.clone(),
+            unacknowledged: 0,
+            local_events: VecDeque::new(),
+            groups: Vec::new(),
+            qp_template: None,
+            local_ece: Ece::default(),
+            remote_ece: Ece::default(),
+            address_info: None,
+        };
+        Arc::new(Self {
+            public: Public::new(Head { id: public, ..Head::default() }),
+            path: Public::new(Default::default()),
+            id,
+            process: process::id(),
+            state: Mutex::new(state),
+            acknowledged: Condvar::new(),
+        })
+    }
+
+    /// With no channel it is synchronous, on one of its own.
+    pub fn create(
+        channel: ChannelPointer,
+        context: *mut c_void,
+        ps: c_int,
+        qp_type: u32,
+    ) -> Result<IdPointer> {
+        let (space, qp_type) = match ps {
+            RDMA_PS_TCP => (PortSpace::Tcp, IBV_QPT_RC),
+            RDMA_PS_UDP => (PortSpace::Udp, IBV_QPT_UD),
+            RDMA_PS_IPOIB => (PortSpace::Ipoib, IBV_QPT_UD),
+            RDMA_PS_IB => (PortSpace::Ib, qp_type),
+            _ => return Err(Error::invalid("there is no such port space")),
+        };
+        let own_channel = channel.or_new()?;
+        let id = Id::new(&own_channel.events, &devices::all()?, space, crate::qp::qp_type(qp_type)?)?;
+        let id = Self::new(id, &own_channel, rdma_cm_id { context, ps, qp_type, ..Default::default() });
+        member!(id.public, sync = channel.is_null().into());
+        own_channel.ids().insert(id.id.token(), id.clone());
+        Ok(id.as_c())
+    }
+
+    pub fn as_c(&self) -> IdPointer {
+        IdPointer(ptr::from_ref(self).cast_mut().cast())
+    }
+
+    /// Locked after a channel's ids.
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is_synchronous(&self) -> bool {
+        member!(self.public, sync) != 0
+    }
+
+    pub fn is_datagram(&self) -> bool {
+        member!(self.public, id.qp_type) == IBV_QPT_UD
+    }
+
+    /// Queues an event that the library raises by itself.
+    pub fn post(&self, event: Local) -> Result<()> {
+        let mut state = self.state();
+        self.id.post(0)?;
+        state.local_events.push_back(event);
+        Ok(())
+    }
+
+    pub fn acknowledge(&self) {
+        if self.process == process::id() {
+            self.state().unacknowledged -= 1;
+            self.acknowledged.notify_all();
+        }
+    }
+
+    /// Acknowledges the event that a synchronous id holds.
+    pub fn drop_event(&self) {
+        let event = member!(self.public, id.event);
+        if !event.is_null() {
+            member!(self.public, id.event = ptr::null_mut());
+            rdma_ack_cm_event(event);
+        }
+    }
+
+    fn await_acknowledgements(&self) {
+        drop(self.acknowledged.wait_while(self.state(), |state| state.unacknowledged > 0));
+    }
+
+    /// Copies its addresses and device into the public struct.
+    pub fn publish_addresses(&self) -> Result<()> {
+        if let Some(local) = self.id.local_address() {
+            member!(self.public, id.route.src_storage = address::to_storage(local));
+            member!(self.public, id.route.sgid = local.ip().into());
+        }
+        if let Some(path) = self.id.path() {
+            member!(self.public, id.route.dst_storage = address::to_storage(path.remote));
+            member!(self.public, id.route.dgid = path.remote.ip().into());
+        }
+        if let Some(device) = self.id.context().filter(|_| member!(self.public, id.verbs).is_null()) {
+            let (context, pd) = devices::context_and_pd(device)?;
+            member!(self.public, id.verbs = context);
+            member!(self.public, id.pd = pd);
+            member!(self.public, id.port_num = 1);
+            member!(self.public, id.route.pkey = u16::MAX);
+        }
+        Ok(())
+    }
+
+    pub fn migrate(&self, channel: ChannelPointer) -> Result<()> {
+        ensure(!(self.is_synchronous() && channel.is_null()), "the id is synchronous already")?;
+        let (old, new, token) = (self.state().channel.clone(), channel.or_new()?, self.id.token());
+        if Arc::ptr_eq(&old, &new) {
+            return Ok(());
+        }
+        // Whichever channel gives out one of its events must know it at that moment.
+        let shared = old.ids().get(&token).cloned().required()?;
+        new.ids().insert(token, shared);
+        self.state().channel = new.clone();
+        member!(self.public, id.channel = new.as_c());
+        {
+            let mut ids = old.ids();
+            self.id.migrate(&new.events)?;
+            ids.remove(&token);
+        }
+        if self.is_synchronous() {
+            self.drop_event();
+        }
+        member!(self.public, sync = channel.is_null().into());
+        Ok(())
+    }
+}
+
+exports! {
+    fn rdma_create_id(channel: ChannelPointer, id: Option<&mut IdPointer>, context: *mut c_void, ps: c_int) -> MinusOne {
+        let id = id.required()?;
+        *id = CmId::create(channel, context, ps, IBV_QPT_RC)?;
+        Ok(())
+    }
+
+    fn rdma_destroy_id(id: IdPointer) -> MinusOne {
+        // In a forked child the connection is the parent's, and its locks may be held for ever.
+        if id.any()?.process != process::id() {
+            return Ok(());
+        }
+        let (channel, token) = id.get().map(|id| (id.state().channel.clone(), id.id.token()))?;
+        let id = {
+            let mut ids = channel.ids();
+            ids.remove(&token).inspect(|id| id.id.close()).required()?
+        };
+        id.drop_event();
+        id.await_acknowledgements();
+        Ok(())
+    }
+
+    fn rdma_migrate_id(id: IdPointer, channel: ChannelPointer) -> MinusOne {
+        let id = id.get()?;
+        let earlier = id.state().unacknowledged;
+        id.migrate(channel)?;
+        if earlier > 0 {
+            id.await_acknowledgements();
+        }
+        Ok(())
+    }
+
+    fn rdma_set_option(id: IdPointer, level: c_int, name: c_int, value: *const u8, length: usize) -> MinusOne {
+        // SAFETY: a value comes with its length.
+        let (id, value) = (&id.get()?.id, unsafe { crate::boundary::array(value, length) }?);
+        let is_set = value.iter().any(|&byte| byte != 0);
+        Ok(match (level, name, value) {
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &[tos]) => id.configure(|it| it.traffic_class = tos),
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT, &[code]) => id.configure(|it| it.ack_timeout = Some(code)),
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, [_, _, _, _]) => id.configure(|it| it.reuse_address = is_set),
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, [_, _, _, _]) => id.configure(|it| it.ipv6_only = is_set),
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS..=RDMA_OPTION_ID_ACK_TIMEOUT, _) => {
+                return Err(Error::invalid("the option's value has the wrong size"));
+            }
+            (RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, _) => return Err(Error::unsupported("IP routing chooses the path")),
+            _ => return Err(Error::new(libc::ENOSYS, "there is no such option")),
+        }?)
+    }
+}
