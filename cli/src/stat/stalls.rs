@@ -6,17 +6,14 @@ use urxe::verbs::Qpn;
 /// A completion older than this is not about to be polled.
 const UNPOLLED_SECONDS: f64 = 0.25;
 
-/// One line about a CQ that is full or not being polled.
+/// One line about a CQ that holds work up, or is not being polled.
 pub fn of_cq(cq: &CqSnapshot) -> Option<String> {
     let (id, used, capacity, seconds) =
         (cq.id, cq.slots.used, cq.slots.capacity, cq.entries.first()?.seconds);
-    let unpolled = format!("its oldest entry has not been polled for {seconds:.1} s");
-    if used >= capacity {
-        Some(format!("CQ {id} is full ({used}/{capacity}), and {unpolled}"))
-    } else {
-        (seconds >= UNPOLLED_SECONDS)
-            .then(|| format!("CQ {id} is in use ({used}/{capacity}), and {unpolled}"))
-    }
+    let state = if used >= capacity { "full" } else { "in use" };
+    (seconds >= UNPOLLED_SECONDS || !cq.waiting.is_empty()).then(|| {
+        format!("CQ {id} is {state} ({used}/{capacity}), and its oldest entry has not been polled for {seconds:.1} s")
+    })
 }
 
 pub fn holds(completions: &Completions) -> String {

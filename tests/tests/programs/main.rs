@@ -3,8 +3,11 @@
 mod bench;
 mod clients;
 mod demo;
+mod doctor;
 mod exports;
+mod faults;
 mod run;
+mod stat;
 mod suite;
 mod tools;
 mod wire;

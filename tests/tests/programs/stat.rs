@@ -1,0 +1,235 @@
+//! `urxe stat`, `urxe top` and the log explain a program that has gone wrong.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use urxe::verbs::{QpCapacity, QpInit, QpType};
+use urxe_tests::{Host, Process, Signal};
+
+fn host() -> Host {
+    let host = Host::alone();
+    host.compile("stuck", &["-rdynamic", "-libverbs"]);
+    host
+}
+
+/// Starts a function of `stuck.c`, and gives the numbers of its two QPs.
+fn stuck(host: &Host, how: &str) -> (Process, u32, u32) {
+    let mut program = host.urxe("stuck").arg(how).spawn();
+    program.wait_for("ready");
+    let numbers: Vec<_> = program.stdout().split(' ').map_while(|word| word.parse().ok()).collect();
+    (program, numbers[0], numbers[1])
+}
+
+fn devices(host: &Host) -> Vec<Value> {
+    let json: Value = serde_json::from_str(&host.command("urxe stat --json").succeeds().stdout).unwrap();
+    json["devices"].as_array().unwrap().clone()
+}
+
+fn qp(device: &Value, qpn: u32) -> &Value {
+    device["qps"].as_array().unwrap().iter().find(|qp| qp["qpn"] == qpn).unwrap()
+}
+
+/// The only device, once `qpn` has been told that its peer is not ready.
+fn once_refused(host: &Host, program: &mut Process, qpn: u32) -> Value {
+    let mut device = Value::Null;
+    program.wait_until(|| {
+        device = devices(host).remove(0);
+        qp(&device, qpn)["stalls"].as_array().unwrap().contains(&json!("peer_not_ready"))
+    });
+    device
+}
+
+#[track_caller]
+fn assert_says(text: &str, facts: &[&str]) {
+    facts.iter().for_each(|fact| assert!(text.contains(fact), "{fact:?} is not in\n{text}"));
+}
+
+#[test]
+fn a_full_cq_is_shown_with_its_entries_and_who_waits() {
+    let host = host();
+    let (mut program, a, b) = stuck(&host, "on_a_full_cq");
+    let device = once_refused(&host, &mut program, a);
+    assert_eq!((&device["pid"], &device["program"]), (&json!(program.pid()), &json!("stuck")));
+    assert_eq!((&device["name"], &device["counters"]["cq_stalls"]), (&json!("rxe0"), &json!(4)));
+
+    let (sender, cq) = (qp(&device, a), &device["cqs"][0]);
+    assert_eq!(sender["peer"], json!({ "address": "127.0.0.1", "qpn": b }));
+    assert_eq!((&sender["state"], &sender["send_cq"]), (&json!("RTS"), &cq["id"]));
+    assert_eq!(
+        ["sq_psn", "unacked_psn", "oldest_wr_id"].map(|name| sender[name].as_u64().unwrap()),
+        [7, 6, 106]
+    );
+    assert_eq!(sender["sq"], json!({ "used": 5, "capacity": 16 }));
+    assert_eq!(sender["stalls"], json!(["cq_full", "peer_not_ready"]));
+    assert_eq!(qp(&device, b)["stalls"], json!(["no_receive"]));
+    for (list, wr_ids) in [("entries", json!([100, 101])), ("waiting", json!([102, 103, 104, 105]))] {
+        assert_eq!((&cq[list][0]["qpn"], &cq[list][0]["wr_ids"]), (&json!(a), &wr_ids));
+    }
+    let waited = |device: &Value| device["cqs"][0]["waiting"][0]["seconds"].as_f64().unwrap();
+    program.wait_until(|| waited(&devices(&host)[0]) > waited(&device));
+
+    let holds = format!("holds 2 sends of QP {a:#08x}: wr_id 100 101");
+    let facts = ["CQ 1 is full (2/2)", &holds, "room for 4 sends: wr_id 102 103 104 105", "rcvd_rnr_err"];
+    assert_says(&host.command("urxe stat").succeeds().stdout, &facts);
+}
+
+#[test]
+fn an_empty_srq_is_named_as_the_cause() {
+    let host = host();
+    let (mut program, a, b) = stuck(&host, "on_an_empty_srq");
+    let device = once_refused(&host, &mut program, a);
+    assert_eq!(
+        device["srqs"],
+        json!([{ "id": 1, "used": 0, "capacity": 5, "available": 0, "limit": 0, "cq": null }])
+    );
+    let cause = format!("QP {b:#08x}: a message from the peer waits, as SRQ 1 has no receive");
+    assert_says(&host.command("urxe stat").succeeds().stdout, &[&cause]);
+}
+
+#[test]
+fn ten_thousand_qps_fit_a_screen_and_the_stalled_ones_are_on_it() {
+    let host = host();
+    let (mut program, a, _) = stuck(&host, "among_ten_thousand_qps");
+    assert_eq!(once_refused(&host, &mut program, a)["qps"].as_array().unwrap().len(), 10_000);
+    let text = host.command("urxe stat").succeeds().stdout;
+    assert_says(&text, &["10000 QPs: 2 RC in RTS, 9998 UD in RESET", &format!("{a:#08x}  RC"), "9980 more"]);
+    assert!(text.lines().count() < 45, "{text}");
+    let rows =
+        host.command("sh -c").arg("urxe stat --all | grep -c ' UD  '; urxe stat --all | head -1").succeeds();
+    assert!(rows.stdout.starts_with("9998\n") && rows.stderr.is_empty(), "{rows}");
+}
+
+#[test]
+fn a_stopped_process_is_reported_however_often_and_hides_no_other() {
+    let host = host();
+    let programs = [(); 2].map(|()| stuck(&host, "on_an_empty_srq").0);
+    let status = |program: &Process| {
+        devices(&host).iter().find(|device| device["pid"] == program.pid()).unwrap()["status"].clone()
+    };
+    programs[0].signal(Signal::STOP);
+    // More than its backlog holds.
+    host.command("sh -c").arg("for _ in $(seq 40); do urxe stat & done; wait").succeeds();
+    assert_eq!([status(&programs[0]), status(&programs[1])], ["stopped", "running"]);
+    let alone = host.command("urxe stat").arg(programs[0].pid().to_string()).succeeds().stdout;
+    assert!(alone.contains("is stopped") && alone.lines().count() == 2, "{alone}");
+
+    let [mut first, second] = programs;
+    first.signal(Signal::CONT);
+    drop(second);
+    first.wait_until(|| matches!(&devices(&host)[..], [only] if only["status"] == "running"));
+}
+
+#[test]
+fn a_closed_device_is_gone_though_a_forked_child_lives() {
+    let host = host();
+    let (program, ..) = stuck(&host, "after_closing_with_a_child_alive");
+    assert_eq!(devices(&host), [] as [Value; 0]);
+    assert!(!host.command("cat /proc/net/unix").succeeds().stdout.contains("urxe"));
+    let asked = host.command("urxe stat").arg(program.pid().to_string()).output();
+    assert!(asked.status.code() == Some(1) && asked.stderr.contains("no device open"), "{asked}");
+}
+
+#[test]
+fn a_programs_name_stays_text_and_an_idle_device_is_never_woken() {
+    let host = host();
+    let (mut program, ..) = stuck(&host, "under_a_name_with_controls");
+    let text = host.command("urxe stat").succeeds().stdout;
+    assert!(text.starts_with("a\\u{1b}[2J\\n\\u{9b}\u{fffd} (pid"), "{text}");
+
+    let threads = format!("/proc/{}/task", program.pid());
+    let switches = || {
+        let files = fs::read_dir(&threads).unwrap().map(|task| task.unwrap().path().join("status"));
+        let bytes: Vec<_> = files.flat_map(|file| fs::read(file).unwrap()).collect();
+        let text = String::from_utf8_lossy(&bytes);
+        text.lines()
+            .filter(|line| line.contains("ctxt_switches") || line.starts_with("State"))
+            .collect::<String>()
+    };
+    program.wait_until(|| {
+        let before = switches();
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        before == switches() && !before.contains("running")
+    });
+}
+
+#[test]
+fn a_thread_that_hangs_inside_a_post_does_not_hang_the_answer() {
+    let (end, _other) = urxe::pair().unwrap();
+    let (context, capacity) = (end.context(), QpCapacity::default());
+    let init = QpInit::new(QpType::Ud, &context.create_cq(4321, None, 0).unwrap(), capacity);
+    let qp = context.create_pd().unwrap().create_qp(&init).unwrap();
+    let is_incomplete = || {
+        let mut snapshots =
+            urxe::internal::stat::reports().unwrap().into_iter().filter_map(|it| Some(it.details?.snapshot));
+        snapshots.find(|it| it.cqs.iter().any(|cq| cq.slots.capacity == 4321)).unwrap().incomplete
+    };
+    let held = qp.send_queue().unwrap();
+    assert!(is_incomplete());
+    drop(held);
+    assert!(!is_incomplete());
+}
+
+/// Listens under a name of the given user's, or connects to every device and prints how much it is told.
+const STRANGER: &str = r#"
+import socket, sys
+s = socket.socket(socket.AF_UNIX)
+if sys.argv[1] == "listen":
+    s.bind(f"\0urxe/stat/{sys.argv[2]}/1/rxe0/0"); s.listen(); print("ready")
+    c, _ = s.accept()
+    try: c.send(b'{"pid": 1, "program": "", "name": "rxe0", "status": "stopped"}')
+    except OSError: pass
+else:
+    s.connect("\0" + next(line for line in open("/proc/net/unix") if "@urxe/stat" in line).split("@")[1].strip())
+    print(len(s.recv(99)))
+"#;
+
+/// Only root can be two users. Without it, the administrator is the user, and must be answered.
+#[test]
+fn another_user_neither_reads_a_device_nor_poses_as_one() {
+    let host = host();
+    let uid = host.command("id -u").succeeds().stdout;
+    let is_same_user = uid == host.admin("id -u").succeeds().stdout;
+    let (program, ..) = stuck(&host, "on_an_empty_srq");
+    let told = host.admin("/usr/bin/python3 -uc").args([STRANGER, "connect"]).succeeds().stdout;
+    assert_eq!(told, if is_same_user { "99\n" } else { "0\n" });
+    drop(program);
+
+    let mut poser = host.admin("/usr/bin/python3 -uc").args([STRANGER, "listen", uid.trim()]).spawn();
+    poser.wait_for("ready");
+    assert_eq!(devices(&host).len(), usize::from(is_same_user));
+    poser.succeeds();
+}
+
+#[test]
+fn top_shows_rates_and_gives_the_terminal_back() {
+    let host = host();
+    let _program = stuck(&host, "on_a_full_cq");
+    let mut top = host
+        .command("script -qfec")
+        .args(["stty rows 40 cols 120; urxe top -i 0.1; stty -a", "/dev/null"])
+        .spawn();
+    top.wait_for("CQ 1 is full");
+    top.wait_for("/s)");
+    top.tell("q");
+    assert_says(&top.succeeds().stdout, &["\x1b[?1049l", " icanon", " echo "]);
+    assert_says(&host.command("urxe top").output().stderr, &["needs a terminal", "urxe stat"]);
+}
+
+#[test]
+fn each_error_has_its_reason_in_the_log() {
+    let log = host().urxe("stuck with_errors").env("URXE_LOG", "info").succeeds().stderr;
+    for (step, facts) in [
+        ("transition", &["cannot go from Rts to Rtr"][..]),
+        ("attribute", &["IBV_QP_PKEY_INDEX", "IBV_QP_ACCESS_FLAGS"]),
+        ("size", &["entries, not 1073741824"]),
+        ("busy", &["ibv_destroy_cq"]),
+        ("unmapped", &["0x1000"]),
+        ("bounds", &["RemoteAccessError", "does not cover 64 bytes"]),
+        ("flush", &["send 55 is flushed"]),
+        ("key", &["send 66 fails with LocalProtectionError", "1234"]),
+        ("length", &["receive 77 fails with LocalLengthError", "send 78 fails with RemoteInvalidRequest"]),
+    ] {
+        assert_says(log.split("step: ").find(|part| part.starts_with(step)).unwrap(), facts);
+    }
+    assert!(log.lines().all(|line| line.starts_with("step: ") || line.starts_with("urxe[")), "{log}");
+}
