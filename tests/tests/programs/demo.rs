@@ -45,3 +45,12 @@ fn the_demo_refuses_a_wrong_option_in_one_line() {
     assert_eq!((output.status.code(), output.stderr.lines().count()), (Some(1), 1), "{output}");
     assert!(output.stderr.contains("nowhere0"), "{output}");
 }
+
+#[test]
+fn the_demo_passes_on_a_bad_link_and_on_a_strict_device() {
+    let host = Host::alone();
+    for option in ["--fault loss=1%,corrupt=1%,duplicate=1%,reorder=1% --seed 1", "--strict"] {
+        let output = host.command(&format!("urxe demo {option}")).succeeds();
+        assert!(output.stdout.contains("none lost") && !output.stderr.contains("warn"), "{output}");
+    }
+}
