@@ -6,6 +6,7 @@ mod demo;
 mod doctor;
 mod exports;
 mod faults;
+mod install;
 mod run;
 mod stat;
 mod suite;

@@ -1,0 +1,11 @@
+//! The packages. `scripts/check-install` also has the routes that need a release build.
+
+use urxe_tests::{Program, repository, urxe_binary};
+
+#[test]
+fn the_deb_and_the_tarball_work_with_no_checkout_and_no_home() {
+    let check = Program::new("bash").arg(repository().join("scripts/check-install")).args(["deb", "tarball"]);
+    let output =
+        check.env("URXE_BINARY", urxe_binary()).env("HOME", std::env::home_dir().unwrap()).succeeds();
+    assert_eq!(output.stdout, "ok: deb\nok: tarball\n");
+}
