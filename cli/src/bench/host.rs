@@ -157,11 +157,11 @@ impl Inventory {
 }
 
 impl KernelRxe {
-    /// Of all RDMA drivers, rxe is the one that has both a `parent` interface and IP addresses as GIDs.
     fn find(class: &Path, wanted: Option<&str>) -> Option<Self> {
         fs::read_dir(class).ok()?.flatten().find_map(|device| {
             let netdev = read(device.path().join("parent"));
-            if netdev.is_empty() || wanted.is_some_and(|wanted| wanted != netdev) {
+            if read(device.path().join("node_desc")) != "rxe" || wanted.is_some_and(|wanted| wanted != netdev)
+            {
                 return None;
             }
             let gid = (0..=u8::MAX).find(|index| {
@@ -198,17 +198,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn kernel_rxe_is_found_by_its_interface_with_its_ipv4_gid() {
+    fn kernel_rxe_is_told_from_urxe_and_found_by_its_interface() {
         let class = tempfile::tempdir().unwrap();
-        for device in ["mlx5_0", "soft"] {
+        for device in ["rxe0", "soft"] {
             let gids = class.path().join(device).join("ports/1/gids");
             fs::create_dir_all(&gids).unwrap();
+            fs::write(class.path().join(device).join("node_desc"), "urxe\n").unwrap();
+            fs::write(class.path().join(device).join("parent"), "eth1\n").unwrap();
             fs::write(gids.join("0"), "fe80:0000:0000:0000:dc8d:5eff:fe3f:1583\n").unwrap();
             fs::write(gids.join("1"), "0000:0000:0000:0000:0000:ffff:c000:0201\n").unwrap();
         }
         assert_eq!(KernelRxe::find(class.path(), None), None);
 
-        fs::write(class.path().join("soft/parent"), "eth1\n").unwrap();
+        fs::write(class.path().join("soft/node_desc"), "rxe\n").unwrap();
         let rxe = KernelRxe { name: "soft".to_owned(), netdev: "eth1".to_owned(), gid: 1 };
         assert_eq!(KernelRxe::find(class.path(), Some("eth1")), Some(rxe));
         assert_eq!(KernelRxe::find(class.path(), Some("eth0")), None);
