@@ -125,6 +125,18 @@ impl<T, H> Cq<T, H> {
         before - waiting.len()
     }
 
+    /// Takes out the entries that could be polled and that `doomed` picks, and gives the places that they had.
+    pub fn discard(&self, mut doomed: impl FnMut(&T) -> bool) -> (Vec<usize>, Wake) {
+        let mut state = self.lock();
+        let (mut places, mut next) = (Vec::new(), 0..);
+        state.ready.retain(|entry| {
+            let place = next.next().filter(|_| doomed(entry));
+            places.extend(place);
+            place.is_none()
+        });
+        (places, state.admit())
+    }
+
     /// Shows `look` the entries that can be polled and then those that wait, oldest first.
     pub fn inspect<R>(
         &self,

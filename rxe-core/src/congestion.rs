@@ -108,6 +108,10 @@ impl Path {
         self.congested(now);
     }
 
+    pub fn is_lossy(&self, now: Instant) -> bool {
+        self.last_loss.is_some_and(|loss| now - loss < LOSS_MEMORY)
+    }
+
     /// The longest that an answer should take.
     pub fn answer_time(&self) -> Duration {
         let measured =
@@ -117,9 +121,8 @@ impl Path {
 
     /// How long a silence makes a probe worthwhile.
     pub fn probe_delay(&self, now: Instant, timeout: Option<Duration>) -> Duration {
-        let lossy = self.last_loss.is_some_and(|loss| now - loss < LOSS_MEMORY);
         let patience = timeout.map_or(CLEAN_PROBE_DELAY, |timeout| CLEAN_PROBE_DELAY.min(timeout / 2));
-        if lossy { self.answer_time() } else { self.answer_time().max(patience) }
+        if self.is_lossy(now) { self.answer_time() } else { self.answer_time().max(patience) }
     }
 
     /// Whether nothing at all has been acknowledged for a long time.

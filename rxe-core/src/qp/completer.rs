@@ -131,12 +131,22 @@ impl Qp {
         if let Some((_, sent)) = requester.timed.take_if(|(psn, _)| *psn < unacked) {
             cx.path.measured(cx.now - sent);
         }
-        // A peer that answers a probe at once was there all along, so something had been lost.
-        if matches!(requester.phase, Phase::Probing(sent) if requester.probes > 0 && cx.now - sent < cx.path.answer_time())
-        {
+        // After a probe, the rest is left to arrive if the peer may only be slow: when it answers
+        // beyond the probe, or for the first time in a row on a path that loses nothing.
+        let may_be_slow = requester.next < unacked || !(requester.has_resumed || cx.path.is_lossy(cx.now));
+        let resume = requester.resume.take().filter(|&resume| may_be_slow && unacked < resume);
+        requester.has_resumed = resume.is_some();
+        // Otherwise a peer that answers at once was there all along, and something had been lost.
+        let is_prompt =
+            matches!(requester.phase, Phase::Probing(sent) if cx.now - sent < cx.path.answer_time());
+        if is_prompt && requester.probes > 0 && resume.is_none() {
             cx.path.lost(cx.now);
         }
-        (requester.unacked, requester.next) = (unacked, requester.next.max(unacked));
+        (requester.unacked, requester.next) = (unacked, resume.unwrap_or(unacked).max(requester.next));
+        if resume.is_some() {
+            let next = requester.next;
+            requester.cursor = self.sq.wqes.partition_point(|wqe| wqe.psns.end <= next).min(requester.begun);
+        }
         (requester.phase, requester.gap, requester.probes) = (Phase::Streaming, None, 0);
         (requester.timeout_at, requester.probe_at) = (None, None);
         requester.refill_retries(&self.attr);
@@ -193,7 +203,9 @@ impl Qp {
             cx.out.counters.loss_probes += 1;
             requester.probes = requester.probes.saturating_add(1);
         }
+        let resume = if was_streaming { Some(requester.next) } else { requester.resume };
         requester.rewind(Phase::ProbeDue);
+        requester.resume = resume;
         was_streaming
     }
 
@@ -248,6 +260,7 @@ impl Qp {
     fn report_oldest(&mut self, status: Status, cx: &mut Cx<'_>) {
         let Some(wqe) = self.sq.wqes.front() else { return };
         self.audit.iter_mut().for_each(|audit| audit.reported());
+        self.has_failed |= status != Status::Success;
         let completion =
             Completion::new(wqe.wr_id, status, CompletionKind::from(&wqe.operation), self.qpn, cx.now);
         cx.out.outcomes.push((self.qpn, Outcome::Sent(Completion { byte_len: wqe.length, ..completion })));

@@ -78,6 +78,8 @@ pub(crate) struct Qp {
     pub send_cq: Option<Arc<Cq>>,
     pub recv_cq: Option<Arc<Cq>>,
     pub ledger: Arc<Ledger>,
+    /// Whether failed completions of an earlier connection may still be in its CQs.
+    has_failed: bool,
     /// In strict mode.
     pub audit: Option<Box<Audit>>,
     requester: Requester,
@@ -110,7 +112,7 @@ impl Qp {
             (None, _) => Receives::Own(RecvQueue::new(capacity.max_recv_wr, capacity.max_recv_sge.max(1))),
         };
         let (attr, ledger) = (QpAttr::new(capacity), Ledger::new(events));
-        let (route, sq, audit, requester, responder) = Default::default();
+        let (route, sq, has_failed, audit, requester, responder) = Default::default();
         Ok(Self {
             qpn,
             kind,
@@ -123,6 +125,7 @@ impl Qp {
             send_cq,
             recv_cq,
             ledger,
+            has_failed,
             audit,
             requester,
             responder,
@@ -177,6 +180,7 @@ impl Qp {
             return;
         }
         (self.attr.state, self.attr.draining) = (QpState::Error, false);
+        self.has_failed = true;
         self.stop_responding(cx);
         self.flush_sends(cx);
         self.flush_receives(cx);

@@ -58,6 +58,10 @@ pub(super) struct Requester {
     pub gap: Option<u64>,
     pub timeout_at: Option<Instant>,
     pub probe_at: Option<Instant>,
+    /// Where `next` was before a probe moved it back.
+    pub resume: Option<u64>,
+    /// Whether the last progress took `next` there again.
+    pub has_resumed: bool,
     /// Probes since the last progress.
     pub probes: u8,
     pub retries: u8,
@@ -86,7 +90,7 @@ impl Requester {
     /// Goes back to the oldest packet that has not been acknowledged.
     pub fn rewind(&mut self, phase: Phase) {
         (self.phase, self.next, self.cursor) = (phase, self.unacked, 0);
-        (self.timed, self.probe_at) = (None, None);
+        (self.timed, self.probe_at, self.resume) = (None, None, None);
     }
 }
 

@@ -107,7 +107,10 @@ impl Qp {
                 self.stop_responding(cx);
                 (self.requester, self.attr.draining) = (Requester::default(), false);
             }
-            (QpState::Init, QpState::Rtr) => self.responder = Responder::new(self.attr.rq_psn),
+            (QpState::Init, QpState::Rtr) => {
+                self.responder = Responder::new(self.attr.rq_psn);
+                cx.out.counters.discarded_wrs += self.forget_failures();
+            }
             (QpState::Rtr, QpState::Rts) => self.requester = Requester::new(self.attr.sq_psn.get().into()),
             (QpState::Rts, QpState::Sqd) => {
                 (self.attr.draining, self.attr.notify_drained) = (true, change.notify_drained == Some(true));
@@ -118,6 +121,13 @@ impl Qp {
         self.attr.state = to;
         self.requester.refill_retries(&self.attr);
         self.retire(cx);
+    }
+
+    /// Cards clear a QP's completions on reset, so programs take any failure that they poll on a
+    /// new connection to be that connection's. Those left unpolled until now are discarded, and counted.
+    fn forget_failures(&mut self) -> u64 {
+        let cqs = if std::mem::take(&mut self.has_failed) { self.cqs() } else { Vec::new() };
+        cqs.iter().map(|cq| cq.discard_failures(self.qpn) as u64).sum()
     }
 
     /// Empties a QP that has gone to reset and whose outcomes are published. Counts the work discarded.

@@ -10,7 +10,7 @@ use urxe_cq::{Arm, TooSmall, Wake};
 use super::slots::Hold;
 use super::{Ledger, Slots};
 use crate::strict::{Receipt, StrictCq};
-use crate::{Completion, Error, EventHandler, Limits, Result, ensure};
+use crate::{Completion, Error, EventHandler, Limits, Qpn, Result, Status, ensure};
 
 type Entries<'i, 'a> = &'i mut dyn ExactSizeIterator<Item = &'a Completion>;
 
@@ -163,6 +163,17 @@ impl Cq {
             wake.is_some()
         });
         Some(Published { stalled: 0, expire_after: self.wake(wake?) })
+    }
+
+    /// Discards the failed completions of one QP that could be polled, and counts them.
+    pub(crate) fn discard_failures(&self, qpn: Qpn) -> usize {
+        let discard = || {
+            let (places, wake) =
+                self.queue.discard(|entry| entry.qpn == qpn && entry.status != Status::Success);
+            self.wake(wake);
+            places
+        };
+        self.strict.as_ref().map_or_else(|| discard().len(), |strict| strict.discard(discard))
     }
 
     /// Discards the completions of one QP that cannot be polled yet, and counts them.

@@ -45,6 +45,16 @@ impl StrictCq {
         }
     }
 
+    /// `discard` takes completions out, and gives the places that they had, in order.
+    pub fn discard(&self, discard: impl FnOnce() -> Vec<usize>) -> usize {
+        let mut state = self.state.lock();
+        let places = discard();
+        for (receipt, slots) in places.iter().rev().filter_map(|&place| state.receipts.remove(place)) {
+            receipt.void(&slots);
+        }
+        places.len()
+    }
+
     /// `poll` takes completions, and counts them.
     pub fn poll(&self, poll: impl FnOnce() -> usize) -> usize {
         let mut state = self.state.lock();

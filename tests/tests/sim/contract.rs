@@ -247,6 +247,24 @@ fn reset_and_destroy_keep_what_is_in_the_cq_and_count_the_rest() {
 }
 
 #[test]
+fn failures_outlast_a_reset_but_not_a_new_connection() {
+    for reconnects in [false, true] {
+        let (net, mut a, b) = pair(RC);
+        a.post(1, b.write_at(0), 8);
+        net.settle();
+        a.move_to(QpState::Error);
+        a.post(2, b.write_at(0), 8);
+        a.move_to(QpState::Reset);
+        if reconnects {
+            a.connect(b.host.ip, b.qp.qpn());
+        }
+        let kept = if reconnects { 1 } else { 2 };
+        assert_eq!(drain(&a.send_cq), [(1, Success), (2, Status::Flushed)][..kept]);
+        assert_eq!(a.host.counters().discarded_wrs, u64::from(reconnects));
+    }
+}
+
+#[test]
 fn a_drain_through_a_tiny_cq_loses_nothing() {
     let (net, a, _b) = pair(TINY);
     net.cut();

@@ -41,6 +41,18 @@ fn on_a_link_that_has_lost_packets_probes_follow_the_round_trip() {
 }
 
 #[test]
+fn a_peer_that_is_only_slow_is_sent_nothing_twice_but_the_probes() {
+    for len in [8, 3000] {
+        let (net, a, b) = pair(Setup { timeout: 20, ..RC });
+        net.set_bottleneck(Bottleneck { per_packet: Duration::from_millis(20), ..Bottleneck::SLOW });
+        (0..8).for_each(|wr_id| a.post(wr_id, b.write_at(0), len));
+        assert_eq!(a.sent(8), all(0..8, Success));
+        let counters = a.host.counters();
+        assert!(counters.loss_probes > 0 && counters.resent_pkts == counters.loss_probes, "{counters:?}");
+    }
+}
+
+#[test]
 fn a_gap_is_mended_within_a_few_round_trips() {
     for reads in [false, true] {
         let (net, a, b) = pair(RC);

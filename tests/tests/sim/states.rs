@@ -137,9 +137,10 @@ fn a_qp_that_was_reset_works_like_a_new_one() {
     b.receive(1);
     assert_eq!(a.perform(b.write_at(1 << 16), 8), RemoteAccessError);
     [&a, &b].iter().for_each(|end| end.move_to(Reset));
+    assert_eq!(b.received(1), [(1, Flushed)]);
     let (a, b) = join(a, b);
     b.receive(2);
-    assert_eq!((a.perform(SEND, 3000), b.received(2)), (Success, vec![(1, Flushed), (2, Success)]));
+    assert_eq!((a.perform(SEND, 3000), b.received(1)), (Success, vec![(2, Success)]));
 }
 
 #[test]
