@@ -74,6 +74,23 @@ impl Host {
         Self::new(None, None)
     }
 
+    /// One more host, whose [`Link::NETDEV`] leads to a new interface `name` of this one. Neither has an address.
+    pub fn branch(&self, name: &str) -> Host {
+        let far = Host::new(Some(self), Some(1));
+        let (netdev, pid) = (Link::NETDEV, far.holder.pid());
+        self.configure(&format!("ip link add {name} type veth peer name {netdev} netns {pid}"));
+        let ends = [(self, name), (&far, netdev)];
+        for (host, name) in ends {
+            host.configure(&format!(
+                "echo 0 > /proc/sys/net/ipv6/conf/{name}/accept_dad; ip link set {name} up"
+            ));
+        }
+        for (host, name) in ends {
+            host.configure(&format!("until ip link show {name} | grep -q 'state UP'; do sleep 0.01; done"));
+        }
+        far
+    }
+
     /// Without root, hosts that are to be joined have to be in one user namespace: the `neighbour`'s.
     fn new(neighbour: Option<&Host>, number: Option<u8>) -> Self {
         let unshare = match neighbour {
