@@ -13,6 +13,8 @@
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/urxe/kernel
+# On a busy host, the kernel's check of its timer fails.
+boot_options='console=ttyS0 quiet panic=-1 no_timer_check'
 
 die() {
     echo "urxe: $*" >&2
@@ -89,7 +91,7 @@ EOF
 # Some nested KVMs open but cannot run Linux, so this boots the kernel, as far as its panic for want of a root.
 kvm_works() {
     timeout --foreground 5 qemu-system-x86_64 -accel kvm -cpu host -m 512M -nodefaults -display none -no-reboot \
-        -kernel "$kernel" -append 'console=ttyS0 quiet panic=-1' -serial "file:$scratch/probe" &>/dev/null &&
+        -kernel "$kernel" -append "$boot_options" -serial "file:$scratch/probe" &>/dev/null &&
         grep -q 'Unable to mount root' "$scratch/probe"
 }
 
@@ -123,7 +125,7 @@ fi
 make_initramfs
 rm -f "$job/status"
 setpriv --pdeathsig KILL qemu-system-x86_64 "${machine[@]}" -smp "${GUEST_CPUS:-2}" -m 3G -nodefaults -display none -no-reboot \
-    -kernel "$kernel" -initrd "$scratch/initramfs" -append 'console=ttyS0 quiet panic=-1' \
+    -kernel "$kernel" -initrd "$scratch/initramfs" -append "$boot_options" \
     -serial "file:$job/console" -serial stdio \
     -virtfs local,path=/usr,mount_tag=usr,security_model=none,readonly=on,multidevs=remap \
     -virtfs local,path=/etc,mount_tag=etc,security_model=none,readonly=on,multidevs=remap \
