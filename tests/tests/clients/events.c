@@ -63,6 +63,24 @@ void a_signal_interrupts_a_wait(void)
 	EQUAL(errno, EINTR);
 }
 
+static void *wait_for_ever(void *node)
+{
+	take_cq_event(node);
+	return NULL;
+}
+
+void a_waiting_thread_can_be_cancelled(void)
+{
+	struct node *node = node_with(IBV_QPT_RC);
+	pthread_t thread;
+	void *outcome;
+	EQUAL(pthread_create(&thread, NULL, wait_for_ever, node), 0);
+	EQUAL(pthread_cancel(thread), 0);
+	EQUAL(pthread_join(thread, &outcome), 0);
+	CHECK(outcome == PTHREAD_CANCELED);
+	close_node(node);
+}
+
 void only_a_solicited_message_wakes_who_asks_for_one(void)
 {
 	PAIR(a, b);

@@ -55,6 +55,7 @@ clients! {
         a_channel_is_readable_while_it_holds_an_event,
         nonblocking_descriptors_say_try_again,
         a_signal_interrupts_a_wait,
+        a_waiting_thread_can_be_cancelled,
         only_a_solicited_message_wakes_who_asks_for_one,
         an_unread_event_goes_with_its_cq,
         destroying_a_cq_waits_for_its_events_to_be_acknowledged,

@@ -1,5 +1,7 @@
 //! rdma-core's utilities and perftest, unmodified, on loopback and between two hosts.
 
+use std::thread;
+
 use urxe_tests::{BACK_ENDS, Host, Link, Output};
 
 /// Where the pingpongs and perftest exchange their addresses.
@@ -17,23 +19,34 @@ pub fn converse(server: &Host, client: &Host, io: &str, line: &str) -> Output {
 }
 
 /// Runs each line on both back ends, on loopback and over a link, and looks for `result` in its output.
-fn everywhere(lines: &[&str], result: &str) {
-    let (alone, (a, b)) = (Host::alone(), Link::default().hosts());
-    for line in lines {
-        for io in BACK_ENDS {
-            for (server, client) in [(&alone, &alone), (&a, &b)] {
-                let output = converse(server, client, io, line);
-                assert!(output.stdout.split_whitespace().any(|word| word == result), "{line}: {output}");
-            }
+///
+/// The four run side by side, since perftest spends most of its time calibrating its clock.
+fn everywhere(lines: &[impl AsRef<str> + Sync], result: &str) {
+    let run = |server: &Host, client: &Host, io| {
+        for line in lines.iter().map(AsRef::as_ref) {
+            let output = converse(server, client, io, line);
+            assert!(output.stdout.split_whitespace().any(|word| word == result), "{line}: {output}");
         }
-    }
+    };
+    thread::scope(|scope| {
+        for io in BACK_ENDS {
+            scope.spawn(move || {
+                let host = Host::alone();
+                run(&host, &host, io);
+            });
+            scope.spawn(move || {
+                let (a, b) = Link::default().hosts();
+                run(&a, &b, io);
+            });
+        }
+    });
 }
 
 /// perftest prints the number of iterations in each row of results.
 fn perftest(programs: &[&str], variants: &[&str]) {
     let line = |program| variants.iter().map(move |variant| format!("{program} -F -n 37 {variant}"));
     let lines: Vec<_> = programs.iter().flat_map(line).collect();
-    everywhere(&lines.iter().map(String::as_str).collect::<Vec<_>>(), "37");
+    everywhere(&lines, "37");
 }
 
 #[test]
@@ -74,7 +87,7 @@ fn the_pingpongs_run() {
     let lines = [
         "ibv_rc_pingpong -g 1 -n 37 -c",
         "ibv_rc_pingpong -g 1 -n 37 -c -e",
-        "ibv_rc_pingpong -g 1 -n 37 -c --new_send --ts --odp --prefetch",
+        "ibv_rc_pingpong -g 1 -n 37 -c -N -t -o -P",
         "ibv_rc_pingpong -g 1 -n 37 -c --dm",
         "ibv_uc_pingpong -g 1 -n 37 -c",
         "ibv_ud_pingpong -g 1 -n 37 -c -s 512",
@@ -97,9 +110,7 @@ fn perftest_measures_latency() {
 #[test]
 fn perftest_runs_all_sizes() {
     let programs = ["send_bw", "write_bw", "read_bw", "send_lat", "write_lat", "read_lat"];
-    for program in programs {
-        everywhere(&[&format!("ib_{program} -F -n 5 -a")], "8388608");
-    }
+    everywhere(&programs.map(|program| format!("ib_{program} -F -n 5 -a")), "8388608");
 }
 
 #[test]
