@@ -23,6 +23,7 @@ mod domains;
 mod events;
 mod mr;
 mod post;
+mod preload;
 mod qp;
 mod qp_attr;
 mod query;

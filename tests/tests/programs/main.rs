@@ -4,6 +4,7 @@ mod bench;
 mod clients;
 mod demo;
 mod doctor;
+mod dropping_in;
 mod exports;
 mod faults;
 mod install;

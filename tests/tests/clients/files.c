@@ -1,0 +1,114 @@
+/* The kernel's RDMA files, and everybody else's. */
+#include "fixture.h"
+
+#include <dirent.h>
+#include <glob.h>
+#include <limits.h>
+#include <pthread.h>
+#include <sys/stat.h>
+
+#define DEVICE "/sys/class/infiniband/rxe0"
+#define PORT DEVICE "/ports/1"
+#define NODE "/dev/infiniband/uverbs0"
+
+/* The first line of a file, or "" if there is none. */
+static const char *line(const char *format, int index)
+{
+	static char path[PATH_MAX], text[256];
+	snprintf(path, sizeof(path), format, index);
+	FILE *file = fopen(path, "r");
+	if (!file)
+		return "";
+	CHECK(fgets(text, sizeof(text), file) && !fclose(file));
+	return strtok(text, "\n");
+}
+
+void every_way_of_reading_finds_them(void)
+{
+	struct stat status;
+	struct statx extended;
+	struct dirent **names;
+	glob_t matches;
+	char text[PATH_MAX] = "";
+	CHECK(!stat(NODE, &status) && S_ISCHR(status.st_mode));
+	CHECK(!access(NODE, R_OK | W_OK) && !close(open(NODE, O_RDWR)));
+	CHECK(!fstatat(AT_FDCWD, "/sys/class/infiniband", &status, 0) && S_ISDIR(status.st_mode));
+	CHECK(!statx(AT_FDCWD, PORT "/rate", 0, STATX_MODE, &extended) && S_ISREG(extended.stx_mode));
+	CHECK(read(openat(open(PORT, O_DIRECTORY), "link_layer", O_RDONLY), text, 64) > 0 && !strcmp(text, "Ethernet\n"));
+	CHECK(!strcmp(line(realpath(PORT "/state", text), 0), "4: ACTIVE"));
+	CHECK(!strcmp(line("/sys/class/infiniband_verbs/uverbs%d/ibdev", 0), "rxe0"));
+	CHECK(scandir("/sys/class/infiniband/", &names, NULL, alphasort) == 3 && !strcmp(names[2]->d_name, "rxe0"));
+	for (int i = 0; i < 3; i++)
+		free(names[i]);
+	free(names);
+	CHECK(!glob("/sys/class/infiniband/*/ports/*", 0, NULL, &matches) && !strcmp(matches.gl_pathv[0], PORT));
+	globfree(&matches);
+}
+
+void they_cannot_be_changed(void)
+{
+	CHECK(open(PORT "/state", O_WRONLY | O_TRUNC) < 0 && !fopen(PORT "/state", "r+"));
+	CHECK(open(DEVICE "/new", O_WRONLY | O_CREAT, 0600) < 0 && access(DEVICE "/new", F_OK));
+	CHECK(!strcmp(line(PORT "/state", 0), "4: ACTIVE"));
+}
+
+void they_agree_with_the_verbs(void)
+{
+	struct ibv_context *context = open_device();
+	struct ibv_port_attr port;
+	struct ibv_gid_entry entry;
+	union ibv_gid gid;
+	EQUAL(ibv_query_port(context, 1, &port), 0);
+	EQUAL(strtol(line(PORT "/cap_mask", 0), NULL, 16), port.port_cap_flags);
+	EQUAL(atoi(line(PORT "/state", 0)), port.state);
+	EQUAL(atoi(line(PORT "/phys_state", 0)), port.phys_state);
+	for (int index = 0; index < port.gid_tbl_len; index++) {
+		int used = !ibv_query_gid_ex(context, 1, index, &entry, 0);
+		CHECK(!strcmp(line(PORT "/gid_attrs/types/%d", index), used ? "RoCE v2" : ""));
+		if (used)
+			CHECK(inet_pton(AF_INET6, line(PORT "/gids/%d", index), &gid) && !memcmp(&gid, &entry.gid, sizeof(gid)));
+	}
+	EQUAL(ibv_close_device(context), 0);
+}
+
+static int allocations;
+
+void *malloc(size_t size)
+{
+	extern void *__libc_malloc(size_t);
+	allocations++;
+	return __libc_malloc(size);
+}
+
+void other_paths_pass_untouched_even_the_first_time(void)
+{
+	struct stat status;
+	const char *volatile null = NULL;
+	char target[64];
+	allocations = 0;
+	errno = EDOM;
+	umask(0);
+	CHECK(!close(open("file", O_CREAT | O_WRONLY, 0651)) && !stat("file", &status));
+	EQUAL(status.st_mode & 0777, 0651);
+	CHECK(readlink("/proc/self/cwd", target, sizeof(target)) > 0 && !access("/dev/null", W_OK));
+	EQUAL(errno, EDOM);
+	CHECK(access("/sys/class/infiniband_other", F_OK) && errno == ENOENT);
+	CHECK(open(null, O_RDONLY) < 0 && errno == EFAULT);
+	EQUAL(allocations, 0);
+	CHECK(!unlink("file"));
+}
+
+static void *open_fifo(void *path)
+{
+	open(path, O_RDONLY);
+	return NULL;
+}
+
+void a_thread_can_be_cancelled_in_open(void)
+{
+	pthread_t thread;
+	void *result;
+	CHECK(!mkfifo("fifo", 0600) && !pthread_create(&thread, NULL, open_fifo, "fifo"));
+	CHECK(!pthread_cancel(thread) && !pthread_join(thread, &result) && result == PTHREAD_CANCELED);
+	CHECK(!unlink("fifo"));
+}

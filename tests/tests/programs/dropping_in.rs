@@ -1,0 +1,111 @@
+//! Programs that load the libraries themselves, or look for the kernel's files.
+
+use std::fs;
+
+use urxe_tests::{Host, Link, Program};
+
+fn loading(test: &str) {
+    let host = Host::alone();
+    host.compile("loading", &["-rdynamic"]);
+    host.urxe("loading").arg(test).succeeds();
+}
+
+fn files(host: &Host, test: &str) {
+    // Fortified and large-file builds call other functions of the C library.
+    for flags in [&["-O0"][..], &["-O1", "-D_FORTIFY_SOURCE=2", "-D_FILE_OFFSET_BITS=64"]] {
+        host.compile("files", &[&["-rdynamic", "-libverbs"], flags].concat());
+        host.urxe("files").arg(test).succeeds();
+    }
+}
+
+#[test]
+fn dlopen_of_libibverbs_gives_the_device() {
+    loading("libibverbs_gives_the_device");
+}
+
+#[test]
+fn dlopen_of_librdmacm_gives_the_device() {
+    loading("librdmacm_gives_the_device");
+}
+
+#[test]
+fn dlopen_works_in_a_program_linked_with_vendors_libraries() {
+    let host = Host::alone();
+    host.compile("loading", &["-rdynamic", "-Wl,--no-as-needed", "-lmlx5", "-lefa"]);
+    for test in ["libibverbs_gives_the_device", "a_vendors_library_disowns_the_device"] {
+        host.urxe("loading").arg(test).succeeds();
+    }
+}
+
+#[test]
+fn a_failed_look_up_still_fails() {
+    loading("a_failed_look_up_still_fails");
+}
+
+#[test]
+fn other_libraries_keep_their_scope_and_runpath() {
+    let host = Host::alone();
+    host.compile("plugin", &["-shared", "-fPIC", "-Wl,--no-as-needed,-rpath,$ORIGIN/beside", "-lm"]);
+    Program::new("install -D plugin beside/libbeside.so").directory(host.home()).succeeds();
+    host.compile("loading", &["-rdynamic"]);
+    host.urxe("loading other_libraries_keep_their_own_view").succeeds();
+}
+
+#[test]
+fn a_sanitizer_starts_before_the_library() {
+    let host = Host::alone();
+    host.compile("loading", &["-rdynamic", "-fsanitize=address"]);
+    let runtime = Program::new("cc -print-file-name=libasan.so").succeeds().stdout;
+    host.urxe("loading a_vendors_library_disowns_the_device").env("LD_PRELOAD", runtime.trim()).succeeds();
+}
+
+#[test]
+fn every_way_of_reading_finds_the_kernels_files() {
+    files(&Host::alone(), "every_way_of_reading_finds_them");
+}
+
+#[test]
+fn the_kernels_files_cannot_be_changed() {
+    files(&Host::alone(), "they_cannot_be_changed");
+}
+
+#[test]
+fn the_kernels_files_agree_with_the_verbs() {
+    files(&Link::default().hosts().0, "they_agree_with_the_verbs");
+}
+
+#[test]
+fn other_paths_pass_untouched() {
+    let host = Host::alone();
+    files(&host, "other_paths_pass_untouched_even_the_first_time");
+    files(&host, "a_thread_can_be_cancelled_in_open");
+    assert_eq!(trees(&host), 0);
+}
+
+fn trees(host: &Host) -> usize {
+    let stores = fs::read_dir(host.home().join(".cache/urxe")).unwrap();
+    stores.flat_map(|store| fs::read_dir(store.unwrap().path())).flatten().count()
+}
+
+#[test]
+fn a_shell_sees_each_device_and_its_interface() {
+    let (host, _peer) = Link::default().hosts();
+    let script =
+        "for device in /sys/class/infiniband/*; do echo ${device##*/} $(ls $device/device/net); done";
+    let listing = host.urxe("sh -c").arg(script).env("URXE_NETDEV", "eth0,lo").succeeds();
+    assert_eq!(listing.stdout, "rxe0 eth0\nrxe1 lo\n");
+}
+
+#[test]
+fn the_files_follow_the_addresses_and_take_bounded_room() {
+    let (host, _peer) = Link { ipv6: false, ..Link::default() }.hosts();
+    let script =
+        "while read index; do read gid < /sys/class/infiniband/rxe0/ports/1/gids/$index; echo $gid; done";
+    let mut reader = host.urxe("sh -c").arg(script).spawn();
+    for index in 2..40 {
+        host.configure(&format!("ip address add 198.51.100.{index}/32 dev {}", Link::NETDEV));
+        reader.tell(&index.to_string());
+        reader.wait_for(&format!("0000:0000:0000:0000:0000:ffff:c633:64{index:02x}"));
+    }
+    assert_eq!(trees(&host), 32);
+}
