@@ -14,6 +14,7 @@ mod sys;
 
 mod ah;
 mod batch;
+mod buf;
 mod context;
 mod cq;
 mod cq_ex;

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use urxe::verbs::{Access, MemoryRegion, MemoryWindow, Sge, WindowType};
 
 use crate::boundary::{Error, Required, Result, Status, array, call, ensure, ensure_known, has};
+use crate::buf::Buf;
 use crate::context::Context;
 use crate::dm::Dm;
 use crate::domains::Pd;
@@ -92,7 +93,7 @@ pub fn access(flags: u32) -> Result<Access> {
         .ok_or_else(|| Error::invalid(format!("the access flags {flags:#x} have unknown bits")))
 }
 
-fn register(pd: Handle<Pd>, addr: *mut u8, length: usize, iova: u64, flags: u32) -> Result<*mut ibv_mr> {
+pub fn register(pd: Handle<Pd>, addr: *mut u8, length: usize, iova: u64, flags: u32) -> Result<*mut ibv_mr> {
     let (pd, access) = (pd.share()?, access(flags)?);
     // SAFETY: the program gives the device this memory, as it would to hardware.
     let region = unsafe { pd.pd.register_raw(addr, length, iova, access) }?;
@@ -114,9 +115,12 @@ exports! {
 
     fn ibv_reg_mr_ex(pd: Handle<Pd>, attr: Option<&ibv_mr_init_attr>) -> *mut ibv_mr {
         let attr = attr.required()?;
-        ensure_known(attr.comp_mask, IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_IOVA, "comp_mask")?;
+        ensure_known(attr.comp_mask, IBV_REG_MR_MASK_ADDR | IBV_REG_MR_MASK_IOVA | IBV_REG_MR_MASK_BUF, "comp_mask")?;
         let given = has(attr.comp_mask as u32);
         ensure(given(IBV_REG_MR_MASK_ADDR), "comp_mask must give an address")?;
+        if given(IBV_REG_MR_MASK_BUF) {
+            Handle::<Buf>::from_c(attr.buf).share()?.ensure_holds(pd, attr.addr, attr.length)?;
+        }
         let iova = if given(IBV_REG_MR_MASK_IOVA) { attr.iova } else { attr.addr as u64 };
         register(pd, attr.addr, attr.length, iova, attr.access)
     }

@@ -27,13 +27,9 @@ unsupported! {
         ibv_unimport_pd -> (),
     }
     "the device does no DMA" {
-        ibv_alloc_buf -> *mut c_void,
         ibv_alloc_dmah -> *mut c_void,
         ibv_dealloc_dmah -> Status,
         ibv_dm_export_dmabuf_fd -> MinusOne,
-        ibv_export_buf_dmabuf_fd -> MinusOne,
-        ibv_free_buf -> (),
-        ibv_reg_buf_mr -> *mut c_void,
         ibv_reg_dmabuf_mr -> *mut c_void,
     }
     "the device has no completion counters" {

@@ -151,7 +151,8 @@ c_types! {
         comp_mask: u64 where newer,
         iova: u64 where newer,
         addr: *mut u8 where newer,
-        _unsupported: [u64; 4] as "" where newer,
+        _unsupported: [u64; 3] as "" where newer,
+        buf: *mut u8 where newer,
     }
 
     struct ibv_alloc_dm_attr {

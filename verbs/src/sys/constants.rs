@@ -51,6 +51,7 @@ c_constants! {
         IBV_ADVISE_MR_FLAG_FLUSH = 1,
         IBV_REG_MR_MASK_IOVA = 1; newer,
         IBV_REG_MR_MASK_ADDR = 1 << 1; newer,
+        IBV_REG_MR_MASK_BUF = 1 << 5; newer,
         IBV_DM_MASK_HANDLE = 1,
 
         IBV_CQ_INIT_ATTR_MASK_FLAGS = 1,
