@@ -72,7 +72,11 @@ static inline void create_qp(struct node *node, struct ibv_qp_init_attr_ex attri
 /* A node that has no QP yet. */
 static inline struct node *open_node(void)
 {
-	struct node *node = calloc(1, sizeof(*node));
+	/* Not on the heap, so that every leak that valgrind finds is the library's. */
+	static struct node nodes[4096];
+	static _Atomic int used;
+	CHECK(used < 4096);
+	struct node *node = &nodes[used++];
 	node->context = open_device();
 	node->memory = map(SIZE, PROT_READ | PROT_WRITE);
 	CHECK(node->pd = ibv_alloc_pd(node->context));
@@ -98,7 +102,6 @@ static inline void close_node(struct node *node)
 	EQUAL(ibv_dealloc_pd(node->pd), 0);
 	EQUAL(ibv_close_device(node->context), 0);
 	munmap(node->memory, SIZE);
-	free(node);
 }
 
 static inline struct ibv_ah_attr this_host(struct node *node)

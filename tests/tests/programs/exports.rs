@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use urxe_tests::{Host, Program};
 
 /// Public functions that take no object, and so stay with the system's library.
-const LEFT_TO_THE_SYSTEM: [&str; 15] = [
+pub const LEFT_TO_THE_SYSTEM: [&str; 15] = [
     "ibv_copy_ah_attr_from_kern",
     "ibv_copy_path_rec_from_kern",
     "ibv_copy_path_rec_to_kern",
@@ -24,7 +24,7 @@ const LEFT_TO_THE_SYSTEM: [&str; 15] = [
 ];
 
 /// The functions that the library at `path` exports, but for those of a private version.
-fn public_functions(path: &str) -> BTreeSet<String> {
+pub fn public_functions(path: &str) -> BTreeSet<String> {
     let symbols = Program::new("nm --dynamic --defined-only").arg(path.trim_end()).succeeds().stdout;
     let functions = symbols.lines().filter_map(|line| Some(line.split_once(" T ")?.1));
     let public = functions.filter(|name| !name.contains("_PRIVATE_"));
