@@ -280,7 +280,11 @@ impl Id {
             IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (None, Scope::AnyV4),
             IpAddr::V6(Ipv6Addr::UNSPECIFIED) if state.options.ipv6_only => (None, Scope::AnyV6),
             IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (None, Scope::Any),
-            _ => self.links().locate(address).map(|(device, ip)| (Some(device), Scope::Address(ip)))?,
+            ip => match self.links().locate(address) {
+                // Linux needs no device for a loopback address, and libfabric binds one to begin with.
+                Err(_) if ip.is_loopback() => (None, Scope::Address(ip)),
+                found => found.map(|(device, ip)| (Some(device), Scope::Address(ip)))?,
+            },
         };
         let take = |port| {
             let service = Service::new(self.space, port);
