@@ -1,0 +1,159 @@
+//! Processes that share an address, and that exit, die and stop. See `tests/clients/cm_peer.c`.
+
+use std::time::Duration;
+
+use urxe_tests::{Process, Signal};
+
+use crate::Site;
+
+fn sites() -> [Site; 2] {
+    Site::both().map(|site| site.with("cm_peer"))
+}
+
+/// A server and a client with a connection between them.
+fn connected(site: &Site, client: &str) -> [Process; 2] {
+    let mut ends = [site.serve("cm_peer server"), site.call("cm_peer").arg(client).spawn()];
+    ends.iter_mut().for_each(|end| end.wait_for("established"));
+    ends
+}
+
+fn bystander(site: &Site) -> Process {
+    let mut bystander = site.program(site.server(), "cm_peer bystander").spawn();
+    bystander.wait_for("open");
+    bystander
+}
+
+#[test]
+fn a_port_is_in_use_for_as_long_as_its_process_lives() {
+    let site = Site::one_host().with("cm_peer");
+    for holder in ["rping -s -p 7471 -a @", "rping -s -p 7471 -a 0.0.0.0", "rping -s -p 7471 -a ::"] {
+        let server = site.serve(holder);
+        site.call("cm_peer late_server").succeeds();
+        server.signal(Signal::KILL);
+        server.output();
+    }
+}
+
+#[test]
+fn a_port_with_no_listener_is_rejected_even_if_no_process_is_there() {
+    for site in sites() {
+        site.call("cm_peer rejected_client").succeeds();
+    }
+}
+
+#[test]
+fn a_process_that_only_has_the_device_open_rejects_a_request() {
+    let site = Site::two_hosts().with("cm_peer");
+    let _bystander = bystander(&site);
+    site.call("cm_peer rejected_client").succeeds();
+}
+
+#[test]
+fn a_process_that_exits_disconnects_its_peer() {
+    for site in sites() {
+        let [mut server, client] = connected(&site, "client");
+        client.succeeds();
+        server.wait_for("disconnected");
+        server.succeeds();
+
+        let [server, mut client] = connected(&site, "client");
+        server.succeeds();
+        client.wait_for("disconnected");
+    }
+}
+
+#[test]
+fn a_process_that_is_killed_disconnects_its_peer_on_the_same_host() {
+    let site = Site::one_host().with("cm_peer");
+    for victim in [0, 1] {
+        let mut ends = connected(&site, "client");
+        ends[victim].signal(Signal::KILL);
+        ends[1 - victim].wait_for("disconnected");
+    }
+}
+
+#[test]
+fn a_forked_childs_exit_leaves_its_parents_connection_alone() {
+    for site in sites() {
+        // The client says "established" only after its child has gone.
+        let [server, mut client] = connected(&site, "forking_client");
+        assert!(!server.succeeds().stdout.contains("disconnected"));
+        client.wait_for("disconnected");
+    }
+}
+
+#[test]
+fn stopped_neighbours_hold_up_no_connection_and_no_rejection() {
+    for site in sites() {
+        let neighbours = [bystander(&site), bystander(&site)];
+        neighbours.iter().for_each(|neighbour| neighbour.signal(Signal::STOP));
+        let [mut server, client] = connected(&site, "client");
+        site.call("rping -c -a @ -p 9").output().stderr.find("RDMA_CM_EVENT_REJECTED").expect("a rejection");
+        client.succeeds();
+        server.wait_for("disconnected");
+    }
+}
+
+#[test]
+fn each_of_many_listeners_on_one_address_gets_its_own_requests() {
+    for site in Site::both() {
+        let line = |side, port| format!("rping {side} -a @ -V -C 3 -p {port}");
+        let servers: Vec<_> = (7000..7006).map(|port| site.serve(&line("-s", port))).collect();
+        let clients: Vec<_> = (7000..7006).map(|port| site.call(&line("-c", port)).spawn()).collect();
+        clients.into_iter().chain(servers).for_each(|process| drop(process.succeeds()));
+    }
+}
+
+#[test]
+fn the_default_device_neither_leaves_the_host_nor_lets_others_in() {
+    let site = Site::two_hosts().with("cm_peer");
+    let refusal = site.call("env -u URXE_NETDEV cm_peer stranded_client").succeeds().stderr;
+    assert!(refusal.contains("--netdev"), "{refusal}");
+
+    let server = site.serve("env -u URXE_NETDEV cm_peer server");
+    let outsider = site.call("timeout 2 cm_peer client").output();
+    assert!(!outsider.stdout.contains("established"), "{outsider}");
+    site.program(site.server(), "env -u URXE_NETDEV cm_peer client").succeeds();
+    server.succeeds();
+}
+
+#[test]
+fn an_id_is_told_when_its_address_goes() {
+    let site = Site::two_hosts().with("cm_peer");
+    let server = site.serve("cm_peer uprooted_server");
+    site.server().configure(&format!("ip address delete {}/24 dev eth0", site.address));
+    server.succeeds();
+}
+
+#[test]
+fn connections_are_made_over_a_link_that_loses_a_tenth() {
+    let site = Site::two_hosts();
+    site.hosts.iter().for_each(|host| host.lose_per_mille(100));
+    site.run("ucmatose -c 20 -C 1", "ucmatose -c 20 -C 1 -s @");
+}
+
+#[test]
+fn disconnecting_from_a_killed_peer_on_another_host_does_not_wait_for_a_timeout() {
+    for site in [Site::two_hosts(), Site::two_hosts().on_ipv6()].map(|site| site.with("cm_peer")) {
+        let [server, mut client] = connected(&site, "disconnecting_client");
+        server.signal(Signal::KILL);
+        server.output();
+        client.tell("disconnect");
+        client.succeeds();
+    }
+}
+
+#[test]
+fn a_thousand_connections_at_once_a_hundred_times_over_leak_nothing() {
+    let site = Site::two_hosts().with("cm_peer");
+    let start = |host, part| site.program(host, part).limit(Duration::from_secs(300)).spawn();
+    let mut server = start(site.server(), "cm_peer churning_server");
+    server.wait_for("listening");
+    let mut client = start(site.client(), "cm_peer churning_client");
+    for rounds in ["round over\n", "round over\nround over\n"] {
+        server.wait_for(rounds);
+        client.tell("go on");
+    }
+    client.succeeds();
+    server.succeeds();
+}
