@@ -122,6 +122,15 @@ impl Table {
         self.by_id.insert(connection.ids.local, connection);
     }
 
+    /// Gives back the memory that a burst of connections took, once most of them have gone.
+    pub fn shrink(&mut self) {
+        if self.by_id.len() < self.by_id.capacity() / 8 {
+            self.by_id.shrink_to_fit();
+            self.by_request.shrink_to_fit();
+            self.by_remote_qp.shrink_to_fit();
+        }
+    }
+
     /// Every change of state comes here, so that the count and the indexes follow.
     pub fn set_state(&mut self, id: CommId, state: State) {
         let Some(connection) = self.by_id.get_mut(&id) else { return };

@@ -273,6 +273,10 @@ impl Manager {
             }
             self.enter(now, id, State::Closed);
         }
+        self.table.shrink();
+        if self.lingering.is_empty() {
+            self.lingering.shrink_to_fit();
+        }
     }
 
     /// When to call [`Self::handle_timeout`]: `NEVER` if nothing is under way.

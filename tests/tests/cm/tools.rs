@@ -142,8 +142,9 @@ fn perftest_connects_through_it() {
 
 #[test]
 fn rdma_cores_connection_manager_tests_pass() {
-    let site = Site::two_hosts();
-    site.server().install("scripts/rdma-core-tests");
-    let report = site.program(site.server(), "rdma-core-tests --address @ test_rdmacm").succeeds().stdout;
-    assert!(report.contains(" 0 skipped"), "{report}");
+    for site in Site::both() {
+        site.server().install("scripts/rdma-core-tests");
+        let report = site.program(site.server(), "rdma-core-tests --address @ test_rdmacm").succeeds().stdout;
+        assert!(report.contains(" 0 skipped"), "{report}");
+    }
 }
