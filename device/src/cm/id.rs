@@ -300,6 +300,8 @@ impl Id {
     }
 
     fn hold(&self, device: Option<usize>, service: Service, scope: Scope, tenure: Tenure) -> Result<()> {
+        // A loopback address that no device has is claimed once, or the claims would collide.
+        let device = device.or(matches!(scope, Scope::Address(_)).then_some(0));
         self.devices_at(device).iter().try_for_each(|device| {
             device.any_engine().with_agent(|agent, _| {
                 agent.ports.hold(&device.any_engine().port, service, scope, tenure, &self.inbox)
