@@ -29,7 +29,7 @@
 //!
 //! Everything else that the device can do, such as datagrams, shared queues and windows, is in [`verbs`].
 
-#![warn(missing_docs)]
+#![warn(missing_debug_implementations, missing_docs)]
 
 pub mod cm;
 mod config;

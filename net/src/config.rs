@@ -5,11 +5,14 @@ use std::str::FromStr;
 
 /// The I/O back end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Io {
     /// io_uring where the kernel allows it, and plain sockets elsewhere.
     #[default]
     Auto,
+    /// io_uring, or else opening the device fails.
     Uring,
+    /// `sendmmsg` and `recvmmsg`.
     Sockets,
 }
 

@@ -21,6 +21,7 @@ impl Psn {
     }
 
     /// How far this is ahead of `other`. Half of all PSNs lie behind, and give a negative number.
+    #[doc(hidden)]
     pub const fn since(self, other: Self) -> i32 {
         (self.0.wrapping_sub(other.0) << 8) as i32 >> 8
     }
@@ -44,6 +45,7 @@ pub struct Qpn(u32);
 
 impl Qpn {
     /// The general services QP, which carries connection management.
+    #[doc(hidden)]
     pub const GSI: Self = Self(1);
     /// The destination of every multicast packet.
     pub const MULTICAST: Self = Self(MASK_24);
@@ -104,6 +106,7 @@ impl Mtu {
     }
 
     /// The largest MTU whose packets fit a link with the IP MTU `link_mtu`.
+    #[doc(hidden)]
     pub fn for_link(link_mtu: u32) -> Self {
         Self::ALL.into_iter().rfind(|mtu| mtu.bytes() + Self::MOST_OVERHEAD <= link_mtu).unwrap_or_default()
     }

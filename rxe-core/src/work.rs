@@ -44,6 +44,7 @@ pub enum Extra {
 
 /// An atomic operation on eight aligned bytes, which gives their old value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Atomic {
     /// Stores a value if the old one is as expected.
     CompareSwap {
@@ -58,6 +59,7 @@ pub enum Atomic {
 
 impl Atomic {
     /// The value that this operation leaves where it finds `old`.
+    #[doc(hidden)]
     pub fn apply(self, old: u64) -> u64 {
         match self {
             Self::CompareSwap { compare, swap } if old == compare => swap,
@@ -155,6 +157,7 @@ bitflags::bitflags! {
 
 /// Where a send work request's bytes are.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Payload<'a> {
     /// In registered memory, which is used until the request completes.
     Sges(&'a [Sge]),
@@ -179,6 +182,7 @@ impl Destination {
 
 /// Whom a send work request is for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Target {
     /// The peer of an RC or UC QP.
     #[default]

@@ -19,6 +19,12 @@ use crate::engine::os_error;
 /// Its descriptor is readable while it holds an event. Poll it, but do not read it.
 pub struct EventChannel(pub(super) Arc<Queue>);
 
+impl std::fmt::Debug for EventChannel {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("EventChannel").finish_non_exhaustive()
+    }
+}
+
 impl EventChannel {
     /// An empty channel. It takes one descriptor.
     pub fn new() -> Result<Self> {

@@ -6,6 +6,7 @@ use std::alloc::{self, Layout};
 use std::ops::Range;
 use std::sync::Arc;
 
+use rxe_core::sync::Mutex;
 use rxe_core::{Fault, Memory, ensure};
 
 use super::UserMemory;
@@ -14,6 +15,9 @@ use crate::{Error, Result};
 struct Allocation {
     base: usize,
     layout: Layout,
+    /// Held for each copy. Without it, two threads of a safe program would have a data race.
+    copying: Mutex<()>,
+    fork_generation: u64,
 }
 
 impl Drop for Allocation {
@@ -41,7 +45,11 @@ impl Buffer {
         if base == 0 {
             return Err(too_much());
         }
-        Ok(Self { allocation: Arc::new(Allocation { base, layout }), range: base..base + len })
+        let (copying, fork_generation) = (Mutex::default(), urxe_net::fork_generation());
+        Ok(Self {
+            allocation: Arc::new(Allocation { base, layout, copying, fork_generation }),
+            range: base..base + len,
+        })
     }
 
     /// Its length in bytes.
@@ -74,7 +82,7 @@ impl Buffer {
     /// Fills `into` from `offset` on.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         ensure!(
-            self.memory().read(offset as u64, into).is_ok(),
+            self.with(|memory| memory.read(offset as u64, into)).is_ok(),
             EINVAL,
             "{}",
             self.overrun(offset, into.len())
@@ -85,7 +93,7 @@ impl Buffer {
     /// Places `from` at `offset`.
     pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
         ensure!(
-            self.memory().write(offset as u64, from).is_ok(),
+            self.with(|memory| memory.write(offset as u64, from)).is_ok(),
             EINVAL,
             "{}",
             self.overrun(offset, from.len())
@@ -101,9 +109,12 @@ impl Buffer {
         Arc::new(Shared(self.clone()))
     }
 
-    fn memory(&self) -> UserMemory {
+    fn with<R>(&self, touch: impl FnOnce(UserMemory) -> R) -> R {
+        let Allocation { copying, fork_generation, .. } = &*self.allocation;
+        // A forked child may have inherited the lock held.
+        let _alone = (*fork_generation == urxe_net::fork_generation()).then(|| copying.lock());
         // SAFETY: these are plain bytes, and the result is used only while `self` keeps them allocated.
-        unsafe { UserMemory::new(self.range.start, self.len(), false, None) }
+        touch(unsafe { UserMemory::new(self.range.start, self.len(), false, None) })
     }
 }
 
@@ -115,14 +126,14 @@ impl Memory for Shared {
     }
 
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
-        self.0.memory().read(offset, into)
+        self.0.with(|memory| memory.read(offset, into))
     }
 
     fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
-        self.0.memory().write(offset, from)
+        self.0.with(|memory| memory.write(offset, from))
     }
 
     fn update(&self, offset: u64, change: &dyn Fn(u64) -> u64) -> Result<u64, Fault> {
-        self.0.memory().update(offset, change)
+        self.0.with(|memory| memory.update(offset, change))
     }
 }

@@ -44,7 +44,8 @@ impl UserMemory {
     /// The whole pages that a range lies in.
     fn pages(&self, offset: u64, len: u64) -> Result<(*mut c_void, usize), Fault> {
         let start = self.at(offset, len)?;
-        let lead = start.addr() % rustix::param::page_size();
+        // SAFETY: it has no preconditions. rustix's own way to find this crashes under valgrind.
+        let lead = start.addr() % unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         Ok((start.wrapping_sub(lead).cast(), (len as usize).checked_add(lead).ok_or(Fault)?))
     }
 }

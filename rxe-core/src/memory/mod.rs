@@ -104,6 +104,7 @@ impl Mapping {
     }
 
     /// The address of its first byte.
+    #[doc(hidden)]
     pub fn iova(&self) -> u64 {
         self.iova
     }

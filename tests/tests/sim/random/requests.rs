@@ -226,6 +226,7 @@ impl World {
                 let new = match (atomic, u64::from_ne_bytes(place.try_into().unwrap())) {
                     (Atomic::FetchAdd(addend), old) => old.wrapping_add(addend),
                     (Atomic::CompareSwap { compare, swap }, old) => [old, swap][usize::from(old == compare)],
+                    (other, _) => unreachable!("{other:?} is never drawn"),
                 };
                 place.copy_from_slice(&new.to_ne_bytes());
             }
