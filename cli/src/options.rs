@@ -85,8 +85,15 @@ impl DeviceOptions {
         Ok(Config::from_variables(get)?)
     }
 
-    /// All the variables that give a program the device. Prints the seed of the faults, if there are any.
+    /// All the variables that give a program the device.
     pub fn environment(&self) -> anyhow::Result<Vec<(&'static str, OsString)>> {
+        let mut variables = self.settings()?;
+        variables.push(("LD_PRELOAD", crate::library::preload_list()?));
+        Ok(variables)
+    }
+
+    /// The device's settings, checked. Prints the seed of the faults, if there are any.
+    pub fn settings(&self) -> anyhow::Result<Vec<(&'static str, OsString)>> {
         let (config, mut variables) = (self.config()?, self.variables());
         if let Some(file) = &config.pcap {
             urxe::internal::prepare_capture(file, self.pcap.is_some())?;
@@ -100,7 +107,6 @@ impl DeviceOptions {
             variables.retain(|&(name, _)| name != "URXE_SEED");
             variables.push(("URXE_SEED", seed.to_string().into()));
         }
-        variables.push(("LD_PRELOAD", crate::library::preload_list()?));
         Ok(variables)
     }
 }

@@ -7,7 +7,7 @@ use std::{io, ptr};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Why a call failed: an `errno` for the program, and a reason for the log.
+/// Why a call failed: an `errno` for the program, and a reason for the log unless it is there already.
 #[derive(Debug)]
 pub struct Error {
     pub errno: c_int,
@@ -31,7 +31,7 @@ impl Error {
 impl From<urxe::Error> for Error {
     /// The device has logged the reason, and a full queue is too common to spend a copy of it on.
     fn from(error: urxe::Error) -> Self {
-        Self::new(error.errno(), "the device refused")
+        Self::new(error.errno(), "")
     }
 }
 
@@ -178,7 +178,7 @@ pub fn call<C: Convention>(name: &'static str, body: impl FnOnce() -> Result<C::
 #[cold]
 fn report(name: &str, Error { errno, reason }: Error) -> c_int {
     // "Nothing yet" is an answer, not a refusal.
-    if errno != libc::EAGAIN {
+    if errno != libc::EAGAIN && !reason.is_empty() {
         tracing::info!("{name} fails with errno {errno}: {reason}");
     }
     drop(reason);

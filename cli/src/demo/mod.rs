@@ -47,7 +47,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
             if env::var_os("URXE_LOG").is_none_or(|filter| filter.is_empty()) {
                 client.env("URXE_LOG", LOG);
             }
-            let settings = args.device.environment()?.into_iter().filter(|&(name, _)| name != "LD_PRELOAD");
+            let settings = args.device.settings()?;
             return Err(client.envs(settings).exec()).context("cannot start the client");
         }
     }
