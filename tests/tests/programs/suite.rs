@@ -5,7 +5,7 @@ use std::time::Duration;
 use urxe_tests::{BACK_ENDS, Host};
 
 /// The reasons for which the suite may skip a test: what the device does not claim, or the host lacks.
-const NOT_CLAIMED: [&str; 8] = [
+const NOT_CLAIMED: [&str; 7] = [
     "dmabuf",
     "huge pages",
     "QP type 8",
@@ -13,7 +13,6 @@ const NOT_CLAIMED: [&str; 8] = [
     "Importing a device",
     "object imports",
     "test_tag_matching",
-    "test_rdmacm",
 ];
 
 #[test]
@@ -21,10 +20,13 @@ fn rdma_cores_suite_passes() {
     let host = Host::alone();
     host.install("scripts/rdma-core-tests");
     for io in BACK_ENDS {
-        let run = host.urxe("rdma-core-tests").env("URXE_IO", io).limit(Duration::from_secs(400));
+        let run = host
+            .urxe("rdma-core-tests --address 127.0.0.1")
+            .env("URXE_IO", io)
+            .limit(Duration::from_secs(400));
         let report = run.succeeds().stdout;
         let outcomes = |outcome| report.lines().filter(move |line| line.starts_with(outcome));
-        assert!(outcomes("pass ").count() >= 120, "{report}");
+        assert!(outcomes("pass ").count() >= 130, "{report}");
         for skip in outcomes("skip ") {
             assert!(NOT_CLAIMED.iter().any(|reason| skip.contains(reason)), "{skip}");
         }
