@@ -123,8 +123,8 @@ impl Table {
     }
 
     /// Gives back the memory that a burst of connections took, once most of them have gone.
-    pub fn shrink(&mut self) {
-        if self.by_id.len() < self.by_id.capacity() / 8 {
+    fn shrink(&mut self) {
+        if self.by_id.len() <= self.by_id.capacity() / 8 {
             self.by_id.shrink_to_fit();
             self.by_request.shrink_to_fit();
             self.by_remote_qp.shrink_to_fit();
@@ -146,6 +146,7 @@ impl Table {
             }
             if connection.released {
                 self.by_id.remove(&id);
+                self.shrink();
             }
         }
     }

@@ -273,7 +273,6 @@ impl Manager {
             }
             self.enter(now, id, State::Closed);
         }
-        self.table.shrink();
         if self.lingering.is_empty() {
             self.lingering.shrink_to_fit();
         }

@@ -146,12 +146,16 @@ static void run_round(struct rdma_event_channel *channel, int active, int await_
 	}
 }
 
-/* The first and last rounds sit out their time-wait, so that nothing is rightly in use after them. */
+/*
+ * Bounded tables, such as that of resting QP numbers, fill during the first rounds. The rounds that
+ * are measured sit out their time-wait, so that nothing is rightly in use after them.
+ */
 static void churn(struct rdma_event_channel *channel, int active)
 {
+	enum { WARM_UP = 20 };
 	struct usage before = { 0 };
-	for (int round = 0; round < ROUNDS; round++) {
-		int measured = round == 0 || round == ROUNDS - 1;
+	for (int round = -WARM_UP; round <= ROUNDS; round++) {
+		int measured = round == 0 || round == ROUNDS;
 		run_round(channel, active, measured);
 		if (round == 0)
 			before = usage();
