@@ -5,11 +5,13 @@ use std::time::Duration;
 use urxe_tests::{BACK_ENDS, Host};
 
 /// The reasons for which the suite may skip a test: what the device does not claim, or the host lacks.
-const NOT_CLAIMED: [&str; 7] = [
+const NOT_CLAIMED: [&str; 8] = [
     "dmabuf",
     "huge pages",
     "QP type 8",
     "Raw Packet",
+    // Raw packet QPs again, for which the suite first asks for root.
+    "Must be run by root on Ethernet",
     "Importing a device",
     "object imports",
     "test_tag_matching",
