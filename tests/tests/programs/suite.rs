@@ -11,7 +11,7 @@ const NOT_CLAIMED: [&str; 8] = [
     "QP type 8",
     "Raw Packet",
     // Raw packet QPs again, for which the suite first asks for root.
-    "Must be run by root on Ethernet",
+    "by root on Ethernet link layer",
     "Importing a device",
     "object imports",
     "test_tag_matching",
