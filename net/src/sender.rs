@@ -11,8 +11,8 @@ use crate::socket::UdpSocket;
 use crate::sys::{self, Envelope, Outgoing, Parcel};
 use crate::{Datagrams, QP_RANGE, Route};
 
-/// Two full batches, and small enough to stay in the L2 cache until the kernel copies it.
-const STAGING: usize = 132 << 10;
+/// Four full batches, so that one system call takes a QP's whole turn. With half that, reads were slower.
+const STAGING: usize = 264 << 10;
 /// The largest UDP payload that older kernels take on both IPv4 and IPv6.
 const MAX_BATCH_BYTES: usize = 65_535 - 40 - 8;
 const MAX_SEGMENTS: usize = 64;
