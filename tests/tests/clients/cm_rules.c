@@ -351,3 +351,20 @@ void calls_out_of_turn_are_invalid(void)
 	FAILS(rdma_connect(id, &(struct rdma_conn_param){ .private_data = data, .private_data_len = 57 }), EINVAL);
 	FAILS(rdma_leave_multicast(id, address("239.1.1.1", "0")), EADDRNOTAVAIL);
 }
+
+static void on_alarm(int signal)
+{
+	(void)signal;
+}
+
+/* As the event thread of rping can, which would take a failure for the program's. */
+void a_wait_that_comes_just_after_the_channel_has_gone_does_not_fail(void)
+{
+	struct rdma_event_channel *channel = new_channel();
+	struct rdma_cm_event *event;
+	rdma_destroy_event_channel(channel);
+	sigaction(SIGALRM, &(struct sigaction){ .sa_handler = on_alarm }, NULL);
+	setitimer(ITIMER_REAL, &(struct itimerval){ { 0, 20000 }, { 0, 20000 } }, NULL);
+	EQUAL(rdma_get_cm_event(channel, &event), -1);
+	EQUAL(errno, EINTR);
+}

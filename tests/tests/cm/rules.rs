@@ -49,6 +49,7 @@ rules! {
     a_channel_is_readable_while_it_holds_an_event,
     destroying_an_id_waits_for_its_events_to_be_acknowledged,
     a_wait_ends_with_a_signal_or_a_cancellation,
+    a_wait_that_comes_just_after_the_channel_has_gone_does_not_fail,
     a_synchronous_id_holds_the_event_of_its_last_call,
     a_qp_takes_the_srq_of_its_id,
     names_resolve_and_programs_write_events_in_order,

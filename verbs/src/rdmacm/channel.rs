@@ -5,8 +5,10 @@
 
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::{io, process, ptr};
 
 use urxe::cm::{EventChannel, EventKind};
@@ -26,6 +28,10 @@ pub struct Channel {
     ids: Mutex<HashMap<u64, Arc<CmId>>>,
 }
 
+/// A weak reference to the channel that was destroyed last. Programs destroy a channel while their
+/// event thread is on its way back into `rdma_get_cm_event`, and that thread must find it gone.
+static LAST_DESTROYED: AtomicPtr<Channel> = AtomicPtr::new(ptr::null_mut());
+
 /// A channel as the program passes it. Like any argument, it is trusted to be null or valid.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
@@ -36,14 +42,15 @@ impl ChannelPointer {
         self.0.is_null()
     }
 
+    fn is_destroyed(self) -> bool {
+        !self.is_null() && LAST_DESTROYED.load(SeqCst) == self.0.cast()
+    }
+
     fn share(self) -> Result<Arc<Channel>> {
         ensure(!self.is_null(), "the channel is null")?;
-        let pointer = self.0.cast::<Channel>();
-        // SAFETY: every channel lives in an `Arc`, which the program or one of its ids holds.
-        let channel = unsafe {
-            Arc::increment_strong_count(pointer);
-            Arc::from_raw(pointer)
-        };
+        // SAFETY: every channel lives in an `Arc`, which the program, an id or `LAST_DESTROYED` keeps allocated.
+        let channel = ManuallyDrop::new(unsafe { Weak::from_raw(self.0.cast::<Channel>()) }).upgrade();
+        let channel = channel.ok_or_else(|| Error::new(libc::EBADF, "the channel has been destroyed"))?;
         let inherited = || Error::new(libc::EBADF, "the channel was made before a fork");
         Some(channel).filter(|channel| channel.process == process::id()).ok_or_else(inherited)
     }
@@ -94,7 +101,8 @@ impl Channel {
 }
 
 unsafe extern "C-unwind" {
-    /// A cancellation point, which the `libc` crate declares not to unwind.
+    // Cancellation points, which the `libc` crate declares not to unwind.
+    safe fn pause() -> c_int;
     fn recv(socket: c_int, buffer: *mut c_void, length: usize, flags: c_int) -> isize;
 }
 
@@ -105,7 +113,7 @@ pub extern "C-unwind" fn rdma_get_cm_event(
 ) -> MinusOne {
     loop {
         let mut wait_on = None;
-        let outcome = call("rdma_get_cm_event", || {
+        let outcome: MinusOne = call("rdma_get_cm_event", || {
             // SAFETY: an argument is trusted to be null or valid.
             let (channel, event) = (channel.share()?, unsafe { event.as_mut() }.required()?);
             match channel.try_next()? {
@@ -114,13 +122,21 @@ pub extern "C-unwind" fn rdma_get_cm_event(
             }
             Ok(())
         });
+        if channel.is_destroyed() && (outcome.0 != 0 || wait_on.is_some()) {
+            return wait_for_ever();
+        }
         let Some(fd) = wait_on else { return outcome };
         // The kernel decides what O_NONBLOCK and SA_RESTART mean here, as it does for librdmacm.
         // SAFETY: the buffer has one byte.
         if unsafe { recv(fd, [0u8].as_mut_ptr().cast(), 1, libc::MSG_PEEK) } < 0 {
-            return MinusOne(-1);
+            return if channel.is_destroyed() { wait_for_ever() } else { MinusOne(-1) };
         }
     }
+}
+
+/// What becomes of a thread that was waiting already when its channel was destroyed: only a signal ends it.
+fn wait_for_ever() -> MinusOne {
+    MinusOne(pause())
 }
 
 /// If the id is synchronous, takes its next event into `id->event` and fails as that event says.
@@ -152,7 +168,10 @@ exports! {
     fn rdma_destroy_event_channel(channel: ChannelPointer) -> () {
         ensure(!channel.is_null(), "the channel is null")?;
         // SAFETY: this is the count that `rdma_create_event_channel` gave the program.
-        drop(unsafe { Arc::from_raw(channel.0.cast::<Channel>()) });
+        let channel = unsafe { Arc::from_raw(channel.0.cast::<Channel>()) };
+        let before = LAST_DESTROYED.swap(Arc::downgrade(&channel).into_raw().cast_mut(), SeqCst);
+        // SAFETY: the line above put it there, in an earlier call.
+        drop((!before.is_null()).then(|| unsafe { Weak::from_raw(before) }));
         Ok(())
     }
 
