@@ -33,7 +33,7 @@ pub use completion::{Completion, CompletionKind, Status};
 pub use counters::Counters;
 pub use error::{Error, Result};
 pub use event::{EventHandler, EventKind};
-pub use hca::{Hca, Mad, Posting, QpId, Receiving, Settings};
+pub use hca::{Hca, Mad, Poller, Posting, QpId, Receiving, Settings};
 pub use limits::Limits;
 pub use memory::{Access, Fault, Keys, Mapping, Memory, PdId};
 pub use numbers::{Lkey, Mtu, Psn, Qpn, Rkey};

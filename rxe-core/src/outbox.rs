@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use crate::wire::icrc::{self, ICRC_LEN};
+use crate::wire::icrc::{ICRC_LEN, Icrc};
 use crate::wire::{Envelope, Header, Wire};
 use crate::{Completion, Counters, EventKind, Qpn, Route, Srq, Status};
 
@@ -39,6 +39,7 @@ impl Outcome {
 pub(crate) struct Outbox {
     pub wire: Box<dyn Wire>,
     udp_port: u16,
+    icrc: Icrc,
     /// Published only once `wire` has been flushed: cause before effect.
     pub outcomes: Vec<(Qpn, Outcome)>,
     pub counters: Counters,
@@ -46,7 +47,7 @@ pub(crate) struct Outbox {
 
 impl Outbox {
     pub fn new(wire: Box<dyn Wire>, udp_port: u16) -> Self {
-        Self { wire, udp_port, outcomes: Vec::new(), counters: Counters::default() }
+        Self { wire, udp_port, icrc: Icrc::default(), outcomes: Vec::new(), counters: Counters::default() }
     }
 
     /// Queues a packet whose `len` bytes of payload `fill` writes. If that fails, nothing is sent.
@@ -70,7 +71,7 @@ impl Outbox {
         // The ICRC is of this copy, so it holds even if the program changes its memory meanwhile.
         let envelope =
             Envelope { route: *route, source_port: self.udp_port, destination_port: self.udp_port };
-        icrc::seal(&envelope, identification, packet);
+        self.icrc.seal(&envelope, identification, packet);
         self.wire.commit();
         self.counters.sent_pkts += 1;
         tracing::trace!("QP {sender} sends {header:?} with {len} bytes");

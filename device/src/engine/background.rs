@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError};
-use rxe_core::{EventKind, Instant};
+use rxe_core::{EventKind, Instant, Poller};
 use urxe_net::{Io, Waiter};
 
 use super::{Engine, Inbox, net_error, os_error, spawn};
@@ -18,8 +18,10 @@ const FIRST_NAP: Duration = Duration::from_micros(100);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// The longest that it keeps watch, whatever callers do, after they have left packets waiting.
 const LONGEST_DISTRUST: Duration = Duration::from_millis(100);
-/// How long it spins for the next packet while the program is away.
+/// How long it spins for the next packet while the program is away. The count decides on a slow
+/// machine, where a sleep costs more too.
 const SPIN: Duration = Duration::from_micros(100);
+const SPIN_LOOKS: u32 = 64;
 /// How long without a poll before the program counts as away.
 const AWAY: Duration = Duration::from_millis(1);
 /// Enough to empty a socket of one peer's window, and an end if others keep filling it.
@@ -88,17 +90,19 @@ struct Background<'a> {
     engine: &'a Engine,
     waiter: Waiter,
     now: Instant,
-    /// The callers' count of polls, and when it was last seen to have changed.
-    polls: (u64, Instant),
+    /// When callers were last seen to poll.
+    last_poll: Instant,
     last_packet: Option<Instant>,
+    /// How often it has found nothing since then.
+    vain_looks: u32,
     distrust: Duration,
     distrust_until: Instant,
 }
 
 impl<'a> Background<'a> {
     fn new(engine: &'a Engine, waiter: Waiter) -> Self {
-        let (now, polls, last_packet, distrust, distrust_until) = Default::default();
-        Self { engine, waiter, now, polls, last_packet, distrust, distrust_until }
+        let (now, last_poll, last_packet, vain_looks, distrust, distrust_until) = Default::default();
+        Self { engine, waiter, now, last_poll, last_packet, vain_looks, distrust, distrust_until }
     }
 
     fn run(&mut self, stop: &Receiver<()>) {
@@ -125,7 +129,8 @@ impl<'a> Background<'a> {
 
     fn watch(&mut self) -> Duty {
         let Engine { hca, gsi, handover, receiver, .. } = self.engine;
-        let spins = self.now - self.polls.1 > AWAY && self.last_packet.is_some_and(|at| self.now - at < SPIN);
+        let expects_more = self.last_packet.is_some_and(|at| self.now - at < SPIN || self.vain_looks < SPIN_LOOKS);
+        let spins = expects_more && self.now - self.last_poll > AWAY;
         let timeout = if spins {
             Some(Duration::ZERO)
         } else {
@@ -141,8 +146,9 @@ impl<'a> Background<'a> {
             self.now = inbox.finish();
         });
         hca.progress(self.now);
+        self.vain_looks = self.vain_looks.saturating_add(1);
         if received > 0 {
-            self.last_packet = Some(self.now);
+            (self.last_packet, self.vain_looks) = (Some(self.now), 0);
         }
         if timeout == Some(Duration::ZERO) {
             super::handover::share_cpu(received > 0);
@@ -164,7 +170,7 @@ impl<'a> Background<'a> {
                 self.distrust = Duration::ZERO;
             }
             // Callers may poll just often enough to keep it away, and too seldom to do the work.
-            hca.progress(self.now);
+            hca.progress_for(Poller::BYSTANDER, self.now);
             return Duty::StandBack { nap: (nap * 2).min(LONGEST_NAP) };
         }
         handover.step_in();
@@ -185,11 +191,10 @@ impl<'a> Background<'a> {
     }
 
     fn callers_have_polled(&mut self) -> bool {
-        let polls = self.engine.handover.polls();
-        let changed = polls != self.polls.0;
-        if changed {
-            self.polls = (polls, self.now);
+        let have_polled = self.engine.handover.take_polls();
+        if have_polled {
+            self.last_poll = self.now;
         }
-        changed
+        have_polled
     }
 }

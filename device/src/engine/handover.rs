@@ -1,10 +1,12 @@
 //! What callers and the background thread tell each other, so that exactly one of them watches the sockets.
 
 use std::cell::Cell;
+use std::num::NonZero;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
+use crossbeam_utils::CachePadded;
 use rxe_core::Instant;
 
 /// Fewer polls than this since a CQ was armed are the draining that comes before a sleep.
@@ -16,36 +18,66 @@ const LONGEST_WITHOUT_WORK: Duration = Duration::from_micros(200);
 
 #[derive(Default)]
 pub(crate) struct Handover {
-    polls: AtomicU64,
-    polls_at_arm: AtomicU64,
-    /// When a caller last did a round of work.
-    worked_at: AtomicU64,
+    /// Whether there has been a poll since the background thread last asked.
+    has_polled: AtomicBool,
+    /// Counts no further than it matters, so that steady polling writes nothing here.
+    polls_since_arm: AtomicU64,
     standing_back: AtomicBool,
     /// Until when the background thread sleeps on the sockets, or zero.
     asleep_until: AtomicU64,
+    rounds: CachePadded<Rounds>,
+}
+
+/// The callers' rounds of work.
+#[derive(Default)]
+struct Rounds {
+    under_way: AtomicU32,
+    last_at: AtomicU64,
+}
+
+pub(super) struct Round<'a>(&'a Rounds);
+
+impl Round<'_> {
+    #[inline]
+    pub fn end(self, now: Instant) {
+        self.0.last_at.store(now.as_nanos(), Relaxed);
+    }
+}
+
+impl Drop for Round<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.under_way.fetch_sub(1, Relaxed);
+    }
 }
 
 /// The callers' side.
 impl Handover {
     #[inline]
     pub(super) fn note_poll(&self) {
-        // Only a change matters, so a lost increment does not.
-        self.polls.store(self.polls.load(Relaxed) + 1, Relaxed);
+        if !self.has_polled.load(Relaxed) {
+            self.has_polled.store(true, Relaxed);
+        }
+        if self.polls_since_arm.load(Relaxed) < POLLS_OF_A_POLLER {
+            self.polls_since_arm.fetch_add(1, Relaxed);
+        }
     }
 
     #[inline]
-    pub(super) fn note_work(&self, now: Instant) {
-        self.worked_at.store(now.as_nanos(), Relaxed);
+    pub(super) fn begin_round(&self) -> Round<'_> {
+        self.note_poll();
+        self.rounds.under_way.fetch_add(1, Relaxed);
+        Round(&self.rounds)
     }
 
     #[inline]
     pub(super) fn is_work_overdue(&self, now: Instant) -> bool {
-        self.callers_poll() && now - Instant::from_nanos(self.worked_at.load(Relaxed)) > LONGEST_WITHOUT_WORK
+        self.callers_poll() && now - Instant::from_nanos(self.rounds.last_at.load(Relaxed)) > LONGEST_WITHOUT_WORK
     }
 
     /// Gives whether the background thread must be woken to take over.
     pub(super) fn note_arm(&self) -> bool {
-        self.polls_at_arm.store(self.polls.load(Relaxed), SeqCst);
+        self.polls_since_arm.store(0, SeqCst);
         self.standing_back.swap(false, SeqCst)
     }
 
@@ -70,14 +102,16 @@ impl Handover {
 
 /// The background thread's side.
 impl Handover {
-    pub(super) fn polls(&self) -> u64 {
-        self.polls.load(Relaxed)
+    /// Whether a caller has polled since the last time of asking, or is still at it: one round may
+    /// send a whole window.
+    pub(super) fn take_polls(&self) -> bool {
+        self.has_polled.swap(false, Relaxed) || self.rounds.under_way.load(Relaxed) > 0
     }
 
     /// Stands back unless a caller is about to sleep.
     pub(super) fn try_stand_back(&self) -> bool {
         self.standing_back.store(true, SeqCst);
-        let is_poller = self.polls().saturating_sub(self.polls_at_arm.load(SeqCst)) >= POLLS_OF_A_POLLER;
+        let is_poller = self.polls_since_arm.load(SeqCst) >= POLLS_OF_A_POLLER;
         if !is_poller {
             self.step_in();
         }
@@ -101,10 +135,17 @@ impl Handover {
     }
 }
 
+thread_local!(static IDLE_POLLS: Cell<u32> = const { Cell::new(0) });
+
+/// A number that no other living thread has.
+#[inline]
+pub(super) fn this_thread() -> NonZero<u64> {
+    NonZero::<u64>::MIN | IDLE_POLLS.with(|own| std::ptr::from_ref(own).addr() as u64)
+}
+
 /// With more pollers than CPUs, the one that has nothing to do may be in the way of its peer.
 #[inline]
 pub(super) fn share_cpu(found_work: bool) {
-    thread_local!(static IDLE_POLLS: Cell<u32> = const { Cell::new(0) });
     let idle = if found_work { 0 } else { IDLE_POLLS.get() + 1 };
     IDLE_POLLS.set(idle % POLLS_BEFORE_YIELD);
     if idle == POLLS_BEFORE_YIELD {

@@ -2,7 +2,7 @@
 
 use rxe_core::fault::Parcel;
 use rxe_core::wire::Envelope;
-use rxe_core::{Instant, Qpn, Receiving, Route};
+use rxe_core::{Instant, Poller, Qpn, Receiving, Route};
 use urxe_net::{Datagrams, Sink};
 
 use super::Engine;
@@ -10,6 +10,8 @@ use super::Engine;
 /// Takes what one look at the sockets brings.
 pub(super) struct Inbox<'a> {
     engine: &'a Engine,
+    /// None on the background thread, which works in every lane.
+    poller: Option<Poller>,
     /// Begun by the first datagram, since a wait comes before it.
     batch: Option<(Instant, Receiving<'a>)>,
     mads: Vec<(Route, Vec<u8>)>,
@@ -17,7 +19,12 @@ pub(super) struct Inbox<'a> {
 
 impl<'a> Inbox<'a> {
     pub fn new(engine: &'a Engine) -> Self {
-        Self { engine, batch: None, mads: Vec::new() }
+        Self { engine, poller: None, batch: None, mads: Vec::new() }
+    }
+
+    #[inline]
+    pub fn for_poller(engine: &'a Engine, poller: Poller) -> Self {
+        Self { poller: Some(poller), ..Self::new(engine) }
     }
 
     /// Answers what has come, and gives the time.
@@ -36,8 +43,8 @@ impl<'a> Inbox<'a> {
     #[inline]
     fn deliver<'p>(&mut self, envelope: &Envelope, packets: impl IntoIterator<Item = (u16, &'p [u8])>) {
         let (_, batch) = self.batch.get_or_insert_with(|| {
-            let now = self.engine.now();
-            (now, self.engine.hca.receiving(now))
+            let (hca, now) = (&self.engine.hca, self.engine.now());
+            (now, self.poller.map_or_else(|| hca.receiving(now), |poller| hca.receiving_for(poller, now)))
         });
         for (identification, packet) in packets {
             self.mads.extend(

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::time::Duration;
 
-use rxe_core::Instant;
+use rxe_core::{Cq, Instant};
 
 use super::Engine;
 
@@ -54,15 +54,15 @@ impl Linger {
 impl Engine {
     /// To be called by a poll that is about to return completions.
     #[inline]
-    pub fn linger(&self) {
-        let Linger { awaited_until, credit, .. } = &self.linger;
+    pub fn linger(&self, cq: &Cq) {
+        let Linger { awaited_until, credit, .. } = &*self.linger;
         let left = credit.load(Relaxed);
         if left == 0 || awaited_until.load(Relaxed) == 0 {
             return;
         }
         let answered = self.linger.learn_from(|| {
             while self.now().as_nanos() < awaited_until.load(Relaxed) {
-                self.poll();
+                self.poll(cq);
             }
         });
         if !answered {

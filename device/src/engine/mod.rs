@@ -15,12 +15,13 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 
 pub(crate) use background::Running;
+use crossbeam_utils::CachePadded;
 use handover::Handover;
 use inbox::Inbox;
 use linger::Linger;
 use rxe_core::inspect::Census;
 use rxe_core::sync::Mutex;
-use rxe_core::{EventKind, Hca, Instant, Limits, Mtu, PortView, Settings};
+use rxe_core::{Cq, EventKind, Hca, Instant, Limits, Mtu, Poller, PortView, Settings};
 pub(crate) use spawn::spawn;
 use urxe_net::{Notice, Port, QP_RANGE, Receiver};
 pub(crate) use wire::SocketWire;
@@ -43,11 +44,11 @@ pub(crate) struct Engine {
     pub tap: Arc<Tap>,
     pub census: Census,
     pub handover: Handover,
-    pub linger: Linger,
+    pub linger: CachePadded<Linger>,
     /// Makes the atomics on guarded memory atomic.
     pub atomics: Arc<Mutex<()>>,
-    /// Whoever holds it receives for all, which keeps packets in order.
-    receiver: Mutex<Receiver>,
+    /// Whoever holds it takes packets from the sockets for all, which keeps packets in order.
+    receiver: CachePadded<Mutex<Receiver>>,
     unused_qp_range: Mutex<Option<u32>>,
     /// Where the port's events go: one queue for each context.
     listeners: Mutex<Vec<Weak<EventQueue<AsyncEvent>>>>,
@@ -92,9 +93,9 @@ impl Engine {
             quotas: Quotas::new(&limits),
             gsi: Gsi::default(),
             handover: Handover::default(),
-            linger: Linger::default(),
+            linger: CachePadded::default(),
             atomics: Arc::default(),
-            receiver: Mutex::new(receiver),
+            receiver: Mutex::new(receiver).into(),
             unused_qp_range: Mutex::new(Some(port.first_qp_range())),
             listeners: Mutex::default(),
             started,
@@ -130,21 +131,23 @@ impl Engine {
 
     /// One round of work on a polling caller's thread.
     #[inline]
-    pub fn poll(&self) {
-        self.handover.note_poll();
-        let mut inbox = Inbox::new(self);
+    pub fn poll(&self, cq: &Cq) {
+        let (round, poller) = (self.handover.begin_round(), Poller::new(handover::this_thread(), cq));
+        let mut inbox = Inbox::for_poller(self, poller);
         let received = self.receiver.try_lock().map_or(0, |mut receiver| receiver.poll(&mut inbox));
         let now = inbox.finish();
-        self.handover.note_work(now);
-        self.hca.progress(now);
+        if self.hca.progress_for(poller, now) {
+            self.linger.note_write(now);
+        }
+        round.end(now);
         self.wake_if_due();
         handover::share_cpu(received > 0);
     }
 
     /// For a poll that found completions waiting. A program that always does must not starve the rest.
     #[inline]
-    pub fn poll_if_overdue(&self) {
-        if self.handover.is_work_overdue(self.now()) { self.poll() } else { self.handover.note_poll() }
+    pub fn poll_if_overdue(&self, cq: &Cq) {
+        if self.handover.is_work_overdue(self.now()) { self.poll(cq) } else { self.handover.note_poll() }
     }
 
     /// To be called after anything that may have brought the protocol's deadline closer.

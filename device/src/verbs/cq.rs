@@ -73,19 +73,19 @@ impl AsFd for CompletionChannel {
 impl Cq {
     /// Gives up to `most` completions to `take`, oldest first, and counts them. It never waits.
     ///
-    /// The CQ is locked while `take` runs, so `take` must not call a verb.
+    /// The CQ is locked while `take` runs, so `take` must not call a verb, or drop an object.
     #[inline]
     pub fn poll_with(&self, most: usize, mut take: impl FnMut(Completion)) -> Result<usize> {
         let engine = self.0.context.engine()?;
         let mut count = self.0.core.poll(most, &mut take);
         if count == 0 {
-            engine.poll();
+            engine.poll(&self.0.core);
             count = self.0.core.poll(most, take);
         } else {
-            engine.poll_if_overdue();
+            engine.poll_if_overdue(&self.0.core);
         }
         if count > 0 {
-            engine.linger();
+            engine.linger(&self.0.core);
         }
         Ok(count)
     }

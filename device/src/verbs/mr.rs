@@ -178,7 +178,7 @@ impl MemoryRegion {
         // SAFETY: the caller's promise is the same.
         let mapping = unsafe { pd.map(addr, len, iova, access) }?;
         let iova = mapping.iova();
-        pd.context().engine()?.hca.keys().reregister(self.lkey(), pd.id(), mapping)?;
+        pd.context().engine()?.hca.reregister(self.lkey(), pd.id(), mapping)?;
         (self.key.pd, self.iova) = (pd.clone(), iova);
         Ok(())
     }

@@ -141,7 +141,8 @@ impl Qp {
         self.send_queue()?.post(wr)
     }
 
-    /// Locks the send queue for a chain of posts. Call no other verb until the result is dropped.
+    /// Locks the send queue for a chain of posts. Until the result is dropped, call no other verb and
+    /// drop no other object.
     #[inline]
     pub fn send_queue(&self) -> Result<SendQueue<'_>> {
         let engine = self.context.engine()?;
@@ -219,11 +220,11 @@ impl Drop for SendQueue<'_> {
     #[inline]
     fn drop(&mut self) {
         let engine = self.wake.0;
-        if !(engine.handover.callers_poll() && self.posting.may_gather()) {
+        self.posting.ring(engine.handover.callers_poll(), || {
             let now = engine.now();
             engine.linger.note_post(now);
-            self.posting.ring(now);
-        }
+            now
+        });
     }
 }
 

@@ -13,7 +13,7 @@ impl Hca {
             for cell in &self.lanes {
                 let mut tries =
                     std::iter::once(true).chain(std::iter::repeat_with(&mut wait)).take_while(|&again| again);
-                match tries.find_map(|_| cell.lane.try_lock()) {
+                match tries.find_map(|_| cell.try_lock()) {
                     Some(lane) => {
                         counters.add(&lane.out.counters);
                         snapshot.qps.extend(lane.qps().map(|qp| qp.inspect(ids)));

@@ -3,27 +3,32 @@
 //! Its QPs are spread over lanes, each with a lock of its own. QPs with the same send CQ share a
 //! lane, so threads that use different CQs do not meet.
 
+mod backlog;
+mod cell;
 mod directory;
 mod inspect;
 mod posting;
+mod progress;
 mod receiving;
 
 use std::net::IpAddr;
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
+use cell::{LaneCell, Locked};
 use directory::Directory;
 pub use posting::Posting;
+pub use progress::Poller;
 pub use receiving::{Mad, Receiving};
 
 use crate::lane::Lane;
-use crate::memory::Keys;
+use crate::memory::{Keys, Mapping, PdId};
 use crate::outbox::Outbox;
 use crate::qp::{PortView, Qp, QpParts};
 use crate::secret::Secrets;
-use crate::sync::{Mutex, MutexGuard, RwLock};
+use crate::sync::RwLock;
 use crate::wire::{Body, Header, Position, Service, Wire};
 use crate::{
     Counters, Extra, Instant, Limits, Lkey, Mtu, Psn, QpAttr, QpChange, QpState, QpType, Qpn, Result, Route,
@@ -57,14 +62,6 @@ impl QpId {
     }
 }
 
-/// Apart from its neighbours' cache lines.
-#[repr(align(128))]
-struct LaneCell {
-    lane: Mutex<Lane>,
-    /// The lane's deadline when it was last unlocked.
-    deadline: AtomicU64,
-}
-
 pub struct Hca {
     lanes: Box<[LaneCell]>,
     /// How many CQs have been given a lane.
@@ -82,9 +79,7 @@ impl Hca {
         let keys = Arc::new(Keys::new(!settings.seed));
         let strict = settings.limits.strict;
         let lane = |_| {
-            let lane =
-                Lane::new(keys.clone(), Outbox::new(wire(), settings.udp_port), settings.window, strict);
-            LaneCell { lane: Mutex::new(lane), deadline: AtomicU64::new(Instant::NEVER.as_nanos()) }
+            LaneCell::new(Lane::new(keys.clone(), Outbox::new(wire(), settings.udp_port), settings.window, strict))
         };
         let lanes = (0..if strict { 1 } else { settings.lanes.clamp(1, 32) }).map(lane).collect();
         let (lanes_given, directory, gsi_psn) = Default::default();
@@ -119,6 +114,7 @@ impl Hca {
     ) -> Result<QpId> {
         let next_lane = || self.lanes_given.fetch_add(1, Relaxed) % self.lanes.len();
         let lane = parts.send_cq.as_ref().map_or(0, |cq| *cq.lane.get_or_init(next_lane));
+        parts.send_cq.iter().chain(&parts.recv_cq).for_each(|cq| _ = cq.lanes.fetch_or(1 << lane, Relaxed));
         let qpn = self.directory.write().add(lane, self.limits.qps, &self.secrets, more_numbers)?;
         let qp =
             Qp::new(qpn, parts, &self.limits).inspect_err(|_| drop(self.directory.write().remove(qpn)))?;
@@ -155,11 +151,21 @@ impl Hca {
             self.lock(0).report_user_of(key);
         }
         self.keys.remove(key.0);
+        self.evict(key);
+    }
+
+    /// Changes a region, keeping its key. Once this returns, its old memory is never touched again.
+    pub fn reregister(&self, key: Lkey, pd: PdId, mapping: Mapping) -> Result<()> {
+        self.keys.reregister(key, pd, mapping).map(|()| self.evict(key))
+    }
+
+    fn evict(&self, key: Lkey) {
+        self.lanes.iter().for_each(|cell| cell.lock().keys.evict(key.0));
     }
 
     /// The numbers of all its QPs.
     pub fn qpns(&self) -> Vec<Qpn> {
-        self.lanes.iter().flat_map(|cell| cell.lane.lock().qpns().collect::<Vec<_>>()).collect()
+        self.lanes.iter().flat_map(|cell| cell.lock().qpns().collect::<Vec<_>>()).collect()
     }
 
     /// Gives false if it was attached already.
@@ -188,25 +194,6 @@ impl Hca {
         lane.publish();
     }
 
-    /// When [`Self::progress`] is next needed, if no packet comes first.
-    #[inline]
-    pub fn deadline(&self) -> Instant {
-        self.lanes.iter().map(LaneCell::deadline).min().unwrap_or(Instant::NEVER)
-    }
-
-    /// Sends what waits to be sent and acts on timers. A lane that another thread is in is left to it.
-    #[inline]
-    pub fn progress(&self, now: Instant) {
-        for cell in self.lanes.iter().filter(|cell| cell.deadline() <= now) {
-            if let Some(guard) = cell.lane.try_lock() {
-                let mut lane = Locked { guard, cell };
-                lane.set_time(now);
-                lane.expire();
-                lane.run();
-            }
-        }
-    }
-
     /// Gives each lane a new wire, once its old one has sent all that it holds.
     pub fn rewire(&self, mut wire: impl FnMut() -> Box<dyn Wire>) {
         for mut lane in (0..self.lanes.len()).map(|lane| self.lock(lane)) {
@@ -217,7 +204,7 @@ impl Hca {
 
     pub fn counters(&self) -> Counters {
         let mut sum = Counters::default();
-        self.lanes.iter().for_each(|cell| sum.add(&cell.lane.lock().out.counters));
+        self.lanes.iter().for_each(|cell| sum.add(&cell.lock().out.counters));
         sum
     }
 
@@ -228,43 +215,6 @@ impl Hca {
 
     #[inline]
     fn lock(&self, lane: usize) -> Locked<'_> {
-        let cell = &self.lanes[lane];
-        Locked { guard: cell.lane.lock(), cell }
-    }
-}
-
-impl LaneCell {
-    fn deadline(&self) -> Instant {
-        Instant::from_nanos(self.deadline.load(SeqCst))
-    }
-}
-
-/// A locked lane, which shows its deadline as it is unlocked.
-struct Locked<'a> {
-    guard: MutexGuard<'a, Lane>,
-    cell: &'a LaneCell,
-}
-
-impl Drop for Locked<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        let deadline = self.guard.deadline();
-        if deadline != self.cell.deadline() {
-            self.cell.deadline.store(deadline.as_nanos(), SeqCst);
-        }
-    }
-}
-
-impl Deref for Locked<'_> {
-    type Target = Lane;
-
-    fn deref(&self) -> &Lane {
-        &self.guard
-    }
-}
-
-impl DerefMut for Locked<'_> {
-    fn deref_mut(&mut self) -> &mut Lane {
-        &mut self.guard
+        self.lanes[lane].lock()
     }
 }

@@ -3,7 +3,7 @@
 mod fault;
 
 use super::{Hca, Locked, QpId};
-use crate::qp::Qp;
+use crate::qp::{Cx, Qp};
 use crate::{Error, Instant, Limits, Qpn, RecvWr, Result, SendWr};
 
 /// A QP's queues, locked. Unless [`Self::ring`] is called, the sends wait for the next
@@ -12,18 +12,20 @@ pub struct Posting<'a> {
     lane: Locked<'a>,
     qpn: Qpn,
     limits: &'a Limits,
+    is_settled: bool,
 }
 
 impl Hca {
     #[inline]
     pub fn posting(&self, id: QpId) -> Posting<'_> {
-        Posting { lane: self.lock(id.lane), qpn: id.qpn, limits: &self.limits }
+        Posting { lane: self.lock(id.lane), qpn: id.qpn, limits: &self.limits, is_settled: false }
     }
 }
 
 impl Posting<'_> {
     #[inline]
     fn qp(&mut self) -> Result<&mut Qp> {
+        self.is_settled = false;
         self.lane.qp(self.qpn).ok_or_else(|| Error::new(libc::EINVAL, "the QP has been destroyed"))
     }
 
@@ -45,24 +47,35 @@ impl Posting<'_> {
         self.qp()?.post_recv(wr)
     }
 
-    /// Whether the sends had better wait for more, to share a system call with them.
+    /// Has the sends leave now, unless `may_wait` and they had better wait for more, to share a
+    /// system call with them. `now` is asked only in the first case.
     #[inline]
-    pub fn may_gather(&mut self) -> bool {
-        self.qp().is_ok_and(|qp| qp.may_gather())
+    pub fn ring(&mut self, may_wait: bool, now: impl FnOnce() -> Instant) {
+        let gathers = self.settle() && may_wait;
+        if !gathers {
+            self.lane.set_time(now());
+            self.lane.run();
+        }
     }
 
-    /// Sends now.
-    pub fn ring(&mut self, now: Instant) {
-        self.lane.set_time(now);
-        self.lane.with(self.qpn, Qp::flush_posted);
-        self.lane.run();
+    /// Schedules what has been posted, or flushes it. Gives whether it is worth gathering more.
+    #[inline]
+    fn settle(&mut self) -> bool {
+        self.is_settled = true;
+        let settle = |qp: &mut Qp, cx: &mut Cx<'_>| {
+            qp.flush_posted(cx);
+            qp.may_gather()
+        };
+        self.lane.with(self.qpn, settle) == Some(true)
     }
 }
 
 impl Drop for Posting<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.lane.with(self.qpn, Qp::flush_posted);
+        if !self.is_settled {
+            self.settle();
+        }
         if !self.lane.out.outcomes.is_empty() {
             self.lane.publish();
         }

@@ -1,8 +1,10 @@
 //! Taking a batch of packets to their QPs.
 
-use super::{GSI_QKEY, Hca, Locked};
+use super::backlog::Backlog;
+use super::{GSI_QKEY, Hca, Locked, Poller};
 use crate::qp::Packet;
-use crate::wire::{Body, Envelope, Header, Service, icrc};
+use crate::sync::MutexGuard;
+use crate::wire::{Body, Envelope, Header, Service};
 use crate::{Instant, Qpn, Route};
 
 /// A management datagram that came to QP 1.
@@ -13,10 +15,17 @@ pub struct Mad<'a> {
 }
 
 /// A batch of arrivals. When it is dropped, each QP answers all of its share at once.
+///
+/// Batches must be given their packets in the order of arrival, so one at a time.
 pub struct Receiving<'a> {
     hca: &'a Hca,
     now: Instant,
-    /// The lane of the last packet, which is likely that of the next.
+    /// Whether packets only go into their lanes' backlogs.
+    is_sorting: bool,
+    /// The QP of the last packet, which is likely that of the next, and its lane.
+    last: Option<(Qpn, usize)>,
+    /// One lane's backlog while it is sorting, and one lane otherwise.
+    backlog: Option<(usize, MutexGuard<'a, Backlog>)>,
     current: Option<(usize, Locked<'a>)>,
     /// A bit for each other lane that has had a packet.
     visited: u32,
@@ -24,9 +33,25 @@ pub struct Receiving<'a> {
 }
 
 impl Hca {
+    /// A batch whose packets are executed as they come.
     #[inline]
     pub fn receiving(&self, now: Instant) -> Receiving<'_> {
-        Receiving { hca: self, now, current: None, visited: 0, has_write: false }
+        let mut batch = self.sorting(now);
+        batch.stop_sorting();
+        batch
+    }
+
+    /// While other threads poll too, a batch that only sorts its packets by lane. Then the socket is
+    /// soon free, and each thread executes its own in [`Self::progress_for`].
+    #[inline]
+    pub fn receiving_for(&self, poller: Poller, now: Instant) -> Receiving<'_> {
+        if self.has_company(poller, now) { self.sorting(now) } else { self.receiving(now) }
+    }
+
+    #[inline]
+    fn sorting(&self, now: Instant) -> Receiving<'_> {
+        let (last, backlog, current, visited, has_write) = Default::default();
+        Receiving { hca: self, now, is_sorting: true, last, backlog, current, visited, has_write }
     }
 }
 
@@ -34,51 +59,69 @@ impl<'a> Receiving<'a> {
     /// Takes a UDP payload. `identification` is a guess at its IPv4 header's.
     /// A management datagram is the caller's to handle, once this batch has been dropped.
     #[inline]
-    pub fn packet<'p>(
-        &mut self,
-        envelope: &Envelope,
-        identification: u16,
-        bytes: &'p [u8],
-    ) -> Option<Mad<'p>> {
-        let route = &envelope.route;
-        let (header, payload) =
-            Header::parse(bytes).map_err(|malformed| self.stray(route, &malformed)).ok()?;
-        let Some(identification) = icrc::check(envelope, identification, bytes) else {
-            tracing::debug!("a packet from {} has a wrong ICRC", route.source);
-            self.any_lane().out.counters.icrc_errors += 1;
-            return None;
+    pub fn packet<'p>(&mut self, envelope: &Envelope, identification: u16, bytes: &'p [u8]) -> Option<Mad<'p>> {
+        let qpn = Header::peek_dest_qp(bytes).filter(|_| !envelope.route.destination.is_multicast());
+        let Some(lane) = qpn.and_then(|qpn| self.lane_of(qpn)) else {
+            return self.other_packet(envelope, identification, bytes);
         };
-        let packet = Packet { route, identification, len: bytes.len(), header, payload };
-        self.has_write |= matches!(header.body, Body::Write(position, _, None) if position.ends());
-        match (header.dest_qp, header.service, header.body) {
-            (Qpn::MULTICAST, Service::Ud { .. }, _) => self.deliver_to_group(&packet),
-            _ if route.destination.is_multicast() => {
-                self.stray(route, &"it is multicast, but not for QP 0xffffff")
-            }
-            (Qpn::GSI, Service::Ud { qkey: GSI_QKEY, .. }, Body::Send(..)) => {
-                return Some(Mad { route: *route, bytes: payload });
-            }
-            (qpn, ..) => self.deliver(qpn, &packet),
+        if !(self.is_sorting && self.backlog(lane).push(envelope, identification, bytes)) {
+            self.stop_sorting();
+            self.has_write |= self.enter(lane).receive(envelope, identification, bytes);
         }
         None
     }
 
-    /// Whether it has brought the end of an RDMA WRITE that no completion will tell of.
+    /// Whether it has executed the end of an RDMA WRITE that no completion will tell of.
     pub fn has_write(&self) -> bool {
         self.has_write
     }
 
     #[inline]
-    fn deliver(&mut self, qpn: Qpn, packet: &Packet<'_>) {
-        let into = |lane: &mut Locked<'_>| lane.with(qpn, |qp, cx| qp.receive(packet, cx));
-        if self.current.as_mut().and_then(|(_, lane)| into(lane)).is_some() {
-            return;
+    fn lane_of(&mut self, qpn: Qpn) -> Option<usize> {
+        if self.last.is_none_or(|(last, _)| last != qpn) {
+            let here = self.current.as_mut().and_then(|(index, lane)| lane.qp(qpn).map(|_| *index));
+            let lane = here.or_else(|| {
+                self.leave();
+                self.hca.directory.read().lane(qpn)
+            });
+            self.last = Some((qpn, lane?));
         }
-        self.leave();
-        let lane = self.hca.directory.read().lane(qpn);
-        if lane.and_then(|lane| into(self.enter(lane))).is_none() {
-            self.stray(packet.route, &format_args!("there is no QP {qpn}"));
+        self.last.map(|(_, lane)| lane)
+    }
+
+    #[inline]
+    fn backlog(&mut self, lane: usize) -> &mut Backlog {
+        self.backlog.take_if(|(index, _)| *index != lane);
+        &mut self.backlog.get_or_insert_with(|| (lane, self.hca.lanes[lane].backlog())).1
+    }
+
+    /// What has been sorted came first, so it is executed first.
+    #[inline]
+    fn stop_sorting(&mut self) {
+        if std::mem::take(&mut self.is_sorting) {
+            self.backlog = None;
+            for (index, _) in self.hca.lanes.iter().enumerate().filter(|(_, cell)| cell.has_backlog()) {
+                self.has_write |= self.enter(index).catch_up();
+            }
         }
+    }
+
+    /// One for QP 1, for a group or for nobody.
+    fn other_packet<'p>(&mut self, envelope: &Envelope, identification: u16, bytes: &'p [u8]) -> Option<Mad<'p>> {
+        self.stop_sorting();
+        let packet = self.any_lane().check(envelope, identification, bytes)?;
+        let (route, header) = (&packet.route, packet.header);
+        match (header.dest_qp, header.service, header.body) {
+            (Qpn::MULTICAST, Service::Ud { .. }, _) => self.deliver_to_group(&packet),
+            _ if route.destination.is_multicast() => {
+                self.any_lane().stray(route, &"it is multicast, but not for QP 0xffffff");
+            }
+            (Qpn::GSI, Service::Ud { qkey: GSI_QKEY, .. }, Body::Send(..)) => {
+                return Some(Mad { route: *route, bytes: packet.payload });
+            }
+            (qpn, ..) => self.any_lane().stray(route, &format_args!("there is no QP {qpn}")),
+        }
+        None
     }
 
     fn deliver_to_group(&mut self, packet: &Packet<'_>) {
@@ -88,16 +131,11 @@ impl<'a> Receiving<'a> {
         }
     }
 
-    #[cold]
-    fn stray(&mut self, route: &Route, reason: &dyn std::fmt::Display) {
-        tracing::debug!("a packet from {} is dropped: {reason}", route.source);
-        self.any_lane().out.counters.stray_pkts += 1;
-    }
-
     fn any_lane(&mut self) -> &mut Locked<'a> {
         self.enter(self.current.as_ref().map_or(0, |(index, _)| *index))
     }
 
+    #[inline]
     fn enter(&mut self, index: usize) -> &mut Locked<'a> {
         if self.current.as_ref().is_some_and(|(current, _)| *current != index) {
             self.leave();
@@ -107,8 +145,9 @@ impl<'a> Receiving<'a> {
         lane
     }
 
-    /// No other lock is taken while a lane's is held.
+    /// Comes before the lock of the directory or of another lane is taken.
     fn leave(&mut self) {
+        self.backlog = None;
         if let Some((index, _)) = self.current.take() {
             self.visited |= 1 << index;
         }

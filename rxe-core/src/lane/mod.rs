@@ -2,6 +2,7 @@
 
 mod paths;
 mod publish;
+mod receive;
 mod strict;
 
 use std::cmp::Reverse;
@@ -10,11 +11,12 @@ use std::sync::Arc;
 
 use paths::{PathId, Paths};
 
-use crate::memory::Keys;
+use crate::memory::{KeyCache, Keys};
 use crate::outbox::Outbox;
 use crate::qp::{Cx, PortView, Qp};
 use crate::strict::Audit;
 use crate::sync::NumberMap;
+use crate::wire::icrc::Icrc;
 use crate::{Cq, Instant, Limits, QpChange, QpState, Qpn, Result};
 
 /// The most packets that one run sends, so that the lock is soon free and answers are soon read.
@@ -36,7 +38,10 @@ struct Seat {
 
 pub(crate) struct Lane {
     seats: NumberMap<Qpn, Box<Seat>>,
-    keys: Arc<Keys>,
+    pub keys: KeyCache,
+    icrc: Icrc,
+    /// The QP that is being given packets. It is scheduled once, after the last of them.
+    receiving: Option<Qpn>,
     pub out: Outbox,
     /// The latest time that a caller has given.
     now: Instant,
@@ -52,8 +57,9 @@ pub(crate) struct Lane {
 
 impl Lane {
     pub fn new(keys: Arc<Keys>, out: Outbox, most_window: u64, is_strict: bool) -> Self {
-        let (seats, now, urgent, timers, moderated) = Default::default();
-        Self { seats, keys, out, now, paths: Paths::new(most_window), urgent, timers, moderated, is_strict }
+        let (seats, icrc, receiving, now, urgent, timers, moderated) = Default::default();
+        let (keys, paths) = (KeyCache::new(keys), Paths::new(most_window));
+        Self { seats, keys, icrc, receiving, out, now, paths, urgent, timers, moderated, is_strict }
     }
 
     pub fn set_time(&mut self, now: Instant) {
@@ -98,7 +104,7 @@ impl Lane {
     fn with_seat<R>(&mut self, qpn: Qpn, work: impl FnOnce(&mut Seat, &mut Cx<'_>) -> R) -> Option<R> {
         let seat = self.seats.get_mut(&qpn)?;
         let path = self.paths.get(seat.path);
-        let result = work(seat, &mut Cx { now: self.now, keys: &self.keys, out: &mut self.out, path });
+        let result = work(seat, &mut Cx { now: self.now, keys: &mut self.keys, out: &mut self.out, path });
 
         let in_flight = seat.qp.in_flight();
         path.in_flight = path.in_flight + in_flight - std::mem::replace(&mut seat.charged, in_flight);
@@ -121,6 +127,7 @@ impl Lane {
 
     /// Sends what can be sent, up to a bound, and publishes what has finished.
     pub fn run(&mut self) {
+        self.finish_receiving();
         let mut sent = 0;
         while sent < RUN_PACKETS {
             // Responses and requests take turns, so that neither starves the other.

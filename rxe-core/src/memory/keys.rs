@@ -1,147 +1,19 @@
 //! The table of memory keys.
 //!
-//! A key is a random 24-bit index and an 8-bit tag. Every copy runs under the table's read lock,
-//! so once a key has been removed or invalidated, its memory is never touched again.
+//! A key is a random 24-bit index and an 8-bit tag. Every copy runs under the table's read lock or
+//! from a lane's [cache](super::KeyCache), so once a key is out of both, its memory is never touched again.
 
 use std::collections::hash_map::Entry as Slot;
-use std::ops::Range;
 
+use super::table::{Accessor, Entry, Kind, Table, Violation, index, unmapped, violation};
 use super::{Access, Fault, Mapping, Memory, PdId};
 use crate::secret::Secrets;
-use crate::sync::{NumberMap, RwLock, RwLockReadGuard};
-use crate::{Bind, Error, Flush, Lkey, Qpn, RemoteAddress, Result, Rkey, Sge, WindowType, ensure};
-
-/// Why an access was refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("key {key:#010x} {cause}")]
-pub(crate) struct Violation {
-    key: u32,
-    cause: Cause,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-enum Cause {
-    #[error("{0}")]
-    Is(&'static str),
-    #[error("lacks {0:?}")]
-    Lacks(Access),
-    #[error("does not cover {length} bytes at {addr:#x}")]
-    Bounds { addr: u64, length: u64 },
-}
-
-fn violation<T>(key: u32, cause: &'static str) -> Result<T, Violation> {
-    Err(Violation { key, cause: Cause::Is(cause) })
-}
-
-/// The QP on whose behalf memory is touched.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Accessor {
-    pub pd: PdId,
-    pub qpn: Qpn,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    Region,
-    FastRegion,
-    Window(WindowType),
-}
-
-struct Entry {
-    key: u32,
-    pd: PdId,
-    kind: Kind,
-    /// None while the key is invalid.
-    mapping: Option<Mapping>,
-    /// Of a region: how many windows are bound to it.
-    windows: u32,
-    /// Of a bound window: its region's index, and the QP that bound it.
-    bound: Option<(u32, Qpn)>,
-}
-
-const fn index(key: u32) -> u32 {
-    key >> 8
-}
-
-#[derive(Default)]
-struct Table(NumberMap<u32, Entry>);
-
-impl Table {
-    /// The entry with the index of `key`, whatever its tag.
-    fn indexed(&self, key: u32, pd: PdId) -> Result<&Entry, Violation> {
-        match self.0.get(&index(key)) {
-            Some(entry) if entry.pd == pd => Ok(entry),
-            Some(_) => violation(key, "belongs to another protection domain"),
-            None => violation(key, "is not registered"),
-        }
-    }
-
-    #[inline]
-    fn valid(&self, key: u32, by: Accessor) -> Result<(&Entry, &Mapping), Violation> {
-        let entry = self.indexed(key, by.pd)?;
-        match (&entry.mapping, entry.kind, entry.bound) {
-            _ if entry.key != key => violation(key, "has the wrong low byte"),
-            (None, ..) => violation(key, "is not valid now"),
-            (_, Kind::Window(WindowType::Two), Some((_, qpn))) if qpn != by.qpn => {
-                violation(key, "is a window bound through another QP")
-            }
-            (Some(mapping), ..) => Ok((entry, mapping)),
-        }
-    }
-
-    /// Checks key, protection domain, rights and bounds, and gives the memory and the offset in it.
-    #[inline]
-    fn resolve(
-        &self,
-        key: u32,
-        by: Accessor,
-        need: Access,
-        addr: u64,
-        length: u64,
-    ) -> Result<(&Mapping, u64), Violation> {
-        let (entry, mapping) = self.valid(key, by)?;
-        let is_local = Access::LOCAL_WRITE.union(Access::MW_BIND).contains(need);
-        if is_local && matches!(entry.kind, Kind::Window(_)) {
-            return violation(key, "is a window, which has no local key");
-        }
-        if !mapping.access.contains(need) {
-            return Err(Violation { key, cause: Cause::Lacks(need - mapping.access) });
-        }
-        let offset =
-            mapping.locate(addr, length).ok_or(Violation { key, cause: Cause::Bounds { addr, length } })?;
-        Ok((mapping, offset))
-    }
-
-    fn invalidate(&mut self, index: u32) {
-        let bound = self.0.get_mut(&index).and_then(|entry| {
-            entry.mapping = None;
-            entry.bound.take()
-        });
-        if let Some(region) = bound.and_then(|(region, _)| self.0.get_mut(&region)) {
-            region.windows -= 1;
-        }
-    }
-
-    fn validate(&mut self, key: u32, mapping: Option<Mapping>, bound: Option<(u32, Qpn)>) {
-        self.invalidate(index(key));
-        if let Some(entry) = self.0.get_mut(&index(key)) {
-            (entry.key, entry.mapping, entry.bound) = (key, mapping, bound);
-        }
-        if let Some(region) = bound.and_then(|(region, _)| self.0.get_mut(&region)) {
-            region.windows += 1;
-        }
-    }
-
-    fn ensure_no_windows(&self, key: u32) -> Result<()> {
-        let windows = self.0.get(&index(key)).map_or(0, |entry| entry.windows);
-        ensure!(windows == 0, EBUSY, "region {key:#010x} has {windows} windows bound; unbind them first");
-        Ok(())
-    }
-}
+use crate::sync::RwLock;
+use crate::{Bind, Error, Flush, Lkey, Qpn, RemoteAddress, Result, Rkey, Sge, WindowType};
 
 /// All regions and windows of a device.
 pub struct Keys {
-    table: RwLock<Table>,
+    pub(super) table: RwLock<Table>,
     secrets: Secrets,
 }
 
@@ -179,7 +51,7 @@ impl Keys {
     }
 
     /// Changes a region, keeping its key.
-    pub fn reregister(&self, key: Lkey, pd: PdId, mapping: Mapping) -> Result<()> {
+    pub(crate) fn reregister(&self, key: Lkey, pd: PdId, mapping: Mapping) -> Result<()> {
         let mut table = self.table.write();
         table.ensure_no_windows(key.0)?;
         if let Some(entry) = table.0.get_mut(&index(key.0)) {
@@ -194,7 +66,7 @@ impl Keys {
     }
 
     /// Removes a region or a window. Windows that are bound to the region become invalid.
-    pub fn remove(&self, key: u32) {
+    pub(crate) fn remove(&self, key: u32) {
         let mut table = self.table.write();
         table.invalidate(index(key));
         if table.0.remove(&index(key)).is_some_and(|entry| entry.windows > 0) {
@@ -204,6 +76,13 @@ impl Keys {
                 }
             }
         }
+    }
+
+    /// Fills `into` from `offset` bytes into `sge`, from outside any lane.
+    pub(crate) fn peek(&self, by: Accessor, sge: &Sge, offset: u32, into: &mut [u8]) -> Option<()> {
+        let table = self.table.read();
+        let (mapping, at) = table.resolve(sge.lkey.0, by, Access::empty(), sge.addr, sge.length.into()).ok()?;
+        mapping.memory.read(at + u64::from(offset), into).ok()
     }
 
     /// Checks that `sge` lies in a region of `pd` with the rights `need`, and gives `touch` its bytes' place.
@@ -223,7 +102,7 @@ impl Keys {
     }
 }
 
-/// Work requests that change keys.
+/// Work requests that concern a key as a whole.
 impl Keys {
     pub(crate) fn bind(&self, by: Accessor, bind: &Bind) -> Result<(), Violation> {
         let (mut table, key) = (self.table.write(), bind.rkey.0);
@@ -285,53 +164,6 @@ impl Keys {
         table.invalidate(index(key));
         Ok(())
     }
-}
-
-/// The data path.
-impl Keys {
-    /// Checks a whole scatter/gather list, so that no part of a doomed message is sent.
-    pub(crate) fn check_local(&self, by: Accessor, sges: &[Sge], need: Access) -> Result<(), Violation> {
-        let table = self.table.read();
-        let mut used = sges.iter().filter(|sge| sge.length > 0);
-        used.try_for_each(|sge| table.resolve(sge.lkey.0, by, need, sge.addr, sge.length.into()).map(drop))
-    }
-
-    /// Takes the lock once for a run of packets.
-    pub(crate) fn gatherer(&self) -> Gatherer<'_> {
-        Gatherer(self.table.read())
-    }
-
-    /// Places `from` at `offset` bytes into the list.
-    pub(crate) fn scatter(
-        &self,
-        by: Accessor,
-        sges: &[Sge],
-        offset: u32,
-        from: &[u8],
-    ) -> Result<(), Violation> {
-        self.table.read().walk(by, sges, Access::LOCAL_WRITE, offset, from.len(), |memory, at, part| {
-            memory.write(at, &from[part])
-        })
-    }
-
-    /// Lets `touch` at the first of `length` bytes that a peer names, if it may have all of them.
-    #[inline]
-    pub(crate) fn remote<R: Default>(
-        &self,
-        by: Accessor,
-        RemoteAddress { addr, rkey }: RemoteAddress,
-        length: u32,
-        need: Access,
-        touch: impl FnOnce(&dyn Memory, u64) -> Result<R, Fault>,
-    ) -> Result<R, Violation> {
-        // InfiniBand checks no key for an empty access.
-        if length == 0 {
-            return Ok(R::default());
-        }
-        let table = self.table.read();
-        let (mapping, at) = table.resolve(rkey.0, by, need, addr, length.into())?;
-        touch(&*mapping.memory, at).or_else(|Fault| unmapped(rkey.0))
-    }
 
     /// Writes are globally visible once they are placed, so only persistence takes work.
     pub(crate) fn flush(
@@ -342,7 +174,7 @@ impl Keys {
         need: Access,
     ) -> Result<(), Violation> {
         let (table, key) = (self.table.read(), remote.rkey.0);
-        let (_, whole) = table.valid(key, by)?;
+        let whole = table.valid(key, by)?;
         let (addr, length) =
             if flush.whole_region { (whole.iova, whole.length) } else { (remote.addr, flush.length.into()) };
         let (mapping, at) = table.resolve(key, by, need, addr, length)?;
@@ -352,47 +184,4 @@ impl Keys {
             Ok(())
         }
     }
-}
-
-pub(crate) struct Gatherer<'a>(RwLockReadGuard<'a, Table>);
-
-impl Gatherer<'_> {
-    /// Fills `into` from `offset` bytes into the list.
-    #[inline]
-    pub fn gather(&self, by: Accessor, sges: &[Sge], offset: u32, into: &mut [u8]) -> Result<(), Violation> {
-        self.0.walk(by, sges, Access::empty(), offset, into.len(), |memory, at, part| {
-            memory.read(at, &mut into[part])
-        })
-    }
-}
-
-impl Table {
-    #[inline]
-    fn walk(
-        &self,
-        by: Accessor,
-        sges: &[Sge],
-        need: Access,
-        mut skip: u32,
-        len: usize,
-        mut copy: impl FnMut(&dyn Memory, u64, Range<usize>) -> Result<(), Fault>,
-    ) -> Result<(), Violation> {
-        let mut done = 0;
-        for sge in sges {
-            let start = skip.min(sge.length);
-            skip -= start;
-            let count = (len - done).min((sge.length - start) as usize);
-            if count > 0 {
-                let addr = sge.addr.saturating_add(start.into());
-                let (mapping, at) = self.resolve(sge.lkey.0, by, need, addr, count as u64)?;
-                copy(&*mapping.memory, at, done..done + count).or_else(|Fault| unmapped(sge.lkey.0))?;
-                done += count;
-            }
-        }
-        Ok(())
-    }
-}
-
-fn unmapped<T>(key: u32) -> Result<T, Violation> {
-    violation(key, "covers memory that is not mapped for this access")
 }

@@ -1,12 +1,15 @@
 //! Registered memory: who may touch which bytes.
 
+mod cache;
 mod keys;
+mod table;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use keys::Keys;
-pub(crate) use keys::{Accessor, Gatherer, Violation};
+pub(crate) use cache::KeyCache;
+pub(crate) use table::{Accessor, Violation};
 
 use crate::{Result, ensure};
 

@@ -96,7 +96,7 @@ impl Qp {
             self.check_segment(position, packet.payload)?;
         }
         let (capacity, by) = self.take_receive(packet)?;
-        let grh = is_datagram.then(|| grh(packet.route, packet.identification, packet.len));
+        let grh = is_datagram.then(|| grh(&packet.route, packet.identification, packet.len));
         let end = u64::from(placed) + (grh.map_or(0, |_| GRH_LEN) + packet.payload.len()) as u64;
         if end > capacity.into() {
             let reason =
@@ -150,7 +150,7 @@ impl Qp {
         Ok(())
     }
 
-    fn execute_read(&mut self, packet: &Packet<'_>, reth: Reth, cx: &Cx<'_>) -> Result<u32, Refusal> {
+    fn execute_read(&mut self, packet: &Packet<'_>, reth: Reth, cx: &mut Cx<'_>) -> Result<u32, Refusal> {
         let by = self.may_read(packet)?;
         require!(reth.length <= 1 << 31, "a READ asks for {} bytes", reth.length);
         cx.keys
@@ -166,7 +166,7 @@ impl Qp {
         packet: &Packet<'_>,
         remote: RemoteAddress,
         atomic: Atomic,
-        cx: &Cx<'_>,
+        cx: &mut Cx<'_>,
     ) -> Result<(), Refusal> {
         let original = self.update(packet, remote, Access::REMOTE_ATOMIC, &|old| atomic.apply(old), cx)?;
         self.responder.save_atomic(packet.header.psn, original);
@@ -174,7 +174,7 @@ impl Qp {
         Ok(())
     }
 
-    fn execute_atomic_write(&mut self, packet: &Packet<'_>, reth: Reth, cx: &Cx<'_>) -> Result<(), Refusal> {
+    fn execute_atomic_write(&mut self, packet: &Packet<'_>, reth: Reth, cx: &mut Cx<'_>) -> Result<(), Refusal> {
         let (Ok(bytes), 8) = (packet.payload.try_into(), reth.length) else {
             return Err(Refusal::invalid("an ATOMIC WRITE is not of 8 bytes"));
         };
@@ -189,7 +189,7 @@ impl Qp {
         remote: RemoteAddress,
         need: Access,
         change: &dyn Fn(u64) -> u64,
-        cx: &Cx<'_>,
+        cx: &mut Cx<'_>,
     ) -> Result<u64, Refusal> {
         let by = self.may_answer(packet, need)?;
         require!(

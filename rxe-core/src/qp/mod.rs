@@ -20,7 +20,7 @@ use responder::Responder;
 pub use transition::PortView;
 
 use crate::congestion::Path;
-use crate::memory::{Accessor, Keys, PdId};
+use crate::memory::{Accessor, KeyCache, PdId};
 use crate::outbox::{Outbox, Outcome};
 use crate::queue::{Ledger, RecvQueue, SendQueue, Slots};
 use crate::strict::Audit;
@@ -30,14 +30,14 @@ use crate::{Cq, EventHandler, EventKind, Instant, Limits, Lkey, Qpn, Result, Rou
 /// What a QP works with.
 pub(crate) struct Cx<'a> {
     pub now: Instant,
-    pub keys: &'a Keys,
+    pub keys: &'a mut KeyCache,
     pub out: &'a mut Outbox,
     pub path: &'a mut Path,
 }
 
 /// A packet whose ICRC is right.
 pub(crate) struct Packet<'a> {
-    pub route: &'a Route,
+    pub route: Route,
     pub identification: u16,
     /// Of the whole UDP payload.
     pub len: usize,

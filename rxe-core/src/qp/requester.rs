@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::{Cx, Qp, QpAttr, QpState, QpType};
 use crate::congestion::packet_cost;
-use crate::memory::{Gatherer, Violation};
+use crate::memory::Violation;
 use crate::queue::SendWqe;
 use crate::wire::{Body, Header, Position, Reth, Service};
 use crate::{
@@ -184,9 +184,8 @@ impl Qp {
             let stop = end.min(start + u64::from(room));
             // One ACK serves a whole turn.
             let ends_turn = stop == start + u64::from(room) || !self.follows_at_once(index + 1);
-            let memory = cx.keys.gatherer();
             for psn in start..stop {
-                self.send_packet(wqe, psn, ends_turn && psn + 1 == stop, &memory, cx)
+                self.send_packet(wqe, psn, ends_turn && psn + 1 == stop, cx)
                     .map_err(|why| (Status::LocalProtectionError, why))?;
                 cx.out.counters.resent_pkts += u64::from(psn < fresh);
                 // Kept true after each packet, since the next may fail.
@@ -214,7 +213,7 @@ impl Qp {
     }
 
     /// Does what is done once for a request, however often it is sent.
-    fn begin(&self, wqe: &SendWqe, cx: &Cx<'_>) -> Result<(), (Status, Violation)> {
+    fn begin(&self, wqe: &SendWqe, cx: &mut Cx<'_>) -> Result<(), (Status, Violation)> {
         let (by, sges) = (self.accessor(), self.sq.sges(wqe));
         let checked = match &wqe.operation {
             Operation::Bind(bind) => cx.keys.bind(by, bind),
@@ -236,7 +235,6 @@ impl Qp {
         wqe: &SendWqe,
         psn: u64,
         ends_turn: bool,
-        memory: &Gatherer<'_>,
         cx: &mut Cx<'_>,
     ) -> Result<(), Violation> {
         let mtu = self.attr.path_mtu.bytes();
@@ -260,7 +258,7 @@ impl Qp {
         header.ack_request = self.kind.is_reliable() && ends_turn;
         header.solicited = takes_receive && position.ends() && wqe.flags.contains(SendFlags::SOLICITED);
         cx.out.send(self.qpn, route, &header, len, |room| match self.sq.data(wqe) {
-            Payload::Sges(sges) => memory.gather(self.accessor(), sges, offset, room),
+            Payload::Sges(sges) => cx.keys.gather(self.accessor(), sges, offset, room),
             Payload::Inline(bytes) => {
                 room.copy_from_slice(&bytes[offset as usize..][..len]);
                 Ok(())

@@ -1,7 +1,7 @@
 //! The completion queue as verbs see it.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -23,6 +23,8 @@ pub struct Cq {
     strict: Option<Box<StrictCq>>,
     /// The lane of the QPs that send through it.
     pub(crate) lane: OnceLock<usize>,
+    /// A bit for each lane that has had a QP which completes on it.
+    pub(crate) lanes: AtomicU32,
 }
 
 /// What came of adding completions.
@@ -43,9 +45,9 @@ fn check_capacity(capacity: u32, limits: &Limits) -> Result<usize> {
 impl Cq {
     pub fn new(capacity: u32, limits: &Limits, notify: Box<dyn Fn() + Send + Sync>) -> Result<Arc<Self>> {
         let queue = urxe_cq::Cq::new(check_capacity(capacity, limits)?);
-        let (moderation_nanos, has_stalled, lane) = Default::default();
+        let (moderation_nanos, has_stalled, lane, lanes) = Default::default();
         let strict = limits.strict.then(Box::default);
-        Ok(Arc::new(Self { queue, strict, notify, moderation_nanos, has_stalled, lane }))
+        Ok(Arc::new(Self { queue, strict, notify, moderation_nanos, has_stalled, lane, lanes }))
     }
 
     /// Takes its asynchronous events, which only a strict CQ has.

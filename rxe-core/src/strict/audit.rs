@@ -22,7 +22,7 @@ fn crc(keys: &Keys, by: Accessor, sges: &[Sge]) -> Option<u32> {
     for sge in sges {
         for offset in (0..sge.length).step_by(chunk.len()) {
             let len = chunk.len().min((sge.length - offset) as usize);
-            keys.gatherer().gather(by, &[*sge], offset, &mut chunk[..len]).ok()?;
+            keys.peek(by, sge, offset, &mut chunk[..len])?;
             hasher.update(&chunk[..len]);
         }
     }

@@ -16,18 +16,80 @@ const BTH_VARIANT_BYTE: usize = 4;
 /// Bytes of IPv4 and UDP header from the identification on.
 const FROM_IDENTIFICATION: usize = 16 + 8;
 
-/// The CRC of all headers up to the end of the BTH, for a packet of `len` bytes.
-#[inline]
-fn prefix(envelope: &Envelope, len: usize, identification: u16, bth: &[u8; BTH_LEN]) -> u32 {
+/// Seals and checks packets. It keeps the CRC of the last one's IP and UDP headers, which the next
+/// is likely to share but for the identification.
+#[derive(Default)]
+pub(crate) struct Icrc {
+    last: Option<(Envelope, usize)>,
+    prefix: u32,
+}
+
+impl Icrc {
+    /// The ICRC that `packet` should end with. None if it is too short to have one.
+    #[inline]
+    fn compute(&mut self, envelope: &Envelope, identification: u16, packet: &[u8]) -> Option<u32> {
+        static HIGH: [u32; 256] = moved(0, powers(ON_A_BYTE)[FROM_IDENTIFICATION]);
+        static LOW: [u32; 256] = moved(8, powers(ON_A_BYTE)[FROM_IDENTIFICATION]);
+        static MASK: [u32; 256] = moved(0, powers(BACK_A_BYTE)[BTH_VARIANT_BYTE]);
+
+        let (covered, _) = packet.split_last_chunk::<ICRC_LEN>()?;
+        let variant = covered.first_chunk::<BTH_LEN>()?[BTH_VARIANT_BYTE];
+        if !self.last.as_ref().is_some_and(|(last, len)| *len == packet.len() && last == envelope) {
+            *self = Self { last: Some((*envelope, packet.len())), prefix: prefix(envelope, packet.len()) };
+        }
+        // Changing a byte is the same as changing the initial value, so one pass does for the packet.
+        let [high, low] = if envelope.route.source.is_ipv4() { identification.to_be_bytes() } else { [0; 2] };
+        let changes = HIGH[usize::from(high)] ^ LOW[usize::from(low)] ^ MASK[usize::from(!variant)];
+        let mut hasher = crc32fast::Hasher::new_with_initial(self.prefix ^ changes);
+        hasher.update(covered);
+        Some(hasher.finalize())
+    }
+
+    /// As [`seal`].
+    #[inline]
+    pub fn seal(&mut self, envelope: &Envelope, identification: u16, packet: &mut [u8]) {
+        if let (Some(icrc), Some(end)) = (self.compute(envelope, identification, packet), packet.last_chunk_mut()) {
+            *end = icrc.to_le_bytes();
+        }
+    }
+
+    /// As [`check`].
+    #[inline]
+    pub fn check(&mut self, envelope: &Envelope, guess: u16, packet: &[u8]) -> Option<u16> {
+        let mismatch = self.compute(envelope, guess, packet)? ^ u32::from_le_bytes(*packet.last_chunk()?);
+        if mismatch == 0 {
+            return Some(guess);
+        }
+        if envelope.route.source.is_ipv6() {
+            return None;
+        }
+        // Run the mismatch back to the identification: it must then lie within those two bytes.
+        let error = u16::try_from(rewind(mismatch, FROM_IDENTIFICATION + packet.len() - ICRC_LEN)).ok()?;
+        Some(guess ^ error.swap_bytes())
+    }
+}
+
+/// Writes the ICRC into the last four bytes of `packet`.
+pub fn seal(envelope: &Envelope, identification: u16, packet: &mut [u8]) {
+    Icrc::default().seal(envelope, identification, packet);
+}
+
+/// Checks the ICRC of `packet`, and gives the IPv4 identification that it travelled with.
+/// A right `guess` saves a little time.
+pub fn check(envelope: &Envelope, guess: u16, packet: &[u8]) -> Option<u16> {
+    Icrc::default().check(envelope, guess, packet)
+}
+
+/// The CRC of all that comes before a packet of `len` bytes, with an identification of zero.
+fn prefix(envelope: &Envelope, len: usize) -> u32 {
     let udp_len = (8 + len) as u16;
     // Eight bytes of ones stand in for InfiniBand's local route header.
-    let mut bytes = [0xff; 8 + 40 + 8 + BTH_LEN];
+    let mut bytes = [0xff; 8 + 40 + 8];
     let udp = match (envelope.route.source, envelope.route.destination) {
         (IpAddr::V4(source), IpAddr::V4(destination)) => {
             bytes[8] = 0x45;
             bytes[10..12].copy_from_slice(&udp_len.wrapping_add(20).to_be_bytes());
-            bytes[12..14].copy_from_slice(&identification.to_be_bytes());
-            bytes[14..16].copy_from_slice(&[0x40, 0]); // Don't Fragment.
+            bytes[12..16].copy_from_slice(&[0, 0, 0x40, 0]); // Don't Fragment.
             bytes[17] = libc::IPPROTO_UDP as u8;
             bytes[20..24].copy_from_slice(&source.octets());
             bytes[24..28].copy_from_slice(&destination.octets());
@@ -45,47 +107,15 @@ fn prefix(envelope: &Envelope, len: usize, identification: u16, bth: &[u8; BTH_L
     bytes[udp..][..2].copy_from_slice(&envelope.source_port.to_be_bytes());
     bytes[udp + 2..][..2].copy_from_slice(&envelope.destination_port.to_be_bytes());
     bytes[udp + 4..][..2].copy_from_slice(&udp_len.to_be_bytes());
-    bytes[udp + 8..][..BTH_LEN].copy_from_slice(bth);
-    bytes[udp + 8 + BTH_VARIANT_BYTE] = 0xff;
-    crc32fast::hash(&bytes[..udp + 8 + BTH_LEN])
-}
-
-/// The ICRC that `packet` should end with. None if it is too short to have one.
-#[inline]
-fn compute(envelope: &Envelope, identification: u16, packet: &[u8]) -> Option<u32> {
-    let (bth, rest) = packet.split_last_chunk::<ICRC_LEN>()?.0.split_first_chunk()?;
-    let mut hasher = crc32fast::Hasher::new_with_initial(prefix(envelope, packet.len(), identification, bth));
-    hasher.update(rest);
-    Some(hasher.finalize())
-}
-
-/// Writes the ICRC into the last four bytes of `packet`.
-#[inline]
-pub fn seal(envelope: &Envelope, identification: u16, packet: &mut [u8]) {
-    if let (Some(icrc), Some(end)) = (compute(envelope, identification, packet), packet.last_chunk_mut()) {
-        *end = icrc.to_le_bytes();
-    }
-}
-
-/// Checks the ICRC of `packet`, and gives the IPv4 identification that it travelled with.
-/// A right `guess` saves a little time.
-#[inline]
-pub fn check(envelope: &Envelope, guess: u16, packet: &[u8]) -> Option<u16> {
-    let mismatch = compute(envelope, guess, packet)? ^ u32::from_le_bytes(*packet.last_chunk()?);
-    if mismatch == 0 {
-        return Some(guess);
-    }
-    if envelope.route.source.is_ipv6() {
-        return None;
-    }
-    // Run the mismatch back to the identification: it must then lie within those two bytes.
-    let error = u16::try_from(rewind(mismatch, FROM_IDENTIFICATION + packet.len() - ICRC_LEN)).ok()?;
-    Some(guess ^ error.swap_bytes())
+    crc32fast::hash(&bytes[..udp + 8])
 }
 
 /// CRC-32's polynomial. Here as in the CRC itself, the top bit stands for x⁰.
 const POLYNOMIAL: u32 = 0xedb8_8320;
 const ONE: u32 = 1 << 31;
+/// Factors that move a CRC state past a zero byte, and back.
+const ON_A_BYTE: u32 = ONE >> 8;
+const BACK_A_BYTE: u32 = powers(POLYNOMIAL << 1 | 1)[8];
 
 const fn multiply(mut a: u32, mut b: u32) -> u32 {
     let mut product = 0;
@@ -107,10 +137,20 @@ const fn powers(base: u32) -> [u32; 256] {
     powers
 }
 
+/// What each byte, `shift` bits into a CRC state, becomes when the state is moved by `factor`.
+const fn moved(shift: u32, factor: u32) -> [u32; 256] {
+    let mut table = [0; 256];
+    let mut byte = 1;
+    while byte < table.len() {
+        table[byte] = multiply((byte as u32) << shift, factor);
+        byte += 1;
+    }
+    table
+}
+
 /// The CRC state that `bytes` zero bytes would turn into `state`.
 fn rewind(state: u32, bytes: usize) -> u32 {
-    const BACK_A_BIT: u32 = POLYNOMIAL << 1 | 1;
-    static LOW: [u32; 256] = powers(powers(BACK_A_BIT)[8]);
+    static LOW: [u32; 256] = powers(BACK_A_BYTE);
     static HIGH: [u32; 256] = powers(multiply(LOW[255], LOW[1]));
     multiply(multiply(LOW[bytes & 0xff], HIGH[bytes >> 8 & 0xff]), state)
 }

@@ -207,6 +207,12 @@ impl Header {
         Self { service, dest_qp, psn, solicited: false, ack_request: false, body }
     }
 
+    /// The QP that a packet names, before anything is checked.
+    #[inline]
+    pub(crate) fn peek_dest_qp(packet: &[u8]) -> Option<Qpn> {
+        Reader(packet).take().ok().map(|bth: Bth| Qpn::new(bth.dest_qp.get()))
+    }
+
     /// Splits a packet into headers and payload. It does not check the ICRC.
     #[inline]
     pub fn parse(packet: &[u8]) -> Result<(Self, &[u8]), Malformed> {

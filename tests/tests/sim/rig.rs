@@ -201,7 +201,7 @@ impl Qp {
 
     pub fn post_send(&self, wr: SendWr<'_>) -> Result<()> {
         let mut posting = self.host.hca.posting(self.id);
-        posting.send(wr).map(|()| posting.ring(self.host.clock.get()))
+        posting.send(wr).map(|()| posting.ring(false, || self.host.clock.get()))
     }
 
     /// Posts, and leaves the sending to the device.
@@ -249,7 +249,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.host.hca.keys().remove(self.key.0);
+        self.host.hca.deregister(self.key);
         self.bytes.take_back();
     }
 }

@@ -1,0 +1,82 @@
+//! Which thread works in which lane.
+//!
+//! A thread that polls a CQ attends to the lanes that complete on it, and others keep out of those.
+//! So threads with their own CQs meet only at the socket.
+
+use std::num::NonZero;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::Hca;
+use super::cell::LaneCell;
+use crate::{Cq, Instant};
+
+/// How long a lane's work is left to the thread that attended to it last.
+const ATTENDANCE: Duration = Duration::from_micros(100);
+/// How long a thread counts as one of those that poll.
+const PRESENCE: Duration = Duration::from_millis(10);
+
+/// A thread at work in the device.
+#[derive(Clone, Copy, Debug)]
+pub struct Poller {
+    thread: u64,
+    /// A bit for each lane that completes on the CQ that it polls.
+    lanes: u32,
+}
+
+impl Poller {
+    /// One that waits for no CQ, and so does only what the others leave undone.
+    pub const BYSTANDER: Self = Self { thread: 0, lanes: 0 };
+
+    /// `thread` is any number that no other living thread uses.
+    #[inline]
+    pub fn new(thread: NonZero<u64>, cq: &Cq) -> Self {
+        Self { thread: thread.get(), lanes: cq.lanes.load(Relaxed) }
+    }
+}
+
+impl Hca {
+    /// When [`Self::progress`] is next needed, if no packet comes first.
+    #[inline]
+    pub fn deadline(&self) -> Instant {
+        self.lanes.iter().map(LaneCell::deadline).min().unwrap_or(Instant::NEVER)
+    }
+
+    /// Works off backlogs, acts on timers and sends what waits to be sent. A lane that another
+    /// thread is in is left to it.
+    pub fn progress(&self, now: Instant) {
+        self.lanes.iter().filter(|cell| cell.deadline() <= now).for_each(|cell| _ = serve(cell, now));
+    }
+
+    /// As [`Self::progress`], but for the lanes that other threads attend to. Gives what
+    /// [`Receiving::has_write`](super::Receiving::has_write) would of the backlogs.
+    #[inline]
+    pub fn progress_for(&self, poller: Poller, now: Instant) -> bool {
+        let mut has_write = false;
+        for (index, cell) in self.lanes.iter().enumerate() {
+            let is_own = poller.lanes & 1 << index != 0;
+            if is_own {
+                cell.attend(poller.thread, now);
+            }
+            if cell.deadline() <= now && (is_own || !cell.is_anothers(poller.thread, now, ATTENDANCE)) {
+                has_write |= serve(cell, now);
+            }
+        }
+        has_write
+    }
+
+    #[inline]
+    pub(super) fn has_company(&self, poller: Poller, now: Instant) -> bool {
+        self.lanes.iter().any(|cell| cell.is_anothers(poller.thread, now, PRESENCE))
+    }
+}
+
+fn serve(cell: &LaneCell, now: Instant) -> bool {
+    let Some(mut lane) = cell.try_lock() else { return false };
+    lane.set_time(now);
+    let has_write = lane.catch_up();
+    lane.finish_receiving();
+    lane.expire();
+    lane.run();
+    has_write
+}

@@ -1,0 +1,119 @@
+//! The data path's way to registered memory.
+//!
+//! Each lane keeps the regions that it has used of late, as an adapter caches its protection table,
+//! so a copy takes no lock that lanes share. Whoever changes a region then evicts it from every lane.
+//! Windows and fast regions change from within a lane, which cannot do that, so they are not kept.
+
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use super::table::{Accessor, Entry, Kind, Violation, index, unmapped};
+use super::{Access, Fault, Keys, Memory};
+use crate::{RemoteAddress, Sge};
+
+const REGIONS: usize = 64;
+
+pub(crate) struct KeyCache {
+    keys: Arc<Keys>,
+    regions: [Option<Entry>; REGIONS],
+}
+
+impl Deref for KeyCache {
+    type Target = Arc<Keys>;
+
+    fn deref(&self) -> &Arc<Keys> {
+        &self.keys
+    }
+}
+
+impl KeyCache {
+    pub fn new(keys: Arc<Keys>) -> Self {
+        Self { keys, regions: [const { None }; REGIONS] }
+    }
+
+    pub fn evict(&mut self, key: u32) {
+        self.regions[index(key) as usize % REGIONS].take_if(|region| region.key == key);
+    }
+
+    /// Checks a whole scatter/gather list, so that no part of a doomed message is sent.
+    pub fn check_local(&mut self, by: Accessor, sges: &[Sge], need: Access) -> Result<(), Violation> {
+        self.walk(by, sges, need, 0, usize::MAX, |_, _, _| Ok(()))
+    }
+
+    /// Fills `into` from `offset` bytes into the list.
+    #[inline]
+    pub fn gather(&mut self, by: Accessor, sges: &[Sge], offset: u32, into: &mut [u8]) -> Result<(), Violation> {
+        self.walk(by, sges, Access::empty(), offset, into.len(), |memory, at, part| memory.read(at, &mut into[part]))
+    }
+
+    /// Places `from` at `offset` bytes into the list.
+    #[inline]
+    pub fn scatter(&mut self, by: Accessor, sges: &[Sge], offset: u32, from: &[u8]) -> Result<(), Violation> {
+        self.walk(by, sges, Access::LOCAL_WRITE, offset, from.len(), |memory, at, part| memory.write(at, &from[part]))
+    }
+
+    /// Lets `touch` at the first of `length` bytes that a peer names, if it may have all of them.
+    #[inline]
+    pub fn remote<R: Default>(
+        &mut self,
+        by: Accessor,
+        RemoteAddress { addr, rkey }: RemoteAddress,
+        length: u32,
+        need: Access,
+        touch: impl FnOnce(&dyn Memory, u64) -> Result<R, Fault>,
+    ) -> Result<R, Violation> {
+        // InfiniBand checks no key for an empty access.
+        if length == 0 { Ok(R::default()) } else { self.access(rkey.0, by, need, addr, length.into(), touch) }
+    }
+
+    #[inline]
+    fn walk(
+        &mut self,
+        by: Accessor,
+        sges: &[Sge],
+        need: Access,
+        mut skip: u32,
+        len: usize,
+        mut copy: impl FnMut(&dyn Memory, u64, Range<usize>) -> Result<(), Fault>,
+    ) -> Result<(), Violation> {
+        let mut done = 0;
+        for sge in sges {
+            let start = skip.min(sge.length);
+            skip -= start;
+            let count = (len - done).min((sge.length - start) as usize);
+            if count > 0 {
+                let addr = sge.addr.saturating_add(start.into());
+                self.access(sge.lkey.0, by, need, addr, count as u64, |memory, at| copy(memory, at, done..done + count))?;
+                done += count;
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks key, protection domain, rights and bounds, and only then lets `touch` at the memory.
+    #[inline]
+    fn access<R>(
+        &mut self,
+        key: u32,
+        by: Accessor,
+        need: Access,
+        addr: u64,
+        length: u64,
+        touch: impl FnOnce(&dyn Memory, u64) -> Result<R, Fault>,
+    ) -> Result<R, Violation> {
+        let table;
+        let entry = match &mut self.regions[index(key) as usize % REGIONS] {
+            Some(region) if (region.key, region.pd) == (key, by.pd) => &*region,
+            slot => {
+                table = self.keys.table.read();
+                let entry = table.indexed(key, by.pd)?;
+                if entry.kind == Kind::Region {
+                    *slot = Some(entry.clone());
+                }
+                entry
+            }
+        };
+        let (mapping, at) = entry.resolve(key, by, need, addr, length)?;
+        touch(&*mapping.memory, at).or_else(|Fault| unmapped(key))
+    }
+}

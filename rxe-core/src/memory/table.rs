@@ -1,0 +1,141 @@
+//! What each key stands for, and the checks of an access through it.
+
+use super::{Access, Mapping, PdId};
+use crate::sync::NumberMap;
+use crate::{Qpn, Result, WindowType, ensure};
+
+/// Why an access was refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("key {key:#010x} {cause}")]
+pub(crate) struct Violation {
+    key: u32,
+    cause: Cause,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+enum Cause {
+    #[error("{0}")]
+    Is(&'static str),
+    #[error("lacks {0:?}")]
+    Lacks(Access),
+    #[error("does not cover {length} bytes at {addr:#x}")]
+    Bounds { addr: u64, length: u64 },
+}
+
+pub(super) fn violation<T>(key: u32, cause: &'static str) -> Result<T, Violation> {
+    Err(Violation { key, cause: Cause::Is(cause) })
+}
+
+pub(super) fn unmapped<T>(key: u32) -> Result<T, Violation> {
+    violation(key, "covers memory that is not mapped for this access")
+}
+
+/// The QP on whose behalf memory is touched.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Accessor {
+    pub pd: PdId,
+    pub qpn: Qpn,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Region,
+    FastRegion,
+    Window(WindowType),
+}
+
+#[derive(Clone)]
+pub(super) struct Entry {
+    pub key: u32,
+    pub pd: PdId,
+    pub kind: Kind,
+    /// None while the key is invalid.
+    pub mapping: Option<Mapping>,
+    /// Of a region: how many windows are bound to it.
+    pub windows: u32,
+    /// Of a bound window: its region's index, and the QP that bound it.
+    pub bound: Option<(u32, Qpn)>,
+}
+
+impl Entry {
+    #[inline]
+    fn valid(&self, key: u32, by: Accessor) -> Result<&Mapping, Violation> {
+        match (&self.mapping, self.kind, self.bound) {
+            _ if self.key != key => violation(key, "has the wrong low byte"),
+            (None, ..) => violation(key, "is not valid now"),
+            (_, Kind::Window(WindowType::Two), Some((_, qpn))) if qpn != by.qpn => {
+                violation(key, "is a window bound through another QP")
+            }
+            (Some(mapping), ..) => Ok(mapping),
+        }
+    }
+
+    /// Checks key, rights and bounds for a QP of its PD, and gives the memory and the offset in it.
+    #[inline]
+    pub fn resolve(&self, key: u32, by: Accessor, need: Access, addr: u64, length: u64) -> Result<(&Mapping, u64), Violation> {
+        let mapping = self.valid(key, by)?;
+        let is_local = Access::LOCAL_WRITE.union(Access::MW_BIND).contains(need);
+        if is_local && matches!(self.kind, Kind::Window(_)) {
+            return violation(key, "is a window, which has no local key");
+        }
+        if !mapping.access.contains(need) {
+            return Err(Violation { key, cause: Cause::Lacks(need - mapping.access) });
+        }
+        let offset =
+            mapping.locate(addr, length).ok_or(Violation { key, cause: Cause::Bounds { addr, length } })?;
+        Ok((mapping, offset))
+    }
+}
+
+pub(super) const fn index(key: u32) -> u32 {
+    key >> 8
+}
+
+#[derive(Default)]
+pub(super) struct Table(pub NumberMap<u32, Entry>);
+
+impl Table {
+    /// The entry with the index of `key`, whatever its tag.
+    pub fn indexed(&self, key: u32, pd: PdId) -> Result<&Entry, Violation> {
+        match self.0.get(&index(key)) {
+            Some(entry) if entry.pd == pd => Ok(entry),
+            Some(_) => violation(key, "belongs to another protection domain"),
+            None => violation(key, "is not registered"),
+        }
+    }
+
+    pub fn valid(&self, key: u32, by: Accessor) -> Result<&Mapping, Violation> {
+        self.indexed(key, by.pd)?.valid(key, by)
+    }
+
+    pub fn resolve(&self, key: u32, by: Accessor, need: Access, addr: u64, length: u64) -> Result<(&Mapping, u64), Violation> {
+        self.indexed(key, by.pd)?.resolve(key, by, need, addr, length)
+    }
+
+    pub fn invalidate(&mut self, index: u32) {
+        let bound = self.0.get_mut(&index).and_then(|entry| {
+            entry.mapping = None;
+            entry.bound.take()
+        });
+        if let Some(region) = bound.and_then(|(region, _)| self.0.get_mut(&region)) {
+            region.windows -= 1;
+        }
+    }
+
+    pub fn validate(&mut self, key: u32, mapping: Option<Mapping>, bound: Option<(u32, Qpn)>) {
+        self.invalidate(index(key));
+        if let Some(entry) = self.0.get_mut(&index(key)) {
+            (entry.key, entry.mapping, entry.bound) = (key, mapping, bound);
+        }
+        if let Some(region) = bound.and_then(|(region, _)| self.0.get_mut(&region)) {
+            region.windows += 1;
+        }
+    }
+
+    pub fn ensure_no_windows(&self, key: u32) -> Result<()> {
+        let windows = self.0.get(&index(key)).map_or(0, |entry| entry.windows);
+        ensure!(windows == 0, EBUSY, "region {key:#010x} has {windows} windows bound; unbind them first");
+        Ok(())
+    }
+}
+
