@@ -12,7 +12,7 @@ pub struct Route {
 }
 
 impl Route {
-    /// ECT(0). A route with both defaults needs no control message.
+    /// ECT(0). Any other class takes a control message.
     pub const DEFAULT_TRAFFIC_CLASS: u8 = 2;
     pub const DEFAULT_HOP_LIMIT: u8 = 64;
 

@@ -18,6 +18,7 @@ mod sender;
 mod sharing;
 mod socket;
 mod sys;
+mod timer;
 mod uring;
 mod waiter;
 

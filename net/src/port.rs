@@ -6,12 +6,14 @@ use std::net::IpAddr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use crate::alarm::Alarm;
 use crate::link::Survey;
 use crate::netlink::Monitor;
 use crate::sharing::{Members, Service, ServiceClaim};
 use crate::socket::UdpSocket;
+use crate::timer::Timer;
 use crate::{Config, Error, Link, Notice, Receiver, Route, Sender, fork_generation, lock};
 
 /// The link and its sockets at one moment. Each user keeps one, so the packet path takes no lock.
@@ -74,6 +76,7 @@ pub struct Port {
     pub(crate) members: Members,
     pub(crate) alarm: Arc<Alarm>,
     pub(crate) monitor: Monitor,
+    pub(crate) lease: Timer,
 }
 
 impl Port {
@@ -104,6 +107,7 @@ impl Port {
             members,
             alarm,
             monitor,
+            lease: Timer::new().map_err(Error::during("make a timerfd"))?,
         });
         let mut receiver = Receiver::new(port.clone());
         port.members.settle(&mut receiver);
@@ -199,6 +203,11 @@ impl Port {
     #[inline]
     pub fn wake(&self) {
         self.alarm.ring();
+    }
+
+    /// Has the waiter's [`nap_on_lease`](crate::Waiter::nap_on_lease) go on for `term` from now.
+    pub fn renew_lease(&self, term: Duration) {
+        self.lease.set(Some(term));
     }
 
     /// In a forked child the descriptors are closed, and a lock may be held for ever.

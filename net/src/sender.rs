@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use crate::port::{Port, View};
 use crate::socket::UdpSocket;
-use crate::sys::{self, Envelope, Outgoing, Parcel};
+use crate::sys::{self, Outgoing, Parcel};
 use crate::{Datagrams, QP_RANGE, Route};
 
 /// Four full batches, so that one system call takes a QP's whole turn. With half that, reads were slower.
@@ -45,7 +45,7 @@ impl Batch {
     #[inline]
     fn parcel(&self, socket: &UdpSocket) -> Parcel {
         let segment_size = (self.tags.len() > 1).then_some(self.segment_size as u16);
-        (Envelope::new(&self.route, socket.local.port(), socket.ifindex, segment_size), self.bytes.clone())
+        (socket.envelope(&self.route, segment_size), self.bytes.clone())
     }
 }
 
@@ -245,7 +245,7 @@ impl Sender {
 
     fn send_first_alone(&self, batch: &Batch) -> io::Result<()> {
         let socket = self.view.socket_for(&batch.route)?;
-        Envelope::new(&batch.route, socket.local.port(), socket.ifindex, None)
+        socket.envelope(&batch.route, None)
             .send(socket.raw(), &self.staging[batch.bytes.start..][..batch.segment_size])
     }
 }

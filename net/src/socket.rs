@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::RawFd;
+use std::sync::OnceLock;
 
 use libc::{SOL_IP, SOL_IPV6, SOL_UDP};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
@@ -11,7 +12,7 @@ use crate::bpf::Program;
 use crate::fork::Private;
 use crate::link::is_link_local;
 use crate::netlink::Address;
-use crate::sys::{self, set_option};
+use crate::sys::{self, Envelope, set_option};
 use crate::{Link, Route};
 
 /// The kernel grants no more than `rmem_max` and `wmem_max`.
@@ -25,6 +26,8 @@ pub(crate) struct UdpSocket {
     pub local: SocketAddr,
     /// The scope of link-local destinations.
     pub ifindex: u32,
+    /// That of its first unicast send, which it keeps: a control message would slow each one.
+    hop_limit: OnceLock<u8>,
 }
 
 impl UdpSocket {
@@ -99,12 +102,29 @@ impl UdpSocket {
             // Routing already keeps outsiders from these, unless `route_localnet` is set.
             if address.ip.is_loopback() { optional("the loopback filter", attached) } else { attached? }
         }
-        Ok(UdpSocket { socket: private, local, ifindex: address.interface })
+        Ok(UdpSocket { socket: private, local, ifindex: address.interface, hop_limit: OnceLock::new() })
     }
 
     #[inline]
     pub fn raw(&self) -> RawFd {
         self.socket.raw()
+    }
+
+    #[inline]
+    pub fn envelope(&self, route: &Route, segment_size: Option<u16>) -> Envelope {
+        let own_hop_limit = match route.destination.is_multicast() {
+            true => Route::DEFAULT_HOP_LIMIT,
+            false => *self.hop_limit.get_or_init(|| self.adopt(route.hop_limit)),
+        };
+        Envelope::new(route, self.local.port(), self.ifindex, own_hop_limit, segment_size)
+    }
+
+    /// Gives the hop limit that it has afterwards.
+    #[cold]
+    fn adopt(&self, hop_limit: u8) -> u8 {
+        let set = if self.local.is_ipv4() { Socket::set_ttl_v4 } else { Socket::set_unicast_hops_v6 };
+        let adopted = self.socket.get().and_then(|socket| set(socket, hop_limit.max(1).into()));
+        adopted.map_or(Route::DEFAULT_HOP_LIMIT, |()| hop_limit)
     }
 
     /// Ends the membership of a multicast socket ahead of its closing.

@@ -1,6 +1,7 @@
 //! Where the background thread sleeps, and does the housekeeping.
 
 use std::num::NonZero;
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,6 +10,8 @@ use crate::{Error, Io, Notice, Port, Receiver, Sink, sys};
 
 /// By default the kernel lets a timer of this thread run 50 µs late.
 const TIMER_SLACK_NANOS: u64 = 1000;
+
+const SPINS_BETWEEN_CHORES: u32 = 64;
 
 /// The descriptors that end a sleep, apart from the UDP sockets.
 pub(crate) struct Chores {
@@ -49,6 +52,8 @@ pub struct Waiter {
     port: Arc<Port>,
     /// The last sleep was a nap.
     napped: bool,
+    /// Spins since the last sleep.
+    spins: u32,
 }
 
 impl Waiter {
@@ -65,7 +70,7 @@ impl Waiter {
         if let Err(error) = rustix::thread::set_current_timer_slack(NonZero::new(TIMER_SLACK_NANOS)) {
             tracing::debug!(%error, "timers keep their default slack");
         }
-        Ok(Waiter { uring, port, napped: false })
+        Ok(Waiter { uring, port, napped: false, spins: 0 })
     }
 
     /// The back end in use. Never [`Io::Auto`].
@@ -85,7 +90,7 @@ impl Waiter {
         if self.port.is_inherited() {
             return 0;
         }
-        self.napped = false;
+        (self.napped, self.spins) = (false, 0);
         let timeout = if self.port.members.has_forwarded() { Some(Duration::ZERO) } else { timeout };
         let mut chores = Chores::of(&self.port);
         let delivered = match &mut self.uring {
@@ -99,11 +104,31 @@ impl Waiter {
         delivered + self.port.members.deliver_forwarded(sink)
     }
 
+    /// As [`Self::wait`], with no sleep and without the ring: an armed receive would cost the sender
+    /// a wake-up call for each datagram.
+    pub fn spin(&mut self, receiver: &mut Receiver, sink: &mut impl Sink) -> usize {
+        self.spins = self.spins.wrapping_add(1);
+        if self.spins.is_multiple_of(SPINS_BETWEEN_CHORES) {
+            self.nap(Duration::ZERO);
+        }
+        receiver.poll(sink)
+    }
+
     /// Stands back while other threads poll: sleeps until [`Port::wake`], housekeeping or the timeout.
     /// Takes no UDP datagram, and is not woken by one.
     pub fn nap(&mut self, timeout: Duration) {
+        self.nap_or_until(None, Some(timeout));
+    }
+
+    /// As [`Self::nap`], but it also ends when the last [`Port::renew_lease`] runs out, and says so.
+    pub fn nap_on_lease(&mut self, timeout: Option<Duration>) -> bool {
+        self.nap_or_until(Some(self.port.lease.raw()), timeout) && self.port.lease.take_expiry()
+    }
+
+    /// Gives whether `other` is readable.
+    fn nap_or_until(&mut self, other: Option<RawFd>, timeout: Option<Duration>) -> bool {
         if self.port.is_inherited() {
-            return;
+            return false;
         }
         let mut chores = Chores::of(&self.port);
         // Arming again would slow a thread that naps and waits by turns.
@@ -112,9 +137,12 @@ impl Waiter {
         {
             self.give_up_uring(&error);
         }
-        if sys::poll(&mut chores.fds, Some(timeout)) {
-            chores.run(&self.port);
-        }
+        let [alarm, link, neighbours] = chores.fds;
+        let mut fds = [alarm, link, neighbours, sys::readable(other.unwrap_or(-1))];
+        sys::poll(&mut fds, timeout);
+        let [fds @ .., other] = fds;
+        Chores { fds }.run(&self.port);
+        other.revents != 0
     }
 
     #[cold]

@@ -9,13 +9,15 @@ use crossbeam_channel::{Receiver, Sender, TryRecvError};
 use rxe_core::{EventKind, Instant, Poller};
 use urxe_net::{Io, Waiter};
 
+use super::handover::{LEASE, share_cpu};
 use super::{Engine, Inbox, net_error, os_error, spawn};
 use crate::{Config, Error, Result, stat};
 
-/// While it stands back, it looks this often for whether callers still poll: first the one, and
-/// in the end the other. That bounds how long a gathered post or a packet can be left waiting.
+/// As it stands back, it looks this often for whether callers still poll: first the one, and in the
+/// end the other. After that they hold it off with a lease, which spares them its wake-ups. All this
+/// bounds how long a gathered post or a packet can be left waiting.
 const FIRST_NAP: Duration = Duration::from_micros(100);
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+const LONGEST_NAP: Duration = Duration::from_micros(800);
 /// The longest that it keeps watch, whatever callers do, after they have left packets waiting.
 const LONGEST_DISTRUST: Duration = Duration::from_millis(100);
 /// How long it spins for the next packet while the program is away. The count decides on a slow
@@ -84,6 +86,7 @@ impl Drop for Running {
 enum Duty {
     Watch,
     StandBack { nap: Duration },
+    Leased,
 }
 
 struct Background<'a> {
@@ -111,6 +114,7 @@ impl<'a> Background<'a> {
             duty = match duty {
                 Duty::Watch => self.watch(),
                 Duty::StandBack { nap } => self.stand_back(nap),
+                Duty::Leased => self.sleep_on_lease(),
             };
             while let Some(notice) = self.waiter.next_notice() {
                 // A dead neighbour's last packets come before the news of its death.
@@ -128,21 +132,19 @@ impl<'a> Background<'a> {
     }
 
     fn watch(&mut self) -> Duty {
-        let Engine { hca, gsi, handover, receiver, .. } = self.engine;
+        let Engine { hca, handover, receiver, .. } = self.engine;
         let expects_more = self.last_packet.is_some_and(|at| self.now - at < SPIN || self.vain_looks < SPIN_LOOKS);
         let spins = expects_more && self.now - self.last_poll > AWAY;
-        let timeout = if spins {
-            Some(Duration::ZERO)
-        } else {
-            let deadline =
-                handover.fall_asleep(|| hca.deadline().min(gsi.deadline()).min(self.engine.tap.deadline()));
-            (deadline != Instant::NEVER).then(|| deadline - self.engine.now())
-        };
         let mut received = 0;
         let polls_will_linger = self.engine.linger.learn_from(|| {
             let mut inbox = Inbox::new(self.engine);
-            received = self.waiter.wait(&mut receiver.lock(), timeout, &mut inbox);
-            handover.wake_up();
+            if spins {
+                received = self.waiter.spin(&mut receiver.lock(), &mut inbox);
+            } else {
+                let timeout = self.fall_asleep(|| hca.deadline());
+                received = self.waiter.wait(&mut receiver.lock(), timeout, &mut inbox);
+                handover.wake_up();
+            }
             self.now = inbox.finish();
         });
         hca.progress(self.now);
@@ -150,8 +152,8 @@ impl<'a> Background<'a> {
         if received > 0 {
             (self.last_packet, self.vain_looks) = (Some(self.now), 0);
         }
-        if timeout == Some(Duration::ZERO) {
-            super::handover::share_cpu(received > 0);
+        if spins {
+            share_cpu(received > 0);
         }
         let trusts = polls_will_linger || self.now >= self.distrust_until;
         if self.callers_have_polled() && trusts && handover.try_stand_back() {
@@ -160,20 +162,47 @@ impl<'a> Background<'a> {
         Duty::Watch
     }
 
+    /// Announces a sleep that ends by `deadline` and by the deadlines that only this thread keeps.
+    fn fall_asleep(&self, deadline: impl FnOnce() -> Instant) -> Option<Duration> {
+        let Engine { gsi, tap, handover, .. } = self.engine;
+        let deadline = handover.fall_asleep(|| deadline().min(gsi.deadline()).min(tap.deadline()));
+        (deadline != Instant::NEVER).then(|| deadline - self.engine.now())
+    }
+
     fn stand_back(&mut self, nap: Duration) -> Duty {
-        let Engine { hca, handover, .. } = self.engine;
+        let Engine { hca, handover, port, .. } = self.engine;
         self.waiter.nap(nap.min(self.engine.tap.deadline() - self.now));
         self.now = self.engine.now();
-        let was_called_back = !handover.callers_poll();
-        if self.callers_have_polled() && !was_called_back {
-            if nap == LONGEST_NAP {
-                self.distrust = Duration::ZERO;
-            }
-            // Callers may poll just often enough to keep it away, and too seldom to do the work.
-            hca.progress_for(Poller::BYSTANDER, self.now);
-            return Duty::StandBack { nap: (nap * 2).min(LONGEST_NAP) };
+        if !(self.callers_have_polled() && handover.callers_poll()) {
+            return self.step_in();
         }
-        handover.step_in();
+        // Callers may poll just often enough to keep it away, and too seldom to do the work.
+        hca.progress_for(Poller::BYSTANDER, self.now);
+        if nap < LONGEST_NAP {
+            return Duty::StandBack { nap: nap * 2 };
+        }
+        self.distrust = Duration::ZERO;
+        port.renew_lease(LEASE / 2);
+        handover.ask_for_renewal();
+        Duty::Leased
+    }
+
+    fn sleep_on_lease(&mut self) -> Duty {
+        let handover = &self.engine.handover;
+        let timeout = self.fall_asleep(|| Instant::NEVER);
+        let has_run_out = self.waiter.nap_on_lease(timeout);
+        handover.wake_up();
+        self.now = self.engine.now();
+        if handover.callers_poll() && (!has_run_out || handover.ask_for_renewal()) {
+            return Duty::Leased;
+        }
+        self.callers_have_polled();
+        self.step_in()
+    }
+
+    fn step_in(&mut self) -> Duty {
+        let was_called_back = !self.engine.handover.callers_poll();
+        self.engine.handover.step_in();
         let left_waiting = self.sweep();
         if left_waiting && !was_called_back {
             self.distrust = (self.distrust * 2).clamp(FIRST_NAP, LONGEST_DISTRUST);

@@ -15,6 +15,8 @@ const POLLS_OF_A_POLLER: u64 = 32;
 const POLLS_BEFORE_YIELD: u32 = 32;
 /// How long polls that find completions waiting may go without a look at the sockets.
 const LONGEST_WITHOUT_WORK: Duration = Duration::from_micros(200);
+/// How long the background thread stays away on the word of steady pollers. They renew it halfway.
+pub(super) const LEASE: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub(crate) struct Handover {
@@ -23,7 +25,9 @@ pub(crate) struct Handover {
     /// Counts no further than it matters, so that steady polling writes nothing here.
     polls_since_arm: AtomicU64,
     standing_back: AtomicBool,
-    /// Until when the background thread sleeps on the sockets, or zero.
+    /// When callers are to renew the lease, or zero if there is none.
+    renew_at: AtomicU64,
+    /// Until when the background thread sleeps, or zero if it is awake or about to be.
     asleep_until: AtomicU64,
     rounds: CachePadded<Rounds>,
 }
@@ -33,22 +37,6 @@ pub(crate) struct Handover {
 struct Rounds {
     under_way: AtomicU32,
     last_at: AtomicU64,
-}
-
-pub(super) struct Round<'a>(&'a Rounds);
-
-impl Round<'_> {
-    #[inline]
-    pub fn end(self, now: Instant) {
-        self.0.last_at.store(now.as_nanos(), Relaxed);
-    }
-}
-
-impl Drop for Round<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.under_way.fetch_sub(1, Relaxed);
-    }
 }
 
 /// The callers' side.
@@ -64,10 +52,18 @@ impl Handover {
     }
 
     #[inline]
-    pub(super) fn begin_round(&self) -> Round<'_> {
+    pub(super) fn begin_round(&self) {
         self.note_poll();
         self.rounds.under_way.fetch_add(1, Relaxed);
-        Round(&self.rounds)
+    }
+
+    /// Gives whether the caller must renew the lease.
+    #[inline]
+    pub(super) fn end_round(&self, now: Instant) -> bool {
+        self.rounds.last_at.store(now.as_nanos(), Relaxed);
+        self.rounds.under_way.fetch_sub(1, SeqCst);
+        let renew = |at| (1..=now.as_nanos()).contains(&at).then(|| (now + LEASE / 2).as_nanos());
+        self.renew_at.fetch_update(SeqCst, SeqCst, renew).is_ok()
     }
 
     #[inline]
@@ -84,12 +80,13 @@ impl Handover {
     /// Whether a poll is expected soon, and the background thread will step in if none comes.
     #[inline]
     pub fn callers_poll(&self) -> bool {
-        self.standing_back.load(Relaxed)
+        self.standing_back.load(SeqCst)
     }
 
+    /// Whether it sleeps while the protocol's deadlines are its to keep.
     #[inline]
-    pub(super) fn is_asleep(&self) -> bool {
-        self.asleep_until.load(SeqCst) != 0
+    pub(super) fn is_asleep_on_watch(&self) -> bool {
+        self.asleep_until.load(SeqCst) != 0 && !self.callers_poll()
     }
 
     /// True for only one caller, who must wake the background thread.
@@ -118,7 +115,14 @@ impl Handover {
         is_poller
     }
 
+    /// Has the next round of work that ends renew the lease, and gives whether one is under way.
+    pub(super) fn ask_for_renewal(&self) -> bool {
+        self.renew_at.store(1, SeqCst);
+        self.rounds.under_way.load(SeqCst) > 0
+    }
+
     pub(super) fn step_in(&self) {
+        self.renew_at.store(0, SeqCst);
         self.standing_back.store(false, SeqCst);
     }
 

@@ -132,14 +132,17 @@ impl Engine {
     /// One round of work on a polling caller's thread.
     #[inline]
     pub fn poll(&self, cq: &Cq) {
-        let (round, poller) = (self.handover.begin_round(), Poller::new(handover::this_thread(), cq));
+        self.handover.begin_round();
+        let poller = Poller::new(handover::this_thread(), cq);
         let mut inbox = Inbox::for_poller(self, poller);
         let received = self.receiver.try_lock().map_or(0, |mut receiver| receiver.poll(&mut inbox));
         let now = inbox.finish();
         if self.hca.progress_for(poller, now) {
             self.linger.note_write(now);
         }
-        round.end(now);
+        if self.handover.end_round(now) {
+            self.port.renew_lease(handover::LEASE);
+        }
         self.wake_if_due();
         handover::share_cpu(received > 0);
     }
@@ -153,7 +156,7 @@ impl Engine {
     /// To be called after anything that may have brought the protocol's deadline closer.
     #[inline]
     pub fn wake_if_due(&self) {
-        if self.handover.is_asleep() {
+        if self.handover.is_asleep_on_watch() {
             self.wake_by(self.hca.deadline());
         }
     }

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
-use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
 
 use super::claims::{RANGES, range_name, unix_socket};
 use super::message::{Message, SERVICES_A_MESSAGE};
 use super::profile::{Member, Profile};
 use crate::fork::Private;
+use crate::timer::Timer;
 use crate::sys;
 
 const LISTENER: u64 = 0;
@@ -90,7 +91,7 @@ pub(super) struct Mesh {
     epoll: Private<OwnedFd>,
     /// Bound to the name of this member's first range.
     listener: Private<OwnedFd>,
-    timer: Private<OwnedFd>,
+    timer: Timer,
     due: Option<Instant>,
     next_token: u64,
     /// Two members that join at once may be connected twice.
@@ -103,8 +104,7 @@ impl Mesh {
     /// Listens before it calls, so that of two members that join at once at least one finds the other.
     pub fn join(udp_port: u16, listener: Private<OwnedFd>, me: &Member) -> io::Result<Mesh> {
         let epoll = Private::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
-        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let timer = Private::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags))?;
+        let timer = Timer::new()?;
         net::listen(listener.get()?, i32::MAX)?;
         // Edge-triggered, or a caller that cannot be accepted would make this member spin.
         epoll::add(
@@ -142,18 +142,13 @@ impl Mesh {
     /// Has an [`Event::Timer`] come after `delay`, unless one is due sooner.
     pub fn remind(&mut self, delay: Duration) {
         if self.due.is_none_or(|due| Instant::now() + delay < due) {
-            self.set_timer(Some(delay.max(Duration::from_nanos(1))));
+            self.set_timer(Some(delay));
         }
     }
 
     fn set_timer(&mut self, delay: Option<Duration>) {
         self.due = delay.map(|delay| Instant::now() + delay);
-        let it_value = delay.and_then(|delay| delay.try_into().ok()).unwrap_or_default();
-        if let Ok(timer) = self.timer.get() {
-            let setting = Itimerspec { it_interval: Timespec::default(), it_value };
-            // Only a malformed time is refused.
-            let _ = time::timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting);
-        }
+        self.timer.set(delay);
     }
 
     /// The position of the neighbour that an event was for, after sending it what had to wait.

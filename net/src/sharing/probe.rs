@@ -35,8 +35,9 @@ impl Prober {
         let count = (expected << (self.sent - self.answered).min(4)) as u32;
         self.sent = self.sent.saturating_add(1);
         let local = self.socket.local;
-        let envelope =
-            Envelope::new(&Route::new(local.ip(), local.ip()), local.port(), self.socket.ifindex, None);
+        // Any hop limit will do, so the socket's is left for real traffic to choose.
+        let route = Route::new(local.ip(), local.ip());
+        let envelope = Envelope::new(&route, local.port(), self.socket.ifindex, route.hop_limit, None);
         let mut probe = [0; LEN];
         probe[0] = OPCODE;
         for index in 0..count {

@@ -40,8 +40,9 @@ impl Envelope {
     const EMPTY: Envelope = Envelope { name: [0; NAME], control: [0; CONTROL], name_len: 0, control_len: 0 };
 
     /// A link-local destination takes its scope from `ifindex`; the kernel ignores it for others.
+    /// `own_hop_limit` is the one that the socket uses by itself.
     #[inline]
-    pub fn new(route: &Route, port: u16, ifindex: u32, segment_size: Option<u16>) -> Envelope {
+    pub fn new(route: &Route, port: u16, ifindex: u32, own_hop_limit: u8, segment_size: Option<u16>) -> Envelope {
         let mut envelope = Envelope::EMPTY;
         let name = &mut envelope.name;
         name[2..4].copy_from_slice(&port.to_be_bytes());
@@ -62,7 +63,7 @@ impl Envelope {
         if route.traffic_class != Route::DEFAULT_TRAFFIC_CLASS {
             envelope.add(level, class, &c_int::from(route.traffic_class).to_ne_bytes());
         }
-        if route.hop_limit != Route::DEFAULT_HOP_LIMIT {
+        if route.hop_limit != own_hop_limit {
             // IPv4 refuses zero, which programs pass for a peer on the same link.
             envelope.add(level, hops, &c_int::from(route.hop_limit.max(1)).to_ne_bytes());
         }
@@ -201,9 +202,16 @@ impl Incoming {
         }
         let (headers, limit) = (self.headers.as_mut_ptr(), limit.min(Self::CAPACITY));
         let (flags, timeout) = (libc::MSG_DONTWAIT, ptr::null::<libc::timespec>());
-        // SAFETY: each header points at buffers of `self`, with their true lengths.
-        let result = unsafe { libc::syscall(libc::SYS_recvmmsg, fd, headers, limit, flags, timeout) };
-        self.filled = result.max(0) as usize;
+        self.filled = if limit == 1 {
+            let first = &mut self.headers[0];
+            // SAFETY: the header points at buffers of `self`, with their true lengths.
+            let len = unsafe { libc::syscall(libc::SYS_recvmsg, fd, &raw mut first.msg_hdr, flags) };
+            first.msg_len = len as _;
+            usize::from(len >= 0)
+        } else {
+            // SAFETY: as above, for each header.
+            unsafe { libc::syscall(libc::SYS_recvmmsg, fd, headers, limit, flags, timeout) }.max(0) as usize
+        };
         self.filled
     }
 

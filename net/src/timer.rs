@@ -1,0 +1,42 @@
+//! A timer that any thread can set, and another can sleep on.
+
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::time::Duration;
+
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+use crate::fork::Private;
+
+pub(crate) struct Timer(Private<OwnedFd>);
+
+impl Timer {
+    pub fn new() -> io::Result<Timer> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        Private::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags)).map(Timer)
+    }
+
+    pub fn get(&self) -> io::Result<&OwnedFd> {
+        self.0.get()
+    }
+
+    pub fn raw(&self) -> RawFd {
+        self.0.raw()
+    }
+
+    /// Has it become readable after `delay`, or never, whatever it was before.
+    pub fn set(&self, delay: Option<Duration>) {
+        let delay = delay.map(|delay| delay.max(Duration::from_nanos(1)));
+        let it_value = delay.and_then(|delay| Timespec::try_from(delay).ok()).unwrap_or_default();
+        if let Ok(timer) = self.get() {
+            let setting = Itimerspec { it_interval: Timespec::default(), it_value };
+            // It fails only on a descriptor or a time that is not valid.
+            let _ = time::timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting);
+        }
+    }
+
+    /// Whether it has expired since it was last set or asked.
+    pub fn take_expiry(&self) -> bool {
+        self.get().is_ok_and(|timer| rustix::io::read(timer, &mut [0; 8]).is_ok())
+    }
+}
