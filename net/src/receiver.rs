@@ -13,7 +13,7 @@ const SWEEP_EVERY: u32 = 32;
 /// How many polls look at every socket after traffic has moved from one to another.
 const SWEEPS_AFTER_A_MOVE: u32 = 256;
 /// Of messages larger than this only a few are taken at a time, so that they stay in the cache.
-const LARGE: usize = 16 << 10;
+const LARGE: usize = 8 << 10;
 const LARGE_AT_A_TIME: usize = 2;
 
 pub struct Receiver {

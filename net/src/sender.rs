@@ -245,7 +245,8 @@ impl Sender {
 
     fn send_first_alone(&self, batch: &Batch) -> io::Result<()> {
         let socket = self.view.socket_for(&batch.route)?;
-        socket.envelope(&batch.route, None)
+        socket
+            .envelope(&batch.route, None)
             .send(socket.raw(), &self.staging[batch.bytes.start..][..batch.segment_size])
     }
 }

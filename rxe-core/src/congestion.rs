@@ -13,7 +13,9 @@ const FIRST_WINDOW: u64 = 128 << 10;
 /// What the window grows by in a round trip, once it has met loss.
 const INCREASE: u64 = 4 << 10;
 /// The most that a QP sends in one turn.
-const TURN: u64 = 256 << 10;
+const TURN: u64 = 4 * BATCH;
+/// What the packets cost that fill one GSO send, at the largest MTU.
+const BATCH: u64 = 60 << 10;
 
 /// The least wait before a probe. Where nothing has been lost, silence more likely means that
 /// the peer is not running just now.
@@ -22,9 +24,11 @@ const CLEAN_PROBE_DELAY: Duration = Duration::from_millis(30);
 /// How long a path counts as lossy after a loss.
 const LOSS_MEMORY: Duration = Duration::from_secs(5);
 
-/// What a packet takes of the window: about what it takes of a socket buffer.
-pub(crate) fn packet_cost(mtu: Mtu) -> u64 {
-    mtu.bytes().max(2048).into()
+/// What each packet of a message takes of the window: about what it takes of a socket buffer.
+#[inline]
+pub(crate) fn packet_cost(mtu: Mtu, message: u32) -> u32 {
+    // The kernel's allocations come in powers of two, and hold its own records too.
+    (message.min(mtu.bytes()) + 512).next_power_of_two().clamp(1024, mtu.bytes().max(2048))
 }
 
 /// The way to one peer.
@@ -69,9 +73,10 @@ impl Path {
         self.in_flight < self.window
     }
 
-    /// How many packets make a turn.
-    pub fn turn(&self, mtu: Mtu) -> u32 {
-        ((self.window / 2).min(TURN) / packet_cost(mtu)) as u32
+    /// How much of the window makes a turn.
+    pub fn turn(&self) -> u32 {
+        let turn = (self.window / 2).min(TURN);
+        (if turn < BATCH { turn } else { turn - turn % BATCH }) as u32
     }
 
     pub fn acknowledged(&mut self, cost: u64, now: Instant) {

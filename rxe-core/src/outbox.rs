@@ -66,7 +66,11 @@ impl Outbox {
         let (packet, identification) = self.wire.reserve(route, header.dest_qp, end + ICRC_LEN, sender);
         // Zeroes the padding, before the headers or the payload take the rest of its word.
         packet[end - 4..end].fill(0);
-        packet[..start].copy_from_slice(&headers[..start]);
+        match packet.first_chunk_mut() {
+            // A copy of fixed size needs no call. What it spills is written over.
+            Some(room) if len >= Header::MOST_BYTES => *room = headers,
+            _ => packet[..start].copy_from_slice(&headers[..start]),
+        }
         fill(&mut packet[start..start + len])?;
         // The ICRC is of this copy, so it holds even if the program changes its memory meanwhile.
         let envelope =

@@ -119,7 +119,10 @@ if kvm_works; then
 else
     # Emulated carry-less multiplication is slower than tables, and would be most of what is measured.
     machine=(-accel tcg -cpu Nehalem)
-    description="QEMU guest, emulated, CPU model Nehalem (both devices compute the CRC with tables)"
+    # So would page-table isolation, which no current CPU needs: each system call would empty the emulator's
+    # TLB. And the kernel must not take a stall of the host's for a bad TSC, and read an emulated chip instead.
+    boot_options+=' mitigations=off tsc=reliable'
+    description="QEMU guest, emulated, CPU model Nehalem (both devices compute the CRC with tables), mitigations off"
 fi
 
 make_initramfs

@@ -133,7 +133,8 @@ impl<'a> Background<'a> {
 
     fn watch(&mut self) -> Duty {
         let Engine { hca, handover, receiver, .. } = self.engine;
-        let expects_more = self.last_packet.is_some_and(|at| self.now - at < SPIN || self.vain_looks < SPIN_LOOKS);
+        let expects_more =
+            self.last_packet.is_some_and(|at| self.now - at < SPIN || self.vain_looks < SPIN_LOOKS);
         let spins = expects_more && self.now - self.last_poll > AWAY;
         let mut received = 0;
         let polls_will_linger = self.engine.linger.learn_from(|| {

@@ -68,7 +68,8 @@ impl Handover {
 
     #[inline]
     pub(super) fn is_work_overdue(&self, now: Instant) -> bool {
-        self.callers_poll() && now - Instant::from_nanos(self.rounds.last_at.load(Relaxed)) > LONGEST_WITHOUT_WORK
+        self.callers_poll()
+            && now - Instant::from_nanos(self.rounds.last_at.load(Relaxed)) > LONGEST_WITHOUT_WORK
     }
 
     /// Gives whether the background thread must be woken to take over.

@@ -9,13 +9,12 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
 
-
 use super::claims::{RANGES, range_name, unix_socket};
 use super::message::{Message, SERVICES_A_MESSAGE};
 use super::profile::{Member, Profile};
 use crate::fork::Private;
-use crate::timer::Timer;
 use crate::sys;
+use crate::timer::Timer;
 
 const LISTENER: u64 = 0;
 const TIMER: u64 = 1;

@@ -42,7 +42,13 @@ impl Envelope {
     /// A link-local destination takes its scope from `ifindex`; the kernel ignores it for others.
     /// `own_hop_limit` is the one that the socket uses by itself.
     #[inline]
-    pub fn new(route: &Route, port: u16, ifindex: u32, own_hop_limit: u8, segment_size: Option<u16>) -> Envelope {
+    pub fn new(
+        route: &Route,
+        port: u16,
+        ifindex: u32,
+        own_hop_limit: u8,
+        segment_size: Option<u16>,
+    ) -> Envelope {
         let mut envelope = Envelope::EMPTY;
         let name = &mut envelope.name;
         name[2..4].copy_from_slice(&port.to_be_bytes());

@@ -91,7 +91,9 @@ impl Locked<'_> {
             self.cell.has_backlog.store(false, SeqCst);
         }
         let mut has_write = false;
-        taken.drain(|envelope, identification, bytes| has_write |= lane.receive(envelope, identification, bytes));
+        taken.drain(|envelope, identification, bytes| {
+            has_write |= lane.receive(envelope, identification, bytes)
+        });
         has_write
     }
 }

@@ -79,7 +79,12 @@ impl Hca {
         let keys = Arc::new(Keys::new(!settings.seed));
         let strict = settings.limits.strict;
         let lane = |_| {
-            LaneCell::new(Lane::new(keys.clone(), Outbox::new(wire(), settings.udp_port), settings.window, strict))
+            LaneCell::new(Lane::new(
+                keys.clone(),
+                Outbox::new(wire(), settings.udp_port),
+                settings.window,
+                strict,
+            ))
         };
         let lanes = (0..if strict { 1 } else { settings.lanes.clamp(1, 32) }).map(lane).collect();
         let (lanes_given, directory, gsi_psn) = Default::default();

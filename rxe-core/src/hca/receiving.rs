@@ -59,7 +59,12 @@ impl<'a> Receiving<'a> {
     /// Takes a UDP payload. `identification` is a guess at its IPv4 header's.
     /// A management datagram is the caller's to handle, once this batch has been dropped.
     #[inline]
-    pub fn packet<'p>(&mut self, envelope: &Envelope, identification: u16, bytes: &'p [u8]) -> Option<Mad<'p>> {
+    pub fn packet<'p>(
+        &mut self,
+        envelope: &Envelope,
+        identification: u16,
+        bytes: &'p [u8],
+    ) -> Option<Mad<'p>> {
         let qpn = Header::peek_dest_qp(bytes).filter(|_| !envelope.route.destination.is_multicast());
         let Some(lane) = qpn.and_then(|qpn| self.lane_of(qpn)) else {
             return self.other_packet(envelope, identification, bytes);
@@ -107,17 +112,22 @@ impl<'a> Receiving<'a> {
     }
 
     /// One for QP 1, for a group or for nobody.
-    fn other_packet<'p>(&mut self, envelope: &Envelope, identification: u16, bytes: &'p [u8]) -> Option<Mad<'p>> {
+    fn other_packet<'p>(
+        &mut self,
+        envelope: &Envelope,
+        identification: u16,
+        bytes: &'p [u8],
+    ) -> Option<Mad<'p>> {
         self.stop_sorting();
         let packet = self.any_lane().check(envelope, identification, bytes)?;
-        let (route, header) = (&packet.route, packet.header);
+        let (route, header) = (packet.route, packet.header);
         match (header.dest_qp, header.service, header.body) {
             (Qpn::MULTICAST, Service::Ud { .. }, _) => self.deliver_to_group(&packet),
             _ if route.destination.is_multicast() => {
                 self.any_lane().stray(route, &"it is multicast, but not for QP 0xffffff");
             }
             (Qpn::GSI, Service::Ud { qkey: GSI_QKEY, .. }, Body::Send(..)) => {
-                return Some(Mad { route: *route, bytes: packet.payload });
+                return Header::parse(bytes).ok().map(|(_, bytes)| Mad { route: *route, bytes });
             }
             (qpn, ..) => self.any_lane().stray(route, &format_args!("there is no QP {qpn}")),
         }

@@ -19,7 +19,7 @@ impl Lane {
             self.receiving = Some(qpn);
         }
         let Some(seat) = self.seats.get_mut(&qpn) else {
-            self.stray(&packet.route, &format_args!("there is no QP {qpn}"));
+            self.stray(packet.route, &format_args!("there is no QP {qpn}"));
             return false;
         };
         let path = self.paths.get(seat.path);
@@ -36,15 +36,16 @@ impl Lane {
 
     /// Parses a UDP payload and checks its ICRC, and counts it if either fails.
     #[inline]
-    pub fn check<'p>(&mut self, envelope: &Envelope, guess: u16, bytes: &'p [u8]) -> Option<Packet<'p>> {
+    pub fn check<'p>(&mut self, envelope: &'p Envelope, guess: u16, bytes: &'p [u8]) -> Option<Packet<'p>> {
         let route = &envelope.route;
-        let (header, payload) = Header::parse(bytes).map_err(|malformed| self.stray(route, &malformed)).ok()?;
+        let (header, payload) =
+            Header::parse(bytes).map_err(|malformed| self.stray(route, &malformed)).ok()?;
         let Some(identification) = self.icrc.check(envelope, guess, bytes) else {
             tracing::debug!("a packet from {} has a wrong ICRC", route.source);
             self.out.counters.icrc_errors += 1;
             return None;
         };
-        Some(Packet { route: *route, identification, len: bytes.len(), header, payload })
+        Some(Packet { route, identification, len: bytes.len(), header, payload })
     }
 
     #[cold]

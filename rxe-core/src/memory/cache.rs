@@ -42,14 +42,24 @@ impl KeyCache {
 
     /// Fills `into` from `offset` bytes into the list.
     #[inline]
-    pub fn gather(&mut self, by: Accessor, sges: &[Sge], offset: u32, into: &mut [u8]) -> Result<(), Violation> {
-        self.walk(by, sges, Access::empty(), offset, into.len(), |memory, at, part| memory.read(at, &mut into[part]))
+    pub fn gather(
+        &mut self,
+        by: Accessor,
+        sges: &[Sge],
+        offset: u32,
+        into: &mut [u8],
+    ) -> Result<(), Violation> {
+        self.walk(by, sges, Access::empty(), offset, into.len(), |memory, at, part| {
+            memory.read(at, &mut into[part])
+        })
     }
 
     /// Places `from` at `offset` bytes into the list.
     #[inline]
     pub fn scatter(&mut self, by: Accessor, sges: &[Sge], offset: u32, from: &[u8]) -> Result<(), Violation> {
-        self.walk(by, sges, Access::LOCAL_WRITE, offset, from.len(), |memory, at, part| memory.write(at, &from[part]))
+        self.walk(by, sges, Access::LOCAL_WRITE, offset, from.len(), |memory, at, part| {
+            memory.write(at, &from[part])
+        })
     }
 
     /// Lets `touch` at the first of `length` bytes that a peer names, if it may have all of them.
@@ -83,7 +93,9 @@ impl KeyCache {
             let count = (len - done).min((sge.length - start) as usize);
             if count > 0 {
                 let addr = sge.addr.saturating_add(start.into());
-                self.access(sge.lkey.0, by, need, addr, count as u64, |memory, at| copy(memory, at, done..done + count))?;
+                self.access(sge.lkey.0, by, need, addr, count as u64, |memory, at| {
+                    copy(memory, at, done..done + count)
+                })?;
                 done += count;
             }
         }

@@ -81,7 +81,8 @@ impl Keys {
     /// Fills `into` from `offset` bytes into `sge`, from outside any lane.
     pub(crate) fn peek(&self, by: Accessor, sge: &Sge, offset: u32, into: &mut [u8]) -> Option<()> {
         let table = self.table.read();
-        let (mapping, at) = table.resolve(sge.lkey.0, by, Access::empty(), sge.addr, sge.length.into()).ok()?;
+        let (mapping, at) =
+            table.resolve(sge.lkey.0, by, Access::empty(), sge.addr, sge.length.into()).ok()?;
         mapping.memory.read(at + u64::from(offset), into).ok()
     }
 

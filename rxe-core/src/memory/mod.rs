@@ -7,8 +7,8 @@ mod table;
 use std::fmt;
 use std::sync::Arc;
 
-pub use keys::Keys;
 pub(crate) use cache::KeyCache;
+pub use keys::Keys;
 pub(crate) use table::{Accessor, Violation};
 
 use crate::{Result, ensure};

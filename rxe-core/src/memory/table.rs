@@ -72,7 +72,14 @@ impl Entry {
 
     /// Checks key, rights and bounds for a QP of its PD, and gives the memory and the offset in it.
     #[inline]
-    pub fn resolve(&self, key: u32, by: Accessor, need: Access, addr: u64, length: u64) -> Result<(&Mapping, u64), Violation> {
+    pub fn resolve(
+        &self,
+        key: u32,
+        by: Accessor,
+        need: Access,
+        addr: u64,
+        length: u64,
+    ) -> Result<(&Mapping, u64), Violation> {
         let mapping = self.valid(key, by)?;
         let is_local = Access::LOCAL_WRITE.union(Access::MW_BIND).contains(need);
         if is_local && matches!(self.kind, Kind::Window(_)) {
@@ -108,7 +115,14 @@ impl Table {
         self.indexed(key, by.pd)?.valid(key, by)
     }
 
-    pub fn resolve(&self, key: u32, by: Accessor, need: Access, addr: u64, length: u64) -> Result<(&Mapping, u64), Violation> {
+    pub fn resolve(
+        &self,
+        key: u32,
+        by: Accessor,
+        need: Access,
+        addr: u64,
+        length: u64,
+    ) -> Result<(&Mapping, u64), Violation> {
         self.indexed(key, by.pd)?.resolve(key, by, need, addr, length)
     }
 
@@ -138,4 +152,3 @@ impl Table {
         Ok(())
     }
 }
-

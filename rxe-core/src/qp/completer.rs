@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use super::requester::Phase;
 use super::{Cx, Packet, Qp, QpState, Requester};
-use crate::congestion::packet_cost;
 use crate::outbox::Outcome;
 use crate::queue::SendWqe;
 use crate::time::{ib_timeout, rnr_delay};
@@ -127,7 +126,11 @@ impl Qp {
 
     fn advance(&mut self, unacked: u64, cx: &mut Cx<'_>) {
         let requester = &mut self.requester;
-        cx.path.acknowledged((unacked - requester.unacked) * packet_cost(self.attr.path_mtu), cx.now);
+        let last = self.sq.wqes.partition_point(|wqe| wqe.psns.end <= unacked);
+        cx.path.acknowledged(
+            self.sq.cost_before(last, unacked) - self.sq.cost_before(0, requester.unacked),
+            cx.now,
+        );
         if let Some((_, sent)) = requester.timed.take_if(|(psn, _)| *psn < unacked) {
             cx.path.measured(cx.now - sent);
         }

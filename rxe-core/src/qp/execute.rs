@@ -96,7 +96,7 @@ impl Qp {
             self.check_segment(position, packet.payload)?;
         }
         let (capacity, by) = self.take_receive(packet)?;
-        let grh = is_datagram.then(|| grh(&packet.route, packet.identification, packet.len));
+        let grh = is_datagram.then(|| grh(packet.route, packet.identification, packet.len));
         let end = u64::from(placed) + (grh.map_or(0, |_| GRH_LEN) + packet.payload.len()) as u64;
         if end > capacity.into() {
             let reason =
@@ -174,7 +174,12 @@ impl Qp {
         Ok(())
     }
 
-    fn execute_atomic_write(&mut self, packet: &Packet<'_>, reth: Reth, cx: &mut Cx<'_>) -> Result<(), Refusal> {
+    fn execute_atomic_write(
+        &mut self,
+        packet: &Packet<'_>,
+        reth: Reth,
+        cx: &mut Cx<'_>,
+    ) -> Result<(), Refusal> {
         let (Ok(bytes), 8) = (packet.payload.try_into(), reth.length) else {
             return Err(Refusal::invalid("an ATOMIC WRITE is not of 8 bytes"));
         };

@@ -37,7 +37,7 @@ pub(crate) struct Cx<'a> {
 
 /// A packet whose ICRC is right.
 pub(crate) struct Packet<'a> {
-    pub route: Route,
+    pub route: &'a Route,
     pub identification: u16,
     /// Of the whole UDP payload.
     pub len: usize,

@@ -1,6 +1,7 @@
 //! Posting work requests.
 
 use super::{Cx, Qp, QpState, QpType, Receives};
+use crate::congestion::packet_cost;
 use crate::work::total_length;
 use crate::{Error, Extra, Limits, Operation, Payload, RecvWr, Result, SendWr, Target, ensure};
 
@@ -99,7 +100,7 @@ impl Qp {
         };
         let by = self.accessor();
         self.audit.iter_mut().for_each(|audit| audit.posted(&wr, by));
-        self.sq.push(wr, length, self.requester.assign(packets));
+        self.sq.push(wr, length, self.requester.assign(packets), packet_cost(self.attr.path_mtu, length));
         Ok(())
     }
 

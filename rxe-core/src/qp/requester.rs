@@ -6,7 +6,6 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::{Cx, Qp, QpAttr, QpState, QpType};
-use crate::congestion::packet_cost;
 use crate::memory::Violation;
 use crate::queue::SendWqe;
 use crate::wire::{Body, Header, Position, Reth, Service};
@@ -122,11 +121,11 @@ impl Qp {
 
     /// What its packets in flight take of the path's window.
     pub fn in_flight(&self) -> u64 {
-        match self.requester.phase {
-            Phase::Streaming => {
-                (self.requester.next - self.requester.unacked) * packet_cost(self.attr.path_mtu)
-            }
-            _ => 0,
+        let Requester { phase, cursor, next, unacked, .. } = self.requester;
+        if phase == Phase::Streaming {
+            self.sq.cost_before(cursor, next) - self.sq.cost_before(0, unacked)
+        } else {
+            0
         }
     }
 
@@ -143,14 +142,23 @@ impl Qp {
     /// Takes one turn at sending, and counts the steps.
     pub fn request(&mut self, cx: &mut Cx<'_>) -> u32 {
         let probing = self.requester.phase == Phase::ProbeDue;
-        let turn = cx.path.turn(self.attr.path_mtu);
-        let (start, mut steps) = (self.requester.next, 0);
-        while steps < if probing { 1 } else { turn } && self.can_request() {
-            let room = if probing { 1 } else { turn - steps };
-            steps += self.request_next(room, turn, cx).unwrap_or_else(|(status, violation)| {
+        let (start, turn, mut steps) = (self.requester.next, cx.path.turn(), 0);
+        let mut left = if probing { 1 } else { turn };
+        while left > 0 && self.can_request() {
+            let wqe = &self.sq.wqes[self.requester.cursor];
+            let (cost, rest) = (wqe.packet_cost, wqe.psns.end.saturating_sub(self.requester.next));
+            // A message that is cut takes one more GSO send, so a turn stretches to the end of one.
+            let stretches = !probing && rest * u64::from(cost) <= u64::from(left + turn / 2);
+            let room = left.div_ceil(cost).max(if stretches { rest as u32 } else { 0 });
+            let taken = self.request_next(room, turn, cx).unwrap_or_else(|(status, violation)| {
                 self.doom(self.requester.cursor, status, &violation);
                 1
             });
+            (steps, left) = (steps + taken, left.saturating_sub(taken * cost));
+        }
+        if left == 0 {
+            // The peer can work on this turn while the next is made.
+            cx.out.wire.flush();
         }
         if !self.kind.is_reliable() {
             self.requester.unacked = self.requester.next;
@@ -173,7 +181,9 @@ impl Qp {
         let stop = if wqe.operation.wants_response() {
             let known = self.requester.awaited.iter().find(|psns| psns.contains(&start));
             // A long READ goes as several, so that the window paces its responses too.
-            let psns = start..known.map_or(end.min(start + u64::from(turn)), |psns| psns.end);
+            let part = u64::from(turn / wqe.packet_cost);
+            let new_end = if end - start <= part * 3 / 2 { end } else { start + part };
+            let psns = start..known.map_or(new_end, |psns| psns.end);
             self.ask(wqe, &psns, cx);
             if known.is_none() {
                 self.requester.awaited.push_back(psns.clone());

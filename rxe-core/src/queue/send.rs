@@ -17,6 +17,10 @@ pub(crate) struct SendWqe {
     pub length: u32,
     /// Its PSNs, extended to 64 bits so that they never wrap.
     pub psns: Range<u64>,
+    /// What each of its packets takes of the window.
+    pub packet_cost: u32,
+    /// The sum of that for all packets of earlier requests.
+    cost_before: u64,
     /// An error that is reported once all before it have completed.
     pub error: Option<Status>,
     stored: Stored,
@@ -33,20 +37,42 @@ enum Stored {
 pub(crate) struct SendQueue {
     pub wqes: VecDeque<SendWqe>,
     pub slots: Arc<Slots>,
+    total_cost: u64,
     sges: Fifo<Sge>,
     inline: Fifo<u8>,
 }
 
 impl SendQueue {
     #[inline]
-    pub fn push(&mut self, wr: SendWr<'_>, length: u32, psns: Range<u64>) {
+    pub fn push(&mut self, wr: SendWr<'_>, length: u32, psns: Range<u64>, packet_cost: u32) {
         let SendWr { wr_id, operation, payload, flags, target } = wr;
         let stored = match payload {
             Payload::Sges(sges) => Stored::Sges(self.sges.store(sges)),
             Payload::Inline(bytes) => Stored::Inline(self.inline.store(bytes)),
         };
         self.slots.take();
-        self.wqes.push_back(SendWqe { wr_id, operation, flags, target, length, psns, error: None, stored });
+        let cost_before = self.total_cost;
+        self.total_cost += (psns.end - psns.start) * u64::from(packet_cost);
+        self.wqes.push_back(SendWqe {
+            wr_id,
+            operation,
+            flags,
+            target,
+            length,
+            psns,
+            packet_cost,
+            cost_before,
+            error: None,
+            stored,
+        });
+    }
+
+    /// The cost of all packets before `psn`, which is in the request at `index` or ends the queue.
+    #[inline]
+    pub fn cost_before(&self, index: usize, psn: u64) -> u64 {
+        self.wqes.get(index).map_or(self.total_cost, |wqe| {
+            wqe.cost_before + psn.saturating_sub(wqe.psns.start) * u64::from(wqe.packet_cost)
+        })
     }
 
     /// Takes out the oldest request, which still has its slot.
@@ -60,6 +86,7 @@ impl SendQueue {
         Some(wqe)
     }
 
+    #[inline]
     pub fn data(&self, wqe: &SendWqe) -> Payload<'_> {
         match wqe.stored {
             Stored::Sges(span) => Payload::Sges(self.sges.get(span)),
@@ -68,6 +95,7 @@ impl SendQueue {
     }
 
     /// Its scatter/gather list, which is empty if it is inline.
+    #[inline]
     pub fn sges(&self, wqe: &SendWqe) -> &[Sge] {
         match self.data(wqe) {
             Payload::Sges(sges) => sges,

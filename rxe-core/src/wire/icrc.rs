@@ -48,7 +48,9 @@ impl Icrc {
     /// As [`seal`].
     #[inline]
     pub fn seal(&mut self, envelope: &Envelope, identification: u16, packet: &mut [u8]) {
-        if let (Some(icrc), Some(end)) = (self.compute(envelope, identification, packet), packet.last_chunk_mut()) {
+        if let (Some(icrc), Some(end)) =
+            (self.compute(envelope, identification, packet), packet.last_chunk_mut())
+        {
             *end = icrc.to_le_bytes();
         }
     }
