@@ -8,8 +8,12 @@ use crate::socket::UdpSocket;
 use crate::sys::{self, Incoming};
 use crate::{Datagrams, Sink};
 
-/// One poll in this many looks at every socket.
-const SWEEP_EVERY: u32 = 32;
+/// One poll in this many looks at every socket, and so does one in fewer while nothing comes.
+const SWEEP_EVERY: u32 = 128;
+const IDLE_SWEEP_EVERY: u32 = 32;
+/// After a silence the next messages are likely an ACK and a reply. Asking for more than one at a
+/// time would only delay them.
+const TAKEN_SINGLY: u32 = 2;
 /// How many polls look at every socket after traffic has moved from one to another.
 const SWEEPS_AFTER_A_MOVE: u32 = 256;
 /// Of messages larger than this only a few are taken at a time, so that they stay in the cache.
@@ -24,8 +28,10 @@ pub struct Receiver {
     incoming: Incoming,
     /// The socket that last had traffic.
     active: usize,
-    /// How many messages to ask for next.
-    appetite: usize,
+    /// How many reads in a row have brought something, and how many nothing.
+    hits: u32,
+    misses: u32,
+    had_large: bool,
     polls: u32,
     sweeps_owed: u32,
 }
@@ -38,7 +44,9 @@ impl Receiver {
             fds: Vec::new(),
             incoming: Incoming::new(),
             active: 0,
-            appetite: 1,
+            hits: 0,
+            misses: 0,
+            had_large: false,
             polls: 0,
             sweeps_owed: 0,
         };
@@ -54,8 +62,9 @@ impl Receiver {
             return 0;
         }
         self.polls = self.polls.wrapping_add(1);
-        if self.update() || self.sweeps_owed > 0 || self.polls.is_multiple_of(SWEEP_EVERY) {
-            self.sweeps_owed = self.sweeps_owed.saturating_sub(1);
+        let is_time = self.polls.is_multiple_of(SWEEP_EVERY) || self.misses >= IDLE_SWEEP_EVERY;
+        if self.update() || self.sweeps_owed > 0 || is_time {
+            (self.sweeps_owed, self.misses) = (self.sweeps_owed.saturating_sub(1), 0);
             return self.sweep(sink);
         }
         self.port.members.deliver_forwarded(sink) + self.read(self.active, sink)
@@ -89,9 +98,7 @@ impl Receiver {
         for index in 0..sockets {
             if any && self.fds[index].revents != 0 {
                 self.activate(index);
-                if self.appetite == 1 {
-                    self.appetite = Incoming::CAPACITY;
-                }
+                self.hits = TAKEN_SINGLY;
                 delivered += self.read(index, sink);
             }
         }
@@ -143,17 +150,19 @@ impl Receiver {
     #[inline]
     fn read(&mut self, index: usize, sink: &mut impl Sink) -> usize {
         let Some(socket) = self.view.sockets.get(index) else { return 0 };
-        // After a silence, asking for a second message would only delay the first.
-        let appetite = std::mem::replace(&mut self.appetite, 1);
+        let appetite = match (self.hits, self.had_large) {
+            (..TAKEN_SINGLY, _) => 1,
+            (_, true) => LARGE_AT_A_TIME,
+            (_, false) => Incoming::CAPACITY,
+        };
         if self.incoming.receive(socket.raw(), appetite) == 0 {
+            (self.hits, self.misses) = (0, self.misses.saturating_add(1));
             return 0;
         }
         let mut delivered = 0;
-        self.appetite = Incoming::CAPACITY;
+        (self.hits, self.misses, self.had_large) = (self.hits.saturating_add(1), 0, false);
         for datagrams in self.incoming.messages(socket.local.ip()) {
-            if datagrams.bytes.len() > LARGE {
-                self.appetite = LARGE_AT_A_TIME;
-            }
+            self.had_large |= datagrams.bytes.len() > LARGE;
             delivered += self.port.members.sort(socket, datagrams, sink);
         }
         delivered

@@ -174,7 +174,9 @@ impl<'a> Background<'a> {
         let Engine { hca, handover, port, .. } = self.engine;
         self.waiter.nap(nap.min(self.engine.tap.deadline() - self.now));
         self.now = self.engine.now();
-        if !(self.callers_have_polled() && handover.callers_poll()) {
+        // A poller may be filling its queue just now. That will do for these few naps, and not for the lease.
+        let is_posting = handover.take_posts() || hca.is_busy();
+        if !((self.callers_have_polled() || is_posting) && handover.callers_poll()) {
             return self.step_in();
         }
         // Callers may poll just often enough to keep it away, and too seldom to do the work.

@@ -22,6 +22,8 @@ pub(super) const LEASE: Duration = Duration::from_millis(2);
 pub(crate) struct Handover {
     /// Whether there has been a poll since the background thread last asked.
     has_polled: AtomicBool,
+    /// The same of posts, while it stands back.
+    has_posted: AtomicBool,
     /// Counts no further than it matters, so that steady polling writes nothing here.
     polls_since_arm: AtomicU64,
     standing_back: AtomicBool,
@@ -49,6 +51,16 @@ impl Handover {
         if self.polls_since_arm.load(Relaxed) < POLLS_OF_A_POLLER {
             self.polls_since_arm.fetch_add(1, Relaxed);
         }
+    }
+
+    /// Gives [`Self::callers_poll`].
+    #[inline]
+    pub fn note_post(&self) -> bool {
+        let callers_poll = self.callers_poll();
+        if callers_poll && !self.has_posted.load(Relaxed) {
+            self.has_posted.store(true, Relaxed);
+        }
+        callers_poll
     }
 
     #[inline]
@@ -80,7 +92,7 @@ impl Handover {
 
     /// Whether a poll is expected soon, and the background thread will step in if none comes.
     #[inline]
-    pub fn callers_poll(&self) -> bool {
+    pub(super) fn callers_poll(&self) -> bool {
         self.standing_back.load(SeqCst)
     }
 
@@ -104,6 +116,10 @@ impl Handover {
     /// send a whole window.
     pub(super) fn take_polls(&self) -> bool {
         self.has_polled.swap(false, Relaxed) || self.rounds.under_way.load(Relaxed) > 0
+    }
+
+    pub(super) fn take_posts(&self) -> bool {
+        self.has_posted.swap(false, Relaxed)
     }
 
     /// Stands back unless a caller is about to sleep.

@@ -24,17 +24,20 @@ impl<'a> Inbox<'a> {
 
     #[inline]
     pub fn for_poller(engine: &'a Engine, poller: Poller) -> Self {
-        Self { poller: Some(poller), ..Self::new(engine) }
+        Self { engine, poller: Some(poller), batch: None, mads: Vec::new() }
     }
 
     /// Answers what has come, and gives the time.
     #[inline]
-    pub fn finish(self) -> Instant {
-        if let Some((now, _)) = self.batch.as_ref().filter(|(_, batch)| batch.has_write()) {
-            self.engine.linger.note_write(*now);
+    pub fn finish(&mut self) -> Instant {
+        let Some((now, has_write)) = self.batch.as_ref().map(|(now, batch)| (*now, batch.has_write())) else {
+            return self.engine.now();
+        };
+        if has_write {
+            self.engine.linger.note_write(now);
         }
-        let now = self.batch.map_or_else(|| self.engine.now(), |(now, _)| now);
-        for (route, mad) in self.mads {
+        self.batch = None;
+        for (route, mad) in self.mads.drain(..) {
             self.engine.gsi.receive(self.engine, route, &mad);
         }
         now

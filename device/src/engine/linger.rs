@@ -60,8 +60,10 @@ impl Engine {
         if left == 0 || awaited_until.load(Relaxed) == 0 {
             return;
         }
+        // Other threads' later posts must not keep it here.
+        let latest = awaited_until.load(Relaxed);
         let answered = self.linger.learn_from(|| {
-            while self.now().as_nanos() < awaited_until.load(Relaxed) {
+            while self.now().as_nanos() < awaited_until.load(Relaxed).min(latest) {
                 self.poll(cq);
             }
         });

@@ -220,7 +220,7 @@ impl Drop for SendQueue<'_> {
     #[inline]
     fn drop(&mut self) {
         let engine = self.wake.0;
-        self.posting.ring(engine.handover.callers_poll(), || {
+        self.posting.ring(engine.handover.note_post(), || {
             let now = engine.now();
             engine.linger.note_post(now);
             now

@@ -65,6 +65,11 @@ impl Hca {
         has_write
     }
 
+    /// Whether a thread is in a lane just now.
+    pub fn is_busy(&self) -> bool {
+        self.lanes.iter().any(|cell| cell.try_lock().is_none())
+    }
+
     #[inline]
     pub(super) fn has_company(&self, poller: Poller, now: Instant) -> bool {
         self.lanes.iter().any(|cell| cell.is_anothers(poller.thread, now, PRESENCE))

@@ -145,11 +145,8 @@ impl Qp {
         let (start, turn, mut steps) = (self.requester.next, cx.path.turn(), 0);
         let mut left = if probing { 1 } else { turn };
         while left > 0 && self.can_request() {
-            let wqe = &self.sq.wqes[self.requester.cursor];
-            let (cost, rest) = (wqe.packet_cost, wqe.psns.end.saturating_sub(self.requester.next));
-            // A message that is cut takes one more GSO send, so a turn stretches to the end of one.
-            let stretches = !probing && rest * u64::from(cost) <= u64::from(left + turn / 2);
-            let room = left.div_ceil(cost).max(if stretches { rest as u32 } else { 0 });
+            let cost = self.sq.wqes[self.requester.cursor].packet_cost;
+            let room = if probing { 1 } else { self.room(left, turn) };
             let taken = self.request_next(room, turn, cx).unwrap_or_else(|(status, violation)| {
                 self.doom(self.requester.cursor, status, &violation);
                 1
@@ -167,6 +164,21 @@ impl Qp {
         }
         self.retire(cx);
         steps
+    }
+
+    /// How many packets the request at the cursor may send, with `left` of a turn to go.
+    #[inline]
+    fn room(&self, left: u32, turn: u32) -> u32 {
+        let Requester { cursor, next, .. } = self.requester;
+        let wqe = &self.sq.wqes[cursor];
+        let rest = wqe.psns.end.saturating_sub(next);
+        let cost = rest * u64::from(wqe.packet_cost);
+        if cost < left.into() {
+            return rest as u32 + 1;
+        }
+        // Cutting a message takes one more GSO send, unless its rest can join the next message's packets.
+        let joins = matches!(wqe.operation, Operation::Send(_)) && self.follows_at_once(cursor + 1);
+        if !joins && cost <= (left + turn / 2).into() { rest as u32 } else { left.div_ceil(wqe.packet_cost) }
     }
 
     /// Goes on with the request at the cursor, for `room` packets at most.
