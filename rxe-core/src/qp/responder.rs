@@ -172,11 +172,11 @@ impl Qp {
         self.responder.message = Message::None;
         match refusal {
             Refusal::NotReady => cx.out.counters.out_of_buffer += 1,
-            Refusal::Fatal {
-                nak,
-                status: status @ (Status::LocalLengthError | Status::LocalProtectionError),
-                reason,
-            } => {
+            // Anyone can send a datagram that is too long, so only strict mode lets that fail the QP.
+            Refusal::Fatal { nak, status, reason }
+                if status == Status::LocalProtectionError
+                    || status == Status::LocalLengthError && self.audit.is_some() =>
+            {
                 self.fail_responder(nak, status, &reason, cx);
             }
             Refusal::Fatal { reason, .. } => tracing::info!("QP {} drops a message: {reason}", self.qpn),

@@ -59,11 +59,15 @@ fn a_datagram_longer_than_the_mtu_is_not_sent() {
 }
 
 #[test]
-fn a_datagram_too_long_for_its_receive_fails_that_receive() {
-    let (_, a, b) = pair(UD);
-    b.qp.post_recv(RecvWr { wr_id: 1, sges: &[b.memory.sge(0, 139)] }).unwrap();
-    a.send(1, 100);
-    assert_eq!(b.received(1), [(1, LocalLengthError)]);
+fn a_message_too_long_for_its_receive_is_dropped_and_leaves_that_to_the_next() {
+    for (setup, room) in [(UD, 139), (UC, 99)] {
+        let (_, a, b) = pair(setup);
+        b.qp.post_recv(RecvWr { wr_id: 1, sges: &[b.memory.sge(0, room)] }).unwrap();
+        a.send(1, 100);
+        a.send(2, 99);
+        let received = b.wait(&b.recv_cq, 1)[0];
+        assert_eq!((received.wr_id, received.status, received.byte_len), (1, Success, room));
+    }
 }
 
 #[test]
