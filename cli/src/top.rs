@@ -2,6 +2,9 @@
 
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
@@ -9,8 +12,12 @@ use crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use crossterm::style::{PrintStyledContent, Stylize};
 use crossterm::terminal::{self, Clear, ClearType};
 use crossterm::{cursor, execute, queue};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::stat::{Line, Rates, Selection, View};
+
+/// A signal does not end the wait for a key.
+const LOOK_FOR_SIGNALS: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,25 +36,34 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     ensure!(io::stdout().is_terminal(), "top needs a terminal; for a pipe or a file use urxe stat");
+    let is_told_to_end = Arc::<AtomicBool>::default();
+    for signal in [SIGHUP, SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, is_told_to_end.clone())?;
+    }
     let mut screen = Screen::open()?;
     let (mut all, mut before, mut then) = (args.selection.all, Vec::new(), Instant::now());
     loop {
         let now = Instant::now();
         let reports = args.selection.reports()?;
         let rates = Some(Rates { before: &before, interval: now - then });
+        screen.draw(&View { all, rates }.lines(&reports))?;
         let next = Instant::now() + args.interval;
-        loop {
+        while let Some(left) = next.checked_duration_since(Instant::now()) {
+            if is_told_to_end.load(Relaxed) {
+                return Ok(ExitCode::FAILURE);
+            }
+            if !event::poll(left.min(LOOK_FOR_SIGNALS))? {
+                continue;
+            }
+            if let Event::Key(KeyEvent { code, modifiers, .. }) = event::read()? {
+                match code {
+                    KeyCode::Char('q' | 'Q') | KeyCode::Esc => return Ok(ExitCode::SUCCESS),
+                    KeyCode::Char('c') if modifiers == KeyModifiers::CONTROL => return Ok(ExitCode::SUCCESS),
+                    KeyCode::Char('a' | 'A') => all = !all,
+                    code => screen.scroll(code),
+                }
+            }
             screen.draw(&View { all, rates }.lines(&reports))?;
-            if !event::poll(next.saturating_duration_since(Instant::now()))? {
-                break;
-            }
-            let Event::Key(KeyEvent { code, modifiers, .. }) = event::read()? else { continue };
-            match code {
-                KeyCode::Char('q' | 'Q') | KeyCode::Esc => return Ok(ExitCode::SUCCESS),
-                KeyCode::Char('c') if modifiers == KeyModifiers::CONTROL => return Ok(ExitCode::SUCCESS),
-                KeyCode::Char('a' | 'A') => all = !all,
-                code => screen.scroll(code),
-            }
         }
         (before, then) = (reports, now);
     }

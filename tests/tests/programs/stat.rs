@@ -201,6 +201,17 @@ fn another_user_neither_reads_a_device_nor_poses_as_one() {
 }
 
 #[test]
+fn top_gives_the_terminal_back_when_it_is_terminated() {
+    let host = host();
+    let _program = stuck(&host, "on_a_full_cq");
+    let line = "stty rows 40 cols 120; sh -c 'echo $$ >~/pid; exec urxe top -i 3600'; stty -a";
+    let mut top = host.command("script -qfec").args([line, "/dev/null"]).spawn();
+    top.wait_for("CQ 1 is full");
+    host.command("sh -c").arg("kill $(cat ~/pid)").succeeds();
+    assert_says(&top.succeeds().stdout, &["\x1b[?1049l", " icanon", " echo "]);
+}
+
+#[test]
 fn top_shows_rates_and_gives_the_terminal_back() {
     let host = host();
     let _program = stuck(&host, "on_a_full_cq");
