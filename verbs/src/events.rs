@@ -5,7 +5,7 @@
 
 use std::ffi::c_void;
 use std::io;
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, Mutex, MutexGuard};
 
 use urxe::verbs::EventKind;
 
@@ -27,7 +27,7 @@ pub struct Unacknowledged {
 
 impl Unacknowledged {
     fn count(&self) -> MutexGuard<'_, u64> {
-        self.count.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.count)
     }
 
     pub fn add(&self) {

@@ -7,7 +7,7 @@ use std::any::Any;
 use std::cell::{Cell, UnsafeCell};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, Once};
 
 use crate::boundary::{Error, Result, ensure};
 use crate::context::Context;
@@ -93,7 +93,7 @@ type Table = BTreeMap<usize, Arc<dyn Object>>;
 static OBJECTS: Mutex<Table> = Mutex::new(Table::new());
 
 fn objects() -> MutexGuard<'static, Table> {
-    OBJECTS.lock().unwrap_or_else(PoisonError::into_inner)
+    crate::lock(&OBJECTS)
 }
 
 /// Has `fork` hold the table's lock, so that a child never inherits it from another thread.

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use urxe::verbs::{Access, MemoryRegion, MemoryWindow, Sge, WindowType};
 
@@ -64,7 +64,7 @@ impl Mr {
     }
 
     fn registration(&self) -> MutexGuard<'_, Registration> {
-        self.registration.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.registration)
     }
 
     fn reregister(&self, flags: u32, pd: Handle<Pd>, range: (*mut u8, usize), rights: u32) -> Result<()> {

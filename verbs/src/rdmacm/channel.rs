@@ -8,7 +8,7 @@ use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::{io, process, ptr};
 
 use urxe::cm::{EventChannel, EventKind};
@@ -72,7 +72,7 @@ impl Channel {
     }
 
     pub fn ids(&self) -> MutexGuard<'_, HashMap<u64, Arc<CmId>>> {
-        self.ids.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.ids)
     }
 
     fn try_next(self: &Arc<Self>) -> Result<Option<Box<CmEvent>>> {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::{process, ptr};
 
 use urxe::cm::{Ece, Id, PortSpace};
@@ -124,7 +124,7 @@ impl CmId {
 
     /// Locked after a channel's ids.
     pub fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.state)
     }
 
     pub fn is_synchronous(&self) -> bool {
