@@ -34,6 +34,7 @@ pub use counters::Counters;
 pub use error::{Error, Result};
 pub use event::{EventHandler, EventKind};
 pub use hca::{Hca, Mad, Poller, Posting, QpId, Receiving, Settings};
+pub use lane::PROCESS_BITS;
 pub use limits::Limits;
 pub use memory::{Access, Fault, Keys, Mapping, Memory, PdId};
 pub use numbers::{Lkey, Mtu, Psn, Qpn, Rkey};

@@ -41,6 +41,16 @@ struct Rounds {
     last_at: AtomicU64,
 }
 
+/// One that is under way. A panic ends it too, or the background thread would stay away for ever.
+pub(super) struct Round<'a>(&'a Rounds);
+
+impl Drop for Round<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.under_way.fetch_sub(1, SeqCst);
+    }
+}
+
 /// The callers' side.
 impl Handover {
     #[inline]
@@ -64,16 +74,17 @@ impl Handover {
     }
 
     #[inline]
-    pub(super) fn begin_round(&self) {
+    pub(super) fn begin_round(&self) -> Round<'_> {
         self.note_poll();
         self.rounds.under_way.fetch_add(1, Relaxed);
+        Round(&self.rounds)
     }
 
     /// Gives whether the caller must renew the lease.
     #[inline]
-    pub(super) fn end_round(&self, now: Instant) -> bool {
+    pub(super) fn end_round(&self, round: Round<'_>, now: Instant) -> bool {
         self.rounds.last_at.store(now.as_nanos(), Relaxed);
-        self.rounds.under_way.fetch_sub(1, SeqCst);
+        drop(round);
         let renew = |at| (1..=now.as_nanos()).contains(&at).then(|| (now + LEASE / 2).as_nanos());
         self.renew_at.fetch_update(SeqCst, SeqCst, renew).is_ok()
     }

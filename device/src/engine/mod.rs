@@ -32,6 +32,9 @@ use crate::tap::Tap;
 use crate::verbs::events::{AsyncEvent, EventQueue};
 use crate::{Config, Error, Result};
 
+// The protocol gives each receiving process a window of its own, and tells them apart by QP number.
+const _: () = assert!(QP_RANGE == 1 << rxe_core::PROCESS_BITS);
+
 /// More in flight than this gains nothing on a LAN, and makes each loss dearer.
 const MOST_WINDOW: usize = 1 << 20;
 
@@ -132,7 +135,7 @@ impl Engine {
     /// One round of work on a polling caller's thread.
     #[inline]
     pub fn poll(&self, cq: &Cq) {
-        self.handover.begin_round();
+        let round = self.handover.begin_round();
         let poller = Poller::new(handover::this_thread(), cq);
         let mut inbox = Inbox::for_poller(self, poller);
         let received = self.receiver.try_lock().map_or(0, |mut receiver| receiver.poll(&mut inbox));
@@ -140,7 +143,7 @@ impl Engine {
         if self.hca.progress_for(poller, now) {
             self.linger.note_write(now);
         }
-        if self.handover.end_round(now) {
+        if self.handover.end_round(round, now) {
             self.port.renew_lease(handover::LEASE);
         }
         self.wake_if_due();

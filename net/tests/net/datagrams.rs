@@ -13,7 +13,9 @@ fn a_datagram_arrives_with_its_ip_header() {
         let mut node = Node::open(io);
         for address in [V4, V6] {
             let plain = Route::new(address, address);
-            for route in [plain, Route { traffic_class: 0xb9, hop_limit: 7, ..plain }] {
+            // A socket keeps the hop limit of its first send, and others must still get their own.
+            let marked = Route { traffic_class: 0xb9, hop_limit: 7, ..plain };
+            for route in [marked, plain, marked] {
                 let sent = packet(node.qp, 1, 100);
                 node.send(route, &sent);
                 let got = node.next();

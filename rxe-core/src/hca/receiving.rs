@@ -48,8 +48,9 @@ impl Hca {
         if self.has_company(poller, now) { self.sorting(now) } else { self.receiving(now) }
     }
 
+    /// A batch that only sorts, as far as it can.
     #[inline]
-    fn sorting(&self, now: Instant) -> Receiving<'_> {
+    pub fn sorting(&self, now: Instant) -> Receiving<'_> {
         let (last, backlog, current, visited, has_write) = Default::default();
         Receiving { hca: self, now, is_sorting: true, last, backlog, current, visited, has_write }
     }

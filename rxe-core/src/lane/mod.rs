@@ -9,6 +9,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 
+pub use paths::PROCESS_BITS;
 use paths::{PathId, Paths};
 
 use crate::memory::{KeyCache, Keys};

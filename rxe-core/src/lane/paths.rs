@@ -10,7 +10,7 @@ use crate::{Qpn, Route};
 
 /// QP numbers that differ above this many bits may be in different processes, which have a socket
 /// buffer each and can be stopped apart.
-const PROCESS_BITS: u32 = 14;
+pub const PROCESS_BITS: u32 = 14;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Peer(IpAddr, u32);

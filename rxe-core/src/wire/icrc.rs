@@ -156,3 +156,33 @@ fn rewind(state: u32, bytes: usize) -> u32 {
     static HIGH: [u32; 256] = powers(multiply(LOW[255], LOW[1]));
     multiply(multiply(LOW[bytes & 0xff], HIGH[bytes >> 8 & 0xff]), state)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Route;
+
+    /// The definition, with no short cut.
+    fn plain(source: [u8; 4], identification: u16, packet: &[u8]) -> [u8; 4] {
+        let length = |headers: usize| ((headers + packet.len()) as u16).to_be_bytes();
+        let ip = [[0x45, 0xff], length(28), identification.to_be_bytes(), [0x40, 0], [0xff, 17], [0xff; 2]];
+        let udp = [[0, 1], [0, 2], length(8), [0xff; 2]];
+        let masked = [&packet[..4], &[0xff], &packet[5..packet.len() - 4]].concat();
+        let all =
+            [&[0xff; 8], ip.as_flattened(), &source, &[10, 0, 0, 9], udp.as_flattened(), &masked].concat();
+        crc32fast::hash(&all).to_le_bytes()
+    }
+
+    #[test]
+    fn the_icrc_is_right_whatever_packet_came_before() {
+        let (mut rng, mut icrc) = (fastrand::Rng::with_seed(1), Icrc::default());
+        for _ in 0..5000 {
+            let (source, identification) = ([10, 0, 0, rng.u8(..2)], rng.u16(..));
+            let route = Route::new(source.into(), [10, 0, 0, 9].into());
+            let mut packet = vec![0; 16 + 100 * rng.usize(..2)];
+            rng.fill(&mut packet);
+            icrc.seal(&Envelope { route, source_port: 1, destination_port: 2 }, identification, &mut packet);
+            assert_eq!(packet.last_chunk(), Some(&plain(source, identification, &packet)));
+        }
+    }
+}

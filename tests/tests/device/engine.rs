@@ -92,6 +92,19 @@ fn threads_that_share_a_qp_and_a_cq_get_each_completion_once() {
 }
 
 #[test]
+fn threads_with_their_own_cqs_get_their_messages_in_order_whoever_takes_them_from_the_socket() {
+    isolated(|| {
+        let net = Net::new();
+        together(3, |_| {
+            let (a, b) = pair_on(&net, Setup { depth: 256, min_rnr_timer: 1, ..RC });
+            stream(&a, &b, 50_000);
+        });
+        let counters = net.host(1).context.counters().unwrap();
+        assert_eq!((counters.rdma_recvs, counters.stray_pkts, counters.icrc_errors), (150_000, 0, 0));
+    });
+}
+
+#[test]
 fn many_threads_make_use_and_destroy_every_kind_of_object() {
     isolated(|| {
         let net = Net::new();
@@ -168,9 +181,11 @@ fn gathered_posts_leave_with_no_further_call() {
     isolated(|| {
         let (net, a, b) = pair(RC);
         for round in 1..=50 {
-            // Polling for a while is what makes the device gather.
+            // Polling for a while is what makes the device gather, and later hold its thread off.
             let start = std::time::Instant::now();
-            net.until(|| drain(&a.send_cq).is_empty() && start.elapsed() > Duration::from_millis(3));
+            net.until(|| {
+                drain(&a.send_cq).is_empty() && start.elapsed() > Duration::from_micros(200) * round.into()
+            });
             a.memory.write(0, &[round]);
             (0..10).for_each(|offset| a.post(offset, b.write_at(offset), 1));
             net.until(|| b.memory.read(0, 10) == [round; 10]);

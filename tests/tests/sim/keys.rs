@@ -1,9 +1,10 @@
 //! Keys, bounds and rights; windows and fast registration.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use rxe_core::wire::Body;
-use rxe_core::{Atomic, Bind, Lkey, PdId, RemoteAddress, Rkey, Sge, WindowType};
+use rxe_core::{Atomic, Bind, Lkey, Mapping, PdId, RemoteAddress, Rkey, Sge, WindowType};
 
 use crate::memory::Bytes;
 use crate::network::Bottleneck;
@@ -219,4 +220,20 @@ fn a_peer_cannot_invalidate_an_ordinary_region() {
     b.receive(1);
     assert_eq!(a.perform(Operation::Send(Extra::Invalidate(b.memory.remote(0).rkey)), 8), RemoteAccessError);
     assert_eq!(try_on(&net, 0, b.memory.remote(0)), Success);
+}
+
+#[test]
+fn a_region_in_use_answers_with_its_new_memory_and_rights_once_it_is_changed() {
+    let (_, a, b) = pair(RC);
+    a.memory.write(0, &[7]);
+    assert_eq!(a.perform(b.write_at(0), 1), Success);
+    let change = |bytes: &Arc<Bytes>, access| {
+        b.host.hca.reregister(b.memory.key, PD, Mapping::new(bytes.clone(), IOVA, access).unwrap()).unwrap();
+    };
+    let new = Bytes::new(vec![0]);
+    change(&new, ALL_RIGHTS);
+    b.memory.bytes.take_back();
+    assert_eq!((a.perform(b.write_at(0), 1), new.with(|bytes| bytes[0])), (Success, 7));
+    change(&new, Access::REMOTE_READ);
+    assert_eq!(a.perform(b.write_at(0), 1), RemoteAccessError);
 }

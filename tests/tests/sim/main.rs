@@ -17,3 +17,4 @@ mod rig;
 mod shared;
 mod srq;
 mod states;
+mod threads;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use rxe_core::sync::Mutex;
 use rxe_core::wire::{Envelope, Header, Wire, icrc};
-use rxe_core::{Instant, Qpn, Route};
+use rxe_core::{Hca, Instant, Qpn, Route};
 
 use crate::rig::Host;
 
@@ -320,11 +320,15 @@ impl Net {
 fn serve(host: &Host, arrived: &[Frame], now: Instant) {
     let is_ours =
         |frame: &&Frame| frame.route.destination == host.ip || frame.route.destination.is_multicast();
-    let mut batch = host.hca.receiving(now);
-    for (guess, frame) in (0..=u16::MAX).cycle().zip(arrived.iter().filter(is_ours)) {
-        let mad = batch.packet(&envelope(frame.route), guess, &frame.bytes);
-        host.mads.borrow_mut().extend(mad.map(|mad| (mad.route, mad.bytes.to_vec())));
+    let ours: Vec<_> = arrived.iter().filter(is_ours).collect();
+    // Some go by way of the backlogs, as when several threads poll.
+    let (sorted, direct) = ours.split_at((now.as_nanos() / 7) as usize % (ours.len() + 1));
+    for (frames, begin) in [(sorted, Hca::sorting as fn(_, _) -> _), (direct, Hca::receiving)] {
+        let mut batch = begin(&host.hca, now);
+        for (guess, frame) in (0..=u16::MAX).cycle().zip(frames) {
+            let mad = batch.packet(&envelope(frame.route), guess, &frame.bytes);
+            host.mads.borrow_mut().extend(mad.map(|mad| (mad.route, mad.bytes.to_vec())));
+        }
     }
-    drop(batch);
     host.hca.progress(now);
 }

@@ -145,3 +145,23 @@ fn qps_whose_peers_are_dead_do_not_starve_a_live_one() {
     let time = timed(&a, b.write_at(0), 1 << 20);
     assert!(time < Duration::from_secs(1) && stuck.iter().all(|end| end.state() == QpState::Rts), "{time:?}");
 }
+
+#[test]
+fn more_small_messages_than_large_ones_may_be_in_flight() {
+    let in_flight = |len| {
+        let (net, a, b) = pair(Setup { depth: 1000, ..BULK });
+        net.cut();
+        (0..1000).for_each(|wr_id| a.post(wr_id, b.write_at(0), len));
+        a.packets().len()
+    };
+    assert!(in_flight(64) >= 3 * in_flight(4096));
+}
+
+#[test]
+fn a_turn_ends_with_a_write_that_is_near_its_end() {
+    let (_, a, b) = pair(Setup { depth: 64, ..BULK });
+    (0..64).for_each(|wr_id| a.post(wr_id, b.write_at(0), 64 << 10));
+    assert_eq!(a.sent(64), all(0..64, Success));
+    let mut asking = a.headers().into_iter().filter(|header| header.ack_request);
+    assert!(asking.all(|header| matches!(header.body, Body::Write(position, ..) if position.ends())));
+}
