@@ -60,8 +60,7 @@ impl Group {
 
     /// Waits for all to end well, unless `check` fails first. Returns how many of the machine's cores were busy.
     ///
-    /// The whole machine is counted because kernel rxe and TCP work outside the processes. Taking the median
-    /// over time leaves out setting up and reporting.
+    /// The whole machine is counted because kernel rxe and TCP work outside the processes.
     pub fn watch(&mut self, mut check: impl FnMut() -> Result<()>) -> Result<Option<f64>> {
         let mut cores = Vec::new();
         let mut before = (Instant::now(), busy_seconds());
@@ -72,7 +71,7 @@ impl Group {
             cores.push((now.1 - before.1) / (now.0 - before.0).as_secs_f64());
             before = now;
         }
-        Ok(median(cores))
+        Ok(while_measuring(cores, self.job.seconds))
     }
 
     /// Fails if any process has failed, or time is up.
@@ -96,6 +95,13 @@ impl Group {
     pub fn outputs(&mut self) -> impl Iterator<Item = String> {
         self.processes.iter_mut().map(|process| contents(&mut process.stdout))
     }
+}
+
+/// Setting up and reporting may last longer than the measuring does, and keep fewer cores busy.
+fn while_measuring(mut cores: Vec<f64>, seconds: u32) -> Option<f64> {
+    cores.sort_by(|a, b| b.total_cmp(a));
+    cores.truncate(Duration::from_secs(seconds.into()).div_duration_f64(WATCH_INTERVAL) as usize);
+    median(cores)
 }
 
 impl Process {
@@ -135,4 +141,16 @@ fn busy_seconds() -> f64 {
     let busy = fields.filter(|(index, _)| matches!(index, 1..=3 | 6 | 7));
     let ticks: f64 = busy.filter_map(|(_, ticks)| ticks.parse::<f64>().ok()).sum();
     ticks / rustix::param::clock_ticks_per_second() as f64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_set_up_does_not_count_towards_the_busy_cores() {
+        let second = Duration::from_secs(1).div_duration_f64(WATCH_INTERVAL) as usize;
+        let cores = [vec![0.0; second], vec![2.0; second], vec![1.0; second]].concat();
+        assert_eq!(while_measuring(cores, 1), Some(2.0));
+    }
 }
