@@ -119,6 +119,7 @@ impl<'a> Background<'a> {
             while let Some(notice) = self.waiter.next_notice() {
                 // A dead neighbour's last packets come before the news of its death.
                 (0..LAST_SWEEPS).take_while(|_| self.sweep()).for_each(drop);
+                self.work_off_backlogs();
                 self.engine.on_notice(&notice);
             }
             if self.engine.gsi.deadline() <= self.now {
@@ -220,6 +221,12 @@ impl<'a> Background<'a> {
         let received = self.engine.receiver.lock().sweep(&mut inbox);
         self.now = inbox.finish();
         received > 0
+    }
+
+    fn work_off_backlogs(&self) {
+        let _alone = self.engine.receiver.lock();
+        // A batch begins with them.
+        drop(self.engine.hca.receiving(self.now));
     }
 
     fn callers_have_polled(&mut self) -> bool {
