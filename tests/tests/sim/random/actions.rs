@@ -11,7 +11,11 @@ impl World {
     pub fn act(&mut self, limit: Instant) {
         let (end, cq) = (self.rng.usize(..self.ends.len()), self.rng.usize(..self.cqs.len()));
         match self.rng.u8(..100) {
-            0..25 => (0..pick(&mut self.rng, &[1, 1, 2, 6])).for_each(|_| self.send(end, false)),
+            0..25 => (0..pick(&mut self.rng, &[1, 1, 2, 6])).for_each(|_| {
+                self.send(end, false);
+                // A post may fail the QP, and Last WQE Reached does not cover what is posted after it.
+                self.take_events();
+            }),
             25..45 => self.receive(end),
             45..68 => (0..self.rng.u8(1..4)).for_each(|_| _ = self.net.step(limit)),
             68..85 => {
