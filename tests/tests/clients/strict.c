@@ -101,6 +101,22 @@ void deregistered(void)
 	close_node(b);
 }
 
+void too_long(void)
+{
+	struct node *a = node_with(IBV_QPT_UD), *b = node_with(IBV_QPT_UD);
+	join(a, b);
+	struct ibv_ah_attr host = this_host(a);
+	struct ibv_ah *ah = ibv_create_ah(a->pd, &host);
+	struct ibv_sge sge = span(b, 10);
+	struct ibv_recv_wr wr = { .sg_list = &sge, .num_sge = 1 }, *bad;
+	EQUAL(ibv_post_recv(b->qp, &wr, &bad), 0);
+	EQUAL(post(a, (struct ibv_send_wr){ .opcode = IBV_WR_SEND, .wr.ud = { ah, b->qp->qp_num, QKEY } }, 64), 0);
+	EQUAL(completion(b).status, IBV_WC_LOC_LEN_ERR);
+	EQUAL(ibv_destroy_ah(ah), 0);
+	close_node(a);
+	close_node(b);
+}
+
 void leaked(void)
 {
 	name(node_with(IBV_QPT_RC));

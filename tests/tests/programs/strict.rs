@@ -25,6 +25,11 @@ fn send_slots_are_freed_only_by_polling_a_later_completion() {
 }
 
 #[test]
+fn a_datagram_too_long_for_its_receive_fails_that() {
+    assert_eq!(reports("too_long"), [""; 0]);
+}
+
+#[test]
 fn the_limits_are_a_cards() {
     assert_eq!(reports("limits"), [""; 0]);
 }
