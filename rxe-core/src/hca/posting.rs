@@ -48,7 +48,7 @@ impl Posting<'_> {
     }
 
     /// Has the sends leave now, unless `may_wait` and they had better wait for more, to share a
-    /// system call with them. `now` is asked only in the first case.
+    /// system call with them. `now` is asked only if they leave.
     #[inline]
     pub fn ring(&mut self, may_wait: bool, now: impl FnOnce() -> Instant) {
         let gathers = self.settle() && may_wait;

@@ -174,6 +174,7 @@ impl Qp {
         let rest = wqe.psns.end.saturating_sub(next);
         let cost = rest * u64::from(wqe.packet_cost);
         if cost < left.into() {
+            // More than it needs, since using up its room would end the turn.
             return rest as u32 + 1;
         }
         // Cutting a message takes one more GSO send, unless its rest can join the next message's packets.
