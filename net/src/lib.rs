@@ -39,6 +39,7 @@ pub use waiter::Waiter;
 /// How many QP numbers a process claims at a time.
 pub const QP_RANGE: u32 = 1 << 14;
 
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+/// Ignores poisoning: a panic has been reported to its own caller, and must not fail every later call.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

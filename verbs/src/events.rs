@@ -27,7 +27,7 @@ pub struct Unacknowledged {
 
 impl Unacknowledged {
     fn count(&self) -> MutexGuard<'_, u64> {
-        crate::lock(&self.count)
+        urxe_net::lock(&self.count)
     }
 
     pub fn add(&self) {

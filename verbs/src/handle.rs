@@ -93,7 +93,7 @@ type Table = BTreeMap<usize, Arc<dyn Object>>;
 static OBJECTS: Mutex<Table> = Mutex::new(Table::new());
 
 fn objects() -> MutexGuard<'static, Table> {
-    crate::lock(&OBJECTS)
+    urxe_net::lock(&OBJECTS)
 }
 
 /// Has `fork` hold the table's lock, so that a child never inherits it from another thread.

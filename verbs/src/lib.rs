@@ -32,8 +32,3 @@ mod rdmacm;
 mod session;
 mod srq;
 mod unsupported;
-
-/// A panic has been reported to its own caller, and must not fail every later call.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

@@ -64,7 +64,7 @@ impl Mr {
     }
 
     fn registration(&self) -> MutexGuard<'_, Registration> {
-        crate::lock(&self.registration)
+        urxe_net::lock(&self.registration)
     }
 
     fn reregister(&self, flags: u32, pd: Handle<Pd>, range: (*mut u8, usize), rights: u32) -> Result<()> {

@@ -62,7 +62,7 @@ impl<'a> Receiving<'a> {
     #[inline]
     pub fn packet<'p>(
         &mut self,
-        envelope: &Envelope,
+        envelope: &'p Envelope,
         identification: u16,
         bytes: &'p [u8],
     ) -> Option<Mad<'p>> {
@@ -115,7 +115,7 @@ impl<'a> Receiving<'a> {
     /// One for QP 1, for a group or for nobody.
     fn other_packet<'p>(
         &mut self,
-        envelope: &Envelope,
+        envelope: &'p Envelope,
         identification: u16,
         bytes: &'p [u8],
     ) -> Option<Mad<'p>> {
@@ -128,7 +128,7 @@ impl<'a> Receiving<'a> {
                 self.any_lane().stray(route, &"it is multicast, but not for QP 0xffffff");
             }
             (Qpn::GSI, Service::Ud { qkey: GSI_QKEY, .. }, Body::Send(..)) => {
-                return Header::parse(bytes).ok().map(|(_, bytes)| Mad { route: *route, bytes });
+                return Some(Mad { route: *route, bytes: packet.payload });
             }
             (qpn, ..) => self.any_lane().stray(route, &format_args!("there is no QP {qpn}")),
         }

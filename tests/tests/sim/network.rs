@@ -326,7 +326,8 @@ fn serve(host: &Host, arrived: &[Frame], now: Instant) {
     for (frames, begin) in [(sorted, Hca::sorting as fn(_, _) -> _), (direct, Hca::receiving)] {
         let mut batch = begin(&host.hca, now);
         for (guess, frame) in (0..=u16::MAX).cycle().zip(frames) {
-            let mad = batch.packet(&envelope(frame.route), guess, &frame.bytes);
+            let envelope = envelope(frame.route);
+            let mad = batch.packet(&envelope, guess, &frame.bytes);
             host.mads.borrow_mut().extend(mad.map(|mad| (mad.route, mad.bytes.to_vec())));
         }
     }

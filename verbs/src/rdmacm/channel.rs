@@ -72,7 +72,7 @@ impl Channel {
     }
 
     pub fn ids(&self) -> MutexGuard<'_, HashMap<u64, Arc<CmId>>> {
-        crate::lock(&self.ids)
+        urxe_net::lock(&self.ids)
     }
 
     fn try_next(self: &Arc<Self>) -> Result<Option<Box<CmEvent>>> {

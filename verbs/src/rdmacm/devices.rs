@@ -55,7 +55,7 @@ fn kept<T: Object, C>(slot: &mut Weak<T>, make: impl FnOnce() -> *mut C) -> Resu
 fn with_shared<T>(name: &str, work: impl FnOnce(&mut Shared, Arc<Context>) -> Result<T>) -> Result<T> {
     let mut devices = iter::zip(device::all()?, &Devices::of_this_process()?.shared);
     let (device, shared) = devices.find(|(device, _)| device.device.name() == name).required()?;
-    let mut shared = crate::lock(shared);
+    let mut shared = urxe_net::lock(shared);
     let context = kept(&mut shared.context, || ibv_open_device(Some(device)))?;
     work(&mut shared, context)
 }

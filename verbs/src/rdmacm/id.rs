@@ -124,7 +124,7 @@ impl CmId {
 
     /// Locked after a channel's ids.
     pub fn state(&self) -> MutexGuard<'_, State> {
-        crate::lock(&self.state)
+        urxe_net::lock(&self.state)
     }
 
     pub fn is_synchronous(&self) -> bool {
