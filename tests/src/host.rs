@@ -49,6 +49,11 @@ impl Link {
         }
         for host in [&a, &b] {
             host.configure(&format!("until ip link show {netdev} | grep -q 'state UP'; do sleep 0.01; done"));
+            // GID 0 changes when the link-local address comes, which may be later. IPv6 needs an MTU of 1280.
+            if self.ipv6 && self.mtu >= 1280 {
+                let usable = format!("ip -6 address show dev {netdev} scope link -tentative");
+                host.configure(&format!("until {usable} | grep -q fe80; do sleep 0.01; done"));
+            }
         }
         (a, b)
     }
