@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use rxe_core::sync::Mutex;
+use crate::sync::Mutex;
 use rxe_core::{Instant, Route};
 use urxe_net::Notice;
 

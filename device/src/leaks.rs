@@ -4,7 +4,7 @@
 
 use std::sync::{Arc, Weak};
 
-use rxe_core::sync::Mutex;
+use crate::sync::Mutex;
 
 use crate::engine::Engine;
 

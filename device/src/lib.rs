@@ -36,11 +36,15 @@ mod config;
 mod connection;
 mod engine;
 mod gsi;
+#[allow(missing_docs, missing_debug_implementations)]
+mod hca;
 mod leaks;
 mod memory;
 mod pcap;
 mod quota;
 mod stat;
+#[allow(missing_docs)]
+mod sync;
 mod tap;
 pub mod verbs;
 
@@ -52,10 +56,18 @@ pub use urxe_net::Io;
 #[doc(no_inline)]
 pub use verbs::{Access, Buffer, CompletionKind, Context, RemoteAddress, Status};
 
-/// What the `urxe` command needs beyond the API. It may change in any release.
+/// What the `urxe` command and the simulator need beyond the API. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::pcap::prepare as prepare_capture;
+
+    pub mod hca {
+        pub use crate::hca::*;
+    }
+
+    pub mod sync {
+        pub use crate::sync::*;
+    }
 
     pub mod stat {
         pub use crate::stat::*;

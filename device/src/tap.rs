@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use crate::sync::{Mutex, MutexGuard};
 use rxe_core::fault::{Direction, Happening, Injector, Parcel};
-use rxe_core::sync::{Mutex, MutexGuard};
-use rxe_core::wire::{Envelope, Wire};
+use rxe_core::wire::{Envelope, Room, Wire};
 use rxe_core::{Instant, Qpn, Route};
 use urxe_net::Port;
 
@@ -135,7 +135,7 @@ impl Tap {
 impl State {
     fn send_due(&mut self, now: Instant) {
         while let Some(mut parcel) = self.injector.release(Direction::Out, now) {
-            let (room, identification) = self.wire.reserve(
+            let Room { bytes: room, identification, .. } = self.wire.reserve(
                 &parcel.envelope.route,
                 parcel.dest_qp(),
                 parcel.bytes.len(),
@@ -160,10 +160,11 @@ struct TappedWire {
 }
 
 impl Wire for TappedWire {
-    fn reserve(&mut self, route: &Route, _: Qpn, len: usize, sender: Qpn) -> (&mut [u8], u16) {
+    fn reserve(&mut self, route: &Route, _: Qpn, len: usize, sender: Qpn) -> Room<'_> {
         let port = self.tap.port.udp_port();
         let envelope = Envelope { route: *route, source_port: port, destination_port: port };
-        (&mut self.reserved.insert(Parcel::new(envelope, 0, sender, vec![0; len])).bytes, 0)
+        let parcel = self.reserved.insert(Parcel::new(envelope, 0, sender, vec![0; len]));
+        Room { bytes: &mut parcel.bytes, identification: 0, source_port: port }
     }
 
     fn commit(&mut self) {

@@ -2,26 +2,6 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-/// The IP header of an outgoing datagram.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
-    pub source: IpAddr,
-    pub destination: IpAddr,
-    pub traffic_class: u8,
-    pub hop_limit: u8,
-}
-
-impl Route {
-    /// ECT(0). Any other class takes a control message.
-    pub const DEFAULT_TRAFFIC_CLASS: u8 = 2;
-    pub const DEFAULT_HOP_LIMIT: u8 = 64;
-
-    pub fn new(source: IpAddr, destination: IpAddr) -> Route {
-        let (traffic_class, hop_limit) = (Route::DEFAULT_TRAFFIC_CLASS, Route::DEFAULT_HOP_LIMIT);
-        Route { source, destination, traffic_class, hop_limit }
-    }
-}
-
 /// One datagram, or a GRO batch of them.
 #[derive(Clone, Copy, Debug)]
 pub struct Datagrams<'a> {

@@ -24,7 +24,7 @@ mod waiter;
 
 pub use alarm::Notice;
 pub use config::{Config, Io, ParseIoError};
-pub use datagram::{Datagrams, Route, Sink};
+pub use datagram::{Datagrams, Sink};
 pub use doorbell::Doorbell;
 pub use error::Error;
 pub use fork::{Private, fork_generation};
@@ -34,10 +34,8 @@ pub use receiver::Receiver;
 pub use sender::Sender;
 pub use sharing::ServiceClaim;
 pub use sys::peer_credentials;
+pub use urxe_route::{QP_RANGE, Route};
 pub use waiter::Waiter;
-
-/// How many QP numbers a process claims at a time.
-pub const QP_RANGE: u32 = 1 << 14;
 
 /// Ignores poisoning: a panic has been reported to its own caller, and must not fail every later call.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -26,13 +26,13 @@ const LOSS_MEMORY: Duration = Duration::from_secs(5);
 
 /// What each packet of a message takes of the window: about what it takes of a socket buffer.
 #[inline]
-pub(crate) fn packet_cost(mtu: Mtu, message: u32) -> u32 {
+pub fn packet_cost(mtu: Mtu, message: u32) -> u32 {
     // The kernel's allocations come in powers of two, and hold its own records too.
     (message.min(mtu.bytes()) + 512).next_power_of_two().clamp(1024, mtu.bytes().max(2048))
 }
 
 /// The way to one peer.
-pub(crate) struct Path {
+pub struct Path {
     window: u64,
     most_window: u64,
     /// Below this the window doubles each round trip.

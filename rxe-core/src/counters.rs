@@ -15,7 +15,8 @@ macro_rules! counters {
                 [$((stringify!($name), self.$name)),+].into_iter()
             }
 
-            pub(crate) fn add(&mut self, other: &Self) {
+            #[doc(hidden)]
+            pub fn add(&mut self, other: &Self) {
                 $(self.$name += other.$name;)+
             }
         }

@@ -160,7 +160,7 @@ pub struct Census {
 }
 
 /// The numbers of CQs and SRQs, by their addresses.
-pub(crate) struct Ids(HashMap<usize, u64>);
+pub struct Ids(HashMap<usize, u64>);
 
 impl Ids {
     pub fn of<T>(&self, object: Option<&Arc<T>>) -> Option<u64> {
@@ -170,7 +170,7 @@ impl Ids {
 
 impl Census {
     /// A snapshot that `add_qps` completes.
-    pub(crate) fn take(&self, now: Instant, add_qps: impl FnOnce(&mut Snapshot, &Ids)) -> Snapshot {
+    pub fn take(&self, now: Instant, add_qps: impl FnOnce(&mut Snapshot, &Ids)) -> Snapshot {
         let (cqs, srqs) = (self.cqs.living(), self.srqs.living());
         let of_cqs = cqs.iter().map(|(id, cq)| (Arc::as_ptr(cq).addr(), *id));
         let ids = Ids(of_cqs.chain(srqs.iter().map(|(id, srq)| (Arc::as_ptr(srq).addr(), *id))).collect());

@@ -4,11 +4,11 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use crate::wire::icrc::{ICRC_LEN, Icrc};
-use crate::wire::{Envelope, Header, Wire};
+use crate::wire::{Envelope, Header, Room, Wire};
 use crate::{Completion, Counters, EventKind, Qpn, Route, Srq, Status};
 
 /// A finished receive.
-pub(crate) struct Received {
+pub struct Received {
     pub completion: Completion,
     pub solicited: bool,
     /// On XRC, the SRQ that it came from.
@@ -16,7 +16,7 @@ pub(crate) struct Received {
 }
 
 /// Something for the program to see.
-pub(crate) enum Outcome {
+pub enum Outcome {
     Sent(Completion),
     Received(Received),
     Event(EventKind),
@@ -36,7 +36,7 @@ impl Outcome {
     }
 }
 
-pub(crate) struct Outbox {
+pub struct Outbox {
     pub wire: Box<dyn Wire>,
     udp_port: u16,
     icrc: Icrc,
@@ -63,7 +63,8 @@ impl Outbox {
         let mut headers = [0; Header::MOST_BYTES];
         let start = header.write(len, &mut headers);
         let end = start + len.next_multiple_of(4);
-        let (packet, identification) = self.wire.reserve(route, header.dest_qp, end + ICRC_LEN, sender);
+        let Room { bytes: packet, identification, source_port } =
+            self.wire.reserve(route, header.dest_qp, end + ICRC_LEN, sender);
         // Zeroes the padding, before the headers or the payload take the rest of its word.
         packet[end - 4..end].fill(0);
         match packet.first_chunk_mut() {
@@ -73,8 +74,7 @@ impl Outbox {
         }
         fill(&mut packet[start..start + len])?;
         // The ICRC is of this copy, so it holds even if the program changes its memory meanwhile.
-        let envelope =
-            Envelope { route: *route, source_port: self.udp_port, destination_port: self.udp_port };
+        let envelope = Envelope { route: *route, source_port, destination_port: self.udp_port };
         self.icrc.seal(&envelope, identification, packet);
         self.wire.commit();
         self.counters.sent_pkts += 1;

@@ -1,37 +1,8 @@
 //! Addresses. On RoCEv2 a GID is an IP address.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
-use crate::{Error, Result, ensure};
-
-/// The IP header of a packet, as far as we choose it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
-    pub source: IpAddr,
-    pub destination: IpAddr,
-    pub traffic_class: u8,
-    pub hop_limit: u8,
-}
-
-impl Route {
-    pub(crate) const ECN_MASK: u8 = 0b11;
-    pub(crate) const ECN_CAPABLE: u8 = 0b10;
-    const DEFAULT_HOP_LIMIT: u8 = 64;
-
-    pub fn new(source: IpAddr, destination: IpAddr) -> Self {
-        Self { source, destination, traffic_class: Self::ECN_CAPABLE, hop_limit: Self::DEFAULT_HOP_LIMIT }
-    }
-
-    pub(crate) fn met_congestion(&self) -> bool {
-        self.traffic_class & Self::ECN_MASK == Self::ECN_MASK
-    }
-}
-
-impl Default for Route {
-    fn default() -> Self {
-        Self::new(Ipv4Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into())
-    }
-}
+use crate::{Error, Result, Route, ensure};
 
 /// The way to a peer or a multicast group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,7 +44,7 @@ impl AddressVector {
         Ok(Route {
             source: *source,
             destination,
-            traffic_class: self.traffic_class & !Route::ECN_MASK | Route::ECN_CAPABLE,
+            traffic_class: self.traffic_class & !Route::ECN_MASK | Route::DEFAULT_TRAFFIC_CLASS,
             hop_limit: if self.hop_limit > 1 { self.hop_limit } else { Route::DEFAULT_HOP_LIMIT },
         })
     }

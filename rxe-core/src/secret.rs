@@ -4,17 +4,17 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// SipHash over a seed and a counter: one output does not give the next away, and a simulation repeats.
-pub(crate) struct Secrets {
+pub struct Secrets {
     seed: u128,
     drawn: AtomicU64,
 }
 
 impl Secrets {
-    pub(crate) fn new(seed: u128) -> Self {
+    pub fn new(seed: u128) -> Self {
         Self { seed, drawn: AtomicU64::new(0) }
     }
 
-    pub(crate) fn draw(&self) -> u32 {
+    pub fn draw(&self) -> u32 {
         let mut hasher = DefaultHasher::new();
         (self.seed, self.drawn.fetch_add(1, Relaxed)).hash(&mut hasher);
         hasher.finish() as u32

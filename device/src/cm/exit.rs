@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{panic, process, thread};
 
-use rxe_core::sync::Mutex;
+use crate::sync::Mutex;
 
 use crate::engine::Engine;
 

@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 use std::sync::Arc;
 
+use crate::sync::{Mutex, MutexGuard};
 use rxe_core::cm::{CommId, ListenerId, Scope, Service};
-use rxe_core::sync::{Mutex, MutexGuard};
 use rxe_core::{Mtu, ensure};
 
 use super::agent::Listener;

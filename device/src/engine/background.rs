@@ -6,11 +6,12 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, TryRecvError};
-use rxe_core::{EventKind, Instant, Poller};
+use rxe_core::{EventKind, Instant};
 use urxe_net::{Io, Waiter};
 
 use super::handover::{LEASE, share_cpu};
 use super::{Engine, Inbox, net_error, os_error, spawn};
+use crate::hca::Poller;
 use crate::{Config, Error, Result, stat};
 
 /// As it stands back, it looks this often for whether callers still poll: first the one, and in the
@@ -149,6 +150,7 @@ impl<'a> Background<'a> {
             }
             self.now = inbox.finish();
         });
+        self.engine.catch_up(self.now);
         hca.progress(self.now);
         self.vain_looks = self.vain_looks.saturating_add(1);
         if received > 0 {
@@ -181,6 +183,7 @@ impl<'a> Background<'a> {
             return self.step_in();
         }
         // Callers may poll just often enough to keep it away, and too seldom to do the work.
+        self.engine.catch_up(self.now);
         hca.progress_for(Poller::BYSTANDER, self.now);
         if nap < LONGEST_NAP {
             return Duty::StandBack { nap: nap * 2 };

@@ -2,10 +2,11 @@
 
 use rxe_core::fault::Parcel;
 use rxe_core::wire::Envelope;
-use rxe_core::{Instant, Poller, Qpn, Receiving, Route};
+use rxe_core::{Instant, Qpn, Route};
 use urxe_net::{Datagrams, Sink};
 
 use super::Engine;
+use crate::hca::{Poller, Receiving};
 
 /// Takes what one look at the sockets brings.
 pub(super) struct Inbox<'a> {
@@ -15,16 +16,18 @@ pub(super) struct Inbox<'a> {
     /// Begun by the first datagram, since a wait comes before it.
     batch: Option<(Instant, Receiving<'a>)>,
     mads: Vec<(Route, Vec<u8>)>,
+    /// At most what its datagrams took of the socket buffers.
+    pub bytes: usize,
 }
 
 impl<'a> Inbox<'a> {
     pub fn new(engine: &'a Engine) -> Self {
-        Self { engine, poller: None, batch: None, mads: Vec::new() }
+        Self { engine, poller: None, batch: None, mads: Vec::new(), bytes: 0 }
     }
 
     #[inline]
     pub fn for_poller(engine: &'a Engine, poller: Poller) -> Self {
-        Self { engine, poller: Some(poller), batch: None, mads: Vec::new() }
+        Self { engine, poller: Some(poller), batch: None, mads: Vec::new(), bytes: 0 }
     }
 
     /// Answers what has come, and gives the time.
@@ -70,6 +73,7 @@ impl Sink for Inbox<'_> {
     #[inline]
     fn receive(&mut self, datagrams: Datagrams<'_>) {
         let Datagrams { source, destination, traffic_class, hop_limit, .. } = datagrams;
+        self.bytes += datagrams.bytes.len() + 256;
         let envelope = Envelope {
             route: Route { source: source.ip(), destination, traffic_class, hop_limit },
             source_port: source.port(),

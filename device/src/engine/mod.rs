@@ -14,26 +14,24 @@ mod wire;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 
+use crate::sync::Mutex;
 pub(crate) use background::Running;
 use crossbeam_utils::CachePadded;
 use handover::Handover;
 use inbox::Inbox;
 use linger::Linger;
 use rxe_core::inspect::Census;
-use rxe_core::sync::Mutex;
-use rxe_core::{Cq, EventKind, Hca, Instant, Limits, Mtu, Poller, PortView, Settings};
+use rxe_core::{Cq, EventKind, Instant, Limits, Mtu, PortView};
 pub(crate) use spawn::spawn;
 use urxe_net::{Notice, Port, QP_RANGE, Receiver};
 pub(crate) use wire::SocketWire;
 
 use crate::gsi::Gsi;
+use crate::hca::{Hca, Poller, Settings};
 use crate::quota::Quotas;
 use crate::tap::Tap;
 use crate::verbs::events::{AsyncEvent, EventQueue};
 use crate::{Config, Error, Result};
-
-// The protocol gives each receiving process a window of its own, and tells them apart by QP number.
-const _: () = assert!(QP_RANGE == 1 << rxe_core::PROCESS_BITS);
 
 /// More in flight than this gains nothing on a LAN, and makes each loss dearer.
 const MOST_WINDOW: usize = 1 << 20;
@@ -140,6 +138,7 @@ impl Engine {
         let mut inbox = Inbox::for_poller(self, poller);
         let received = self.receiver.try_lock().map_or(0, |mut receiver| receiver.poll(&mut inbox));
         let now = inbox.finish();
+        self.catch_up(now);
         if self.hca.progress_for(poller, now) {
             self.linger.note_write(now);
         }
@@ -148,6 +147,21 @@ impl Engine {
         }
         self.wake_if_due();
         handover::share_cpu(received > 0);
+    }
+
+    /// If a timer is due, first reads all that had arrived by `now`: its answer may be among that.
+    #[inline]
+    fn catch_up(&self, now: Instant) {
+        if self.hca.needs_catch_up(now)
+            && let Some(mut receiver) = self.receiver.try_lock()
+        {
+            let mut inbox = Inbox::new(self);
+            // A socket that others keep filling is never empty, but it cannot have held more than this.
+            while receiver.sweep(&mut inbox) > 0 && inbox.bytes < self.port.receive_buffer() {}
+            drop(receiver);
+            inbox.finish();
+            self.hca.caught_up(now);
+        }
     }
 
     /// For a poll that found completions waiting. A program that always does must not starve the rest.

@@ -2,38 +2,36 @@
 
 use std::sync::Arc;
 
-use rxe_core::wire::Wire;
+use rxe_core::wire::{Room, Wire};
 use rxe_core::{Qpn, Route};
 use urxe_net::{Port, Sender};
 
-pub(crate) struct SocketWire(Sender);
+pub(crate) struct SocketWire {
+    sender: Sender,
+    udp_port: u16,
+}
 
 impl SocketWire {
     pub fn new(port: &Arc<Port>) -> Self {
-        Self(port.sender())
+        Self { sender: port.sender(), udp_port: port.udp_port() }
     }
 }
 
 impl Wire for SocketWire {
-    fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> (&mut [u8], u16) {
-        let &Route { source, destination, traffic_class, hop_limit } = route;
-        self.0.reserve(
-            &urxe_net::Route { source, destination, traffic_class, hop_limit },
-            dest_qp.get(),
-            len,
-            sender.get(),
-        )
+    fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> Room<'_> {
+        let (bytes, identification) = self.sender.reserve(route, dest_qp.get(), len, sender.get());
+        Room { bytes, identification, source_port: self.udp_port }
     }
 
     fn commit(&mut self) {
-        self.0.commit();
+        self.sender.commit();
     }
 
     fn flush(&mut self) {
-        self.0.flush();
+        self.sender.flush();
     }
 
     fn take_oversized(&mut self) -> Option<Qpn> {
-        self.0.take_oversized().map(Qpn::new)
+        self.sender.take_oversized().map(Qpn::new)
     }
 }

@@ -6,7 +6,7 @@ use std::alloc::{self, Layout};
 use std::ops::Range;
 use std::sync::Arc;
 
-use rxe_core::sync::Mutex;
+use crate::sync::Mutex;
 use rxe_core::{Fault, Memory, ensure};
 
 use super::UserMemory;

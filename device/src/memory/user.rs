@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
+use crate::sync::Mutex;
 use rustix::io::Errno;
 use rustix::mm::{Advice, MsyncFlags, madvise, msync};
-use rxe_core::sync::Mutex;
 use rxe_core::{Fault, Memory};
 
 pub(crate) struct UserMemory {

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, Weak};
 
+use crate::sync::Mutex;
 use rxe_core::ensure;
-use rxe_core::sync::Mutex;
 use urxe_net::Link;
 
 use super::Context;

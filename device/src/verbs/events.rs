@@ -6,9 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use crate::sync::Mutex;
 use rustix::io::{ReadWriteFlags, preadv2};
 use rxe_core::EventKind;
-use rxe_core::sync::Mutex;
 use urxe_net::Doorbell;
 
 use crate::Result;

@@ -2,11 +2,12 @@
 
 use std::net::IpAddr;
 
-use rxe_core::{PdId, Posting, QpId, QpParts};
+use rxe_core::{PdId, QpParts};
 
 use super::events::SourceId;
 use super::{Context, Cq, Pd, QpAttr, QpCapacity, QpChange, QpType, Qpn, RecvWr, SendWr, Srq, Xrcd};
 use crate::engine::{Engine, net_error};
+use crate::hca::{Posting, QpId};
 use crate::{Error, Result};
 
 /// What a new QP is to be like.

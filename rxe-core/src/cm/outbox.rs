@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use super::mad::{MAX_RETRIES, RESPONSE_TIMEOUT, SERVICE_TIMEOUT};
 use super::{CommId, Mad};
-use crate::hca::GSI_QKEY;
 use crate::time::ib_timeout;
+use crate::wire::GSI_QKEY;
 use crate::wire::{Body, Envelope, Header, Position, Service, icrc};
 use crate::{Extra, Instant, Psn, Qpn, Route};
 

@@ -9,7 +9,6 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 
-pub use paths::PROCESS_BITS;
 use paths::{PathId, Paths};
 
 use crate::memory::{KeyCache, Keys};
@@ -37,7 +36,7 @@ struct Seat {
     timer: Instant,
 }
 
-pub(crate) struct Lane {
+pub struct Lane {
     seats: NumberMap<Qpn, Box<Seat>>,
     pub keys: KeyCache,
     icrc: Icrc,
@@ -142,9 +141,8 @@ impl Lane {
         self.publish();
     }
 
-    /// Acts on the deadlines that have passed.
-    pub fn expire(&mut self) {
-        let now = self.now;
+    /// Acts on the deadlines up to `now`.
+    pub fn expire(&mut self, now: Instant) {
         while let Some(&Reverse((at, qpn))) = self.timers.peek()
             && at <= now
         {
@@ -175,6 +173,11 @@ impl Lane {
         if !(self.urgent.is_empty() && self.paths.is_idle() && self.out.outcomes.is_empty()) {
             return Instant::default();
         }
+        self.timer()
+    }
+
+    #[inline]
+    pub fn timer(&self) -> Instant {
         let timer = self.timers.peek().map_or(Instant::NEVER, |Reverse((at, _))| *at);
         self.moderated.iter().fold(timer, |earliest, (at, _)| earliest.min(*at))
     }

@@ -8,10 +8,6 @@ use slab::Slab;
 use crate::congestion::Path;
 use crate::{Qpn, Route};
 
-/// QP numbers that differ above this many bits may be in different processes, which have a socket
-/// buffer each and can be stopped apart.
-pub const PROCESS_BITS: u32 = 14;
-
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Peer(IpAddr, u32);
 
@@ -52,7 +48,7 @@ impl Paths {
     }
 
     pub fn attach(&mut self, route: &Route, dest_qpn: Qpn) -> PathId {
-        let peer = Peer(route.destination, dest_qpn.get() >> PROCESS_BITS);
+        let peer = Peer(route.destination, dest_qpn.get() / urxe_route::QP_RANGE);
         let id = self.by_peer.get(&peer).copied().unwrap_or_else(|| self.insert(Some(peer)));
         self.by_peer.insert(peer, id);
         self.entries[id.0].users += 1;

@@ -13,7 +13,7 @@ use crate::{RemoteAddress, Sge};
 
 const REGIONS: usize = 64;
 
-pub(crate) struct KeyCache {
+pub struct KeyCache {
     keys: Arc<Keys>,
     regions: [Option<Entry>; REGIONS],
 }

@@ -19,7 +19,7 @@ pub struct Keys {
 
 /// The verbs.
 impl Keys {
-    pub(crate) fn new(seed: u128) -> Self {
+    pub fn new(seed: u128) -> Self {
         Self { table: RwLock::default(), secrets: Secrets::new(seed) }
     }
 
@@ -51,7 +51,7 @@ impl Keys {
     }
 
     /// Changes a region, keeping its key.
-    pub(crate) fn reregister(&self, key: Lkey, pd: PdId, mapping: Mapping) -> Result<()> {
+    pub fn reregister(&self, key: Lkey, pd: PdId, mapping: Mapping) -> Result<()> {
         let mut table = self.table.write();
         table.ensure_no_windows(key.0)?;
         if let Some(entry) = table.0.get_mut(&index(key.0)) {
@@ -66,7 +66,7 @@ impl Keys {
     }
 
     /// Removes a region or a window. Windows that are bound to the region become invalid.
-    pub(crate) fn remove(&self, key: u32) {
+    pub fn remove(&self, key: u32) {
         let mut table = self.table.write();
         table.invalidate(index(key));
         if table.0.remove(&index(key)).is_some_and(|entry| entry.windows > 0) {
@@ -79,7 +79,7 @@ impl Keys {
     }
 
     /// Fills `into` from `offset` bytes into `sge`, from outside any lane.
-    pub(crate) fn peek(&self, by: Accessor, sge: &Sge, offset: u32, into: &mut [u8]) -> Option<()> {
+    pub fn peek(&self, by: Accessor, sge: &Sge, offset: u32, into: &mut [u8]) -> Option<()> {
         let table = self.table.read();
         let (mapping, at) =
             table.resolve(sge.lkey.0, by, Access::empty(), sge.addr, sge.length.into()).ok()?;
@@ -105,7 +105,7 @@ impl Keys {
 
 /// Work requests that concern a key as a whole.
 impl Keys {
-    pub(crate) fn bind(&self, by: Accessor, bind: &Bind) -> Result<(), Violation> {
+    pub fn bind(&self, by: Accessor, bind: &Bind) -> Result<(), Violation> {
         let (mut table, key) = (self.table.write(), bind.rkey.0);
         let window = table.indexed(key, by.pd)?;
         let zero_based = bind.access.contains(Access::ZERO_BASED);
@@ -136,12 +136,7 @@ impl Keys {
         Ok(())
     }
 
-    pub(crate) fn fast_register(
-        &self,
-        by: Accessor,
-        Rkey(key): Rkey,
-        mapping: &Mapping,
-    ) -> Result<(), Violation> {
+    pub fn fast_register(&self, by: Accessor, Rkey(key): Rkey, mapping: &Mapping) -> Result<(), Violation> {
         let mut table = self.table.write();
         match table.indexed(key, by.pd)? {
             Entry { kind: Kind::FastRegion, mapping: None, .. } => {}
@@ -152,7 +147,7 @@ impl Keys {
         Ok(())
     }
 
-    pub(crate) fn invalidate(&self, by: Accessor, Rkey(key): Rkey) -> Result<(), Violation> {
+    pub fn invalidate(&self, by: Accessor, Rkey(key): Rkey) -> Result<(), Violation> {
         let mut table = self.table.write();
         let entry = table.indexed(key, by.pd)?;
         match entry.kind {
@@ -167,7 +162,7 @@ impl Keys {
     }
 
     /// Writes are globally visible once they are placed, so only persistence takes work.
-    pub(crate) fn flush(
+    pub fn flush(
         &self,
         by: Accessor,
         remote: RemoteAddress,

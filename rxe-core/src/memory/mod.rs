@@ -7,7 +7,7 @@ mod table;
 use std::fmt;
 use std::sync::Arc;
 
-pub(crate) use cache::KeyCache;
+pub use cache::KeyCache;
 pub use keys::Keys;
 pub(crate) use table::{Accessor, Violation};
 

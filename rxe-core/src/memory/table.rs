@@ -7,7 +7,7 @@ use crate::{Qpn, Result, WindowType, ensure};
 /// Why an access was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("key {key:#010x} {cause}")]
-pub(crate) struct Violation {
+pub struct Violation {
     key: u32,
     cause: Cause,
 }
@@ -32,7 +32,7 @@ pub(super) fn unmapped<T>(key: u32) -> Result<T, Violation> {
 
 /// The QP on whose behalf memory is touched.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Accessor {
+pub struct Accessor {
     pub pd: PdId,
     pub qpn: Qpn,
 }

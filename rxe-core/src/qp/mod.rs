@@ -28,7 +28,7 @@ use crate::wire::{Body, Header, Service};
 use crate::{Cq, EventHandler, EventKind, Instant, Limits, Lkey, Qpn, Result, Route, Sge, Srq, Xrcd, ensure};
 
 /// What a QP works with.
-pub(crate) struct Cx<'a> {
+pub struct Cx<'a> {
     pub now: Instant,
     pub keys: &'a mut KeyCache,
     pub out: &'a mut Outbox,
@@ -36,7 +36,7 @@ pub(crate) struct Cx<'a> {
 }
 
 /// A packet whose ICRC is right.
-pub(crate) struct Packet<'a> {
+pub struct Packet<'a> {
     pub route: &'a Route,
     pub identification: u16,
     /// Of the whole UDP payload.
@@ -66,7 +66,7 @@ enum Receives {
     Xrc(Arc<Xrcd>),
 }
 
-pub(crate) struct Qp {
+pub struct Qp {
     pub qpn: Qpn,
     pub kind: QpType,
     pd: PdId,

@@ -22,14 +22,14 @@ pub struct Cq {
     has_stalled: AtomicBool,
     strict: Option<Box<StrictCq>>,
     /// The lane of the QPs that send through it.
-    pub(crate) lane: OnceLock<usize>,
+    pub lane: OnceLock<usize>,
     /// A bit for each lane that has had a QP which completes on it.
-    pub(crate) lanes: AtomicU32,
+    pub lanes: AtomicU32,
 }
 
 /// What came of adding completions.
 #[derive(Default)]
-pub(crate) struct Published {
+pub struct Published {
     /// How many have to wait for room.
     pub stalled: u64,
     /// When to call [`Cq::expire`].
@@ -101,11 +101,11 @@ impl Cq {
     }
 
     /// Shows `look` the completions that can be polled and then those that wait, oldest first.
-    pub(crate) fn inspect<R>(&self, look: impl FnOnce(Entries<'_, '_>, Entries<'_, '_>) -> R) -> R {
+    pub fn inspect<R>(&self, look: impl FnOnce(Entries<'_, '_>, Entries<'_, '_>) -> R) -> R {
         self.queue.inspect(look)
     }
 
-    pub(crate) fn expire(&self) {
+    pub fn expire(&self) {
         self.wake(self.queue.expire());
     }
 
@@ -118,7 +118,7 @@ impl Cq {
     }
 
     /// The one way in: adds a work queue's completions, each with whether it was solicited.
-    pub(crate) fn publish(
+    pub fn publish(
         &self,
         completions: impl Iterator<Item = (Completion, bool)>,
         slots: &Arc<Slots>,
@@ -153,7 +153,7 @@ impl Cq {
     }
 
     /// As [`Self::publish`], on a strict device. Gives `None` if the CQ has overrun.
-    pub(crate) fn publish_strictly(
+    pub fn publish_strictly(
         &self,
         (completion, solicited): (Completion, bool),
         receipt: Receipt,
@@ -168,7 +168,7 @@ impl Cq {
     }
 
     /// Discards the failed completions of one QP that could be polled, and counts them.
-    pub(crate) fn discard_failures(&self, qpn: Qpn) -> usize {
+    pub fn discard_failures(&self, qpn: Qpn) -> usize {
         let discard = || {
             let (places, wake) =
                 self.queue.discard(|entry| entry.qpn == qpn && entry.status != Status::Success);
@@ -179,7 +179,7 @@ impl Cq {
     }
 
     /// Discards the completions of one QP that cannot be polled yet, and counts them.
-    pub(crate) fn withdraw(&self, ledger: &Arc<Ledger>) -> usize {
+    pub fn withdraw(&self, ledger: &Arc<Ledger>) -> usize {
         if ledger.waiting() == 0 { 0 } else { self.queue.withdraw(|hold| hold.belongs_to(ledger)) }
     }
 }

@@ -9,7 +9,7 @@ use super::fifo::{Fifo, Span};
 use crate::{Operation, Payload, SendFlags, SendWr, Sge, Status, Target};
 
 /// A posted send work request.
-pub(crate) struct SendWqe {
+pub struct SendWqe {
     pub wr_id: u64,
     pub operation: Operation,
     pub flags: SendFlags,
@@ -34,7 +34,7 @@ enum Stored {
 
 /// The requests that have not finished, oldest first.
 #[derive(Default)]
-pub(crate) struct SendQueue {
+pub struct SendQueue {
     pub wqes: VecDeque<SendWqe>,
     pub slots: Arc<Slots>,
     total_cost: u64,

@@ -8,7 +8,7 @@ use crate::{EventHandler, EventKind};
 
 /// The count of a work queue's slots in use. Posters take them under the queue's lock; anyone frees them.
 #[derive(Default)]
-pub(crate) struct Slots(AtomicU32);
+pub struct Slots(AtomicU32);
 
 impl Slots {
     pub fn used(&self) -> u32 {
@@ -27,7 +27,7 @@ impl Slots {
 }
 
 /// The part of a QP that its waiting completions keep in touch with.
-pub(crate) struct Ledger {
+pub struct Ledger {
     waiting: AtomicU32,
     owes_last_wqe: AtomicBool,
     pub events: EventHandler,
@@ -61,7 +61,7 @@ impl Ledger {
 }
 
 /// Keeps a finished work request's slot while its completion waits.
-pub(crate) struct Hold {
+pub struct Hold {
     slots: Arc<Slots>,
     ledger: Arc<Ledger>,
 }

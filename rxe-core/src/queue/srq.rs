@@ -97,11 +97,11 @@ impl Srq {
         Ok(())
     }
 
-    pub(crate) fn find(&self, matches: impl Fn(&[Sge]) -> bool) -> Option<u64> {
+    pub fn find(&self, matches: impl Fn(&[Sge]) -> bool) -> Option<u64> {
         self.state.lock().queue.find(matches)
     }
 
-    pub(crate) fn pop(&self, sges: &mut Vec<Sge>) -> Option<RecvWqe> {
+    pub fn pop(&self, sges: &mut Vec<Sge>) -> Option<RecvWqe> {
         let mut state = self.state.lock();
         let wqe = state.queue.pop(sges);
         if state.queue.len() < state.limit {
@@ -119,7 +119,7 @@ pub struct Xrcd {
 }
 
 impl Xrcd {
-    pub(crate) fn new(seed: u128) -> Self {
+    pub fn new(seed: u128) -> Self {
         Self { srqs: RwLock::default(), secrets: Secrets::new(seed) }
     }
 
@@ -139,11 +139,11 @@ impl Xrcd {
         self.srqs.write().remove(&number);
     }
 
-    pub(crate) fn find(&self, number: u32) -> Option<Arc<Srq>> {
+    pub fn find(&self, number: u32) -> Option<Arc<Srq>> {
         self.srqs.read().get(&number)?.upgrade()
     }
 
-    pub(crate) fn cqs(&self) -> Vec<Arc<Cq>> {
+    pub fn cqs(&self) -> Vec<Arc<Cq>> {
         self.srqs.read().values().filter_map(|srq| srq.upgrade()?.cq.clone()).collect()
     }
 }

@@ -42,7 +42,7 @@ impl Fingerprint {
 }
 
 /// What polling one completion settles: the slots of its request and of the unsignaled ones before it.
-pub(crate) struct Receipt {
+pub struct Receipt {
     slots: u32,
     fingerprint: Option<Fingerprint>,
 }
@@ -61,7 +61,7 @@ impl Receipt {
     }
 }
 
-pub(crate) struct Audit {
+pub struct Audit {
     keys: Arc<Keys>,
     /// One for each request in the send queue.
     fingerprints: VecDeque<Option<Fingerprint>>,

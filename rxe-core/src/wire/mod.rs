@@ -10,6 +10,9 @@ pub use packet::{Aeth, Body, Header, Malformed, Nak, Position, Reth, Service, Sy
 
 use crate::{Qpn, Route};
 
+/// The well-known Q_Key of QP 1.
+pub const GSI_QKEY: u32 = 0x8001_0000;
+
 /// The IP and UDP headers that a packet travels under.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
@@ -18,11 +21,18 @@ pub struct Envelope {
     pub destination_port: u16,
 }
 
+/// Room for one packet, with the header fields that the wire chooses and the ICRC covers.
+pub struct Room<'a> {
+    pub bytes: &'a mut [u8],
+    /// Of the IPv4 header.
+    pub identification: u16,
+    pub source_port: u16,
+}
+
 /// Where packets go: a socket or a simulated link.
 pub trait Wire: Send {
-    /// Gives room for a packet of `len` bytes from the QP `sender`, and the IPv4 identification
-    /// that it will carry.
-    fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> (&mut [u8], u16);
+    /// Gives room for a packet of `len` bytes from the QP `sender`.
+    fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> Room<'_>;
 
     /// Queues the packet that was last reserved.
     fn commit(&mut self);

@@ -209,7 +209,7 @@ impl Header {
 
     /// The QP that a packet names, before anything is checked.
     #[inline]
-    pub(crate) fn peek_dest_qp(packet: &[u8]) -> Option<Qpn> {
+    pub fn peek_dest_qp(packet: &[u8]) -> Option<Qpn> {
         Reader(packet).take().ok().map(|bth: Bth| Qpn::new(bth.dest_qp.get()))
     }
 

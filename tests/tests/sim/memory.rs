@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use rxe_core::sync::Mutex;
 use rxe_core::{Fault, Memory};
+use urxe::internal::sync::Mutex;
 
 pub struct Bytes(Mutex<State>);
 

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use rxe_core::sync::Mutex;
-use rxe_core::wire::{Envelope, Header, Wire, icrc};
-use rxe_core::{Hca, Instant, Qpn, Route};
+use rxe_core::wire::{Envelope, Header, Room, Wire, icrc};
+use rxe_core::{Instant, Qpn, Route};
+use urxe::internal::hca::Hca;
+use urxe::internal::sync::Mutex;
 
 use crate::rig::Host;
 
@@ -60,11 +61,11 @@ impl Tap {
 }
 
 impl Wire for Tap {
-    fn reserve(&mut self, route: &Route, _: Qpn, len: usize, sender: Qpn) -> (&mut [u8], u16) {
+    fn reserve(&mut self, route: &Route, _: Qpn, len: usize, sender: Qpn) -> Room<'_> {
         // Numbered as GSO would, and dirty as a reused buffer is.
         let (identification, bytes) = (self.batch.len() as u16, vec![0xdd; len]);
         let frame = self.reserved.insert(Frame { route: *route, sender, bytes });
-        (&mut frame.bytes, identification)
+        Room { bytes: &mut frame.bytes, identification, source_port: UDP_PORT }
     }
 
     fn commit(&mut self) {
@@ -331,5 +332,6 @@ fn serve(host: &Host, arrived: &[Frame], now: Instant) {
             host.mads.borrow_mut().extend(mad.map(|mad| (mad.route, mad.bytes.to_vec())));
         }
     }
+    host.hca.caught_up(now);
     host.hca.progress(now);
 }

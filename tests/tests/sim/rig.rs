@@ -7,12 +7,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use rxe_core::sync::Mutex;
 use rxe_core::{
-    Access, Completion, Counters, Destination, EventHandler, EventKind, Hca, Instant, Limits, Lkey, Mapping,
-    Memory, Mtu, Operation, PdId, PortView, QpAttr, QpCapacity, QpChange, QpId, QpParts, QpType, Qpn, RecvWr,
-    RemoteAddress, Result, Rkey, Route, SendWr, Settings, Sge, SrqAttr, Target, Xrcd,
+    Access, Completion, Counters, Destination, EventHandler, EventKind, Instant, Limits, Lkey, Mapping,
+    Memory, Mtu, Operation, PdId, PortView, QpAttr, QpCapacity, QpChange, QpParts, QpType, Qpn, RecvWr,
+    RemoteAddress, Result, Rkey, Route, SendWr, Sge, SrqAttr, Target, Xrcd,
 };
+use urxe::internal::hca::{Hca, QpId, Settings};
+use urxe::internal::sync::Mutex;
 
 use crate::memory::Bytes;
 pub use crate::network::Net;

@@ -3,8 +3,9 @@
 use std::num::NonZero;
 use std::time::Duration;
 
+use rxe_core::Instant;
 use rxe_core::wire::{Body, Header, Position, Service};
-use rxe_core::{Instant, Poller};
+use urxe::internal::hca::Poller;
 
 use crate::network::{Frame, envelope};
 use crate::shared::fixture::*;

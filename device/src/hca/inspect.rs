@@ -1,8 +1,8 @@
 //! A snapshot of the whole adapter.
 
 use super::Hca;
-use crate::inspect::{Census, Snapshot};
-use crate::{Counters, Instant};
+use rxe_core::inspect::{Census, Snapshot};
+use rxe_core::{Counters, Instant};
 
 impl Hca {
     /// A program may hang with a lane locked. So `wait` is called whenever one is, and if it gives

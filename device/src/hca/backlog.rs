@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::wire::Envelope;
+use rxe_core::wire::Envelope;
 
 /// Past these, whoever receives works the backlog off instead of adding to it.
 const MOST_BYTES: usize = 512 << 10;

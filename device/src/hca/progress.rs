@@ -4,12 +4,12 @@
 //! So threads with their own CQs meet only at the socket.
 
 use std::num::NonZero;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use super::Hca;
 use super::cell::LaneCell;
-use crate::{Cq, Instant};
+use rxe_core::{Cq, Instant};
 
 /// How long a lane's work is left to the thread that attended to it last.
 const ATTENDANCE: Duration = Duration::from_micros(100);
@@ -42,10 +42,24 @@ impl Hca {
         self.lanes.iter().map(LaneCell::deadline).min().unwrap_or(Instant::NEVER)
     }
 
+    /// Whether a timer is due that waits for [`Self::caught_up`].
+    #[inline]
+    pub fn needs_catch_up(&self, now: Instant) -> bool {
+        let read_until = Instant::from_nanos(self.read_until.load(Relaxed));
+        self.lanes.iter().map(LaneCell::timer).any(|timer| read_until < timer && timer <= now)
+    }
+
+    /// Every packet that had reached the sockets by `at` has been handed over. Timers run no further
+    /// than this, so none fires while its answer lies unread.
+    #[inline]
+    pub fn caught_up(&self, at: Instant) {
+        self.read_until.fetch_max(at.as_nanos(), SeqCst);
+    }
+
     /// Works off backlogs, acts on timers and sends what waits to be sent. A lane that another
     /// thread is in is left to it.
     pub fn progress(&self, now: Instant) {
-        self.lanes.iter().filter(|cell| cell.deadline() <= now).for_each(|cell| _ = serve(cell, now));
+        self.lanes.iter().filter(|cell| cell.deadline() <= now).for_each(|cell| _ = self.serve(cell, now));
     }
 
     /// As [`Self::progress`], but for the lanes that other threads attend to. Gives what
@@ -59,7 +73,7 @@ impl Hca {
                 cell.attend(poller.thread, now);
             }
             if cell.deadline() <= now && (is_own || !cell.is_anothers(poller.thread, now, ATTENDANCE)) {
-                has_write |= serve(cell, now);
+                has_write |= self.serve(cell, now);
             }
         }
         has_write
@@ -74,14 +88,16 @@ impl Hca {
     pub(super) fn has_company(&self, poller: Poller, now: Instant) -> bool {
         self.lanes.iter().any(|cell| cell.is_anothers(poller.thread, now, PRESENCE))
     }
-}
 
-fn serve(cell: &LaneCell, now: Instant) -> bool {
-    let Some(mut lane) = cell.try_lock() else { return false };
-    lane.set_time(now);
-    let has_write = lane.catch_up();
-    lane.finish_receiving();
-    lane.expire();
-    lane.run();
-    has_write
+    fn serve(&self, cell: &LaneCell, now: Instant) -> bool {
+        // Read first: all that had arrived by then is in the backlog that is taken below.
+        let read_until = Instant::from_nanos(self.read_until.load(SeqCst));
+        let Some(mut lane) = cell.try_lock() else { return false };
+        lane.set_time(now);
+        let has_write = lane.receive_backlog();
+        lane.finish_receiving();
+        lane.expire(read_until);
+        lane.run();
+        has_write
+    }
 }

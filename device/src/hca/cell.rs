@@ -8,15 +8,17 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 
 use super::backlog::Backlog;
-use crate::Instant;
-use crate::lane::Lane;
 use crate::sync::{Mutex, MutexGuard};
+use rxe_core::Instant;
+use rxe_core::lane::Lane;
 
 pub(super) struct LaneCell {
     /// With an empty backlog, to swap for a full one.
     lane: CachePadded<Mutex<(Lane, Backlog)>>,
     /// The lane's deadline when it was last unlocked.
     deadline: AtomicU64,
+    /// The same of its earliest timer.
+    timer: AtomicU64,
     has_backlog: AtomicBool,
     backlog: CachePadded<Mutex<Backlog>>,
     /// The thread that last polled a CQ of the lane's, and when.
@@ -27,7 +29,8 @@ impl LaneCell {
     pub fn new(lane: Lane) -> Self {
         let (has_backlog, backlog, attendant) = Default::default();
         let lane = Mutex::new((lane, Backlog::default())).into();
-        Self { lane, deadline: Instant::NEVER.as_nanos().into(), has_backlog, backlog, attendant }
+        let [deadline, timer] = [(); 2].map(|()| Instant::NEVER.as_nanos().into());
+        Self { lane, deadline, timer, has_backlog, backlog, attendant }
     }
 
     #[inline]
@@ -43,6 +46,11 @@ impl LaneCell {
     #[inline]
     pub fn deadline(&self) -> Instant {
         Instant::from_nanos(if self.has_backlog() { 0 } else { self.deadline.load(SeqCst) })
+    }
+
+    #[inline]
+    pub fn timer(&self) -> Instant {
+        Instant::from_nanos(self.timer.load(Relaxed))
     }
 
     #[inline]
@@ -80,7 +88,7 @@ pub(super) struct Locked<'a> {
 impl Locked<'_> {
     /// Receives the backlog, and gives whether [`Lane::receive`] said so of any packet.
     #[inline]
-    pub fn catch_up(&mut self) -> bool {
+    pub fn receive_backlog(&mut self) -> bool {
         if !self.cell.has_backlog() {
             return false;
         }
@@ -102,6 +110,7 @@ impl Drop for Locked<'_> {
     #[inline]
     fn drop(&mut self) {
         self.finish_receiving();
+        self.cell.timer.store(self.timer().as_nanos(), Relaxed);
         let deadline = self.deadline().as_nanos();
         if deadline != self.cell.deadline.load(SeqCst) {
             self.cell.deadline.store(deadline, SeqCst);

@@ -1,11 +1,11 @@
 //! Taking a batch of packets to their QPs.
 
 use super::backlog::Backlog;
-use super::{GSI_QKEY, Hca, Locked, Poller};
-use crate::qp::Packet;
+use super::{Hca, Locked, Poller};
 use crate::sync::MutexGuard;
-use crate::wire::{Body, Envelope, Header, Service};
-use crate::{Instant, Qpn, Route};
+use rxe_core::qp::Packet;
+use rxe_core::wire::{Body, Envelope, GSI_QKEY, Header, Service};
+use rxe_core::{Instant, Qpn, Route};
 
 /// A management datagram that came to QP 1.
 #[derive(Debug)]
@@ -107,7 +107,7 @@ impl<'a> Receiving<'a> {
         if std::mem::take(&mut self.is_sorting) {
             self.backlog = None;
             for (index, _) in self.hca.lanes.iter().enumerate().filter(|(_, cell)| cell.has_backlog()) {
-                self.has_write |= self.enter(index).catch_up();
+                self.has_write |= self.enter(index).receive_backlog();
             }
         }
     }

@@ -3,8 +3,8 @@
 mod fault;
 
 use super::{Hca, Locked, QpId};
-use crate::qp::{Cx, Qp};
-use crate::{Error, Instant, Limits, Qpn, RecvWr, Result, SendWr};
+use rxe_core::qp::{Cx, Qp};
+use rxe_core::{Error, Instant, Limits, Qpn, RecvWr, Result, SendWr};
 
 /// A QP's queues, locked. Unless [`Self::ring`] is called, the sends wait for the next
 /// [`Hca::progress`], which is then due.

@@ -23,20 +23,17 @@ pub use posting::Posting;
 pub use progress::Poller;
 pub use receiving::{Mad, Receiving};
 
-use crate::lane::Lane;
-use crate::memory::{Keys, Mapping, PdId};
-use crate::outbox::Outbox;
-use crate::qp::{PortView, Qp, QpParts};
-use crate::secret::Secrets;
 use crate::sync::RwLock;
-use crate::wire::{Body, Header, Position, Service, Wire};
-use crate::{
+use rxe_core::lane::Lane;
+use rxe_core::memory::{Keys, Mapping, PdId};
+use rxe_core::outbox::Outbox;
+use rxe_core::qp::{PortView, Qp, QpParts};
+use rxe_core::secret::Secrets;
+use rxe_core::wire::{Body, GSI_QKEY, Header, Position, Service, Wire};
+use rxe_core::{
     Counters, Extra, Instant, Limits, Lkey, Mtu, Psn, QpAttr, QpChange, QpState, QpType, Qpn, Result, Route,
     Xrcd, ensure,
 };
-
-/// The well-known Q_Key of QP 1.
-pub(crate) const GSI_QKEY: u32 = 0x8001_0000;
 
 pub struct Settings {
     /// All keys and QP numbers follow from it.
@@ -71,6 +68,8 @@ pub struct Hca {
     secrets: Secrets,
     limits: Limits,
     gsi_psn: AtomicU64,
+    /// See [`Self::caught_up`].
+    read_until: AtomicU64,
 }
 
 impl Hca {
@@ -87,7 +86,7 @@ impl Hca {
             ))
         };
         let lanes = (0..if strict { 1 } else { settings.lanes.clamp(1, 32) }).map(lane).collect();
-        let (lanes_given, directory, gsi_psn) = Default::default();
+        let (lanes_given, directory, gsi_psn, read_until) = Default::default();
         Self {
             lanes,
             lanes_given,
@@ -96,6 +95,7 @@ impl Hca {
             secrets: Secrets::new(settings.seed),
             limits: settings.limits,
             gsi_psn,
+            read_until,
         }
     }
 
@@ -198,6 +198,15 @@ impl Hca {
         );
         lane.publish();
     }
+
+    /// Sends the ACKs that responders have delayed. It only tries locks, and gives whether it got them all.
+    pub fn send_owed_acks(&self) -> bool {
+        self.lanes.iter().filter(|cell| cell.try_lock().map(|mut lane| lane.run()).is_none()).count() == 0
+    }
+
+    /// Lets responders delay the ACKs that nobody asks for. The caller promises [`Self::send_owed_acks`]
+    /// before the process exits.
+    pub fn allow_delayed_acks(&self) {}
 
     /// Gives each lane a new wire, once its old one has sent all that it holds.
     pub fn rewire(&self, mut wire: impl FnMut() -> Box<dyn Wire>) {

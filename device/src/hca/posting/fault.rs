@@ -1,8 +1,8 @@
 //! The fault that strikes as a request is posted.
 
 use super::Posting;
-use crate::Qpn;
-use crate::qp::Qp;
+use rxe_core::Qpn;
+use rxe_core::qp::Qp;
 
 impl Posting<'_> {
     /// Has the send just posted fail, if `chooses` says so of its QP.

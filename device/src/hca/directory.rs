@@ -6,9 +6,9 @@ use std::net::IpAddr;
 use std::ops::Range;
 
 use super::QpId;
-use crate::secret::Secrets;
-use crate::sync::NumberMap;
-use crate::{Limits, Qpn, Result, ensure};
+use rxe_core::secret::Secrets;
+use rxe_core::sync::NumberMap;
+use rxe_core::{Limits, Qpn, Result, ensure};
 
 /// How many QPs are destroyed before the number of one is used again. Its peer may still send to
 /// it, and a connection manager refuses it as stale for some seconds.

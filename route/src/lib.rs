@@ -1,0 +1,43 @@
+//! Where a packet goes. The protocol and the sockets both speak of that, and neither depends on the other.
+
+#![forbid(unsafe_code)]
+
+use std::net::{IpAddr, Ipv4Addr};
+
+/// How many QP numbers a process claims at a time. Numbers of two such ranges may be in two
+/// processes, which have a socket buffer each and can be stopped apart.
+pub const QP_RANGE: u32 = 1 << 14;
+
+/// The IP header of a packet, as far as its sender chooses it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+}
+
+impl Route {
+    /// The bits of the traffic class that ECN uses.
+    pub const ECN_MASK: u8 = 0b11;
+    /// ECT(0), and no other bit.
+    pub const DEFAULT_TRAFFIC_CLASS: u8 = 0b10;
+    pub const DEFAULT_HOP_LIMIT: u8 = 64;
+
+    pub fn new(source: IpAddr, destination: IpAddr) -> Self {
+        let (traffic_class, hop_limit) = (Self::DEFAULT_TRAFFIC_CLASS, Self::DEFAULT_HOP_LIMIT);
+        Self { source, destination, traffic_class, hop_limit }
+    }
+
+    /// Whether a switch has marked the packet.
+    #[inline]
+    pub fn met_congestion(&self) -> bool {
+        self.traffic_class & Self::ECN_MASK == Self::ECN_MASK
+    }
+}
+
+impl Default for Route {
+    fn default() -> Self {
+        Self::new(Ipv4Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into())
+    }
+}
