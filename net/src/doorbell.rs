@@ -1,7 +1,8 @@
-use std::io;
+use std::io::{self, IoSliceMut};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::io::{ReadWriteFlags, preadv2};
 
 /// A count of events behind a descriptor that a program can poll. It stays open across `fork`.
 #[derive(Debug)]
@@ -22,6 +23,11 @@ impl Doorbell {
     /// arrives (`EINTR`). It is a `pthread_cancel` point, as in libibverbs.
     pub fn take(&self) -> io::Result<()> {
         crate::sys::cancellable_read(self.as_raw_fd(), &mut [0; 8]).map(drop)
+    }
+
+    /// Takes one event if there is one, whatever the descriptor's mode.
+    pub fn try_take(&self) -> bool {
+        preadv2(&self.0, &mut [IoSliceMut::new(&mut [0; 8])], u64::MAX, ReadWriteFlags::NOWAIT).is_ok()
     }
 }
 

@@ -1,18 +1,19 @@
 //! Events that wait for the program, behind a descriptor that it can poll.
 
-use std::collections::VecDeque;
-use std::io::{self, IoSliceMut};
+mod unread;
+
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::sync::Mutex;
-use rustix::io::{ReadWriteFlags, preadv2};
 use rxe_core::EventKind;
+use unread::Unread;
 use urxe_net::Doorbell;
 
 use crate::Result;
 use crate::engine::os_error;
+use crate::sync::Mutex;
 
 /// Something that happened to an object, or to the port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,11 +26,11 @@ pub struct AsyncEvent {
 }
 
 /// Tells apart the objects that raise events, whose tags need not differ.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct SourceId(u64);
 
 pub(crate) struct EventQueue<T> {
-    events: Mutex<VecDeque<(Option<SourceId>, T)>>,
+    events: Mutex<Unread<Option<SourceId>, T>>,
     /// Rung once for each event.
     doorbell: Doorbell,
 }
@@ -41,7 +42,7 @@ impl<T> EventQueue<T> {
     }
 
     pub fn push(&self, source: Option<SourceId>, event: T) {
-        self.events.lock().push_back((source, event));
+        self.events.lock().push(source, event);
         self.doorbell.ring();
     }
 
@@ -49,7 +50,7 @@ impl<T> EventQueue<T> {
     pub fn next(&self) -> io::Result<T> {
         loop {
             self.doorbell.take()?;
-            if let Some((_, event)) = self.events.lock().pop_front() {
+            if let Some(event) = self.events.lock().pop() {
                 return Ok(event);
             }
         }
@@ -57,18 +58,11 @@ impl<T> EventQueue<T> {
 
     /// Takes back the events of an object that is being destroyed.
     pub fn withdraw(&self, source: SourceId) {
-        self.events.lock().retain(|(from, _)| {
-            if *from == Some(source) {
-                // If this fails, `next` finds a ring without an event, and waits on.
-                let _ = preadv2(
-                    &self.doorbell,
-                    &mut [IoSliceMut::new(&mut [0; 8])],
-                    u64::MAX,
-                    ReadWriteFlags::NOWAIT,
-                );
-            }
-            *from != Some(source)
-        });
+        let mut events = self.events.lock();
+        for _ in 0..events.withdraw(&Some(source)) {
+            // If this fails, `next` finds a ring without an event, and waits on.
+            self.doorbell.try_take();
+        }
     }
 }
 
