@@ -11,6 +11,10 @@ mod manual;
 mod options;
 mod run;
 mod stat;
+/// The C library's declarations of libibverbs' types, for the benchmark that calls libibverbs.
+#[path = "../../verbs/src/sys/mod.rs"]
+#[allow(dead_code, unsafe_code, unused_imports)]
+mod sys;
 mod top;
 
 use std::process::ExitCode;

@@ -1,6 +1,6 @@
 //! A report as one page that needs no script and no other file.
 
-use super::job::Subject;
+use super::case::Subject;
 use super::report::{Measurement, Report};
 use super::row::{KIB, Operation, Row, size_name};
 use super::table::{self, HOLDS, MISSED, Table, figure};
@@ -62,7 +62,7 @@ fn bars(report: &Report, results: &[Measurement]) -> String {
 
     let lengths: Vec<_> = shown
         .iter()
-        .map(|(case, median)| median.p50_us.unwrap_or(median.gigabytes_per_s(case.row.size())))
+        .map(|(case, median)| median.latency_us().unwrap_or(median.gigabytes_per_s(case.row.size())))
         .collect();
     let scale = LONGEST / lengths.iter().copied().fold(0.0, f64::max);
     let bars = each(shown.iter().zip(&lengths).enumerate(), |(index, (&(case, median), length))| {
@@ -76,7 +76,8 @@ fn bars(report: &Report, results: &[Measurement]) -> String {
             table::headline(case.row, median),
         )
     });
-    let hint = if results[0].case.is_latency() { "median, shorter is better" } else { "longer is better" };
+    let hint =
+        if results[0].case.row.is_latency() { "median, shorter is better" } else { "longer is better" };
     plot(&row.to_string(), hint, 22 * shown.len(), &bars)
 }
 

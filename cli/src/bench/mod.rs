@@ -1,42 +1,55 @@
 //! `urxe bench`: measures urxe beside kernel rxe, TCP, UCX and the bare loop.
 
-mod bare;
+mod case;
+mod command;
 mod host;
 mod html;
+mod inventory;
 mod job;
+mod launch;
+mod line;
+mod output;
 mod process;
+mod procfs;
 mod ratio;
 mod remote;
 mod report;
 mod rounds;
 mod row;
 mod sample;
+mod selection;
 mod sys;
 mod table;
-mod verbs;
 mod vm;
+mod workers;
 
 use std::fs::{self, File};
-use std::path::PathBuf;
-use std::process::ExitCode;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{ValueEnum, value_parser};
 
+use case::Subject;
 use host::Host;
-use job::{MAX_SECONDS, Part, Subject};
+use job::MAX_SECONDS;
 use remote::Peer;
 use rounds::{Bench, Plan};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run only these rows: a name such as write-bw-64K, write-bw-4K-q16 or send-lat-2, or a part such as lat
+    /// Run only these rows: a name such as write-bw-64K or epoll-send-50, a part of names such as lat, or one of
+    /// the sets summary, programs, sizes and reordering
     #[arg(value_name = "ROW")]
     rows: Vec<String>,
 
     /// Run only on these subjects
     #[arg(long, value_name = "SUBJECT,...", value_delimiter = ',', value_parser = parse_subject)]
     on: Vec<Subject>,
+
+    /// Also run every row on this other urxe executable, as the subject baseline
+    #[arg(long, value_name = "PATH")]
+    baseline: Option<PathBuf>,
 
     /// Run the main rows briefly, in under a minute
     #[arg(long)]
@@ -88,30 +101,50 @@ pub struct Args {
 
 impl Args {
     fn plan(&self) -> Result<Plan> {
-        let usual = |&subject: &Subject| !(self.quick && subject == Subject::Sockets);
-        let usual = Subject::value_variants().iter().copied().filter(usual);
         Ok(Plan {
-            rows: row::select(&self.rows, self.quick)?,
-            subjects: if self.on.is_empty() { usual.collect() } else { self.on.clone() },
+            rows: selection::rows(&self.rows, self.quick)?,
+            subjects: self.subjects(),
             rounds: self.rounds.unwrap_or(if self.quick { 2 } else { 3 }),
             seconds: self.seconds.unwrap_or(if self.quick { 1 } else { 2 }),
         })
+    }
+
+    fn subjects(&self) -> Vec<Subject> {
+        let has_set = self.rows.iter().any(|pattern| selection::is_set(pattern));
+        let is_wanted = |subject: &Subject| match subject {
+            Subject::Baseline if self.baseline.is_some() => true,
+            _ if !self.on.is_empty() => self.on.contains(subject),
+            Subject::Baseline => false,
+            Subject::Urxe | Subject::Tcp | Subject::Bare => true,
+            Subject::Kernel => !has_set || self.vm,
+            Subject::Sockets => !has_set && !self.quick,
+            Subject::Ucx => !has_set,
+        };
+        Subject::value_variants().iter().copied().filter(is_wanted).collect()
     }
 }
 
 fn parse_subject(name: &str) -> Result<Subject, String> {
     Subject::from_str(name.trim(), true)
-        .map_err(|_| "it is not urxe, sockets, kernel, bare, tcp or ucx".to_owned())
+        .map_err(|_| "it is not urxe, sockets, baseline, kernel, bare, tcp or ucx".to_owned())
 }
 
 pub fn main(args: Args) -> Result<ExitCode> {
-    let host = Host::new(args.netdev.as_ref().map(|netdev| netdev.trim().to_owned()), args.port)?;
+    let netdev = args.netdev.as_ref().map(|netdev| netdev.trim().to_owned());
+    let host = Host::new(netdev, args.port, args.baseline.as_deref().map(check_baseline).transpose()?)?;
     match &args.worker {
-        Some(part) => work(serde_json::from_str(part)?, &host)?,
+        Some(part) => workers::run(serde_json::from_str(part)?, &host)?,
         None if args.server => remote::serve(&host)?,
         None => return measure(&args, host),
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn check_baseline(path: &Path) -> Result<PathBuf> {
+    let version = Command::new(path).arg("--version").output();
+    let version = version.with_context(|| format!("cannot run the baseline {path:?}"))?;
+    ensure!(version.stdout.starts_with(b"urxe "), "the baseline {path:?} is not a urxe executable");
+    Ok(path.to_owned())
 }
 
 /// Fails if any run did. A missing peer or a missed target is a result, not a failure.
@@ -141,16 +174,4 @@ fn measure(args: &Args, host: Host) -> Result<ExitCode> {
     println!("{}", table::text(&report));
     let failed = report.results.iter().any(|result| result.error.is_some());
     Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
-}
-
-/// Is one process of a job for which there is no outside program. A client prints its sample.
-fn work(part: Part, host: &Host) -> Result<()> {
-    let sample = match (part.job.case.on, part.is_server) {
-        (Subject::Bare, true) => return bare::receive(part),
-        (Subject::Bare, false) => bare::send(part, host.netdev())?,
-        (_, true) => return verbs::server(part),
-        (_, false) => verbs::client(part)?,
-    };
-    println!("{}", serde_json::to_string(&sample)?);
-    Ok(())
 }

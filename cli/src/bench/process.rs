@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::host::read;
 use super::job::Job;
+use super::procfs::{busy_seconds, is_listening};
 use super::sample::median;
 use super::sys;
 
@@ -51,7 +51,11 @@ impl Group {
     pub fn start_listener(&mut self, command: Command, port: u16) -> Result<()> {
         ensure!(!is_listening(port), "TCP port {port} is in use: choose others with --port");
         self.start(command)?;
-        while !is_listening(port) {
+        self.wait_until(|| is_listening(port))
+    }
+
+    pub fn wait_until(&mut self, is_ready: impl Fn() -> bool) -> Result<()> {
+        while !is_ready() {
             ensure!(self.is_running()?, "the server ended before it listened");
             sleep(Duration::from_millis(5));
         }
@@ -123,24 +127,6 @@ fn contents(file: &mut File) -> String {
     let mut bytes = Vec::new();
     let _ = file.rewind().and_then(|()| file.read_to_end(&mut bytes));
     String::from_utf8_lossy(&bytes).into_owned()
-}
-
-fn is_listening(port: u16) -> bool {
-    const LISTEN: &str = "0A";
-    let suffix = format!(":{port:04X}");
-    ["/proc/net/tcp", "/proc/net/tcp6"].map(read).iter().flat_map(|table| table.lines()).any(|socket| {
-        let mut fields = socket.split_whitespace();
-        fields.nth(1).is_some_and(|local| local.ends_with(&suffix)) && fields.nth(1) == Some(LISTEN)
-    })
-}
-
-/// The sum of user, nice, system, irq and softirq time over all cores.
-fn busy_seconds() -> f64 {
-    let stat = read("/proc/stat");
-    let fields = stat.split_whitespace().take(8).enumerate();
-    let busy = fields.filter(|(index, _)| matches!(index, 1..=3 | 6 | 7));
-    let ticks: f64 = busy.filter_map(|(_, ticks)| ticks.parse::<f64>().ok()).sum();
-    ticks / rustix::param::clock_ticks_per_second() as f64
 }
 
 #[cfg(test)]

@@ -4,16 +4,19 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::job::{Case, Subject};
-use super::row::{KIB, LARGE_CQ, MIB, Operation, Row, Traffic};
+use super::case::{Case, Subject};
+use super::row::{Application, Fault, KIB, LARGE_CQ, MIB, Operation, Row, Traffic, Transport};
 use super::sample::Sample;
+
+/// The sizes at which bandwidth is compared with a stream's.
+const LARGE_SIZES: [u32; 2] = [64 * KIB, MIB];
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Measure {
     /// Bytes a second, which for messages of one size is their rate.
     Throughput,
-    /// The median latency.
+    /// The median latency, or the mean where the program gives no median.
     Latency,
     /// The 99th percentile of latency over the median.
     Tail,
@@ -47,7 +50,7 @@ impl Ratio {
             Measure::Throughput => {
                 Some(ours.gigabytes_per_s(self.row.size()) / theirs.gigabytes_per_s(self.against.row.size()))
             }
-            Measure::Latency => Some(ours.p50_us? / theirs.p50_us?),
+            Measure::Latency => Some(ours.latency_us()? / theirs.latency_us()?),
             Measure::Tail => Some(ours.p99_us? / theirs.p50_us?),
             Measure::KibPerQp => Some(ours.bytes_per_qp? / f64::from(KIB)),
         });
@@ -72,77 +75,162 @@ impl fmt::Display for Target {
 pub fn of(row: Row, over_link: bool) -> Vec<Ratio> {
     use {Measure::*, Subject::*, Target::*};
 
-    let mut ratios = Vec::new();
-    let mut add = |measure, other, on, target| {
-        ratios.push(Ratio {
-            row,
-            measure,
-            against: Case { row: other, on },
-            target,
-            value: None,
-            holds: None,
-        });
-    };
+    let mut ratios = Ratios { row, list: Vec::new() };
     match row {
-        Row::Stream => return ratios,
-        Row::Bandwidth(traffic) if traffic.is_plain() => {
-            let put = Row::Bandwidth(Traffic::plain(Operation::Write, traffic.size));
-            let mut over_kernel = None;
-            if [64 * KIB, MIB].contains(&traffic.size) {
-                add(Throughput, Row::Stream, Bare, (!over_link).then_some(AtLeast(0.9)));
-                add(Throughput, Row::Stream, Tcp, Some(AtLeast(if over_link { 0.6 } else { 0.8 })));
-                add(Throughput, put, Ucx, (!over_link).then_some(AtLeast(1.0)));
-                over_kernel = Some(AtLeast(1.2));
-            } else if row == put && traffic.size == 64 {
-                add(Throughput, put, Ucx, Some(AtLeast(5.0)));
-                over_kernel = Some(AtLeast(5.0));
-            }
-            add(Throughput, row, Kernel, over_kernel);
-        }
-        Row::Bandwidth(traffic) => {
-            let one = Row::Bandwidth(Traffic::plain(traffic.operation, traffic.size));
-            add(Throughput, one, Urxe, (traffic.qps == 1024).then_some(AtLeast(0.8)));
-            add(Throughput, row, Kernel, None);
-        }
-        Row::Latency(traffic) if traffic.is_plain() => {
-            let tag = Row::Latency(Traffic::plain(Operation::Send, 2));
-            if row == tag {
-                add(Latency, tag, Ucx, Some(AtMost(1.25)));
-                add(Tail, row, Urxe, Some(AtMost(3.0)));
-            } else if traffic == Traffic::plain(Operation::Write, 2) {
-                add(Latency, tag, Ucx, Some(AtMost(2.0)));
-            }
-            add(Latency, row, Kernel, Some(AtMost(1.0)));
-        }
+        Row::Stream => return Vec::new(),
+        Row::Bandwidth(traffic) if traffic.is_plain() => ratios.add_bandwidth(traffic, over_link),
+        Row::Bandwidth(traffic) => ratios.add_variant(traffic),
+        Row::Latency(traffic) if traffic.is_plain() => ratios.add_latency(traffic),
         Row::Latency(traffic) => {
-            add(Throughput, Row::Latency(Traffic::plain(traffic.operation, traffic.size)), Urxe, None);
-            add(Throughput, row, Kernel, None);
+            let plain = Row::Latency(Traffic::plain(traffic.operation, traffic.size));
+            ratios.add(Throughput, plain, Urxe, None);
         }
         Row::Idle(0) | Row::Cq(LARGE_CQ) | Row::Threads(1) | Row::Checked(_) => {}
         Row::Idle(_) => {
-            add(Throughput, Row::Idle(0), Urxe, Some(AtLeast(0.95)));
-            add(KibPerQp, row, Urxe, Some(AtMost(4.0)));
+            ratios.add(Throughput, Row::Idle(0), Urxe, Some(AtLeast(0.95)));
+            ratios.add(KibPerQp, row, Urxe, Some(AtMost(4.0)));
         }
-        Row::Cq(entries) => add(Throughput, Row::Cq(LARGE_CQ), Urxe, (entries >= 16).then_some(AtLeast(0.7))),
-        Row::Threads(_) => add(Throughput, Row::Threads(1), Urxe, None),
+        Row::Cq(entries) => {
+            ratios.add(Throughput, Row::Cq(LARGE_CQ), Urxe, (entries >= 16).then_some(AtLeast(0.7)));
+        }
+        Row::Threads(_) => ratios.add(Throughput, Row::Threads(1), Urxe, None),
+        Row::Application(..) | Row::Epoll(..) => {
+            ratios.add_same_row(Tcp, over_tcp(row).filter(|_| over_link))
+        }
     }
+    ratios.add_same_row(Kernel, if over_link { Some(ratios.within(0.0)) } else { over_local_kernel(row) });
+    ratios.add_same_row(Sockets, Some(ratios.within(0.05)));
+    ratios.add_same_row(Baseline, Some(ratios.within(0.05)));
+    ratios.list
+}
+
+/// The target of a program on urxe over the same program on TCP.
+fn over_tcp(row: Row) -> Option<Target> {
+    use {Application::*, Target::*};
+
     match row {
-        Row::Latency(traffic) if traffic.is_plain() => add(Latency, row, Sockets, Some(AtMost(1.05))),
-        _ => add(Throughput, row, Sockets, Some(AtLeast(0.95))),
+        Row::Application(UcxLatency | Fabric, _) => Some(AtMost(1.0)),
+        Row::Application(Qperf, _) => Some(AtMost(1.5)),
+        Row::Application(UcxBandwidth, _) => Some(AtLeast(0.9)),
+        Row::Application(Iscsi, _) => Some(AtLeast(1.3)),
+        Row::Epoll(_, 1) => Some(AtLeast(0.7)),
+        Row::Epoll(_, 50) => Some(AtLeast(1.0)),
+        _ => None,
     }
-    ratios
+}
+
+/// The target over kernel rxe on one host, where the kernel skips the network stack.
+fn over_local_kernel(row: Row) -> Option<Target> {
+    let traffic = row.traffic().filter(|traffic| traffic.is_plain())?;
+    match (row.is_latency(), traffic.operation, traffic.size) {
+        (true, Operation::Write, _) => Some(Target::AtMost(2.0)),
+        (true, ..) => Some(Target::AtMost(1.0)),
+        (_, Operation::Write, 64) => Some(Target::AtLeast(5.0)),
+        (.., size) => LARGE_SIZES.contains(&size).then_some(Target::AtLeast(1.2)),
+    }
+}
+
+struct Ratios {
+    row: Row,
+    list: Vec<Ratio>,
+}
+
+impl Ratios {
+    fn add(&mut self, measure: Measure, other: Row, on: Subject, target: Option<Target>) {
+        if on.can_run(other) {
+            let against = Case { row: other, on };
+            self.list.push(Ratio { row: self.row, measure, against, target, value: None, holds: None });
+        }
+    }
+
+    fn add_same_row(&mut self, on: Subject, target: Option<Target>) {
+        self.add(self.usual_measure(), self.row, on, target);
+    }
+
+    /// Processes that share cores are judged by their total rate.
+    fn usual_measure(&self) -> Measure {
+        let is_shared = self.row.traffic().is_some_and(|traffic| traffic.pairs > 1);
+        if self.row.is_latency() && !is_shared { Measure::Latency } else { Measure::Throughput }
+    }
+
+    /// Worse by this share at most.
+    fn within(&self, share: f64) -> Target {
+        match self.usual_measure() {
+            Measure::Latency => Target::AtMost(1.0 + share),
+            _ => Target::AtLeast(1.0 - share),
+        }
+    }
+
+    fn add_bandwidth(&mut self, Traffic { operation, size, .. }: Traffic, over_link: bool) {
+        use {Measure::*, Operation::*, Subject::*, Target::*};
+
+        let [write, send] = [Write, Send].map(|operation| Row::Bandwidth(Traffic::plain(operation, size)));
+        if LARGE_SIZES.contains(&size) {
+            let over_tcp = match operation {
+                Send if over_link => 0.6,
+                Send => 0.8,
+                _ => 1.0,
+            };
+            self.add(Throughput, Row::Stream, Bare, (!over_link).then_some(AtLeast(0.9)));
+            self.add(Throughput, Row::Stream, Tcp, Some(AtLeast(over_tcp)));
+            self.add(Throughput, write, Ucx, (!over_link).then_some(AtLeast(1.0)));
+        } else if (operation, size) == (Write, 64) {
+            self.add(Throughput, write, Ucx, Some(AtLeast(5.0)));
+        }
+        if operation != Send && (2 * KIB..=MIB).contains(&size) {
+            self.add(Throughput, send, Urxe, Some(AtLeast(if operation == Write { 0.8 } else { 0.6 })));
+        }
+    }
+
+    /// Compares traffic with the same traffic less what makes it special.
+    fn add_variant(&mut self, traffic: Traffic) {
+        let (other, least) = match (traffic.fault, traffic.transport) {
+            (Some(Fault::Jitter), _) => (Traffic { fault: Some(Fault::Delay), ..traffic }, Some(0.5)),
+            (Some(Fault::Reorder), _) => (Traffic { fault: None, ..traffic }, Some(0.8)),
+            (Some(Fault::Delay), _) => return,
+            (None, Transport::Uc | Transport::Ud) => {
+                (Traffic { transport: Transport::Rc, ..traffic }, Some(0.7))
+            }
+            (None, Transport::Rc) => {
+                (Traffic::plain(traffic.operation, traffic.size), (traffic.qps == 1024).then_some(0.8))
+            }
+        };
+        self.add(Measure::Throughput, Row::Bandwidth(other), Subject::Urxe, least.map(Target::AtLeast));
+    }
+
+    fn add_latency(&mut self, traffic: Traffic) {
+        use {Measure::*, Subject::*, Target::*};
+
+        let send = Row::Latency(Traffic::plain(Operation::Send, 2));
+        if self.row == send {
+            self.add(Latency, send, Bare, Some(AtMost(1.15)));
+            self.add(Latency, send, Ucx, None);
+            self.add(Tail, send, Urxe, Some(AtMost(3.0)));
+        } else if traffic == Traffic::plain(Operation::Write, 2) {
+            self.add(Latency, send, Ucx, Some(AtMost(2.0)));
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bench::row;
+
+    /// Each target of a row over a link, against urxe itself, TCP or the bare loop.
+    fn targets(row: &str) -> Vec<String> {
+        let ratios = of(row.parse().unwrap(), true).into_iter();
+        let ratios =
+            ratios.filter(|ratio| matches!(ratio.against.on, Subject::Urxe | Subject::Tcp | Subject::Bare));
+        ratios.filter_map(|ratio| Some(format!("{} {}", ratio.against, ratio.target?))).collect()
+    }
 
     #[test]
-    fn every_ratio_is_against_something_that_can_run() {
-        for ratio in row::select(&[], false).unwrap().into_iter().flat_map(|row| of(row, false)) {
-            assert!(ratio.against.on.can_run(ratio.against.row), "{ratio:?}");
-        }
+    fn a_row_is_compared_with_the_one_that_differs_in_one_thing() {
+        assert_eq!(targets("qperf-lat-2"), ["qperf-lat-2 on tcp ≤ 1.5"]);
+        assert_eq!(targets("read-bw-8K"), ["send-bw-8K on urxe ≥ 0.6"]);
+        assert_eq!(targets("send-bw-64-ud"), ["send-bw-64 on urxe ≥ 0.7"]);
+        assert_eq!(targets("read-bw-64K-jitter"), ["read-bw-64K-delay on urxe ≥ 0.5"]);
+        assert_eq!(targets("write-bw-64K-reorder"), ["write-bw-64K on urxe ≥ 0.8"]);
     }
 
     #[test]
@@ -153,7 +241,7 @@ mod tests {
             _ => None,
         };
         for (over_link, holds) in [(false, false), (true, true)] {
-            for ratio in of("read-bw-1M".parse().unwrap(), over_link) {
+            for ratio in of("send-bw-1M".parse().unwrap(), over_link) {
                 let ratio = ratio.evaluate(median);
                 let is_tcp = ratio.against.on == Subject::Tcp;
                 assert_eq!(

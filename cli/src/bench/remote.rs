@@ -1,70 +1,23 @@
 //! The two ends of a benchmark between hosts. Each request has a TCP connection, which carries lines of JSON.
 
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream, ToSocketAddrs};
-use std::time::Duration;
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, ToSocketAddrs};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde::de::DeserializeOwned;
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::host::{Host, Inventory};
+use super::host::Host;
+use super::inventory::Inventory;
 use super::job::Job;
-
-const MAX_LINE: u64 = 16 * 1024;
-const PATIENCE: Duration = Duration::from_secs(10);
+use super::launch;
+use super::line::{ANSWER_TIMEOUT, Line};
 
 #[derive(Serialize, Deserialize)]
 enum Request {
     /// Answered with an [`Inventory`].
     Describe,
-    /// Answered once the servers listen, and again with the busy cores once they have ended.
+    /// Answered once the servers listen, and again with the busy cores once they have ended. Where the
+    /// servers count, a third answer has their sample.
     Serve(Job),
-}
-
-/// A connection that carries values.
-pub struct Line(BufReader<TcpStream>);
-
-impl Line {
-    pub fn connect(address: SocketAddrV4, patience: Duration) -> Result<Self> {
-        Self::new(TcpStream::connect_timeout(&address.into(), PATIENCE)?, patience)
-    }
-
-    pub fn new(stream: TcpStream, patience: Duration) -> Result<Self> {
-        stream.set_read_timeout(Some(patience))?;
-        stream.set_nodelay(true)?;
-        Ok(Self(BufReader::new(stream)))
-    }
-
-    pub fn send(&mut self, value: &impl Serialize) -> Result<()> {
-        Ok(self.0.get_mut().write_all((serde_json::to_string(value)? + "\n").as_bytes())?)
-    }
-
-    pub fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
-        let mut line = String::new();
-        self.0.by_ref().take(MAX_LINE).read_line(&mut line).context("no answer")?;
-        ensure!(!line.is_empty(), "the other side hung up");
-        Ok(serde_json::from_str(&line)?)
-    }
-
-    fn answer(&mut self, value: impl Serialize) -> Result<()> {
-        self.send(&Ok::<_, String>(value))
-    }
-
-    /// The server's next answer, or its error.
-    pub fn answered<T: DeserializeOwned>(&mut self) -> Result<T> {
-        self.receive::<Result<T, String>>()?
-            .map_err(|error| anyhow!("on the server, {}", error.escape_debug()))
-    }
-
-    /// Fails if the other side has hung up or spoken.
-    fn check_quiet(&self) -> Result<()> {
-        use rustix::net::{RecvFlags, recv};
-        match recv(self.0.get_ref(), &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(()),
-            _ => bail!("the client gave up"),
-        }
-    }
 }
 
 /// A host that runs `urxe bench --server`.
@@ -82,7 +35,7 @@ impl Peer {
         });
         let address = ipv4.next().with_context(|| format!("the peer {name:?} has no IPv4 address"))?;
         let describe = || {
-            let mut line = Line::connect(address, PATIENCE)?;
+            let mut line = Line::connect(address, ANSWER_TIMEOUT)?;
             line.send(&Request::Describe)?;
             line.answered()
         };
@@ -102,7 +55,7 @@ impl Peer {
 
     /// Returns once the job's servers listen. They end if the line is dropped.
     pub fn start_servers(&self, job: Job) -> Result<Line> {
-        let mut line = Line::connect(self.address, job.time_limit() + PATIENCE)?;
+        let mut line = Line::connect(self.address, job.time_limit() + ANSWER_TIMEOUT)?;
         line.send(&Request::Serve(job))?;
         line.answered::<()>()?;
         Ok(line)
@@ -119,7 +72,7 @@ pub fn serve(host: &Host) -> Result<()> {
     );
     loop {
         let (stream, client) = listener.accept()?;
-        let Ok(mut line) = Line::new(stream, PATIENCE) else { continue };
+        let Ok(mut line) = Line::new(stream, ANSWER_TIMEOUT) else { continue };
         if let Err(error) = handle(host, &mut line) {
             let error = format!("{error:#}");
             eprintln!("{}: {}", client.ip(), error.escape_debug());
@@ -130,13 +83,17 @@ pub fn serve(host: &Host) -> Result<()> {
 
 fn handle(host: &Host, line: &mut Line) -> Result<()> {
     match line.receive().context("not a request")? {
-        Request::Describe => line.answer(host.inventory()?),
+        Request::Describe => line.answer(Inventory::take(host)?),
         Request::Serve(job) => {
-            let mut servers = host.start_servers(job.check()?)?;
+            let mut servers = launch::servers(host, job.check()?)?;
             eprintln!("Serving {}", job.case);
             line.answer(())?;
             let cores = servers.watch(|| line.check_quiet())?;
-            line.answer(cores)
+            line.answer(cores)?;
+            if job.case.is_counted_by_server() {
+                line.answer(launch::sample(job, &mut servers)?)?;
+            }
+            Ok(())
         }
     }
 }

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::host::Machine;
-use super::job::Case;
+use super::case::Case;
+use super::inventory::Machine;
 use super::ratio::Ratio;
 use super::sample::Sample;
 
@@ -63,7 +63,7 @@ impl Measurement {
 
     /// The range of the rounds as a share of their median: of latency where there is one, or else of rate.
     pub fn spread(&self) -> Option<f64> {
-        let figure = |sample: &Sample| sample.p50_us.unwrap_or(sample.messages_per_s);
+        let figure = |sample: &Sample| sample.latency_us().unwrap_or(sample.messages_per_s);
         let figures = || self.rounds.iter().map(figure);
         let range = figures().reduce(f64::max)? - figures().reduce(f64::min)?;
         (self.rounds.len() > 1).then_some(range / figure(&self.median?))

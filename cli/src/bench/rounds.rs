@@ -4,14 +4,16 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, ensure};
 
-use super::host::{Host, Inventory};
-use super::job::{Case, Job, Subject};
+use super::case::{Case, Subject};
+use super::host::Host;
+use super::inventory::Inventory;
+use super::job::Job;
 use super::ratio::{self, Ratio};
 use super::remote::Peer;
 use super::report::{Measurement, Report};
-use super::row::{MIB, Row};
+use super::row::{MIB, Row, Transport};
 use super::sample::Sample;
-use super::{sys, table};
+use super::{launch, sys, table};
 
 /// perftest refuses fewer.
 const MIN_ITERATIONS: u32 = 5;
@@ -51,7 +53,7 @@ impl Plan {
 
 impl Bench {
     pub fn new(host: Host, peer: Option<Peer>) -> Result<Self> {
-        Ok(Self { inventory: host.inventory()?, host, peer })
+        Ok(Self { inventory: Inventory::take(&host)?, host, peer })
     }
 
     pub fn run(&self, plan: &Plan) -> Result<Report> {
@@ -97,6 +99,9 @@ impl Bench {
     }
 
     fn measure(&self, plan: &Plan, results: &mut [Measurement]) {
+        // Most comparisons are between messages of one size, so those run close together.
+        let mut results = Vec::from_iter(results);
+        results.sort_by_key(|result| result.message_bytes);
         let count = results.len();
         for round in 1..=plan.rounds {
             for (index, result) in results.iter_mut().enumerate().filter(|(_, result)| result.error.is_none())
@@ -114,7 +119,7 @@ impl Bench {
 
     fn sample(&self, case: Case, seconds: u32, earlier: Option<Sample>) -> Result<Sample> {
         let job = Job { case, seconds, iterations: 0 };
-        let sample = if case.is_counted() { self.counted(job, earlier)? } else { self.timed(job)? };
+        let sample = if case.needs_iterations() { self.counted(job, earlier)? } else { self.timed(job)? };
         ensure!(sample.messages_per_s.is_normal(), "no message completed: try more --seconds");
         Ok(sample)
     }
@@ -124,7 +129,10 @@ impl Bench {
         let sample = self.run_job(job)?;
         let messages = sample.messages_per_s * f64::from(job.seconds);
         match job.case.row.traffic() {
-            Some(traffic) if messages < f64::from(ENOUGH_MESSAGES * traffic.qps * traffic.pairs) => {
+            Some(traffic)
+                if traffic.transport == Transport::Rc
+                    && messages < f64::from(ENOUGH_MESSAGES * traffic.qps * traffic.pairs) =>
+            {
                 self.run_job(Job { iterations: (ENOUGH_MESSAGES / traffic.qps).max(MIN_ITERATIONS), ..job })
             }
             _ => Ok(sample),
@@ -138,7 +146,7 @@ impl Bench {
         let trial = || self.run_job(Job { iterations: least, ..job });
         let rate = earlier.map_or_else(trial, Ok)?.messages_per_s / f64::from(case.clients());
         // A distribution of latency needs less time than a rate does.
-        let duration = f64::from(job.seconds) / if case.is_latency() { 2.0 } else { 1.0 };
+        let duration = f64::from(job.seconds) / if case.row.is_latency() { 2.0 } else { 1.0 };
         self.run_job(Job {
             iterations: ((rate * duration) as u32).clamp(least, case.max_iterations()),
             ..job
@@ -146,35 +154,37 @@ impl Bench {
     }
 
     fn run_job(&self, job: Job) -> Result<Sample> {
-        let (outputs, cores) = match &self.peer {
+        let (sample, cores) = match &self.peer {
             Some(peer) => self.run_with(peer, job)?,
             None => self.run_here(job)?,
         };
-        let samples: Vec<_> =
-            outputs.iter().map(|output| Sample::parse(job.case, output)).collect::<Result<_>>()?;
-        let sample = samples.into_iter().reduce(Sample::beside).context("no client ran")?;
-        let cores = cores.filter(|_| !job.case.is_latency());
+        let cores = cores.filter(|_| !job.case.row.is_latency());
         Ok(Sample {
             cpu_s_per_gb: cores.map(|cores| cores / sample.gigabytes_per_s(job.case.row.size())),
             ..sample
         })
     }
 
-    /// What each client printed, and how many cores were busy.
-    fn run_here(&self, job: Job) -> Result<(Vec<String>, Option<f64>)> {
-        let mut servers = self.host.start_servers(job)?;
-        let mut clients = self.host.start_clients(job, self.host.address)?;
+    /// The sample, and how many cores were busy.
+    fn run_here(&self, job: Job) -> Result<(Sample, Option<f64>)> {
+        let mut servers = launch::servers(&self.host, job)?;
+        let mut clients = launch::clients(&self.host, job, self.host.address)?;
         let cores = clients.watch(|| servers.is_running().map(drop).context("the server"))?;
         servers.watch(|| Ok(())).context("the server")?;
-        Ok((clients.outputs().collect(), cores))
+        let counting = if job.case.is_counted_by_server() { &mut servers } else { &mut clients };
+        Ok((launch::sample(job, counting)?, cores))
     }
 
-    fn run_with(&self, peer: &Peer, job: Job) -> Result<(Vec<String>, Option<f64>)> {
+    fn run_with(&self, peer: &Peer, job: Job) -> Result<(Sample, Option<f64>)> {
         let mut servers = peer.start_servers(job)?;
-        let mut clients = self.host.start_clients(job, peer.ip())?;
+        let mut clients = launch::clients(&self.host, job, peer.ip())?;
         let here = clients.watch(|| Ok(()))?;
         let there: Option<f64> = servers.answered()?;
         let there = there.filter(|_| peer.inventory.boot_id != self.inventory.boot_id);
-        Ok((clients.outputs().collect(), here.map(|here| here + there.unwrap_or(0.0))))
+        let sample = match job.case.is_counted_by_server() {
+            true => servers.answered()?,
+            false => launch::sample(job, &mut clients)?,
+        };
+        Ok((sample, here.map(|here| here + there.unwrap_or(0.0))))
     }
 }

@@ -12,12 +12,9 @@ pub const ATOMIC_SIZE: u32 = 8;
 pub const MAX_PAIRS: u32 = 16;
 /// A CQ that the work in flight cannot fill.
 pub const LARGE_CQ: u32 = 4096;
-
-const QUICK: &str = "write-bw-64K read-bw-64K send-bw-64K write-bw-64 send-lat-2 write-lat-2";
-const REST: &str = "write-bw-1M read-bw-1M send-bw-1M write-bw-2 write-bw-1K write-bw-4K write-bw-8M
-    read-bw-2 read-bw-64 read-bw-4K read-bw-8M send-bw-2 send-bw-64 send-bw-4K send-bw-8M atomic-bw-8
-    read-lat-2 atomic-lat-8 send-lat-4K send-lat-64K write-bw-64K-q16 write-bw-64K-q128 write-bw-64K-q1024
-    send-bw-64K-x4 send-lat-2-x4 idle-10000 cq-16 threads-2";
+/// What fits in one packet on any link.
+pub const MIN_PATH_MTU: u32 = 256;
+pub const ISCSI_BLOCK: u32 = 512;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
@@ -34,6 +31,19 @@ pub enum Row {
     Threads(u32),
     /// This many processes write to one receiver, read back and compare.
     Checked(u32),
+    /// A program that has a TCP transport of its own, with messages of this size.
+    Application(Application, u32),
+    /// Requests and replies between two `epoll` loops, over this many connections. A write has an immediate.
+    Epoll(Operation, u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Application {
+    UcxLatency,
+    UcxBandwidth,
+    Fabric,
+    Qperf,
+    Iscsi,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,6 +53,23 @@ pub struct Traffic {
     pub pairs: u32,
     pub qps: u32,
     pub size: u32,
+    pub transport: Transport,
+    pub fault: Option<Fault>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Transport {
+    Rc,
+    Uc,
+    Ud,
+}
+
+/// What both devices do to the packets that they send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    Delay,
+    Jitter,
+    Reorder,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,6 +78,49 @@ pub enum Operation {
     Read,
     Send,
     Atomic,
+}
+
+impl Application {
+    const ALL: [Self; 5] = [Self::UcxLatency, Self::UcxBandwidth, Self::Fabric, Self::Qperf, Self::Iscsi];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::UcxLatency => "ucx-lat",
+            Self::UcxBandwidth => "ucx-bw",
+            Self::Fabric => "fabric-lat",
+            Self::Qperf => "qperf-lat",
+            Self::Iscsi => "iscsi-read",
+        }
+    }
+}
+
+impl Transport {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rc => "rc",
+            Self::Uc => "uc",
+            Self::Ud => "ud",
+        }
+    }
+}
+
+impl Fault {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Delay => "delay",
+            Self::Jitter => "jitter",
+            Self::Reorder => "reorder",
+        }
+    }
+
+    /// As `--fault` takes it.
+    pub fn spec(self) -> &'static str {
+        match self {
+            Self::Delay => "delay=1ms",
+            Self::Jitter => "delay=1ms-1100us",
+            Self::Reorder => "reorder=1%",
+        }
+    }
 }
 
 impl Operation {
@@ -68,24 +138,23 @@ impl Operation {
 
 impl Traffic {
     pub const fn plain(operation: Operation, size: u32) -> Self {
-        Self { operation, size, qps: 1, pairs: 1 }
+        Self { operation, size, qps: 1, pairs: 1, transport: Transport::Rc, fault: None }
     }
 
     pub fn is_plain(self) -> bool {
-        self.qps == 1 && self.pairs == 1
+        self == Self::plain(self.operation, self.size)
     }
 
     fn parse(operation: &str, size: &str, options: &[&str]) -> Result<Self> {
         let known = Operation::ALL.into_iter().find(|known| known.name() == operation);
         let mut traffic =
             Self::plain(known.context("it is not write, read, send or atomic")?, parse_size(size)?);
-        for option in options {
-            match option.split_at_checked(1) {
-                Some(("q", qps)) => traffic.qps = count(qps, 1, 1024, "QPs")?,
-                Some(("x", pairs)) => traffic.pairs = count(pairs, 1, MAX_PAIRS, "pairs")?,
-                _ => bail!("{option:?} is neither qN (QPs) nor xN (pairs of processes)"),
-            }
-        }
+        options.iter().try_for_each(|option| traffic.set(option))?;
+        ensure!(
+            traffic.transport == Transport::Rc
+                || traffic.operation == Operation::Send && traffic.size <= MIN_PATH_MTU,
+            "UC and UD are measured with sends of at most {MIN_PATH_MTU} bytes"
+        );
         ensure!(
             traffic.operation != Operation::Atomic || traffic.size == ATOMIC_SIZE,
             "atomics have 8 bytes"
@@ -95,10 +164,32 @@ impl Traffic {
         Ok(traffic)
     }
 
+    fn set(&mut self, option: &str) -> Result<()> {
+        match (option, option.split_at_checked(1)) {
+            ("uc", _) => self.transport = Transport::Uc,
+            ("ud", _) => self.transport = Transport::Ud,
+            ("delay", _) => self.fault = Some(Fault::Delay),
+            ("jitter", _) => self.fault = Some(Fault::Jitter),
+            ("reorder", _) => self.fault = Some(Fault::Reorder),
+            (_, Some(("q", qps))) => self.qps = count(qps, 1, 1024, "QPs")?,
+            (_, Some(("x", pairs))) => self.pairs = count(pairs, 1, MAX_PAIRS, "pairs")?,
+            _ => bail!(
+                "{option:?} is none of qN (QPs), xN (pairs of processes), uc, ud, delay, jitter and reorder"
+            ),
+        }
+        Ok(())
+    }
+
     fn name(self, kind: &str) -> String {
-        let option = |letter, count| if count > 1 { format!("-{letter}{count}") } else { String::new() };
-        let (operation, size) = (self.operation.name(), size_name(self.size));
-        format!("{operation}-{kind}-{size}{}{}", option('q', self.qps), option('x', self.pairs))
+        let counted = |letter, count| (count > 1).then(|| format!("{letter}{count}"));
+        let words = [
+            Some(format!("{}-{kind}-{}", self.operation.name(), size_name(self.size))),
+            counted('q', self.qps),
+            counted('x', self.pairs),
+            (self.transport != Transport::Rc).then(|| self.transport.name().to_owned()),
+            self.fault.map(|fault| fault.name().to_owned()),
+        ];
+        Vec::from_iter(words.into_iter().flatten()).join("-")
     }
 }
 
@@ -108,8 +199,18 @@ impl Row {
         match self {
             Self::Bandwidth(traffic) | Self::Latency(traffic) => traffic.size,
             Self::Stream | Self::Checked(_) => 64 * KIB,
-            Self::Idle(_) | Self::Cq(_) | Self::Threads(_) => 64,
+            Self::Idle(_) | Self::Cq(_) | Self::Threads(_) | Self::Epoll(..) => 64,
+            Self::Application(_, size) => size,
         }
+    }
+
+    pub fn is_latency(self) -> bool {
+        use Application::*;
+        matches!(self, Self::Latency(_) | Self::Application(UcxLatency | Fabric | Qperf, _))
+    }
+
+    pub fn fault(self) -> Option<Fault> {
+        self.traffic()?.fault
     }
 
     pub fn traffic(self) -> Option<Traffic> {
@@ -120,12 +221,24 @@ impl Row {
     }
 
     fn parse(name: &str) -> Result<Self> {
+        let (stem, size) = name.rsplit_once('-').unwrap_or_default();
+        if let Some(application) = Application::ALL.into_iter().find(|known| known.name() == stem) {
+            let size = parse_size(size)?;
+            ensure!(
+                application != Application::Iscsi || size.is_multiple_of(ISCSI_BLOCK),
+                "iSCSI reads whole blocks of {ISCSI_BLOCK} bytes"
+            );
+            return Ok(Self::Application(application, size));
+        }
+        let connections = |text| count(text, 1, 500, "connections");
         Ok(match name.split('-').collect::<Vec<_>>()[..] {
             ["stream"] => Self::Stream,
             ["idle", qps] => Self::Idle(count(qps, 0, 50_000, "QPs")?),
             ["cq", entries] => Self::Cq(count(entries, 1, LARGE_CQ, "entries")?),
             ["threads", threads] => Self::Threads(count(threads, 1, 64, "threads")?),
             ["checked", senders] => Self::Checked(count(senders, 1, MAX_PAIRS, "senders")?),
+            ["epoll", "send", number] => Self::Epoll(Operation::Send, connections(number)?),
+            ["epoll", "write", number] => Self::Epoll(Operation::Write, connections(number)?),
             [operation, "bw", size, ref options @ ..] => {
                 Self::Bandwidth(Traffic::parse(operation, size, options)?)
             }
@@ -134,7 +247,9 @@ impl Row {
                 ensure!(traffic.qps == 1, "latency is measured on one QP");
                 Self::Latency(traffic)
             }
-            _ => bail!("rows are named like write-bw-64K, write-bw-4K-q16, send-lat-2 or cq-16"),
+            _ => bail!(
+                "rows are named like write-bw-64K, write-bw-4K-q16, send-lat-2, ucx-lat-8 or epoll-send-50"
+            ),
         })
     }
 }
@@ -165,6 +280,8 @@ impl From<Row> for String {
             Row::Cq(entries) => format!("cq-{entries}"),
             Row::Threads(threads) => format!("threads-{threads}"),
             Row::Checked(senders) => format!("checked-{senders}"),
+            Row::Application(application, size) => format!("{}-{}", application.name(), size_name(size)),
+            Row::Epoll(operation, connections) => format!("epoll-{}-{connections}", operation.name()),
         }
     }
 }
@@ -173,27 +290,6 @@ impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(&String::from(*self))
     }
-}
-
-/// The rows that `patterns` name: each is a row's whole name, or part of the names of standard rows.
-pub fn select(patterns: &[String], quick: bool) -> Result<Vec<Row>> {
-    let names = QUICK.split_whitespace().chain(if quick { "" } else { REST }.split_whitespace());
-    let standard: Vec<Row> = names.map(str::parse).collect::<Result<_>>()?;
-    if patterns.is_empty() {
-        return Ok(standard);
-    }
-    let mut rows = Vec::new();
-    for pattern in patterns {
-        let part = pattern.trim().to_lowercase();
-        let matches: Vec<_> =
-            standard.iter().filter(|row| row.to_string().to_lowercase().contains(&part)).collect();
-        match pattern.parse() {
-            Ok(row) => rows.push(row),
-            Err(error) if matches.is_empty() => return Err(error),
-            Err(_) => rows.extend(matches),
-        }
-    }
-    Ok(rows)
 }
 
 pub fn size_name(size: u32) -> String {
@@ -223,23 +319,6 @@ fn count(text: &str, least: u32, most: u32, what: &str) -> Result<u32> {
 mod tests {
     use super::*;
 
-    fn names(patterns: &[&str]) -> Vec<String> {
-        let patterns: Vec<_> = patterns.iter().map(|&pattern| pattern.to_owned()).collect();
-        select(&patterns, false).unwrap().into_iter().map(String::from).collect()
-    }
-
-    #[test]
-    fn a_row_prints_as_its_name() {
-        assert_eq!(names(&[]), QUICK.split_whitespace().chain(REST.split_whitespace()).collect::<Vec<_>>());
-    }
-
-    #[test]
-    fn a_whole_name_is_one_row_and_a_part_is_every_standard_row_with_it() {
-        assert_eq!(names(&["write-bw-64"]), ["write-bw-64"]);
-        assert_eq!(names(&[" Read-BW-2048-x2-q3 "]), ["read-bw-2K-q3-x2"]);
-        assert_eq!(names(&["ATOMIC"]), ["atomic-bw-8", "atomic-lat-8"]);
-    }
-
     #[test]
     fn a_row_past_a_limit_is_refused_with_the_limit() {
         for (name, reason) in [
@@ -247,7 +326,11 @@ mod tests {
             ("write-bw-4194304M", "2 to 8M"),
             ("write-bw-64-q0", "1 to 1024 QPs"),
             ("write-bw-8M-q1024", "1 GiB"),
-            ("write-bw-64-é", "neither"),
+            ("write-bw-64-é", "none of"),
+            ("read-bw-64-ud", "with sends"),
+            ("send-bw-1K-uc", "at most 256"),
+            ("iscsi-read-1000", "whole blocks"),
+            ("epoll-send-0", "1 to 500"),
             ("atomic-bw-64", "8 bytes"),
             ("send-lat-2-q2", "one QP"),
             ("copy-bw-2", "write, read"),

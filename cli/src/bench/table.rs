@@ -35,7 +35,7 @@ impl Table {
 /// Those that have any line.
 pub fn tables(report: &Report) -> Vec<Table> {
     let results =
-        |is_latency| report.results.iter().filter(move |result| result.case.is_latency() == is_latency);
+        |is_latency| report.results.iter().filter(move |result| result.case.row.is_latency() == is_latency);
     let tables = [
         Table {
             title: "Throughput",
@@ -45,7 +45,7 @@ pub fn tables(report: &Report) -> Vec<Table> {
         },
         Table {
             title: "Latency",
-            headings: &["row", "on", "p50 µs", "p99 µs", "p99.9 µs", "spread", "k round trips/s"],
+            headings: &["row", "on", "p50 µs", "mean µs", "p99 µs", "p99.9 µs", "spread", "k round trips/s"],
             labels: 2,
             lines: results(true).map(latency_line).collect(),
         },
@@ -79,8 +79,8 @@ pub fn text(report: &Report) -> String {
 
 /// The one figure that matters most of a row.
 pub fn headline(row: Row, sample: Sample) -> String {
-    match sample.p50_us {
-        Some(p50) => format!("{} µs", figure(p50)),
+    match sample.latency_us() {
+        Some(latency) => format!("{} µs", figure(latency)),
         None if row.size() < KIB => format!("{} M messages/s", figure(sample.messages_per_s / 1e6)),
         None => format!("{} Gb/s", figure(8.0 * sample.gigabytes_per_s(row.size()))),
     }
@@ -104,7 +104,7 @@ fn throughput_line(result: &Measurement) -> Vec<String> {
 fn latency_line(result: &Measurement) -> Vec<String> {
     let median = result.median.unwrap_or_default();
     let rate = result.median.map(|median| median.messages_per_s / 1e3);
-    line(result, &[median.p50_us, median.p99_us, median.p999_us], rate)
+    line(result, &[median.p50_us, median.mean_us, median.p99_us, median.p999_us], rate)
 }
 
 fn line(result: &Measurement, figures: &[Option<f64>], last: Option<f64>) -> Vec<String> {
@@ -123,7 +123,7 @@ fn ratio_line(ratio: &Ratio) -> Option<Vec<String>> {
         if ratio.against.row == ratio.row { ratio.against.on.to_string() } else { ratio.against.to_string() };
     let measure = match ratio.measure {
         Measure::Throughput => format!("throughput / {against}"),
-        Measure::Latency => format!("p50 / {against}"),
+        Measure::Latency => format!("latency / {against}"),
         Measure::Tail => "p99 / p50".to_owned(),
         Measure::KibPerQp => "KiB for each idle QP".to_owned(),
     };
@@ -137,7 +137,7 @@ mod tests {
     use anyhow::anyhow;
 
     use super::*;
-    use crate::bench::job::{Case, Subject};
+    use crate::bench::case::{Case, Subject};
 
     #[test]
     fn figures_keep_three_digits() {

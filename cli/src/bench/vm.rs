@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-use super::host::read;
+use super::procfs::read;
 use super::report::Report;
 use super::rounds::Plan;
 use super::sys;

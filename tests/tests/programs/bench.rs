@@ -30,13 +30,13 @@ fn a_row_brings_what_it_is_compared_with_between_two_hosts() {
     bench(&near, &format!("read-bw-64K checked-2 --on urxe,bare,tcp,ucx {peer}")).succeeds();
 
     let report = report(&near);
-    let cases = ["stream/bare", "stream/tcp", "write-bw-64K/ucx", "read-bw-64K/urxe", "checked-2/urxe"];
-    assert_eq!(measured(&report), cases);
+    let cases = "stream/bare stream/tcp write-bw-64K/ucx read-bw-64K/urxe send-bw-64K/urxe checked-2/urxe";
+    assert_eq!(measured(&report).join(" "), cases);
     assert_eq!(report["peer"]["mtu"], 1500);
     let ratio = &report["ratios"][1];
     let rate = |index: usize| report["results"][index]["median"]["messages_per_s"].as_f64().unwrap();
     assert!((ratio["value"].as_f64().unwrap() / (rate(3) / rate(1)) - 1.0).abs() < 1e-9, "{ratio}");
-    assert_eq!(ratio["target"]["at_least"], 0.6);
+    assert_eq!(ratio["target"]["at_least"], 1.0);
     assert!(fs::read_to_string(near.home().join("report.html")).unwrap().contains("<svg"));
 }
 

@@ -1,6 +1,6 @@
 //! The rows that perftest cannot do, written on the verbs of the `urxe` crate.
 
-use std::net::{IpAddr, SocketAddrV4, TcpListener};
+use std::net::{IpAddr, TcpListener};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -12,11 +12,11 @@ use urxe::verbs::{
     QpChange, QpInit, QpState, QpType, Qpn, RemoteAddress, Rkey, SendWr, Status,
 };
 
-use super::host::read;
-use super::job::Part;
-use super::remote::Line;
-use super::row::{LARGE_CQ, Row};
-use super::sample::Sample;
+use crate::bench::job::Part;
+use crate::bench::line::Line;
+use crate::bench::procfs::read;
+use crate::bench::row::{LARGE_CQ, Row};
+use crate::bench::sample::Sample;
 
 const IPV4_GID: u8 = 1;
 const ACCESS: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE).union(Access::REMOTE_READ);
@@ -121,7 +121,7 @@ impl End {
 }
 
 pub fn client(part: Part) -> Result<Sample> {
-    let (row, duration) = (part.job.case.row, Duration::from_secs(part.job.seconds.into()));
+    let (row, duration) = (part.job.case.row, part.job.duration());
     let pd = Context::open(&Config::from_env()?)?.create_pd()?;
     if let Row::Threads(threads) = row {
         return flood_from_threads(&pd, threads, duration).map(Sample::of_rate);
@@ -131,7 +131,7 @@ pub fn client(part: Part) -> Result<Sample> {
     let idle = idle_qps(&pd, row)?;
     let bytes_per_qp = (!idle.is_empty()).then_some((resident_bytes()? - before) / idle.len() as f64);
 
-    let mut line = Line::connect(SocketAddrV4::new(part.server, part.port), part.job.time_limit())?;
+    let mut line = Line::connect(part.server_address(), part.job.time_limit())?;
     line.send(&end.address()?)?;
     let peer = end.connect(line.receive()?)?;
     let rate = match row {
@@ -147,7 +147,7 @@ pub fn server(part: Part) -> Result<()> {
     let case = part.job.case;
     let pd = Context::open(&Config::from_env()?)?.create_pd()?;
     let _idle = idle_qps(&pd, case.row)?;
-    let listener = TcpListener::bind((part.server, part.port))?;
+    let listener = TcpListener::bind(part.server_address())?;
     let mut clients = Vec::new();
     for _ in 0..case.clients() {
         let (mut line, end) =

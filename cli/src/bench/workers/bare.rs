@@ -4,23 +4,23 @@
 //! receiver has checked and placed counts.
 
 use std::hint::black_box;
-use std::net::{Ipv4Addr, SocketAddrV4, TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use rustix::net::sockopt::{Ipv4PathMtuDiscovery, set_ip_mtu_discover};
 use socket2::SockRef;
 
-use super::job::Part;
-use super::remote::Line;
-use super::sample::Sample;
-use super::sys;
+use crate::bench::job::Part;
+use crate::bench::line::Line;
+use crate::bench::sample::Sample;
+use crate::bench::sys;
 
 const MESSAGE: usize = 64 * 1024;
 /// The headers have their real sizes, but hold only the packet's index in its message.
-const BTH: usize = 12;
+pub const BTH: usize = 12;
 const RETH: usize = 16;
-const ICRC: usize = 4;
+pub const ICRC: usize = 4;
 const MAX_BATCH_BYTES: usize = 65507;
 const MAX_BATCH_SEGMENTS: usize = 64;
 /// The kernel lowers this to its limit, as it does for urxe.
@@ -78,7 +78,7 @@ fn place(mut batch: &[u8], mtu: usize, message: &mut [u8]) -> Result<usize> {
 }
 
 pub fn send(part: Part, netdev: &str) -> Result<Sample> {
-    let receiver = SocketAddrV4::new(part.server, part.port);
+    let receiver = part.server_address();
     let mtu = sys::path_mtu(sys::mtu(netdev)?) as usize;
     let mut line = Line::connect(receiver, part.job.time_limit())?;
     line.send(&mtu)?;
@@ -89,7 +89,7 @@ pub fn send(part: Part, netdev: &str) -> Result<Sample> {
     SockRef::from(&socket).set_send_buffer_size(SOCKET_BUFFER)?;
     let message: Vec<u8> = (0..MESSAGE).map(|offset| (offset % 251) as u8).collect();
     let (mut wire, receiver) = (Wire::new(mtu), receiver.into());
-    let end = Instant::now() + Duration::from_secs(part.job.seconds.into()) + 2 * MARGIN;
+    let end = Instant::now() + part.job.duration() + 2 * MARGIN;
     while Instant::now() < end {
         wire.fill(black_box(&message));
         sys::send_batches(&socket, &receiver, wire.batches()).context("cannot send with GSO")?;
@@ -98,11 +98,10 @@ pub fn send(part: Part, netdev: &str) -> Result<Sample> {
 }
 
 pub fn receive(part: Part) -> Result<()> {
-    let socket = UdpSocket::bind((part.server, part.port))?;
+    let socket = UdpSocket::bind(part.server_address())?;
     sys::enable_gro(&socket)?;
     SockRef::from(&socket).set_recv_buffer_size(SOCKET_BUFFER)?;
-    let mut line =
-        Line::new(TcpListener::bind((part.server, part.port))?.accept()?.0, part.job.time_limit())?;
+    let mut line = Line::new(TcpListener::bind(part.server_address())?.accept()?.0, part.job.time_limit())?;
     let mtu: usize = line.receive()?;
     ensure!(mtu.is_power_of_two() && mtu <= 4096, "{mtu} is not an MTU");
 
@@ -118,7 +117,7 @@ pub fn receive(part: Part) -> Result<()> {
         Ok(placed as f64 / MESSAGE as f64 / start.elapsed().as_secs_f64())
     };
     run_for(MARGIN)?;
-    line.send(&Sample::of_rate(run_for(Duration::from_secs(part.job.seconds.into()))?))
+    line.send(&Sample::of_rate(run_for(part.job.duration())?))
 }
 
 #[cfg(test)]

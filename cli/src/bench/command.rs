@@ -1,0 +1,142 @@
+//! The command line and environment of each process of a job.
+
+use std::env;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use super::case::{Program, Subject};
+use super::host::Host;
+use super::job::{Job, Part};
+use super::row::{Operation, Row, Traffic};
+
+/// Kernel rxe has no larger CQ, and perftest makes one for the send queues of all its QPs.
+const MAX_IN_FLIGHT: u32 = 16384;
+
+pub fn of(part: Part, host: &Host) -> Result<Command> {
+    let case = part.job.case;
+    let mut command = match case.on {
+        Subject::Baseline => on_baseline(part, host)?,
+        _ => program(part, host)?,
+    };
+    let options = host.device_options(case.on);
+    match case.on {
+        Subject::Urxe | Subject::Sockets => command.env_remove("URXE_NETDEV").envs(options.environment()?),
+        Subject::Baseline => command.env_remove("URXE_NETDEV").envs(options.variables()),
+        _ => &mut command,
+    };
+    command.envs(case.row.fault().map(|fault| ("URXE_FAULT", fault.spec())));
+    Ok(command)
+}
+
+fn program(part: Part, host: &Host) -> Result<Command> {
+    match part.job.case.program() {
+        Program::Perftest(traffic) => perftest(part, traffic, host),
+        Program::Iperf => Ok(iperf(part)),
+        Program::Ucx => ucx(part, host),
+        Program::Fabric => Ok(fabric(part, host)),
+        Program::Qperf => Ok(qperf(part)),
+        Program::Iscsi | Program::Worker => worker(&env::current_exe()?, part, host),
+    }
+}
+
+/// A row on the Rust API needs the baseline's own worker. Every other gets its C library from `urxe run`.
+fn on_baseline(mut part: Part, host: &Host) -> Result<Command> {
+    let baseline = host.baseline.as_ref().context("no --baseline")?;
+    if matches!(part.job.case.row, Row::Idle(_) | Row::Cq(_) | Row::Threads(_) | Row::Checked(_)) {
+        part.job.case.on = Subject::Urxe;
+        return worker(baseline, part, host);
+    }
+    let (program, mut command) = (program(part, host)?, Command::new(baseline));
+    command.args(["run", "--"]).arg(program.get_program()).args(program.get_args());
+    command.envs(program.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    Ok(command)
+}
+
+fn worker(urxe: &Path, part: Part, host: &Host) -> Result<Command> {
+    let mut command = Command::new(urxe);
+    command.args(["bench", "--netdev", host.netdev(), "--worker", &serde_json::to_string(&part)?]);
+    Ok(command)
+}
+
+fn perftest(part: Part, traffic: Traffic, host: &Host) -> Result<Command> {
+    let Job { case, seconds, iterations } = part.job;
+    let (device, gid) = host.device(case.on)?;
+    let (operation, transport) = (traffic.operation.name(), traffic.transport.name().to_uppercase());
+    let kind = if case.row.is_latency() { "lat" } else { "bw" };
+    let mut line = format!("ib_{operation}_{kind} -F -d {device} -x {gid} -c {transport} -p {}", part.port);
+    if traffic.operation != Operation::Atomic {
+        line += &format!(" -s {}", traffic.size);
+    }
+    if !case.row.is_latency() {
+        line += &format!(" -N -q {} -t {}", traffic.qps, (MAX_IN_FLIGHT / traffic.qps).min(128));
+    }
+    line += &if iterations == 0 { format!(" -D {seconds} -f 0") } else { format!(" -n {iterations}") };
+    if !part.is_server {
+        line += &format!(" {}", part.server);
+    }
+    Ok(from_line(&line))
+}
+
+fn iperf(Part { server, port, job, is_server }: Part) -> Command {
+    from_line(&match is_server {
+        true => format!("iperf3 --server --one-off --bind {server} --port {port}"),
+        false => format!("iperf3 --client {server} --port {port} --time {} --json", job.seconds),
+    })
+}
+
+fn ucx(Part { server, port, job, is_server }: Part, host: &Host) -> Result<Command> {
+    let Job { case, iterations, .. } = job;
+    let test = match case.on {
+        _ if case.row.is_latency() => "tag_lat",
+        Subject::Ucx => "ucp_put_bw",
+        _ => "tag_bw",
+    };
+    let (size, warm_up) = (case.row.size(), iterations.div_ceil(20));
+    let mut command = from_line(&match is_server {
+        true => format!("ucx_perftest -p {port}"),
+        false => {
+            format!("ucx_perftest {server} -p {port} -t {test} -s {size} -n {iterations} -w {warm_up} -f -v")
+        }
+    });
+    if case.on.is_rdma() {
+        let (device, gid) = host.device(case.on)?;
+        // `rc_v` is `rc_verbs` with the UD transport over which it connects.
+        command.env("UCX_TLS", "rc_v").env("UCX_NET_DEVICES", format!("{device}:1"));
+        command.env("UCX_IB_GID_INDEX", gid.to_string());
+    } else {
+        command.env("UCX_TLS", "tcp").env("UCX_NET_DEVICES", host.netdev());
+    }
+    Ok(command)
+}
+
+fn fabric(Part { server, port, job, is_server }: Part, host: &Host) -> Command {
+    let provider = if job.case.on.is_rdma() { "verbs" } else { "tcp" };
+    let end = if is_server { format!("-B {port}") } else { format!("-P {port} {server}") };
+    let (size, iterations) = (job.case.row.size(), job.iterations);
+    let mut command = from_line(&format!("fi_pingpong -p {provider} -e msg -S {size} -I {iterations} {end}"));
+    command.env("FI_PROVIDER", provider).env("FI_TCP_IFACE", host.netdev());
+    // The verbs provider ignores loopback, and takes another interface's address instead.
+    if !host.address.is_loopback() {
+        command.env("FI_VERBS_IFACE", host.netdev());
+    }
+    command
+}
+
+fn qperf(Part { server, port, job, is_server }: Part) -> Command {
+    // Without the connection manager it addresses by LID, which RoCE lacks.
+    let test = if job.case.on.is_rdma() { "-cm1 rc_lat" } else { "tcp_lat" };
+    let (seconds, size) = (job.seconds, job.case.row.size());
+    from_line(&match is_server {
+        true => format!("qperf -lp {port}"),
+        false => format!("qperf {server} -lp {port} -t {seconds} -m {size} -uu -e 6 {test} quit"),
+    })
+}
+
+fn from_line(line: &str) -> Command {
+    let mut words = line.split(' ');
+    let mut command = Command::new(words.next().unwrap_or_default());
+    command.args(words);
+    command
+}
