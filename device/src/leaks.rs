@@ -8,7 +8,7 @@ use crate::sync::Mutex;
 
 use crate::engine::Engine;
 
-static WATCHED: Mutex<Vec<Weak<Engine>>> = Mutex::new(Vec::new());
+static WATCHED: urxe_net::ProcessStatic<Mutex<Vec<Weak<Engine>>>> = urxe_net::ProcessStatic::new();
 
 /// A destructor runs after every `atexit` handler, any of which may still tidy up.
 #[used]
@@ -16,14 +16,15 @@ static WATCHED: Mutex<Vec<Weak<Engine>>> = Mutex::new(Vec::new());
 static AT_EXIT: extern "C" fn() = report;
 
 pub(crate) fn watch(engine: &Arc<Engine>) {
-    let mut watched = WATCHED.lock();
+    let mut watched = WATCHED.get().lock();
     watched.retain(|engine| engine.strong_count() > 0);
     watched.push(Arc::downgrade(engine));
 }
 
 extern "C" fn report() {
-    let engines = WATCHED.try_lock().map(|watched| watched.clone()).unwrap_or_default();
-    let own = engines.iter().filter_map(Weak::upgrade).filter(|engine| !engine.is_inherited());
+    let engines =
+        WATCHED.existing().and_then(Mutex::try_lock).map(|watched| watched.clone()).unwrap_or_default();
+    let own = engines.iter().filter_map(Weak::upgrade);
     // The exiting thread's locals are gone, and logging needs some.
     for engine in own {
         let reporter = crate::engine::spawn("urxe", move || report_on(&engine));

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::fork::Private;
+use crate::descriptor::Private;
 use crate::{Link, lock};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,17 +44,15 @@ impl Alarm {
 
     #[inline]
     pub fn ring(&self) {
-        if !self.ringing.swap(true, AcqRel)
-            && let Ok(event) = self.event.get()
-        {
+        if !self.ringing.swap(true, AcqRel) {
             // The counter cannot overflow, and nothing else makes this fail.
-            let _ = rustix::io::write(event, &1u64.to_ne_bytes());
+            let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
         }
     }
 
     /// A `ring` during this call is absorbed by it, so the caller must look for work afterwards.
     pub fn clear(&self) {
-        if self.event.get().is_ok_and(|event| rustix::io::read(event, &mut [0; 8]).is_ok()) {
+        if rustix::io::read(&self.event, &mut [0; 8]).is_ok() {
             self.ringing.swap(false, AcqRel);
         }
     }

@@ -26,8 +26,6 @@ pub enum Error {
     ServiceInUse { service: u32 },
     #[error("{0} is not a multicast address: use one in 224.0.0.0/4 or ff00::/8")]
     NotMulticast(IpAddr),
-    #[error("this device was opened before a fork: open it again in the child")]
-    Inherited,
     #[error("cannot {action}: {source}{}", way_out(source))]
     System { action: &'static str, source: io::Error },
 }
@@ -41,7 +39,6 @@ impl Error {
             Error::PortForbidden { .. } => libc::EACCES,
             Error::NoQpRange => libc::ENOMEM,
             Error::NotMulticast(_) => libc::EINVAL,
-            Error::Inherited => libc::EBADF,
             Error::UringRefused(source) | Error::System { source, .. } => {
                 source.raw_os_error().unwrap_or(libc::EIO)
             }

@@ -1,103 +1,109 @@
-//! Descriptors that a forked child must not keep.
+//! What belongs to one process, and so not to a child that `fork` copies it into.
 //!
-//! A child's copy of a socket would swallow packets, and keep claims alive, once the parent has
-//! closed its own.
+//! A child has none of its parent's threads, and may find any lock held for ever. So the handles of
+//! the API keep their state in a [`ProcessLocal`], and no code behind them ever sees an inherited
+//! object.
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
-use std::io;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsRawFd, RawFd};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, Once};
+use std::ptr;
+use std::sync::Once;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
 
-use crate::lock;
+use crate::descriptor;
 
-static GENERATION: AtomicU64 = AtomicU64::new(0);
-/// Locked across `fork`, and while a descriptor is opened or closed, so a child sees it exact.
-static OPEN: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
+static CURRENT: AtomicU64 = AtomicU64::new(0);
 
-thread_local! {
-    // No destructor, so that it also works in a `fork` from an exit handler.
-    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Vec<RawFd>>>>> = const { Cell::new(None) };
-}
+/// Tells a process from its ancestors, without a system call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Generation(u64);
 
-/// A number that changes in the child of each `fork` after the first use of this crate.
-#[inline]
-pub fn fork_generation() -> u64 {
-    GENERATION.load(Relaxed)
-}
-
-extern "C" fn before_fork() {
-    HELD.set(Some(ManuallyDrop::new(lock(&OPEN))));
-}
-
-extern "C" fn in_parent() {
-    drop(HELD.take().map(ManuallyDrop::into_inner));
-}
-
-extern "C" fn in_child() {
-    GENERATION.fetch_add(1, Relaxed);
-    if let Some(mut open) = HELD.take().map(ManuallyDrop::into_inner) {
-        for fd in open.drain(..) {
-            // SAFETY: the descriptor's `Private` is now of an old generation, so it neither uses
-            // nor closes it again.
-            unsafe { rustix::io::close(fd) };
-        }
-    }
-}
-
-/// The owner of a descriptor that is closed in every forked child.
-#[derive(Debug)]
-pub struct Private<T: AsRawFd> {
-    inner: ManuallyDrop<T>,
-    generation: u64,
-}
-
-impl<T: AsRawFd> Private<T> {
-    /// `open` must not block, nor make or drop another `Private`.
-    pub fn open<E: Into<io::Error>>(open: impl FnOnce() -> Result<T, E>) -> io::Result<Private<T>> {
+impl Generation {
+    pub fn current() -> Self {
         static HANDLERS: Once = Once::new();
         // SAFETY: the handlers are plain functions that do not unwind.
         HANDLERS.call_once(|| unsafe {
             libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child));
         });
-        let mut registry = lock(&OPEN);
-        let inner = open().map_err(Into::into)?;
-        registry.push(inner.as_raw_fd());
-        Ok(Private { inner: ManuallyDrop::new(inner), generation: fork_generation() })
+        Self(CURRENT.load(Relaxed))
     }
 
     #[inline]
-    fn check(&self) -> io::Result<()> {
-        if self.generation == fork_generation() { Ok(()) } else { Err(rustix::io::Errno::BADF.into()) }
-    }
-
-    /// `EBADF` in a child.
-    #[inline]
-    pub fn get(&self) -> io::Result<&T> {
-        self.check().map(|()| &*self.inner)
-    }
-
-    #[inline]
-    pub fn get_mut(&mut self) -> io::Result<&mut T> {
-        self.check().map(|()| &mut *self.inner)
-    }
-
-    /// -1 in a child, which system calls refuse and `poll` skips.
-    #[inline]
-    pub fn raw(&self) -> RawFd {
-        self.get().map_or(-1, T::as_raw_fd)
+    pub fn is_current(self) -> bool {
+        self.0 == CURRENT.load(Relaxed)
     }
 }
 
-impl<T: AsRawFd> Drop for Private<T> {
+extern "C" fn before_fork() {
+    descriptor::freeze();
+}
+
+extern "C" fn in_parent() {
+    descriptor::thaw();
+}
+
+extern "C" fn in_child() {
+    CURRENT.fetch_add(1, Relaxed);
+    descriptor::close_all();
+    descriptor::thaw();
+}
+
+/// A value that only the process which made it can reach. A child leaks its copy instead of dropping it.
+#[derive(Debug)]
+pub struct ProcessLocal<T> {
+    value: ManuallyDrop<T>,
+    generation: Generation,
+}
+
+impl<T> ProcessLocal<T> {
+    pub fn new(value: T) -> Self {
+        Self { value: ManuallyDrop::new(value), generation: Generation::current() }
+    }
+
+    #[inline]
+    pub fn get(&self) -> Option<&T> {
+        self.generation.is_current().then_some(&self.value)
+    }
+}
+
+impl<T: Default> Default for ProcessLocal<T> {
+    fn default() -> Self {
+        Self::new(T::default())
+    }
+}
+
+impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
-        if let Ok(fd) = self.get().map(T::as_raw_fd) {
-            let mut registry = lock(&OPEN);
-            registry.retain(|&open| open != fd);
-            // SAFETY: `inner` is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.inner) };
+        if self.generation.is_current() {
+            // SAFETY: the value is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.value) };
         }
+    }
+}
+
+/// A static that starts afresh in each forked child.
+pub struct ProcessStatic<T>(AtomicPtr<ProcessLocal<T>>);
+
+impl<T: Default + Send + Sync + 'static> ProcessStatic<T> {
+    #[expect(clippy::new_without_default, reason = "it is only for statics")]
+    pub const fn new() -> Self {
+        Self(AtomicPtr::new(ptr::null_mut()))
+    }
+
+    pub fn get(&self) -> &'static T {
+        loop {
+            let before = self.0.load(Acquire);
+            if let Some(value) = self.existing() {
+                return value;
+            }
+            let _ = self.0.compare_exchange(before, Box::leak(Box::default()), AcqRel, Acquire);
+        }
+    }
+
+    /// The value, if this process has used it. Safe in a signal handler.
+    pub fn existing(&self) -> Option<&'static T> {
+        // SAFETY: what is stored there is never freed.
+        unsafe { self.0.load(Acquire).as_ref() }?.get()
     }
 }

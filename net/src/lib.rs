@@ -2,11 +2,13 @@
 //!
 //! A [`Port`] owns the sockets of one device. Any thread sends through a [`Sender`] and polls the
 //! [`Receiver`]; one background thread sleeps in a [`Waiter`], which also does the housekeeping.
+//! A forked child must neither use nor drop any of them: see [`ProcessLocal`].
 
 mod alarm;
 mod bpf;
 mod config;
 mod datagram;
+mod descriptor;
 mod doorbell;
 mod error;
 mod fork;
@@ -25,9 +27,10 @@ mod waiter;
 pub use alarm::Notice;
 pub use config::{Config, Io, ParseIoError};
 pub use datagram::{Datagrams, Sink};
+pub use descriptor::Private;
 pub use doorbell::Doorbell;
 pub use error::Error;
-pub use fork::{Private, fork_generation};
+pub use fork::{Generation, ProcessLocal, ProcessStatic};
 pub use link::Link;
 pub use port::Port;
 pub use receiver::Receiver;

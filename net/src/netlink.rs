@@ -8,7 +8,7 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-use crate::fork::Private;
+use crate::descriptor::Private;
 
 const MESSAGE_HEADER: usize = 16;
 const LINK_HEADER: usize = 16;
@@ -98,7 +98,7 @@ impl Monitor {
     pub fn open() -> io::Result<Monitor> {
         let socket = route_socket()?;
         let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
-        if let Err(error) = net::bind(socket.get()?, &SocketAddrNetlink::new(0, groups as u32)) {
+        if let Err(error) = net::bind(&socket, &SocketAddrNetlink::new(0, groups as u32)) {
             tracing::info!(%error, "changes of link and address will go unnoticed");
         }
         Ok(Monitor(socket))
@@ -110,8 +110,7 @@ impl Monitor {
 
     /// Discards the messages: asking afresh is simpler, and also right after an overrun.
     pub fn clear(&self) {
-        let Ok(socket) = self.0.get() else { return };
-        while let Ok(_) | Err(Errno::NOBUFS) = net::recv(socket, &mut [0; 1], RecvFlags::DONTWAIT) {}
+        while let Ok(_) | Err(Errno::NOBUFS) = net::recv(&self.0, &mut [0; 1], RecvFlags::DONTWAIT) {}
     }
 }
 
@@ -120,8 +119,7 @@ fn route_socket() -> io::Result<Private<OwnedFd>> {
 }
 
 fn dump<T>(kind: u16, header: usize, parse: fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
-    let socket = route_socket()?;
-    let socket = socket.get()?;
+    let socket = &route_socket()?;
     let mut request = vec![0; MESSAGE_HEADER + header];
     request[..4].copy_from_slice(&((MESSAGE_HEADER + header) as u32).to_ne_bytes());
     request[4..6].copy_from_slice(&kind.to_ne_bytes());

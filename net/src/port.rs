@@ -14,7 +14,7 @@ use crate::netlink::Monitor;
 use crate::sharing::{Members, Service, ServiceClaim};
 use crate::socket::UdpSocket;
 use crate::timer::Timer;
-use crate::{Config, Error, Link, Notice, Receiver, Route, Sender, fork_generation, lock};
+use crate::{Config, Error, Link, Notice, Receiver, Route, Sender, lock};
 
 /// The link and its sockets at one moment. Each user keeps one, so the packet path takes no lock.
 pub(crate) struct View {
@@ -64,15 +64,12 @@ struct State {
 
 pub struct Port {
     pub(crate) config: Config,
-    generation: u64,
     receive_buffer: usize,
     gso: AtomicBool,
     version: AtomicU64,
     /// Locked before the lock of `members`. The sockets close first, so that neighbours who learn
     /// that this port has gone find its places empty.
     state: Mutex<State>,
-    /// What a forked child sees if `state` was locked at the time. It has no sockets.
-    first_view: Arc<View>,
     pub(crate) members: Members,
     pub(crate) alarm: Arc<Alarm>,
     pub(crate) monitor: Monitor,
@@ -94,16 +91,14 @@ impl Port {
         let (unicast, failure) = bind(&mut survey, &[], config.udp_port);
         failure.map_or(Ok(()), Err)?;
         let link = Arc::new(survey.with_an_address()?.link);
-        let view = Arc::new(View { version: 0, link: link.clone(), sockets: unicast.clone() });
+        let view = Arc::new(View { version: 0, link, sockets: unicast.clone() });
         members.seat(&unicast);
         let port = Arc::new(Port {
             config: config.clone(),
-            generation: fork_generation(),
             receive_buffer: unicast[0].receive_buffer().map_err(Error::during("read SO_RCVBUF"))?,
             gso: unicast[0].has_gso().into(),
             version: 0.into(),
             state: Mutex::new(State { view, unicast, groups: HashMap::new() }),
-            first_view: Arc::new(View { version: u64::MAX, link, sockets: Vec::new() }),
             members,
             alarm,
             monitor,
@@ -140,14 +135,12 @@ impl Port {
 
     /// Claims [`QP_RANGE`](crate::QP_RANGE) more QP numbers, and returns the first.
     pub fn claim_qp_range(&self) -> Result<u32, Error> {
-        self.check_owner()?;
         self.members.claim_range()
     }
 
     /// Claims the connection requests for `service`, the low 32 bits of a CM service id, on one
     /// address, on the device's addresses of one family (`0.0.0.0` or `::`), or on all of them.
     pub fn claim_service(&self, service: u32, address: Option<IpAddr>) -> Result<ServiceClaim, Error> {
-        self.check_owner()?;
         let default_device = self.config.netdev.is_none();
         let link = self.link();
         self.members.claim_service(Service { id: service, address }, (!default_device).then_some(&link))
@@ -155,7 +148,6 @@ impl Port {
 
     /// Starts to receive the datagrams of a multicast group. Joins are counted.
     pub fn join(&self, group: IpAddr) -> Result<(), Error> {
-        self.check_owner()?;
         if !group.is_multicast() {
             return Err(Error::NotMulticast(group));
         }
@@ -178,9 +170,6 @@ impl Port {
     }
 
     pub fn leave(&self, group: IpAddr) {
-        if self.is_inherited() {
-            return;
-        }
         let mut state = lock(&self.state);
         let Some(joined) = state.groups.get_mut(&group) else { return };
         joined.joins -= 1;
@@ -210,23 +199,7 @@ impl Port {
         self.lease.set(Some(term));
     }
 
-    /// In a forked child the descriptors are closed, and a lock may be held for ever.
-    #[inline]
-    pub(crate) fn is_inherited(&self) -> bool {
-        self.generation != fork_generation()
-    }
-
-    pub(crate) fn check_owner(&self) -> Result<(), Error> {
-        if self.is_inherited() { Err(Error::Inherited) } else { Ok(()) }
-    }
-
     pub(crate) fn view(&self) -> Arc<View> {
-        if self.is_inherited() {
-            return self
-                .state
-                .try_lock()
-                .map_or_else(|_| self.first_view.clone(), |state| state.view.clone());
-        }
         lock(&self.state).view.clone()
     }
 

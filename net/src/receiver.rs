@@ -58,9 +58,6 @@ impl Receiver {
     /// Returns the number of [`Datagrams`] delivered. Never blocks.
     #[inline]
     pub fn poll(&mut self, sink: &mut impl Sink) -> usize {
-        if self.port.is_inherited() {
-            return 0;
-        }
         self.polls = self.polls.wrapping_add(1);
         let is_time = self.polls.is_multiple_of(SWEEP_EVERY) || self.misses >= IDLE_SWEEP_EVERY;
         if self.update() || self.sweeps_owed > 0 || is_time {
@@ -82,9 +79,6 @@ impl Receiver {
         timeout: Option<Duration>,
         sink: &mut impl Sink,
     ) -> usize {
-        if self.port.is_inherited() {
-            return 0;
-        }
         self.update();
         let sockets = self.view.sockets.len();
         self.fds.truncate(sockets + 1);

@@ -191,7 +191,6 @@ impl Sender {
 
     #[cold]
     fn relay(&self, batch: &Batch) -> io::Result<()> {
-        self.port.check_owner().map_err(io::Error::other)?;
         if batch.segment_size > MAX_BATCH_BYTES {
             return Err(io::Error::from_raw_os_error(libc::EMSGSIZE));
         }

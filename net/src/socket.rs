@@ -9,7 +9,7 @@ use libc::{SOL_IP, SOL_IPV6, SOL_UDP};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
 use crate::bpf::Program;
-use crate::fork::Private;
+use crate::descriptor::Private;
 use crate::link::is_link_local;
 use crate::netlink::Address;
 use crate::sys::{self, Envelope, set_option};
@@ -35,7 +35,7 @@ impl UdpSocket {
     /// is what makes the IPv4 identification predictable.
     pub fn unicast(link: &Link, address: Address, port: u16) -> io::Result<UdpSocket> {
         let this = UdpSocket::new(link, address, port)?;
-        let socket = this.socket.get()?;
+        let socket = &*this.socket;
         let (class, hops) = (Route::DEFAULT_TRAFFIC_CLASS.into(), Route::DEFAULT_HOP_LIMIT.into());
         socket.set_reuse_port(true)?;
         socket.set_send_buffer_size(BUFFER)?;
@@ -60,7 +60,7 @@ impl UdpSocket {
     /// Every such socket on the host gets its own copy of each datagram.
     pub fn multicast(link: &Link, group: IpAddr, port: u16) -> io::Result<UdpSocket> {
         let this = UdpSocket::new(link, Address { ip: group, interface: link.ifindex }, port)?;
-        let socket = this.socket.get()?;
+        let socket = &*this.socket;
         socket.set_reuse_address(true)?;
         match group {
             IpAddr::V4(group) => {
@@ -85,7 +85,7 @@ impl UdpSocket {
             ip => SocketAddr::new(ip, port),
         };
         let private = Private::open(|| Socket::new(Domain::for_address(local), Type::DGRAM, None))?;
-        let socket = private.get()?;
+        let socket = &*private;
         socket.set_recv_buffer_size(BUFFER)?;
         if local.is_ipv4() {
             optional("IP_RECVTOS", socket.set_recv_tos_v4(true));
@@ -123,32 +123,32 @@ impl UdpSocket {
     #[cold]
     fn adopt(&self, hop_limit: u8) -> u8 {
         let set = if self.local.is_ipv4() { Socket::set_ttl_v4 } else { Socket::set_unicast_hops_v6 };
-        let adopted = self.socket.get().and_then(|socket| set(socket, hop_limit.max(1).into()));
+        let adopted = set(&self.socket, hop_limit.max(1).into());
         adopted.map_or(Route::DEFAULT_HOP_LIMIT, |()| hop_limit)
     }
 
     /// Ends the membership of a multicast socket ahead of its closing.
     pub fn leave(&self) {
-        let left = self.socket.get().and_then(|socket| match self.local.ip() {
+        let left = match self.local.ip() {
             IpAddr::V4(group) => {
-                socket.leave_multicast_v4_n(&group, &InterfaceIndexOrAddress::Index(self.ifindex))
+                self.socket.leave_multicast_v4_n(&group, &InterfaceIndexOrAddress::Index(self.ifindex))
             }
-            IpAddr::V6(group) => socket.leave_multicast_v6(&group, self.ifindex),
-        });
+            IpAddr::V6(group) => self.socket.leave_multicast_v6(&group, self.ifindex),
+        };
         optional("leaving the group", left);
     }
 
     pub fn receive_buffer(&self) -> io::Result<usize> {
-        self.socket.get()?.recv_buffer_size()
+        self.socket.recv_buffer_size()
     }
 
     pub fn has_gso(&self) -> bool {
-        self.socket.get().and_then(|socket| set_option(socket, SOL_UDP, libc::UDP_SEGMENT, 0)).is_ok()
+        set_option(&*self.socket, SOL_UDP, libc::UDP_SEGMENT, 0).is_ok()
     }
 
     /// Replaces the program that chooses among the sockets of this one's `SO_REUSEPORT` group.
     pub fn steer(&self, program: &Program) -> io::Result<()> {
-        sys::attach(self.socket.get()?, libc::SO_ATTACH_REUSEPORT_CBPF, program.instructions())
+        sys::attach(&*self.socket, libc::SO_ATTACH_REUSEPORT_CBPF, program.instructions())
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-use crate::fork::Private;
+use crate::descriptor::Private;
 
 pub(crate) struct Timer(Private<OwnedFd>);
 
@@ -16,8 +16,8 @@ impl Timer {
         Private::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags)).map(Timer)
     }
 
-    pub fn get(&self) -> io::Result<&OwnedFd> {
-        self.0.get()
+    pub fn fd(&self) -> &OwnedFd {
+        &self.0
     }
 
     pub fn raw(&self) -> RawFd {
@@ -28,15 +28,13 @@ impl Timer {
     pub fn set(&self, delay: Option<Duration>) {
         let delay = delay.map(|delay| delay.max(Duration::from_nanos(1)));
         let it_value = delay.and_then(|delay| Timespec::try_from(delay).ok()).unwrap_or_default();
-        if let Ok(timer) = self.get() {
-            let setting = Itimerspec { it_interval: Timespec::default(), it_value };
-            // It fails only on a descriptor or a time that is not valid.
-            let _ = time::timerfd_settime(timer, TimerfdTimerFlags::empty(), &setting);
-        }
+        let setting = Itimerspec { it_interval: Timespec::default(), it_value };
+        // It fails only on a descriptor or a time that is not valid.
+        let _ = time::timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &setting);
     }
 
     /// Whether it has expired since it was last set or asked.
     pub fn take_expiry(&self) -> bool {
-        self.get().is_ok_and(|timer| rustix::io::read(timer, &mut [0; 8]).is_ok())
+        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
     }
 }

@@ -59,7 +59,6 @@ pub struct Waiter {
 impl Waiter {
     /// Picks the back end.
     pub fn new(port: Arc<Port>) -> Result<Waiter, Error> {
-        port.check_owner()?;
         let uring = match port.config.io {
             Io::Sockets => None,
             Io::Uring => Some(Uring::new(&port).map_err(Error::UringRefused)?),
@@ -87,9 +86,6 @@ impl Waiter {
         timeout: Option<Duration>,
         sink: &mut impl Sink,
     ) -> usize {
-        if self.port.is_inherited() {
-            return 0;
-        }
         (self.napped, self.spins) = (false, 0);
         let timeout = if self.port.members.has_forwarded() { Some(Duration::ZERO) } else { timeout };
         let mut chores = Chores::of(&self.port);
@@ -127,9 +123,6 @@ impl Waiter {
 
     /// Gives whether `other` is readable.
     fn nap_or_until(&mut self, other: Option<RawFd>, timeout: Option<Duration>) -> bool {
-        if self.port.is_inherited() {
-            return false;
-        }
         let mut chores = Chores::of(&self.port);
         // Arming again would slow a thread that naps and waits by turns.
         if std::mem::replace(&mut self.napped, true)
@@ -152,6 +145,6 @@ impl Waiter {
     }
 
     pub fn next_notice(&mut self) -> Option<Notice> {
-        if self.port.is_inherited() { None } else { self.port.alarm.next_notice() }
+        self.port.alarm.next_notice()
     }
 }

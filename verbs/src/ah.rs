@@ -91,7 +91,7 @@ exports! {
         grh: Option<&Grh>,
         attr: Option<&mut ibv_ah_attr>,
     ) -> MinusOne {
-        *attr.required()? = reply_address(context.get()?, port, wc, grh)?.into();
+        *attr.required()? = reply_address(context.get_for_query()?, port, wc, grh)?.into();
         Ok(())
     }
 

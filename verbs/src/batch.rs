@@ -8,7 +8,7 @@ use urxe::verbs::{
 
 use crate::ah::Ah;
 use crate::boundary::{Error, Required, Result, Status, array, ensure};
-use crate::handle::{Handle, Object};
+use crate::handle::Handle;
 use crate::mr::Mw;
 use crate::post::{MOST_INLINE, bind, datagram, remote};
 use crate::qp::Qp;
@@ -103,11 +103,9 @@ pub fn operations(kind: QpType) -> u64 {
     }
 }
 
-/// The QP's session. In a forked child it is never begun, so there is none.
 #[inline]
 fn session(qp: &Qp) -> Result<&Session<Batch>> {
-    let session = qp.batch.as_ref().filter(|_| !qp.context().is_inherited());
-    session.ok_or_else(|| Error::invalid("the QP has no send_ops_flags, or was made before a fork"))
+    qp.batch.as_ref().ok_or_else(|| Error::invalid("the QP has no send_ops_flags"))
 }
 
 #[inline]
@@ -175,8 +173,7 @@ callbacks! {
 
 functions! {
     fn wr_start(qp) {
-        let qp = qp.get()?;
-        session(qp)?.begin(qp.context())
+        session(qp.get()?).map(Session::begin)
     }
 
     fn wr_abort(qp) {

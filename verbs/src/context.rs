@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
 
 use urxe::verbs;
+use urxe_net::Generation;
 
 use crate::boundary::{MinusOne, Required, Result};
 use crate::device::{Device, announce};
@@ -18,6 +19,7 @@ pub struct Context {
     public: Public<ibv_context>,
     device: &'static Device,
     pub context: verbs::Context,
+    pub generation: Generation,
 }
 
 impl Object for Context {
@@ -33,7 +35,7 @@ impl Object for Context {
 impl Context {
     fn open(device: &'static Device) -> Result<Self> {
         // In a forked child, the device that is running is not the one in the list.
-        let sibling = handle::find(|other: &Self| ptr::eq(other.device, device) && !other.is_inherited());
+        let sibling = handle::find(|other: &Self| ptr::eq(other.device, device));
         let running = sibling.as_ref().map_or(&device.device, |sibling| sibling.context.device());
         let context = running.open().map_err(announce)?;
         tracing::debug!("opened {} with {:?} I/O", running.name(), context.io());
@@ -48,11 +50,13 @@ impl Context {
             abi_compat: usize::MAX,
             ..Default::default()
         });
-        Ok(Self { extended: Public::new(extended_verbs()), public, device, context })
-    }
-
-    pub fn is_inherited(&self) -> bool {
-        self.context.is_inherited()
+        Ok(Self {
+            extended: Public::new(extended_verbs()),
+            public,
+            device,
+            context,
+            generation: Generation::current(),
+        })
     }
 }
 

@@ -97,7 +97,7 @@ callbacks! {
     fn ibv_start_poll(cq: Handle<Cq>, attr: Option<&ibv_poll_cq_attr>) -> Polled {
         let cq = cq.get()?;
         ensure(attr.is_none_or(|attr| attr.comp_mask == 0), "comp_mask must be zero")?;
-        cq.current.begin(cq.context())?;
+        cq.current.begin();
         let found = advance(cq);
         if !matches!(found, Ok(true)) {
             // SAFETY: this call began the session, and the program will not end it.

@@ -48,13 +48,13 @@ callbacks! {
     }
 
     fn ibv_memcpy_to_dm(dm: Handle<Dm>, offset: u64, from: *const u8, length: usize) -> Status {
-        let range = dm.get()?.range(offset, length)?;
+        let range = dm.get_for_query()?.range(offset, length)?;
         // SAFETY: the program has `length` bytes there.
         Ok(range.write(0, unsafe { array(from, length) }?)?)
     }
 
     fn ibv_memcpy_from_dm(into: *mut u8, dm: Handle<Dm>, offset: u64, length: usize) -> Status {
-        let range = dm.get()?.range(offset, length)?;
+        let range = dm.get_for_query()?.range(offset, length)?;
         ensure(!into.is_null(), "the destination is null")?;
         // SAFETY: the program has `length` bytes there.
         Ok(range.read(0, unsafe { std::slice::from_raw_parts_mut(into, length) })?)

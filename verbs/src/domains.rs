@@ -62,7 +62,7 @@ fn file_id(fd: libc::c_int) -> Result<FileId> {
 /// The domain that this process has on `file`, or a new one, as `flags` allow.
 fn open_domain(context: &Context, file: Option<FileId>, flags: libc::c_int) -> Result<Arc<verbs::Xrcd>> {
     let name = context.context.device().name();
-    let is_usable = |other: &Context| other.context.device().name() == name && !other.is_inherited();
+    let is_usable = |other: &Context| other.context.device().name() == name;
     match handle::find(|other: &Xrcd| file.is_some() && other.file == file && is_usable(&other.context)) {
         Some(_) if flags & libc::O_EXCL != 0 => {
             Err(Error::new(libc::EEXIST, "the file has a domain already"))

@@ -40,8 +40,7 @@ impl Unacknowledged {
 }
 
 fn acknowledge<T: Object>(object: Handle<T>, events: u32) -> Result<()> {
-    let object = object.get()?;
-    if let Some(unacknowledged) = object.unacknowledged().filter(|_| !object.context().is_inherited()) {
+    if let Some(unacknowledged) = object.get()?.unacknowledged() {
         let mut count = unacknowledged.count();
         *count = count.saturating_sub(events.into());
         unacknowledged.none.notify_all();
@@ -59,7 +58,7 @@ pub extern "C-unwind" fn ibv_get_cq_event(
     cq: Option<&mut *mut ibv_cq>,
     cq_context: Option<&mut *mut c_void>,
 ) -> MinusOne {
-    let (Some(channel), Some(cq), Some(cq_context)) = (channel.get().ok(), cq, cq_context) else {
+    let (Some(channel), Some(cq), Some(cq_context)) = (channel.get_for_query().ok(), cq, cq_context) else {
         return refuse("ibv_get_cq_event", io::Error::from_raw_os_error(libc::EINVAL));
     };
     loop {
@@ -81,7 +80,7 @@ pub extern "C-unwind" fn ibv_get_async_event(
     context: Handle<Context>,
     event: Option<&mut ibv_async_event>,
 ) -> MinusOne {
-    let (Some(context), Some(event)) = (context.get().ok(), event) else {
+    let (Some(context), Some(event)) = (context.get_for_query().ok(), event) else {
         return refuse("ibv_get_async_event", io::Error::from_raw_os_error(libc::EINVAL));
     };
     loop {

@@ -2,6 +2,9 @@
 //!
 //! Each is a `#[repr(C)]` struct around the public struct that C sees, owned by one table of the
 //! process. An object holds an `Arc` of each that it uses, which is what makes those busy.
+//!
+//! A forked child may find any lock of an inherited object held for ever. This module is the one place
+//! that knows: [`Handle::get`] refuses such an object, and [`find`] does not see it.
 
 use std::any::Any;
 use std::cell::{Cell, UnsafeCell};
@@ -110,6 +113,11 @@ fn prepare_for_forks() {
     ONCE.call_once(|| _ = unsafe { libc::pthread_atfork(Some(lock), Some(unlock), Some(unlock)) });
 }
 
+#[inline]
+fn is_inherited(object: &impl Object) -> bool {
+    !object.context().generation.is_current()
+}
+
 fn downcast<T: Object>(object: &Arc<dyn Object>) -> Option<Arc<T>> {
     (object.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
 }
@@ -137,9 +145,19 @@ impl<T: Object> Handle<T> {
         self.0.is_null()
     }
 
-    /// The object, at no cost.
+    /// The object, unless it was made before a fork.
     #[inline]
     pub fn get<'a>(self) -> Result<&'a T> {
+        let object = self.get_for_query()?;
+        if is_inherited(object) {
+            return Err(Error::new(libc::EIO, "the device was opened before a fork; open it again"));
+        }
+        Ok(object)
+    }
+
+    /// The object, also in a forked child. The caller must take none of its locks.
+    #[inline]
+    pub fn get_for_query<'a>(self) -> Result<&'a T> {
         ensure(!self.is_null(), "an object is null")?;
         // SAFETY: the program keeps an object alive for the call that it passes it to.
         Ok(unsafe { &*self.0.byte_sub(T::offset()) })
@@ -165,7 +183,8 @@ impl<T: Object> Handle<T> {
 
     pub fn destroy(self) -> Result<()> {
         let object = self.share()?;
-        object.ensure_idle()?;
+        let own = Some(&*object).filter(|object| !is_inherited(*object));
+        own.map_or(Ok(()), T::ensure_idle)?;
         {
             let mut objects = objects();
             if Arc::strong_count(&object) > 2 {
@@ -173,8 +192,7 @@ impl<T: Object> Handle<T> {
             }
             objects.remove(&self.0.addr());
         }
-        // A forked child would wait for threads that it does not have.
-        if let Some(events) = object.unacknowledged().filter(|_| !object.context().is_inherited()) {
+        if let Some(events) = own.and_then(T::unacknowledged) {
             events.wait();
         }
         Ok(())
@@ -216,7 +234,8 @@ pub fn deliver_event(tag: u64) -> bool {
 
 /// Searches all objects of a type.
 pub fn find<T: Object>(wanted: impl Fn(&T) -> bool) -> Option<Arc<T>> {
-    let is_wanted = |object: &&Arc<dyn Object>| (&***object as &dyn Any).downcast_ref().is_some_and(&wanted);
+    let wanted = |object: &T| !is_inherited(object) && wanted(object);
+    let is_wanted = |object: &&Arc<dyn Object>| (&***object as &dyn Any).downcast_ref().is_some_and(wanted);
     objects().values().find(is_wanted).and_then(downcast)
 }
 

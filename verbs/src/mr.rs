@@ -45,11 +45,7 @@ impl Object for Mr {
     }
 
     fn ensure_idle(&self) -> Result<()> {
-        if self.context.is_inherited() {
-            Ok(())
-        } else {
-            Ok(self.registration().region.ensure_no_windows()?)
-        }
+        Ok(self.registration().region.ensure_no_windows()?)
     }
 }
 
@@ -68,7 +64,7 @@ impl Mr {
     }
 
     fn reregister(&self, flags: u32, pd: Handle<Pd>, range: (*mut u8, usize), rights: u32) -> Result<()> {
-        ensure(self.dm.is_none() && !self.context.is_inherited(), "it is device memory, or was inherited")?;
+        ensure(self.dm.is_none(), "it is device memory")?;
         let (changes, mut old) = (has(flags), self.registration());
         let pd = if changes(IBV_REREG_MR_CHANGE_PD) { pd.share_in(&self.context)? } else { old.pd.clone() };
         let access = if changes(IBV_REREG_MR_CHANGE_ACCESS) { access(rights)? } else { old.access };
@@ -128,10 +124,11 @@ exports! {
     /// It has two failure values: for arguments that make no sense, and for a refusal.
     fn ibv_rereg_mr(mr: Handle<Mr>, flags: u32, pd: Handle<Pd>, addr: *mut u8, length: usize, access: u32) -> c_int {
         const _: () = assert!(IBV_REREG_MR_ERR_INPUT == -1);
-        let (mr, changes) = (mr.get()?, has(flags));
+        let changes = has(flags);
+        ensure(!mr.is_null(), "the region is null")?;
         ensure(flags != 0 && !changes(!IBV_REREG_MR_FLAGS_SUPPORTED), "the flags are empty or unknown")?;
         ensure(!changes(IBV_REREG_MR_CHANGE_TRANSLATION) || length > 0, "the new range is empty")?;
-        let Status(errno) = call("ibv_rereg_mr", || mr.reregister(flags, pd, (addr, length), access));
+        let Status(errno) = call("ibv_rereg_mr", || mr.get()?.reregister(flags, pd, (addr, length), access));
         Ok(if errno == 0 { 0 } else { IBV_REREG_MR_ERR_CMD })
     }
 

@@ -147,7 +147,7 @@ exports! {
     }
 
     fn ibv_qp_to_qp_ex(qp: Handle<Qp>) -> *mut ibv_qp_ex {
-        let qp = qp.get()?;
+        let qp = qp.get_for_query()?;
         Ok(qp.batch.as_ref().map_or(ptr::null_mut(), |_| qp.as_c()))
     }
 

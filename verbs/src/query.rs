@@ -60,7 +60,7 @@ pub fn ensure_port(number: impl Into<u32>) -> Result<()> {
 
 fn port(context: Handle<Context>, number: impl Into<u32>) -> Result<PortAttr> {
     ensure_port(number)?;
-    Ok(context.get()?.context.port()?)
+    Ok(context.get_for_query()?.context.port()?)
 }
 
 fn device_attr(context: &Context) -> ibv_device_attr {
@@ -138,7 +138,7 @@ fn port_attr(context: Handle<Context>, number: u8) -> Result<ibv_port_attr> {
         active_mtu: port.active_mtu as u32,
         gid_tbl_len: GID_TABLE_LENGTH,
         port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
-        max_msg_sz: context.get()?.context.limits().message,
+        max_msg_sz: context.get_for_query()?.context.limits().message,
         pkey_tbl_len: 1,
         max_vl_num: 1,
         active_width: WIDTH_4X,
@@ -166,7 +166,7 @@ fn gid_entry(context: Handle<Context>, number: u32, index: u32) -> Result<Option
 
 exports! {
     fn ibv_query_device(context: Handle<Context>, attr: Option<&mut ibv_device_attr>) -> Status {
-        *attr.required()? = device_attr(context.get()?);
+        *attr.required()? = device_attr(context.get_for_query()?);
         Ok(())
     }
 
@@ -251,13 +251,13 @@ callbacks! {
         size: usize,
     ) -> Status {
         // SAFETY: `size` is the size of the program's struct.
-        unsafe { write_sized(&device_attr_ex(context.get()?), attr, size) }
+        unsafe { write_sized(&device_attr_ex(context.get_for_query()?), attr, size) }
     }
 
     pub fn ibv_query_rt_values_ex(context: Handle<Context>, values: Option<&mut ibv_values_ex>) -> Status {
         let values = values.required()?;
         ensure_known(values.comp_mask, IBV_VALUES_MASK_RAW_CLOCK, "comp_mask")?;
-        let now = std::time::Duration::from_nanos(context.get()?.context.clock());
+        let now = std::time::Duration::from_nanos(context.get_for_query()?.context.clock());
         values.raw_clock.tv_sec = now.as_secs() as _;
         values.raw_clock.tv_nsec = now.subsec_nanos() as _;
         Ok(())

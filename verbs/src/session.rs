@@ -2,9 +2,6 @@
 
 use std::cell::UnsafeCell;
 
-use crate::boundary::{Error, Result};
-use crate::context::Context;
-
 /// Its place must not change once it has been used, which holds inside a published object.
 pub struct Session<T> {
     mutex: UnsafeCell<libc::pthread_mutex_t>,
@@ -21,14 +18,9 @@ impl<T: Default> Default for Session<T> {
 }
 
 impl<T> Session<T> {
-    /// Fails in a forked child, where a thread that is gone may hold the lock.
-    pub fn begin(&self, context: &Context) -> Result<()> {
-        if context.is_inherited() {
-            return Err(Error::new(libc::EIO, "the device was opened before a fork; open it again"));
-        }
+    pub fn begin(&self) {
         // SAFETY: the mutex is initialised and stays in place.
         unsafe { libc::pthread_mutex_lock(self.mutex.get()) };
-        Ok(())
     }
 
     /// # Safety

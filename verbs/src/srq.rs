@@ -96,7 +96,7 @@ callbacks! {
     }
 
     pub fn ibv_get_srq_num(srq: Handle<Srq>, number: Option<&mut u32>) -> Status {
-        *number.required()? = srq.get()?.srq.number().ok_or_else(|| Error::unsupported("only an XRC SRQ has a number"))?;
+        *number.required()? = srq.get_for_query()?.srq.number().ok_or_else(|| Error::unsupported("only an XRC SRQ has a number"))?;
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ use rxe_core::cm::{self, CommId, ListenerId, Manager, Scope, Service, Transport}
 use rxe_core::{Instant, Mtu};
 use urxe_net::{Link, Port, QP_RANGE};
 
-use super::channel::Inbox;
+use super::channel::EventSink;
 use super::ports::Ports;
 use super::probes::Probes;
 use super::{EventKind, Id, PortSpace};
@@ -16,7 +16,7 @@ use crate::verbs::{Context, QpType, guid};
 
 /// What the id of a new request is made from.
 pub(super) struct Listener {
-    pub inbox: Arc<Inbox>,
+    pub sink: Arc<EventSink>,
     pub device: Context,
     pub space: PortSpace,
     pub qp_type: QpType,
@@ -28,7 +28,7 @@ pub(crate) struct Agent {
     pub(super) probes: Probes,
     pub(super) has_had_ids: bool,
     listeners: HashMap<ListenerId, Listener>,
-    connections: HashMap<CommId, (Arc<Inbox>, IpAddr)>,
+    connections: HashMap<CommId, (Arc<EventSink>, IpAddr)>,
 }
 
 pub(super) fn transport_of(qp_type: QpType) -> Transport {
@@ -53,7 +53,7 @@ impl Agent {
     }
 
     pub(super) fn listen(&mut self, listener: Listener, service: Service, scope: Scope, backlog: usize) {
-        let id = ListenerId(listener.inbox.token);
+        let id = ListenerId(listener.sink.token);
         self.manager.listen(id, service, scope, transport_of(listener.qp_type), backlog);
         self.listeners.insert(id, listener);
     }
@@ -64,8 +64,8 @@ impl Agent {
         self.ports.release(service, id.0);
     }
 
-    pub(super) fn attach(&mut self, connection: CommId, inbox: &Arc<Inbox>, local: IpAddr) {
-        self.connections.insert(connection, (inbox.clone(), local));
+    pub(super) fn attach(&mut self, connection: CommId, sink: &Arc<EventSink>, local: IpAddr) {
+        self.connections.insert(connection, (sink.clone(), local));
     }
 
     pub(super) fn release(&mut self, now: Instant, connection: CommId) {
@@ -101,9 +101,9 @@ impl Agent {
         let bound =
             self.ports.holders().filter(|holder| matches!(holder.scope, Scope::Address(ip) if is_lost(ip)));
         let connected = self.connections.values().filter(|&&(_, ip)| is_lost(ip));
-        let inboxes = bound.map(|holder| &holder.inbox).chain(connected.map(|(inbox, _)| inbox));
-        let by_token: HashMap<_, _> = inboxes.map(|inbox| (inbox.token, inbox)).collect();
-        by_token.into_values().for_each(|inbox| inbox.post(EventKind::AddressLost));
+        let sinks = bound.map(|holder| &holder.sink).chain(connected.map(|(sink, _)| sink));
+        let by_token: HashMap<_, _> = sinks.map(|sink| (sink.token, sink)).collect();
+        by_token.into_values().for_each(|sink| sink.post(EventKind::AddressLost));
     }
 
     pub(crate) fn deliver_events(&mut self) {
@@ -112,8 +112,8 @@ impl Agent {
                 cm::Event::Request { listener, path, offer } => {
                     let Some(listener) = self.listeners.get(&listener) else { continue };
                     let id = Id::requested(listener, path, connection);
-                    self.connections.insert(connection, (id.inbox.clone(), path.local.ip()));
-                    listener.inbox.post(EventKind::Request { id, offer });
+                    self.connections.insert(connection, (id.sink.clone(), path.local.ip()));
+                    listener.sink.post(EventKind::Request { id, offer });
                     continue;
                 }
                 cm::Event::Reply(offer) => EventKind::Accepted(offer),
@@ -127,8 +127,8 @@ impl Agent {
                     EventKind::Unresolved { status, private_data }
                 }
             };
-            if let Some((inbox, _)) = self.connections.get(&connection) {
-                inbox.post(kind);
+            if let Some((sink, _)) = self.connections.get(&connection) {
+                sink.post(kind);
             }
         }
     }

@@ -1,23 +1,26 @@
 //! Event channels, and the way of an event to the channel that its id is on.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 
-use crate::sync::Mutex;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+use urxe_net::ProcessLocal;
 
-use super::{Event, EventKind, Origin};
+use super::{Event, EventKind, inherited};
 use crate::Result;
 use crate::engine::os_error;
+use crate::sync::Mutex;
 
 /// A queue of the events of any number of [`Id`](super::Id)s.
 ///
 /// Its descriptor is readable while it holds an event. Poll it, but do not read it.
-pub struct EventChannel(pub(super) Arc<Queue>);
+pub struct EventChannel {
+    socket: Arc<OwnedFd>,
+    queue: ProcessLocal<Arc<Queue>>,
+}
 
 impl std::fmt::Debug for EventChannel {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -28,16 +31,21 @@ impl std::fmt::Debug for EventChannel {
 impl EventChannel {
     /// An empty channel. It takes one descriptor.
     pub fn new() -> Result<Self> {
-        let bell = make_bell().map_err(|error| os_error("make an event channel", error))?;
-        Ok(Self(Arc::new(Queue { bell, entries: Mutex::default(), origin: Origin::here() })))
+        let socket = Arc::new(looped_socket().map_err(|error| os_error("make an event channel", error))?);
+        let queue = Queue { socket: Arc::downgrade(&socket), entries: Mutex::default() };
+        Ok(Self { socket, queue: ProcessLocal::new(Arc::new(queue)) })
+    }
+
+    pub(super) fn queue(&self) -> Result<&Arc<Queue>> {
+        self.queue.get().ok_or_else(inherited)
     }
 
     /// The oldest event, if there is one.
     pub fn try_next(&self) -> Result<Option<Event>> {
-        self.0.origin.check()?;
-        let event = self.0.pop();
+        let queue = self.queue()?;
+        let event = queue.pop();
         if let Some(Event { kind: EventKind::Request { id, .. }, .. }) = &event {
-            id.hand_over(&self.0);
+            id.hand_over(queue)?;
         }
         Ok(event)
     }
@@ -56,60 +64,72 @@ impl EventChannel {
 
 impl AsFd for EventChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.bell.as_fd()
+        self.socket.as_fd()
     }
 }
 
 /// A socket connected to itself. Unlike an eventfd, it can be waited on without being emptied, and
 /// emptied without waiting, whatever its flags.
-fn make_bell() -> io::Result<OwnedFd> {
-    let bell = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    net::bind(&bell, &SocketAddrUnix::new_unnamed())?;
-    net::connect(&bell, &net::getsockname(&bell)?)?;
-    Ok(bell)
+fn looped_socket() -> io::Result<OwnedFd> {
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    net::bind(&socket, &SocketAddrUnix::new_unnamed())?;
+    net::connect(&socket, &net::getsockname(&socket)?)?;
+    Ok(socket)
 }
 
 pub(super) struct Queue {
-    bell: OwnedFd,
-    entries: Mutex<VecDeque<(Arc<Inbox>, EventKind)>>,
-    pub origin: Origin,
+    /// Readable while there is an entry. It closes with the channel, which ids may outlive.
+    socket: Weak<OwnedFd>,
+    entries: Mutex<Entries>,
+}
+
+#[derive(Default)]
+struct Entries {
+    by_serial: BTreeMap<u64, Event>,
+    /// Each event's token and serial, so that withdrawing an id's events does not visit the others.
+    by_token: BTreeSet<(u64, u64)>,
+    next_serial: u64,
 }
 
 impl Queue {
-    fn push(&self, inbox: &Arc<Inbox>, kind: EventKind) {
+    fn push(&self, token: u64, kind: EventKind) {
         let mut entries = self.entries.lock();
-        inbox.queued.fetch_add(1, Relaxed);
-        entries.push_back((inbox.clone(), kind));
-        // Each event rings, for edge-triggered polls. A bell too full for that is readable anyway.
-        let _ = net::send(&self.bell, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        let serial = entries.next_serial;
+        entries.next_serial += 1;
+        entries.by_serial.insert(serial, Event { token, kind });
+        entries.by_token.insert((token, serial));
+        // A datagram for each event wakes edge-triggered polls. A socket too full for it is readable anyway.
+        if let Some(socket) = self.socket.upgrade() {
+            let _ = net::send(socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        }
     }
 
     fn pop(&self) -> Option<Event> {
         let mut entries = self.entries.lock();
-        let entry = entries.pop_front();
-        if entries.is_empty() {
-            self.silence();
-        }
-        let (inbox, kind) = entry?;
-        inbox.queued.fetch_sub(1, Relaxed);
-        Some(Event { token: inbox.token, kind })
+        let oldest = entries.by_serial.pop_first();
+        self.drain_socket_if_empty(&entries);
+        let (serial, event) = oldest?;
+        entries.by_token.remove(&(event.token, serial));
+        Some(event)
     }
 
-    fn withdraw(&self, inbox: &Inbox) -> Vec<EventKind> {
-        let mut entries = self.entries.lock();
-        if inbox.queued.swap(0, Relaxed) == 0 {
-            return Vec::new();
+    fn withdraw(&self, token: u64) -> Vec<EventKind> {
+        let entries = &mut *self.entries.lock();
+        let its = entries.by_token.extract_if((token, 0)..=(token, u64::MAX), |_| true);
+        let events = its.filter_map(|(_, serial)| entries.by_serial.remove(&serial));
+        let withdrawn: Vec<_> = events.map(|event| event.kind).collect();
+        if !withdrawn.is_empty() {
+            self.drain_socket_if_empty(entries);
         }
-        let (withdrawn, kept) = entries.drain(..).partition(|(owner, _)| owner.token == inbox.token);
-        *entries = kept;
-        if entries.is_empty() {
-            self.silence();
-        }
-        withdrawn.into_iter().map(|(_, kind)| kind).collect()
+        withdrawn
     }
 
-    fn silence(&self) {
-        while net::recv(&self.bell, &mut [0], RecvFlags::DONTWAIT).is_ok() {}
+    fn drain_socket_if_empty(&self, entries: &Entries) {
+        if entries.by_serial.is_empty()
+            && let Some(socket) = self.socket.upgrade()
+        {
+            while net::recv(&socket, &mut [0], RecvFlags::DONTWAIT).is_ok() {}
+        }
     }
 }
 
@@ -120,33 +140,31 @@ enum Destination {
 }
 
 /// Where one id's events go.
-pub(super) struct Inbox {
+pub(super) struct EventSink {
     pub token: u64,
     /// Locked before a queue's entries.
     destination: Mutex<Destination>,
-    /// How many entries of its queue are its own. Changes under that queue's lock.
-    queued: AtomicUsize,
 }
 
-impl Inbox {
+impl EventSink {
     pub fn new() -> Arc<Self> {
         static NEXT_TOKEN: AtomicU64 = AtomicU64::new(1);
         let destination = Mutex::new(Destination::Held(Vec::new()));
-        Arc::new(Self { token: NEXT_TOKEN.fetch_add(1, Relaxed), destination, queued: 0.into() })
+        Arc::new(Self { token: NEXT_TOKEN.fetch_add(1, Relaxed), destination })
     }
 
-    pub fn post(self: &Arc<Self>, kind: EventKind) {
+    pub fn post(&self, kind: EventKind) {
         match &mut *self.destination.lock() {
             Destination::Held(events) => events.push(kind),
-            Destination::Channel(queue) => queue.push(self, kind),
+            Destination::Channel(queue) => queue.push(self.token, kind),
         }
     }
 
     /// Sends the events that wait, and all later ones, to `queue`.
-    pub fn move_to(self: &Arc<Self>, queue: &Arc<Queue>) {
+    pub fn move_to(&self, queue: &Arc<Queue>) {
         let mut destination = self.destination.lock();
         for kind in self.replace(&mut destination, Destination::Channel(queue.clone())) {
-            queue.push(self, kind);
+            queue.push(self.token, kind);
         }
     }
 
@@ -158,7 +176,7 @@ impl Inbox {
     fn replace(&self, destination: &mut Destination, new: Destination) -> Vec<EventKind> {
         match std::mem::replace(destination, new) {
             Destination::Held(events) => events,
-            Destination::Channel(queue) => queue.withdraw(self),
+            Destination::Channel(queue) => queue.withdraw(self.token),
         }
     }
 }

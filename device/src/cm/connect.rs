@@ -54,7 +54,7 @@ impl Id {
         let connection = engine.with_agent(|agent, now| {
             let connection = agent.manager.connect(now, self.space, transport_of(self.qp_type), path, &offer);
             let connection = connection.map_err(refusal)?;
-            agent.attach(connection, &self.inbox, path.local.ip());
+            agent.attach(connection, &self.sink, path.local.ip());
             agent.probes.watch(now, connection, &agent.manager);
             Ok::<_, Error>(connection)
         })?;
@@ -243,7 +243,7 @@ impl Id {
 
     pub(super) fn agreement(&self, state: &State) -> Option<(Path, Terms)> {
         let Phase::Connection(_, connection) = state.phase else { return None };
-        self.context_in(state).ok()?.own_engine()?.with_agent(|agent, _| agent.manager.terms(connection))
+        self.context_in(state).ok()?.engine().ok()?.with_agent(|agent, _| agent.manager.terms(connection))
     }
 
     fn terms(&self, state: &State) -> Result<(Path, Terms)> {

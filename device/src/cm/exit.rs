@@ -13,7 +13,7 @@ use crate::engine::Engine;
 /// The longest that an exit waits for its goodbyes to be sent. It never waits for answers.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-static ENGINES: Mutex<Vec<Weak<Engine>>> = Mutex::new(Vec::new());
+static ENGINES: urxe_net::ProcessStatic<Mutex<Vec<Weak<Engine>>>> = urxe_net::ProcessStatic::new();
 /// The process that last added to `ENGINES`. Any other is a forked child that has no ids of its own.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
@@ -22,7 +22,7 @@ pub(super) fn say_goodbye_at_exit(engine: &Arc<Engine>) {
         // SAFETY: the handler is a plain function that does not unwind.
         unsafe { libc::atexit(at_exit) };
     }
-    let mut engines = ENGINES.lock();
+    let mut engines = ENGINES.get().lock();
     engines.retain(|engine| engine.strong_count() > 0);
     engines.push(Arc::downgrade(engine));
 }
@@ -35,8 +35,8 @@ extern "C" fn at_exit() {
 
 fn say_goodbye() {
     let start = Instant::now();
-    let engines: Vec<_> = ENGINES.lock().iter().filter_map(Weak::upgrade).collect();
-    for engine in engines.iter().filter(|engine| !engine.is_inherited()) {
+    let engines: Vec<_> = ENGINES.get().lock().iter().filter_map(Weak::upgrade).collect();
+    for engine in engines {
         // An exit from a signal handler may have interrupted the very call that holds the lock.
         let wait_until = |condition: &dyn Fn() -> bool| {
             while !condition() && start.elapsed() < PATIENCE {

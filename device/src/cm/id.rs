@@ -8,13 +8,15 @@ use std::sync::Arc;
 use crate::sync::{Mutex, MutexGuard};
 use rxe_core::cm::{CommId, ListenerId, Scope, Service};
 use rxe_core::{Mtu, ensure};
+use urxe_net::ProcessLocal;
 
 use super::agent::Listener;
-use super::channel::{Inbox, Queue};
+use super::channel::{EventSink, Queue};
 use super::exit::say_goodbye_at_exit;
-use super::ports::Tenure;
+use super::ports::Sharing;
 use super::routing::{Links, scoped};
-use super::{EventChannel, EventKind, Origin, Path, PortSpace};
+use super::{EventChannel, EventKind, Path, PortSpace, inherited};
+use crate::engine::Engine;
 use crate::verbs::{Context, QpType};
 use crate::{Error, Result};
 
@@ -37,12 +39,11 @@ pub struct Options {
 
 /// A listener, or one end of a connection. Dropping it rejects or disconnects its peer.
 pub struct Id {
-    pub(super) inbox: Arc<Inbox>,
-    origin: Origin,
+    pub(super) sink: Arc<EventSink>,
     pub(super) space: PortSpace,
     pub(super) qp_type: QpType,
     devices: Vec<Context>,
-    state: Box<Mutex<State>>,
+    state: Box<ProcessLocal<Mutex<State>>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -83,15 +84,15 @@ impl Id {
         space: PortSpace,
         qp_type: QpType,
     ) -> Result<Self> {
-        channel.0.origin.check()?;
+        let queue = channel.queue()?;
         ensure!(!devices.is_empty(), ENODEV, "an id needs at least one device");
         for device in devices {
             if !device.engine()?.with_agent(|agent, _| std::mem::replace(&mut agent.has_had_ids, true)) {
-                say_goodbye_at_exit(device.any_engine());
+                say_goodbye_at_exit(device.engine()?);
             }
         }
         let id = Self::with_state(devices.to_vec(), space, qp_type, State::default());
-        id.inbox.move_to(&channel.0);
+        id.sink.move_to(queue);
         Ok(id)
     }
 
@@ -102,26 +103,26 @@ impl Id {
 
     fn with_state(devices: Vec<Context>, space: PortSpace, qp_type: QpType, state: State) -> Self {
         Self {
-            inbox: Inbox::new(),
-            origin: Origin::here(),
+            sink: EventSink::new(),
             space,
             qp_type,
             devices,
-            state: Mutex::new(state).into(),
+            state: ProcessLocal::new(Mutex::new(state)).into(),
         }
     }
 
     /// The program has taken this id's request from `queue`.
-    pub(super) fn hand_over(&self, queue: &Arc<Queue>) {
-        self.inbox.move_to(queue);
-        if let Phase::Connection(_, connection) = self.state.lock().phase {
-            self.devices[0].any_engine().with_agent(|agent, _| agent.manager.take_request(connection));
+    pub(super) fn hand_over(&self, queue: &Arc<Queue>) -> Result<()> {
+        self.sink.move_to(queue);
+        if let Phase::Connection(_, connection) = self.lock()?.phase {
+            self.devices[0].engine()?.with_agent(|agent, _| agent.manager.take_request(connection));
         }
+        Ok(())
     }
 
     /// The number that its events carry. No other id of the process ever has it.
     pub fn token(&self) -> u64 {
-        self.inbox.token
+        self.sink.token
     }
 
     /// The device for its QP, once it has an address other than a wildcard.
@@ -142,7 +143,7 @@ impl Id {
             Phase::Connection(path, _) => self.agreement(&state).map_or(path, |(agreed, _)| agreed),
             _ => return None,
         };
-        let link = self.context_in(&state).ok()?.any_engine().port.link();
+        let link = self.context_in(&state).ok()?.engine().ok()?.port.link();
         (path.local, path.remote) = (scoped(path.local, &link), scoped(path.remote, &link));
         Some(path)
     }
@@ -165,8 +166,8 @@ impl Id {
     /// Fails with `EADDRINUSE` if an id of any process on the host has the port.
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
         let mut state = self.lock()?;
-        let tenure = state.tenure();
-        self.bind_as(&mut state, address, tenure)
+        let sharing = state.sharing();
+        self.bind_as(&mut state, address, sharing)
     }
 
     /// Takes requests, with at most `backlog` of them unseen on its channel; 0 means 1,024, the most.
@@ -175,15 +176,15 @@ impl Id {
         let can_listen = matches!(state.phase, Phase::Unresolved | Phase::Listening);
         ensure!(can_listen, EINVAL, "an id that has a peer cannot listen");
         if state.binding.is_none() {
-            self.bind_as(&mut state, (Ipv4Addr::UNSPECIFIED, 0).into(), Tenure::Exclusive)?;
+            self.bind_as(&mut state, (Ipv4Addr::UNSPECIFIED, 0).into(), Sharing::Exclusive)?;
         }
         let Some(Binding { address, scope, .. }) = state.binding else { return Ok(()) };
         let service = Service::new(self.space, address.port());
-        self.hold(state.device, service, scope, Tenure::Exclusive)?;
+        self.hold(state.device, service, scope, Sharing::Exclusive)?;
         for device in self.devices_at(state.device) {
-            let (inbox, space, qp_type) = (self.inbox.clone(), self.space, self.qp_type);
-            let listener = Listener { inbox, device: device.clone(), space, qp_type };
-            device.any_engine().with_agent(|agent, _| agent.listen(listener, service, scope, backlog));
+            let (sink, space, qp_type) = (self.sink.clone(), self.space, self.qp_type);
+            let listener = Listener { sink, device: device.clone(), space, qp_type };
+            device.engine()?.with_agent(|agent, _| agent.listen(listener, service, scope, backlog));
         }
         state.phase = Phase::Listening;
         tracing::info!("listening on {address}");
@@ -203,11 +204,11 @@ impl Id {
         let mut local = scoped((local, source.map_or(0, |source| source.port())).into(), &links.0[device]);
         match state.binding {
             None => {
-                let tenure = if local.port() == 0 { Tenure::Source } else { state.tenure() };
-                self.bind_as(&mut state, local, tenure)?;
+                let sharing = if local.port() == 0 { Sharing::Source } else { state.sharing() };
+                self.bind_as(&mut state, local, sharing)?;
             }
             Some(Binding { scope, is_ephemeral: true, .. }) => {
-                self.hold(state.device, Service::new(self.space, local.port()), scope, Tenure::Source)?;
+                self.hold(state.device, Service::new(self.space, local.port()), scope, Sharing::Source)?;
             }
             Some(_) => {}
         }
@@ -220,16 +221,15 @@ impl Id {
 
     /// Moves it, and its events that wait, to another channel.
     pub fn migrate(&self, channel: &EventChannel) -> Result<()> {
-        channel.0.origin.check()?;
         let _open = self.lock_open()?;
-        self.inbox.move_to(&channel.0);
+        self.sink.move_to(channel.queue()?);
         Ok(())
     }
 
     /// Adds [`EventKind::User`] to its events, which wakes whoever waits on its channel.
     pub fn post(&self, value: u64) -> Result<()> {
         let _open = self.lock_open()?;
-        self.inbox.post(EventKind::User(value));
+        self.sink.post(EventKind::User(value));
         Ok(())
     }
 
@@ -237,20 +237,20 @@ impl Id {
     pub fn close(&self) {
         let Ok(mut state) = self.lock() else { return };
         if let Phase::Connection(_, connection) = state.phase
-            && let Ok(device) = self.context_in(&state)
+            && let Ok(engine) = self.context_in(&state).and_then(Context::engine)
         {
-            device.any_engine().with_agent(|agent, now| agent.release(now, connection));
+            engine.with_agent(|agent, now| agent.release(now, connection));
         }
         if let Some(binding) = state.binding.take() {
             self.release(Service::new(self.space, binding.address.port()));
         }
         state.phase = Phase::Closed;
         drop(state);
-        drop(self.inbox.close());
+        drop(self.sink.close());
     }
 
     pub(super) fn lock(&self) -> Result<MutexGuard<'_, State>> {
-        self.origin.check().map(|()| self.state.lock())
+        self.state.get().map(Mutex::lock).ok_or_else(inherited)
     }
 
     fn lock_open(&self) -> Result<MutexGuard<'_, State>> {
@@ -270,10 +270,10 @@ impl Id {
     }
 
     fn links(&self) -> Links {
-        Links(self.devices.iter().map(|device| device.any_engine().port.link()).collect())
+        Links(engines(&self.devices).map(|engine| engine.port.link()).collect())
     }
 
-    fn bind_as(&self, state: &mut State, mut address: SocketAddr, tenure: Tenure) -> Result<()> {
+    fn bind_as(&self, state: &mut State, mut address: SocketAddr, sharing: Sharing) -> Result<()> {
         let is_fresh = state.binding.is_none() && state.phase == Phase::Unresolved;
         ensure!(is_fresh, EINVAL, "the id has an address already");
         let (device, scope) = match address.ip().to_canonical() {
@@ -288,7 +288,7 @@ impl Id {
         };
         let take = |port| {
             let service = Service::new(self.space, port);
-            self.hold(device, service, scope, tenure).inspect_err(|_| self.release(service))
+            self.hold(device, service, scope, sharing).inspect_err(|_| self.release(service))
         };
         let is_ephemeral = address.port() == 0;
         match is_ephemeral {
@@ -299,19 +299,17 @@ impl Id {
         Ok(())
     }
 
-    fn hold(&self, device: Option<usize>, service: Service, scope: Scope, tenure: Tenure) -> Result<()> {
+    fn hold(&self, device: Option<usize>, service: Service, scope: Scope, sharing: Sharing) -> Result<()> {
         // A loopback address that no device has is claimed once, or the claims would collide.
         let device = device.or(matches!(scope, Scope::Address(_)).then_some(0));
-        self.devices_at(device).iter().try_for_each(|device| {
-            device.any_engine().with_agent(|agent, _| {
-                agent.ports.hold(&device.any_engine().port, service, scope, tenure, &self.inbox)
-            })
+        engines(self.devices_at(device)).try_for_each(|engine| {
+            engine.with_agent(|agent, _| agent.ports.hold(&engine.port, service, scope, sharing, &self.sink))
         })
     }
 
     fn release(&self, service: Service) {
-        for device in &self.devices {
-            device.any_engine().with_agent(|agent, _| agent.unbind(ListenerId(self.token()), service));
+        for engine in engines(&self.devices) {
+            engine.with_agent(|agent, _| agent.unbind(ListenerId(self.token()), service));
         }
     }
 }
@@ -323,9 +321,14 @@ impl State {
         path
     }
 
-    fn tenure(&self) -> Tenure {
-        if self.options.reuse_address { Tenure::Shared } else { Tenure::Exclusive }
+    fn sharing(&self) -> Sharing {
+        if self.options.reuse_address { Sharing::Shared } else { Sharing::Exclusive }
     }
+}
+
+/// The engines of an id's devices, which belong to the process that made the id.
+fn engines(devices: &[Context]) -> impl Iterator<Item = &Arc<Engine>> {
+    devices.iter().flat_map(Context::engine)
 }
 
 /// Tries every ephemeral port, from a random one on.

@@ -35,7 +35,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-// An id's lock comes before its device's agent's, that before an inbox's, and that before a channel's.
+// An id's lock comes before its device's agent's, that before an event sink's, and that before a channel's.
 
 mod agent;
 mod channel;
@@ -52,34 +52,12 @@ pub use channel::EventChannel;
 pub use event::{Event, EventKind};
 pub use id::{Id, Options};
 pub use rxe_core::cm::{Ece, Offer, Path, PortSpace, Reason};
-use rxe_core::ensure;
-use urxe_net::fork_generation;
 
-use crate::Result;
+use crate::Error;
 
 /// The Q_Key of every UD QP and multicast group that the connection manager sets up.
 pub const QKEY: u32 = 0x0123_4567;
 
-/// The process that made an object. A forked child must leave its parent's connections alone, and
-/// may find their locks held for ever.
-#[derive(Clone, Copy, PartialEq)]
-struct Origin(u64);
-
-impl Origin {
-    fn here() -> Self {
-        Self(fork_generation())
-    }
-
-    fn is_here(self) -> bool {
-        self == Self::here()
-    }
-
-    fn check(self) -> Result<()> {
-        ensure!(
-            self.is_here(),
-            EBADF,
-            "this id or channel was made before a fork: make another in the child"
-        );
-        Ok(())
-    }
+fn inherited() -> Error {
+    Error::new(libc::EBADF, "this id or channel was made before a fork: make another in the child")
 }

@@ -8,25 +8,26 @@ use rxe_core::cm::{Scope, Service};
 use rxe_core::ensure;
 use urxe_net::{Port, ServiceClaim};
 
-use super::channel::Inbox;
+use super::channel::EventSink;
 use crate::Result;
 use crate::engine::net_error;
 
+/// Who else may hold a port that an id holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Tenure {
-    /// Against every id on the host.
+pub(super) enum Sharing {
+    /// No other id on the host.
     Exclusive,
-    /// Beside others that reuse the address, for as long as none listens.
+    /// Other ids that reuse the address, for as long as none listens.
     Shared,
-    /// A port that we chose for an outgoing connection. Nothing is sent to it, so it is not worth
-    /// a claim, of which every neighbour is told.
+    /// Ids of other processes. It is the port that we chose for an outgoing connection, and nothing
+    /// is sent to it, so it is not claimed: every neighbour would have to be told.
     Source,
 }
 
 pub(super) struct Holder {
-    pub inbox: Arc<Inbox>,
+    pub sink: Arc<EventSink>,
     pub scope: Scope,
-    tenure: Tenure,
+    sharing: Sharing,
     _claim: Option<ServiceClaim>,
 }
 
@@ -34,40 +35,35 @@ pub(super) struct Holder {
 pub(super) struct Ports(HashMap<Service, Vec<Holder>>);
 
 impl Ports {
-    /// Takes a port for an id, or changes the tenure on which the id holds it.
+    /// Takes a port for an id, or changes how the id shares it.
     pub fn hold(
         &mut self,
         port: &Port,
         service: Service,
         scope: Scope,
-        tenure: Tenure,
-        inbox: &Arc<Inbox>,
+        sharing: Sharing,
+        sink: &Arc<EventSink>,
     ) -> Result<()> {
         let holders = self.0.get(&service).map_or(&[][..], Vec::as_slice);
-        let is_own = |holder: &Holder| holder.inbox.token == inbox.token;
-        let shares = |holder: &Holder| (holder.tenure, tenure) == (Tenure::Shared, Tenure::Shared);
+        let is_own = |holder: &Holder| holder.sink.token == sink.token;
+        let shares = |holder: &Holder| (holder.sharing, sharing) == (Sharing::Shared, Sharing::Shared);
         let is_free =
             holders.iter().all(|holder| is_own(holder) || shares(holder) || !holder.scope.overlaps(scope));
         ensure!(is_free, EADDRINUSE, "RDMA port {} is in use by another id of this process", service.port());
-        if holders.iter().any(|holder| is_own(holder) && holder.tenure == tenure) {
+        if holders.iter().any(|holder| is_own(holder) && holder.sharing == sharing) {
             return Ok(());
         }
         // A shared holder's claim only shows that no other process has the port.
-        let claim = (tenure != Tenure::Source).then(|| claim(port, service, scope)).transpose()?;
-        let claim = claim.filter(|_| tenure == Tenure::Exclusive);
-        self.release(service, inbox.token);
-        self.0.entry(service).or_default().push(Holder {
-            inbox: inbox.clone(),
-            scope,
-            tenure,
-            _claim: claim,
-        });
+        let claim = (sharing != Sharing::Source).then(|| claim(port, service, scope)).transpose()?;
+        let claim = claim.filter(|_| sharing == Sharing::Exclusive);
+        self.release(service, sink.token);
+        self.0.entry(service).or_default().push(Holder { sink: sink.clone(), scope, sharing, _claim: claim });
         Ok(())
     }
 
     pub fn release(&mut self, service: Service, token: u64) {
         let Some(holders) = self.0.get_mut(&service) else { return };
-        holders.retain(|holder| holder.inbox.token != token);
+        holders.retain(|holder| holder.sink.token != token);
         if holders.is_empty() {
             self.0.remove(&service);
         }

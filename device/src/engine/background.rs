@@ -71,9 +71,6 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         let Some((stop, thread)) = self.thread.take() else { return };
-        if self.engine.is_inherited() {
-            return std::mem::forget((stop, thread));
-        }
         drop(stop);
         self.engine.port.wake();
         // It may hold the last reference itself, in the course of handling an event.

@@ -53,8 +53,7 @@ pub(crate) struct Engine {
     unused_qp_range: Mutex<Option<u32>>,
     /// Where the port's events go: one queue for each context.
     listeners: Mutex<Vec<Weak<EventQueue<AsyncEvent>>>>,
-    started: std::time::Instant,
-    fork_generation: u64,
+    pub started: std::time::Instant,
 }
 
 pub(crate) fn net_error(error: urxe_net::Error) -> Error {
@@ -100,7 +99,6 @@ impl Engine {
             unused_qp_range: Mutex::new(Some(port.first_qp_range())),
             listeners: Mutex::default(),
             started,
-            fork_generation: urxe_net::fork_generation(),
             port,
         })
     }
@@ -108,12 +106,6 @@ impl Engine {
     #[inline]
     pub fn now(&self) -> Instant {
         Instant::default() + self.started.elapsed()
-    }
-
-    /// Whether this is a forked child's copy. Its thread is gone, and its locks may be held for ever.
-    #[inline]
-    pub fn is_inherited(&self) -> bool {
-        self.fork_generation != urxe_net::fork_generation()
     }
 
     pub fn claim_qp_range(&self) -> Result<Range<u32>> {

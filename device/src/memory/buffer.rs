@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use crate::sync::Mutex;
 use rxe_core::{Fault, Memory, ensure};
+use urxe_net::ProcessLocal;
 
 use super::UserMemory;
 use crate::{Error, Result};
@@ -16,8 +17,7 @@ struct Allocation {
     base: usize,
     layout: Layout,
     /// Held for each copy. Without it, two threads of a safe program would have a data race.
-    copying: Mutex<()>,
-    fork_generation: u64,
+    copying: ProcessLocal<Mutex<()>>,
 }
 
 impl Drop for Allocation {
@@ -45,9 +45,8 @@ impl Buffer {
         if base == 0 {
             return Err(too_much());
         }
-        let (copying, fork_generation) = (Mutex::default(), urxe_net::fork_generation());
         Ok(Self {
-            allocation: Arc::new(Allocation { base, layout, copying, fork_generation }),
+            allocation: Arc::new(Allocation { base, layout, copying: ProcessLocal::default() }),
             range: base..base + len,
         })
     }
@@ -110,9 +109,7 @@ impl Buffer {
     }
 
     fn with<R>(&self, touch: impl FnOnce(UserMemory) -> R) -> R {
-        let Allocation { copying, fork_generation, .. } = &*self.allocation;
-        // A forked child may have inherited the lock held.
-        let _alone = (*fork_generation == urxe_net::fork_generation()).then(|| copying.lock());
+        let _alone = self.allocation.copying.get().map(Mutex::lock);
         // SAFETY: these are plain bytes, and the result is used only while `self` keeps them allocated.
         touch(unsafe { UserMemory::new(self.range.start, self.len(), false, None) })
     }

@@ -37,8 +37,7 @@ fn open(path: &Path, afresh: bool) -> Result<Private<File>> {
     let mut options = OpenOptions::new();
     // Packets carry the program's data and its keys.
     options.read(true).append(true).create(true).mode(0o600).custom_flags(libc::O_NONBLOCK);
-    let opened =
-        Private::open(|| options.open(path)).and_then(|file| join(file.get()?, afresh).map(|()| file));
+    let opened = Private::open(|| options.open(path)).and_then(|file| join(&file, afresh).map(|()| file));
     opened.map_err(|error| {
         let reason = format!("cannot record packets in {path:?}: {error}; give --pcap another file");
         Error::new(error.raw_os_error().unwrap_or(libc::EINVAL), reason)
@@ -66,7 +65,7 @@ fn is_ours(file: &File) -> bool {
 impl Capture {
     pub fn open(path: &Path) -> Result<Self> {
         let file = open(path, false)?;
-        let len = file.get().and_then(File::metadata).map_or(0, |metadata| metadata.len());
+        let len = file.metadata().map_or(0, |metadata| metadata.len());
         Ok(Self { file: Some(file), path: path.into(), sent: Sent::after(len), record: Vec::new() })
     }
 
@@ -75,7 +74,7 @@ impl Capture {
     }
 
     pub fn received(&mut self, parcel: &Parcel) {
-        let Some(Ok(file)) = self.file.as_ref().map(Private::get) else { return };
+        let Some(file) = self.file.as_deref() else { return };
         if !self.sent.contains(file, &parcel.bytes) {
             // A socket does not show the identification, but the ICRC gives it away.
             let identification = icrc::check(&parcel.envelope, parcel.identification, &parcel.bytes);
@@ -84,7 +83,7 @@ impl Capture {
     }
 
     fn write(&mut self, direction: Direction, parcel: &Parcel, identification: u16) {
-        let Some(Ok(mut file)) = self.file.as_ref().map(Private::get) else { return };
+        let Some(mut file) = self.file.as_deref() else { return };
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         record::build(&mut self.record, now, direction, &parcel.envelope, identification, &parcel.bytes);
         if let Err(error) = file.write_all(&self.record) {

@@ -42,8 +42,8 @@ impl Server {
         let address = format!("{}{}/{name}/{:x}", name_prefix(), std::process::id(), fastrand::u64(..));
         let listener =
             Private::open(|| net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None))?;
-        net::bind(listener.get()?, &SocketAddrUnix::new_abstract_name(address.as_bytes())?)?;
-        net::listen(listener.get()?, BACKLOG)?;
+        net::bind(&listener, &SocketAddrUnix::new_abstract_name(address.as_bytes())?)?;
+        net::listen(&listener, BACKLOG)?;
         let stop = Arc::new(Private::open(|| eventfd(0, EventfdFlags::CLOEXEC))?);
         let service = Service { engine: engine.clone(), name: name.into(), io, listener, stop: stop.clone() };
         let thread = spawn("urxe-stat", move || {
@@ -56,22 +56,20 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
-        match self.stop.get().map(|stop| rustix::io::write(stop, &1u64.to_ne_bytes())) {
-            Ok(Ok(_)) => drop(thread.join()),
-            // A forked child has neither the thread nor the descriptors.
-            _ => std::mem::forget(thread),
+        if rustix::io::write(&*self.stop, &1u64.to_ne_bytes()).is_ok() {
+            drop(thread.join());
         }
     }
 }
 
 impl Service {
     fn run(&self) -> io::Result<()> {
-        let listener = self.listener.get()?;
+        let listener = &self.listener;
         loop {
             self.wait(listener, PollFlags::IN, None)?;
             match Private::open(|| net::accept_with(listener, FLAGS)) {
                 Ok(reader) => {
-                    self.answer(reader.get()?).unwrap_or_else(|error| tracing::debug!("no report: {error}"));
+                    self.answer(&reader).unwrap_or_else(|error| tracing::debug!("no report: {error}"));
                 }
                 Err(_) => drop(self.wait(listener, PollFlags::empty(), Some(&PATIENCE))?),
             }
@@ -80,7 +78,7 @@ impl Service {
 
     /// Gives whether `socket` became ready in time, and an error once the device is closed.
     fn wait(&self, socket: &OwnedFd, event: PollFlags, timeout: Option<&Timespec>) -> io::Result<bool> {
-        let mut fds = [PollFd::new(socket, event), PollFd::new(self.stop.get()?, PollFlags::IN)];
+        let mut fds = [PollFd::new(socket, event), PollFd::new(&*self.stop, PollFlags::IN)];
         rustix::io::retry_on_intr(|| poll(&mut fds, timeout))?;
         if !fds[1].revents().is_empty() || fds[0].revents().contains(PollFlags::NVAL) {
             return Err(io::Error::other("the device is closed"));

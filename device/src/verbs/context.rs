@@ -5,9 +5,10 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use rxe_core::{EventHandler, ensure};
-use urxe_net::Link;
+use urxe_net::{Link, ProcessLocal};
 
 use super::events::{EventQueue, SourceId};
 use super::{AsyncEvent, Buffer, Counters, Device, Limits, Mtu};
@@ -21,8 +22,14 @@ pub struct Context(Arc<Inner>);
 
 struct Inner {
     device: Device,
-    running: Arc<Running>,
+    /// Every verb goes through this, so it is the one place where a forked child is turned away.
+    running: ProcessLocal<Arc<Running>>,
     events: Arc<EventQueue<AsyncEvent>>,
+    // Copies of what never changes, so that a forked child can still ask for it.
+    io: Io,
+    limits: Limits,
+    fault_seed: u64,
+    started: Instant,
 }
 
 /// The state of a device's one port.
@@ -63,8 +70,11 @@ impl Context {
 
     pub(super) fn new(device: Device, running: Arc<Running>) -> Result<Self> {
         let events = EventQueue::new()?;
-        running.engine.listen(&events);
-        Ok(Self(Arc::new(Inner { device, running, events })))
+        let (engine, io) = (&running.engine, running.io);
+        engine.listen(&events);
+        let (limits, fault_seed, started) = (*engine.hca.limits(), engine.tap.seed, engine.started);
+        let running = ProcessLocal::new(running);
+        Ok(Self(Arc::new(Inner { device, running, events, io, limits, fault_seed, started })))
     }
 
     /// The device that it was opened from.
@@ -74,23 +84,23 @@ impl Context {
 
     /// The I/O back end in use, which is never [`Io::Auto`].
     pub fn io(&self) -> Io {
-        self.0.running.io
+        self.0.io
     }
 
     /// How much of everything the device has.
     pub fn limits(&self) -> &Limits {
-        self.any_engine().hca.limits()
+        &self.0.limits
     }
 
     /// The port, as it is now.
     pub fn port(&self) -> Result<PortAttr> {
-        let link = match self.own_engine() {
-            Some(engine) => engine.port.link(),
-            None => Link::query(self.device().netdev()).map_err(net_error)?.into(),
+        let (link, is_cut) = match self.0.running.get() {
+            Some(running) => (running.engine.port.link(), running.engine.tap.link_is_cut()),
+            None => (Link::query(self.device().netdev()).map_err(net_error)?.into(), false),
         };
         let (gids, netdev) = (link.addresses.clone(), link.name.clone());
         Ok(PortAttr {
-            active: link.up && !self.any_engine().tap.link_is_cut(),
+            active: link.up && !is_cut,
             active_mtu: Mtu::for_link(link.mtu),
             gids,
             netdev,
@@ -110,17 +120,17 @@ impl Context {
 
     /// What the faults' decisions follow from: [`Config::seed`], or the one drawn in its place.
     pub fn fault_seed(&self) -> u64 {
-        self.any_engine().tap.seed
+        self.0.fault_seed
     }
 
     /// The clock of completion timestamps, in nanoseconds.
     pub fn clock(&self) -> u64 {
-        self.any_engine().now().as_nanos()
+        self.0.started.elapsed().as_nanos() as u64
     }
 
     /// Whether it was opened before this process was forked.
     pub fn is_inherited(&self) -> bool {
-        self.any_engine().is_inherited()
+        self.0.running.get().is_none()
     }
 
     /// Waits for an asynchronous event, unless the descriptor has been made non-blocking.
@@ -137,35 +147,20 @@ impl Context {
             EINVAL,
             "device memory comes in 1 to {most} bytes, not {len}"
         );
-        let ticket = self.any_engine().quotas.device_memory.take(len as u64)?;
+        let ticket = self.engine()?.quotas.device_memory.take(len as u64)?;
         Ok(DeviceMemory { buffer: Buffer::new(len)?, _ticket: ticket })
     }
 
-    /// The engine, for what takes none of its locks.
+    /// Fails in a forked child.
     #[inline]
-    pub(crate) fn any_engine(&self) -> &Arc<Engine> {
-        &self.0.running.engine
-    }
-
-    /// The engine, unless this is a forked child.
-    #[inline]
-    pub(crate) fn own_engine(&self) -> Option<&Engine> {
-        Some(&**self.any_engine()).filter(|engine| !engine.is_inherited())
-    }
-
-    #[inline]
-    pub(crate) fn engine(&self) -> Result<&Engine> {
-        self.own_engine()
-            .ok_or_else(|| Error::new(libc::EIO, "the device was opened before a fork; open it again"))
+    pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
+        let inherited = || Error::new(libc::EIO, "the device was opened before a fork; open it again");
+        self.0.running.get().map(|running| &running.engine).ok_or_else(inherited)
     }
 
     /// Fails unless an object of `other` may be used together with one of this context.
     pub(super) fn ensure_same(&self, other: &Self, what: &str) -> Result<()> {
-        ensure!(
-            Arc::ptr_eq(self.any_engine(), other.any_engine()),
-            EINVAL,
-            "the {what} belongs to another device"
-        );
+        ensure!(Arc::ptr_eq(self.engine()?, other.engine()?), EINVAL, "the {what} belongs to another device");
         Ok(())
     }
 

@@ -43,7 +43,7 @@ impl Context {
         let (source, events) = (SourceId::new(), channel.map(|channel| channel.events.clone()));
         let notify = move || events.iter().for_each(|events| events.push(Some(source), tag));
         let core = rxe_core::Cq::new(entries, self.limits(), Box::new(notify))?;
-        self.any_engine().census.cqs.add(&core);
+        self.engine()?.census.cqs.add(&core);
         core.set_event_handler(self.event_handler(source, tag));
         Ok(Cq(Arc::new(Inner {
             core,
@@ -131,7 +131,7 @@ impl Cq {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        if self.context.own_engine().is_some() {
+        if self.context.engine().is_ok() {
             self.core.disarm();
             self.context.withdraw_events(self.source);
             self.channel.iter().for_each(|channel| channel.events.withdraw(self.source));

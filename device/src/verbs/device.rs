@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use crate::sync::Mutex;
 use rxe_core::ensure;
-use urxe_net::Link;
+use urxe_net::{Link, ProcessLocal};
 
 use super::Context;
 use crate::engine::{Running, net_error};
@@ -20,8 +20,7 @@ struct Inner {
     guid: u64,
     config: Config,
     /// Shared by all its contexts.
-    running: Mutex<Weak<Running>>,
-    fork_generation: u64,
+    running: ProcessLocal<Mutex<Weak<Running>>>,
 }
 
 impl Device {
@@ -46,9 +45,8 @@ impl Device {
 
     fn new(name: String, netdev: Option<String>, config: &Config) -> Result<Self> {
         let guid = guid(&Link::query(netdev.as_deref()).map_err(net_error)?);
-        let (config, running, fork_generation) =
-            (config.clone(), Mutex::default(), urxe_net::fork_generation());
-        Ok(Self(Arc::new(Inner { name, netdev, guid, config, running, fork_generation })))
+        let (config, running) = (config.clone(), ProcessLocal::default());
+        Ok(Self(Arc::new(Inner { name, netdev, guid, config, running })))
     }
 
     /// Its name, such as `rxe0`.
@@ -68,10 +66,10 @@ impl Device {
 
     /// Gives a new context. The first one starts the device, and dropping the last one stops it.
     pub fn open(&self) -> Result<Context> {
-        let Inner { name, netdev, config, running, fork_generation, .. } = &*self.0;
-        if *fork_generation != urxe_net::fork_generation() {
+        let Inner { name, netdev, config, running, .. } = &*self.0;
+        let Some(running) = running.get() else {
             return Self::new(name.clone(), netdev.clone(), config)?.open();
-        }
+        };
         let mut shared = running.lock();
         if let Some(running) = shared.upgrade() {
             return Context::new(self.clone(), running);

@@ -18,7 +18,7 @@ struct Key {
 
 impl Drop for Key {
     fn drop(&mut self) {
-        if let Some(engine) = self.pd.context().own_engine() {
+        if let Ok(engine) = self.pd.context().engine() {
             engine.hca.deregister(Lkey(self.value));
         }
     }
@@ -156,7 +156,7 @@ impl MemoryRegion {
         self.key
             .pd
             .context()
-            .own_engine()
+            .engine()
             .map_or(Ok(()), |engine| engine.hca.keys().ensure_no_windows(self.lkey()))
     }
 

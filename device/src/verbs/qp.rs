@@ -178,7 +178,7 @@ impl Qp {
 
 impl Drop for Qp {
     fn drop(&mut self) {
-        if let Some(engine) = self.context.own_engine() {
+        if let Ok(engine) = self.context.engine() {
             engine
                 .hca
                 .destroy_qp(self.id, engine.now())

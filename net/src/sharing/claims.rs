@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::profile::Service;
-use crate::fork::Private;
+use crate::descriptor::Private;
 use crate::link::is_link_local;
 use crate::{Error, Link, QP_RANGE, sys};
 
@@ -36,7 +36,7 @@ pub(super) fn claim_range(udp_port: u16) -> Result<(u16, Private<OwnedFd>), Erro
     let claim = || {
         let socket = unix_socket()?;
         for range in ranges {
-            match net::bind(socket.get()?, &range_name(udp_port, range)?) {
+            match net::bind(&socket, &range_name(udp_port, range)?) {
                 Ok(()) => return Ok(Some((range, socket))),
                 Err(Errno::ADDRINUSE) => {}
                 Err(error) => return Err(error.into()),
@@ -125,7 +125,7 @@ impl ServiceLocks {
 
     fn file(&self) -> io::Result<&File> {
         match &self.file {
-            Ok(file) => file.get(),
+            Ok(file) => Ok(file),
             Err(error) => Err(Errno::from_io_error(error).unwrap_or(Errno::IO).into()),
         }
     }

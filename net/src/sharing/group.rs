@@ -14,7 +14,7 @@ use super::probe::Prober;
 use super::profile::{Member, Profile, Seat, Service};
 use super::steering::{self, Addressee, STEERED_SERVICES};
 use crate::alarm::Alarm;
-use crate::fork::Private;
+use crate::descriptor::Private;
 use crate::socket::UdpSocket;
 use crate::{Datagrams, Error, Link, Notice, QP_RANGE};
 

@@ -12,7 +12,7 @@ use rustix::net::{self, RecvFlags, SendFlags, SocketFlags};
 use super::claims::{RANGES, range_name, unix_socket};
 use super::message::{Message, SERVICES_A_MESSAGE};
 use super::profile::{Member, Profile};
-use crate::fork::Private;
+use crate::descriptor::Private;
 use crate::sys;
 use crate::timer::Timer;
 
@@ -43,14 +43,13 @@ pub(super) enum Heard<'a> {
 impl Neighbour {
     /// Sends at once or not at all.
     pub fn send(&self, message: &[u8]) -> io::Result<()> {
-        net::send(self.socket.get()?, message, SendFlags::NOSIGNAL)?;
+        net::send(&self.socket, message, SendFlags::NOSIGNAL)?;
         Ok(())
     }
 
     pub fn listen<'a>(&self, buffer: &'a mut [u8]) -> Heard<'a> {
-        let Ok(socket) = self.socket.get() else { return Heard::Nothing };
         loop {
-            return match net::recv(socket, &mut *buffer, RecvFlags::empty()) {
+            return match net::recv(&self.socket, &mut *buffer, RecvFlags::empty()) {
                 // A reset is reported ahead of the last messages.
                 Err(Errno::CONNRESET) => continue,
                 Err(Errno::AGAIN) => Heard::Nothing,
@@ -69,12 +68,10 @@ impl Neighbour {
             self.outbox.pop_front();
         }
         let waiting = !self.outbox.is_empty();
-        if waiting != was_waiting
-            && let (Ok(epoll), Ok(socket)) = (epoll.get(), self.socket.get())
-        {
+        if waiting != was_waiting {
             let flags = if waiting { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
             // Changing a registered descriptor allocates nothing, so it does not fail.
-            let _ = epoll::modify(epoll, socket, EventData::new_u64(self.token), flags);
+            let _ = epoll::modify(epoll, &self.socket, EventData::new_u64(self.token), flags);
         }
     }
 }
@@ -104,15 +101,10 @@ impl Mesh {
     pub fn join(udp_port: u16, listener: Private<OwnedFd>, me: &Member) -> io::Result<Mesh> {
         let epoll = Private::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
         let timer = Timer::new()?;
-        net::listen(listener.get()?, i32::MAX)?;
+        net::listen(&listener, i32::MAX)?;
         // Edge-triggered, or a caller that cannot be accepted would make this member spin.
-        epoll::add(
-            epoll.get()?,
-            listener.get()?,
-            EventData::new_u64(LISTENER),
-            EventFlags::IN | EventFlags::ET,
-        )?;
-        epoll::add(epoll.get()?, timer.get()?, EventData::new_u64(TIMER), EventFlags::IN)?;
+        epoll::add(&epoll, &listener, EventData::new_u64(LISTENER), EventFlags::IN | EventFlags::ET)?;
+        epoll::add(&epoll, timer.fd(), EventData::new_u64(TIMER), EventFlags::IN)?;
         let (next_token, neighbours) = (TIMER + 1, Vec::new());
         let mut mesh =
             Mesh { udp_port, epoll, listener, timer, due: None, next_token, neighbours, has_backlog: false };
@@ -161,9 +153,7 @@ impl Mesh {
     pub fn remove(&mut self, position: usize) -> Member {
         let neighbour = self.neighbours.remove(position);
         // Closing is not enough while a child that has yet to `exec` holds a copy.
-        if let (Ok(epoll), Ok(socket)) = (self.epoll.get(), neighbour.socket.get()) {
-            let _ = epoll::delete(epoll, socket);
-        }
+        let _ = epoll::delete(&self.epoll, &neighbour.socket);
         neighbour.member
     }
 
@@ -192,7 +182,7 @@ impl Mesh {
         let mut callers = 0;
         let failure = loop {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-            let socket = Private::open(|| io::Result::Ok(net::accept_with(self.listener.get()?, flags)?));
+            let socket = Private::open(|| net::accept_with(&self.listener, flags));
             match socket.and_then(|socket| self.admit(socket, None, me)) {
                 Ok(()) => callers += 1,
                 Err(error) => break error,
@@ -218,7 +208,7 @@ impl Mesh {
             let mut names = self.neighbours.iter().map(|neighbour| neighbour.member.name());
             if me.name() != Some(range)
                 && !names.any(|name| name == Some(range))
-                && net::connect(socket.get()?, &range_name(self.udp_port, range)?).is_ok()
+                && net::connect(&socket, &range_name(self.udp_port, range)?).is_ok()
             {
                 self.admit(socket, Some(range), me)?;
                 socket = unix_socket()?;
@@ -229,13 +219,13 @@ impl Mesh {
 
     /// Hangs up on another user.
     fn admit(&mut self, socket: Private<OwnedFd>, name: Option<u16>, me: &Member) -> io::Result<()> {
-        if sys::peer_credentials(socket.get()?)?.uid != rustix::process::geteuid().as_raw() {
+        if sys::peer_credentials(&*socket)?.uid != rustix::process::geteuid().as_raw() {
             return Ok(());
         }
-        net::sockopt::set_socket_send_buffer_size(socket.get()?, SEND_BUFFER)?;
+        net::sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER)?;
         let token = self.next_token;
         self.next_token += 1;
-        epoll::add(self.epoll.get()?, socket.get()?, EventData::new_u64(token), EventFlags::IN)?;
+        epoll::add(&self.epoll, &socket, EventData::new_u64(token), EventFlags::IN)?;
         let profile = Profile { ranges: name.into_iter().collect(), ..Profile::default() };
         let member = Member { profile, services: Vec::new() };
         let mut neighbour = Neighbour { socket, token, outbox: introduction(me), member, has_spoken: false };

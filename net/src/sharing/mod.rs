@@ -25,7 +25,7 @@ use steering::Addressee;
 
 use crate::alarm::Alarm;
 use crate::socket::UdpSocket;
-use crate::{Datagrams, Error, Link, QP_RANGE, Receiver, Sink, fork_generation, lock, sys};
+use crate::{Datagrams, Error, Link, QP_RANGE, Receiver, Sink, lock, sys};
 
 /// How long a newcomer waits for its neighbours to introduce themselves. A stopped one never does.
 const PATIENCE: Duration = Duration::from_millis(100);
@@ -35,16 +35,13 @@ const SETTLING_ROUNDS: usize = 8;
 #[derive(Debug)]
 pub struct ServiceClaim {
     group: Weak<Mutex<Group>>,
-    generation: u64,
     service: Service,
     bytes: Bytes,
 }
 
 impl Drop for ServiceClaim {
     fn drop(&mut self) {
-        if self.generation == fork_generation()
-            && let Some(group) = self.group.upgrade()
-        {
+        if let Some(group) = self.group.upgrade() {
             lock(&group).release_service(self.service, &self.bytes);
         }
     }
@@ -75,7 +72,7 @@ impl Members {
         Ok(Members { group: Arc::new(Mutex::new(group)), fd, first_range, owned, inbox })
     }
 
-    /// Readable when [`serve`](Members::serve) has work. Meaningless in a forked child.
+    /// Readable when [`serve`](Members::serve) has work.
     pub fn raw(&self) -> RawFd {
         self.fd
     }
@@ -97,7 +94,7 @@ impl Members {
     /// With a `link`, the claim reaches no further than that link.
     pub fn claim_service(&self, service: Service, link: Option<&Link>) -> Result<ServiceClaim, Error> {
         let bytes = lock(&self.group).claim_service(service, link)?;
-        Ok(ServiceClaim { group: Arc::downgrade(&self.group), generation: fork_generation(), service, bytes })
+        Ok(ServiceClaim { group: Arc::downgrade(&self.group), service, bytes })
     }
 
     /// Makes these the member's sockets, and starts to probe the new ones.

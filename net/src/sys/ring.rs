@@ -15,7 +15,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::message::{self, CONTROL, NAME, SLOT};
 use crate::Datagrams;
-use crate::fork::Private;
+use crate::descriptor::Private;
 
 /// Also bounds what one `enter` receives.
 const BUFFERS: u16 = 16;
@@ -83,9 +83,7 @@ impl Ring {
         (layout.msg_namelen, layout.msg_controllen) = (NAME as _, CONTROL as _);
         let memory = Mapping::new()?;
         // SAFETY: the table stays mapped until `drop` has unregistered it.
-        unsafe {
-            ring.get()?.submitter().register_buf_ring_with_flags(memory.0 as u64, BUFFERS, BUFFER_GROUP, 0)
-        }?;
+        unsafe { ring.submitter().register_buf_ring_with_flags(memory.0 as u64, BUFFERS, BUFFER_GROUP, 0) }?;
         let mut ring = Ring { ring, memory: ManuallyDrop::new(memory), tail: 0, layout };
         (0..BUFFERS).for_each(|id| ring.provide(id));
         Ok(ring)
@@ -108,7 +106,7 @@ impl Ring {
     }
 
     fn push(&mut self, entry: squeue::Entry) -> io::Result<()> {
-        let ring = self.ring.get_mut()?;
+        let ring = &mut self.ring;
         if ring.submission().is_full() {
             ring.submit()?;
         }
@@ -118,7 +116,7 @@ impl Ring {
 
     /// Submits what is queued, and waits for a completion.
     pub fn enter(&mut self, timeout: Option<Duration>) -> io::Result<()> {
-        let ring = self.ring.get_mut()?;
+        let ring = &mut self.ring;
         let queued = ring.submission().len() as u32;
         let mut flags = EnterFlags::GETEVENTS | EnterFlags::EXT_ARG;
         // Otherwise an idle device shows as a CPU that waits for I/O.
@@ -140,13 +138,13 @@ impl Ring {
 
     /// Whether completions wait in the kernel for room in the queue. The next `enter` fetches them.
     pub fn has_overflowed(&mut self) -> bool {
-        self.ring.get_mut().is_ok_and(|ring| ring.submission().cq_overflow())
+        self.ring.submission().cq_overflow()
     }
 
     /// Hands over every completion, and gives each buffer back afterwards.
     #[inline]
     pub fn reap(&mut self, mut take: impl FnMut(Completion<'_>)) {
-        while let Some(entry) = self.ring.get_mut().ok().and_then(|ring| ring.completion().next()) {
+        while let Some(entry) = self.next_completion() {
             let buffer = cqueue::buffer_select(entry.flags());
             let result = match usize::try_from(entry.result()) {
                 Err(_) => Err(io::Error::from_raw_os_error(-entry.result())),
@@ -159,6 +157,11 @@ impl Ring {
             take(Completion { token: entry.user_data(), is_last: !cqueue::more(entry.flags()), result });
             buffer.into_iter().for_each(|id| self.provide(id));
         }
+    }
+
+    #[inline]
+    fn next_completion(&mut self) -> Option<cqueue::Entry> {
+        self.ring.completion().next()
     }
 
     #[inline]
@@ -178,7 +181,7 @@ impl Ring {
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        let Ok(ring) = self.ring.get() else { return };
+        let ring = &self.ring;
         // A closed ring lets go of its sockets only later, and they would hold the port meanwhile.
         // This fails if nothing is armed.
         let _ = ring.submitter().register_sync_cancel(Some(Timespec::new().sec(1)), CancelBuilder::any());

@@ -1,12 +1,13 @@
 //! Being a guest in another program's process.
 
+use std::cell::RefCell;
 use std::fs::File;
 use std::net::UdpSocket;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use rustix::process::{Pid, WaitOptions, waitpid};
-use urxe_net::{Config, Doorbell, Io, Port, fork_generation};
+use urxe_net::{Config, Doorbell, Generation, Io, Port, ProcessLocal};
 
 use crate::fixture::*;
 use crate::neighbour::{Neighbour, taker};
@@ -33,20 +34,16 @@ fn use_up_descriptors() -> Vec<File> {
 fn a_forked_child_holds_nothing_and_harms_nothing() {
     on_each_back_end(|io| {
         let doorbell = Doorbell::new().unwrap();
-        let (before, generation) = (descriptors(), fork_generation());
+        let (before, generation) = (descriptors(), Generation::current());
         let mut node = Node::open(io);
         node.port.join(ip("239.1.2.3")).unwrap();
         node.rest();
-        let mut inherited = Some((node.port.claim_service(7, None).unwrap(), node));
+        let mut inherited =
+            Some(ProcessLocal::new((node.port.claim_service(7, None).unwrap(), RefCell::new(node))));
         in_a_child(|| {
-            assert_eq!((descriptors(), fork_generation()), (before, generation + 1));
+            assert_eq!((descriptors(), generation.is_current()), (before, false));
             let files: Vec<_> = (0..30).map(|_| File::open("/dev/null").unwrap()).collect();
-            let (claim, mut node) = inherited.take().unwrap();
-            assert_eq!(node.port.link().addresses, [V6, V4]);
-            assert!(node.port.claim_qp_range().is_err());
-            node.send(local(), &packet(node.qp, 1, 16));
-            assert_eq!(node.step(LIMIT) + node.receiver.poll(&mut record(&mut node.got)), 0);
-            drop((claim, node));
+            assert!(inherited.take().unwrap().get().is_none());
             assert_eq!(descriptors(), before + files.len());
 
             let mut fresh = Node::open(io);
@@ -56,8 +53,9 @@ fn a_forked_child_holds_nothing_and_harms_nothing() {
             doorbell.ring();
         });
         doorbell.take().unwrap();
-        let (_claim, mut node) = inherited.unwrap();
-        node.send(local(), &packet(node.qp, 2, 16));
+        let mut node = inherited.as_ref().and_then(ProcessLocal::get).unwrap().1.borrow_mut();
+        let packet = packet(node.qp, 2, 16);
+        node.send(local(), &packet);
         assert_eq!(node.next().serial(), 2);
     });
 }

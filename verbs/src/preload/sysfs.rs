@@ -46,9 +46,7 @@ struct Port {
 impl Port {
     /// A running device knows best, since it leaves out an address that it cannot bind.
     fn of(device: &urxe::verbs::Device) -> Self {
-        let open = handle::find(|open: &Context| {
-            open.context.device().name() == device.name() && !open.is_inherited()
-        });
+        let open = handle::find(|open: &Context| open.context.device().name() == device.name());
         if let Some(port) = open.and_then(|open| open.context.port().ok()) {
             return Self { netdev: port.netdev, active: port.active, gids: port.gids };
         }
