@@ -111,12 +111,12 @@ struct End {
 impl End {
     fn new((port, mut receiver): (std::sync::Arc<Port>, Receiver), polls: bool) -> End {
         let (sender, mut waiter) = (port.sender(), Waiter::new(port).unwrap());
-        // Meets the other end, then stands back as a background thread does.
+        // Meets the other end, then stands by as a background thread does.
         let start = Instant::now();
         while start.elapsed() < Duration::from_millis(20) {
             waiter.wait(&mut receiver, Some(Duration::from_millis(2)), &mut |_: Datagrams<'_>| {});
         }
-        (0..2).for_each(|_| waiter.nap(Duration::ZERO));
+        waiter.stand_by(Some(Duration::ZERO));
         End { waiter, receiver, sender, polls, arrived: 0 }
     }
 

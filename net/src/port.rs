@@ -73,7 +73,7 @@ pub struct Port {
     pub(crate) members: Members,
     pub(crate) alarm: Arc<Alarm>,
     pub(crate) monitor: Monitor,
-    pub(crate) lease: Timer,
+    pub(crate) timer: Timer,
 }
 
 impl Port {
@@ -102,7 +102,7 @@ impl Port {
             members,
             alarm,
             monitor,
-            lease: Timer::new().map_err(Error::during("make a timerfd"))?,
+            timer: Timer::new().map_err(Error::during("make a timerfd"))?,
         });
         let mut receiver = Receiver::new(port.clone());
         port.members.settle(&mut receiver);
@@ -188,15 +188,15 @@ impl Port {
         Sender::new(self.clone())
     }
 
-    /// Ends the waiter's current or next `wait` or `nap`.
+    /// Ends the waiter's current or next sleep.
     #[inline]
     pub fn wake(&self) {
         self.alarm.ring();
     }
 
-    /// Has the waiter's [`nap_on_lease`](crate::Waiter::nap_on_lease) go on for `term` from now.
-    pub fn renew_lease(&self, term: Duration) {
-        self.lease.set(Some(term));
+    /// Has the waiter wake after `delay`, in place of what was last asked for.
+    pub fn wake_after(&self, delay: Duration) {
+        self.timer.set(Some(delay));
     }
 
     pub(crate) fn view(&self) -> Arc<View> {

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::port::{Port, View};
+use crate::port::Port;
 use crate::socket::UdpSocket;
-use crate::sys::{self, Incoming};
-use crate::{Datagrams, Sink};
+use crate::sys::Incoming;
+use crate::{Datagrams, Readiness, Sink};
 
 /// One poll in this many looks at every socket, and so does one in fewer while nothing comes.
 const SWEEP_EVERY: u32 = 128;
@@ -17,14 +17,14 @@ const TAKEN_SINGLY: u32 = 2;
 /// How many polls look at every socket after traffic has moved from one to another.
 const SWEEPS_AFTER_A_MOVE: u32 = 256;
 /// Of messages larger than this only a few are taken at a time, so that they stay in the cache.
-const LARGE: usize = 8 << 10;
-const LARGE_AT_A_TIME: usize = 2;
+pub(crate) const LARGE: usize = 8 << 10;
+pub(crate) const LARGE_AT_A_TIME: usize = 2;
+/// What a datagram takes of a socket's buffer beyond its bytes, at the least.
+const LEAST_OVERHEAD: usize = 256;
 
+/// Takes datagrams from a port's sockets. There is one for each port, which keeps them in order.
 pub struct Receiver {
-    view: Arc<View>,
-    port: Arc<Port>,
-    /// The view's sockets, and after them the descriptor of the neighbours.
-    fds: Vec<libc::pollfd>,
+    sockets: Readiness,
     incoming: Incoming,
     /// The socket that last had traffic.
     active: usize,
@@ -38,10 +38,8 @@ pub struct Receiver {
 
 impl Receiver {
     pub(crate) fn new(port: Arc<Port>) -> Receiver {
-        let mut receiver = Receiver {
-            view: port.view(),
-            port,
-            fds: Vec::new(),
+        Receiver {
+            sockets: Readiness::new(port),
             incoming: Incoming::new(),
             active: 0,
             hits: 0,
@@ -49,9 +47,7 @@ impl Receiver {
             had_large: false,
             polls: 0,
             sweeps_owed: 0,
-        };
-        receiver.list_descriptors();
-        receiver
+        }
     }
 
     /// Delivers what waits on the socket that was last active, and now and then on the others.
@@ -64,33 +60,49 @@ impl Receiver {
             (self.sweeps_owed, self.misses) = (self.sweeps_owed.saturating_sub(1), 0);
             return self.sweep(sink);
         }
-        self.port.members.deliver_forwarded(sink) + self.read(self.active, sink)
+        self.deliver_forwarded(sink) + self.read(self.active, sink)
     }
 
     /// As [`poll`](Receiver::poll), but looks at every socket.
     pub fn sweep(&mut self, sink: &mut impl Sink) -> usize {
-        self.wait(&mut [], Some(Duration::ZERO), sink)
+        self.wait(Duration::ZERO, sink)
     }
 
-    /// Sleeps until a socket, a neighbour or one of `others` is ready, then delivers.
-    pub(crate) fn wait(
-        &mut self,
-        others: &mut [libc::pollfd],
-        timeout: Option<Duration>,
-        sink: &mut impl Sink,
-    ) -> usize {
-        self.update();
-        let sockets = self.view.sockets.len();
-        self.fds.truncate(sockets + 1);
-        self.fds.extend_from_slice(others);
-        let any = sys::poll(&mut self.fds, timeout);
-        others.copy_from_slice(&self.fds[sockets + 1..]);
-        if any && self.fds[sockets].revents != 0 {
-            self.port.members.serve();
+    /// Delivers everything that had arrived when it was called.
+    pub fn drain(&mut self, sink: &mut impl Sink) {
+        self.sockets.wait_for_any(&mut [], Some(Duration::ZERO));
+        for index in 0..self.sockets.view.sockets.len() {
+            // A socket that others keep filling is never empty, but it cannot have held more than this.
+            let (mut left, mut is_ready) = (self.sockets.port.receive_buffer(), self.sockets.is_ready(index));
+            while is_ready && left > 0 {
+                self.hits = TAKEN_SINGLY;
+                self.read(index, sink);
+                left = left.saturating_sub(self.incoming.sizes().map(|size| size + LEAST_OVERHEAD).sum());
+                is_ready = self.hits > 0;
+            }
         }
-        let mut delivered = self.port.members.deliver_forwarded(sink);
-        for index in 0..sockets {
-            if any && self.fds[index].revents != 0 {
+        while self.deliver_forwarded(sink) > 0 {}
+    }
+
+    /// Sleeps until a socket or a neighbour is ready, then delivers.
+    pub(crate) fn wait(&mut self, timeout: Duration, sink: &mut impl Sink) -> usize {
+        self.sockets.wait_for_any(&mut [], Some(timeout));
+        self.read_each(|own, index| own.is_ready(index), sink)
+    }
+
+    /// As [`poll`](Receiver::poll), but reads the sockets that `ready` found readable.
+    pub fn read_ready(&mut self, ready: &Readiness, sink: &mut impl Sink) -> usize {
+        self.update();
+        if !Arc::ptr_eq(&ready.view, &self.sockets.view) {
+            return self.sweep(sink);
+        }
+        self.read_each(|_, index| ready.is_ready(index), sink)
+    }
+
+    fn read_each(&mut self, is_ready: impl Fn(&Readiness, usize) -> bool, sink: &mut impl Sink) -> usize {
+        let mut delivered = self.deliver_forwarded(sink);
+        for index in 0..self.sockets.view.sockets.len() {
+            if is_ready(&self.sockets, index) {
                 self.activate(index);
                 self.hits = TAKEN_SINGLY;
                 delivered += self.read(index, sink);
@@ -99,7 +111,7 @@ impl Receiver {
         delivered
     }
 
-    /// Delivers what another back end took from `socket`, so that the next poll looks there first.
+    /// Delivers what the ring took from `socket`, so that the next poll looks there first.
     #[inline]
     pub(crate) fn deliver(
         &mut self,
@@ -107,15 +119,17 @@ impl Receiver {
         datagrams: Datagrams<'_>,
         sink: &mut impl Sink,
     ) -> usize {
-        let Some(index) = self.view.sockets.iter().position(|open| Arc::ptr_eq(open, socket)) else {
+        self.update();
+        let Some(index) = self.sockets.view.sockets.iter().position(|open| Arc::ptr_eq(open, socket)) else {
             return 0;
         };
         self.activate(index);
-        self.port.members.sort(socket, datagrams, sink)
+        self.sockets.port.members.sort(socket, datagrams, sink)
     }
 
-    pub(crate) fn view(&self) -> &Arc<View> {
-        &self.view
+    #[inline]
+    pub(crate) fn deliver_forwarded(&mut self, sink: &mut impl Sink) -> usize {
+        self.sockets.port.members.deliver_forwarded(sink)
     }
 
     #[inline]
@@ -128,36 +142,26 @@ impl Receiver {
     /// Lets go of sockets that the port has closed, and takes up new ones. Says whether it did.
     #[inline]
     pub(crate) fn update(&mut self) -> bool {
-        let changed = self.port.update(&mut self.view);
-        if changed {
-            self.list_descriptors();
-        }
-        changed
-    }
-
-    fn list_descriptors(&mut self) {
-        let sockets = self.view.sockets.iter().map(|socket| socket.raw());
-        self.fds = sockets.chain([self.port.members.raw()]).map(sys::readable).collect();
-        self.active = 0;
+        self.sockets.port.update(&mut self.sockets.view)
     }
 
     #[inline]
     fn read(&mut self, index: usize, sink: &mut impl Sink) -> usize {
-        let Some(socket) = self.view.sockets.get(index) else { return 0 };
-        let appetite = match (self.hits, self.had_large) {
+        let limit = match (self.hits, self.had_large) {
             (..TAKEN_SINGLY, _) => 1,
             (_, true) => LARGE_AT_A_TIME,
             (_, false) => Incoming::CAPACITY,
         };
-        if self.incoming.receive(socket.raw(), appetite) == 0 {
+        let socket = self.sockets.view.sockets.get(index);
+        let Some(socket) = socket.filter(|socket| self.incoming.receive(socket.raw(), limit) > 0) else {
             (self.hits, self.misses) = (0, self.misses.saturating_add(1));
             return 0;
-        }
+        };
         let mut delivered = 0;
         (self.hits, self.misses, self.had_large) = (self.hits.saturating_add(1), 0, false);
         for datagrams in self.incoming.messages(socket.local.ip()) {
             self.had_large |= datagrams.bytes.len() > LARGE;
-            delivered += self.port.members.sort(socket, datagrams, sink);
+            delivered += self.sockets.port.members.sort(socket, datagrams, sink);
         }
         delivered
     }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::port::{Port, View};
 use crate::socket::UdpSocket;
@@ -18,8 +18,10 @@ const MAX_BATCH_BYTES: usize = 65_535 - 40 - 8;
 const MAX_SEGMENTS: usize = 64;
 const MAX_BATCHES: usize = 64;
 const MAX_OVERSIZED: usize = 1024;
-/// How long a full send buffer is waited on.
-const PATIENCE: Duration = Duration::from_millis(5);
+/// How far the staging buffer grows while the send buffer is full. Past that, what it holds is lost.
+const MAX_STAGING: usize = 8 * STAGING;
+/// How long datagrams are kept while the send buffer takes none.
+const SEND_BUFFER_WAIT: Duration = Duration::from_millis(5);
 
 /// Datagrams that leave in one message.
 #[derive(Clone)]
@@ -67,6 +69,10 @@ pub struct Sender {
     tags: Vec<u32>,
     reserved: Option<Reserved>,
     outgoing: Outgoing,
+    /// The batches of one system call that did not go, counted from its first.
+    failures: Vec<(usize, io::Error)>,
+    /// When the full send buffer last took a batch.
+    blocked_since: Option<Instant>,
     oversized: VecDeque<u32>,
 }
 
@@ -81,6 +87,8 @@ impl Sender {
             tags: Vec::new(),
             reserved: None,
             outgoing: Outgoing::default(),
+            failures: Vec::new(),
+            blocked_since: None,
             oversized: VecDeque::new(),
         }
     }
@@ -117,9 +125,13 @@ impl Sender {
     }
 
     fn make_room(&mut self, room: usize) {
-        self.flush();
-        if self.staging.len() < room {
+        if !self.try_flush() && self.used + room > MAX_STAGING {
+            self.give_up();
+        }
+        if self.used == 0 && self.staging.len() < room {
             self.staging = vec![0; room.max(STAGING)];
+        } else if self.staging.len() < self.used + room {
+            self.staging.resize(self.used + room.max(STAGING), 0);
         }
     }
 
@@ -141,11 +153,19 @@ impl Sender {
     }
 
     /// Hands everything to the kernel, in order. What the kernel refuses is lost, and logged.
+    ///
+    /// Gives false if the send buffer is full. The rest is then kept for a later call, for a while.
+    #[inline]
+    pub fn try_flush(&mut self) -> bool {
+        self.reserved = None;
+        self.batches.is_empty() || self.send_all()
+    }
+
+    /// As [`Self::try_flush`], but sleeps while the send buffer is full.
     #[inline]
     pub fn flush(&mut self) {
-        self.reserved = None;
-        if !self.batches.is_empty() {
-            self.send_all();
+        while !self.try_flush() {
+            self.wait_for_room();
         }
     }
 
@@ -155,29 +175,64 @@ impl Sender {
         self.oversized.pop_front()
     }
 
-    fn send_all(&mut self) {
+    fn send_all(&mut self) -> bool {
         self.port.update(&mut self.view);
-        let (mut next, mut patient) = (0, true);
-        while next < self.batches.len() {
-            next += match self.send_from(next) {
-                Ok(sent) => sent,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock && patient => {
-                    patient = self.wait_for_room(next);
-                    0
+        let (mut next, mut failures) = (0, std::mem::take(&mut self.failures));
+        let mut blocked = Vec::new();
+        while next < self.batches.len() && blocked.is_empty() {
+            let tried = self.send_from(next, &mut failures).unwrap_or_else(|error| {
+                failures.push((0, error));
+                1
+            });
+            for (place, error) in failures.drain(..) {
+                match error.kind() {
+                    io::ErrorKind::WouldBlock => blocked.push(next + place),
+                    _ => self.refused(next + place, error),
                 }
-                Err(error) => {
-                    self.refused(next, error);
-                    1
-                }
-            };
+            }
+            next += tried;
         }
+        self.failures = failures;
+        if blocked.is_empty() {
+            self.clear()
+        } else {
+            self.keep(|batch| batch >= next || blocked.contains(&batch))
+        }
+        self.batches.is_empty()
+    }
+
+    fn clear(&mut self) {
         self.batches.clear();
         self.tags.clear();
+        if self.blocked_since.take().is_some() {
+            self.staging.truncate(STAGING);
+        }
         self.used = 0;
     }
 
-    /// Sends the batches from `first` on that share its socket, and returns how many went.
-    fn send_from(&mut self, first: usize) -> io::Result<usize> {
+    #[cold]
+    fn keep(&mut self, is_unsent: impl Fn(usize) -> bool) {
+        let (before, mut places) = (self.batches.len(), 0..);
+        self.batches.retain_mut(|batch| {
+            batch.open_to = None;
+            places.next().is_some_and(&is_unsent)
+        });
+        if self.batches.len() < before {
+            self.blocked_since = None;
+        }
+        if self.blocked_since.get_or_insert_with(Instant::now).elapsed() >= SEND_BUFFER_WAIT {
+            self.give_up();
+        }
+    }
+
+    #[cold]
+    fn give_up(&mut self) {
+        (0..self.batches.len()).for_each(|batch| self.refused(batch, io::ErrorKind::WouldBlock.into()));
+        self.clear();
+    }
+
+    /// Tries the batches from `first` on that share its socket, and counts them.
+    fn send_from(&mut self, first: usize, failures: &mut Vec<(usize, io::Error)>) -> io::Result<usize> {
         let (view, route) = (&*self.view, self.batches[first].route);
         if view.relays(route.destination) {
             return self.relay(&self.batches[first]).map(|()| 1);
@@ -186,7 +241,8 @@ impl Sender {
         let run = self.batches[first..]
             .iter()
             .take_while(|batch| batch.route.source == route.source && view.reaches(batch.route.destination));
-        self.outgoing.send(socket.raw(), &self.staging, run.map(|batch| batch.parcel(socket)))
+        let parcels = run.take(MAX_BATCHES).map(|batch| batch.parcel(socket));
+        Ok(self.outgoing.send(socket.raw(), &self.staging, parcels, failures))
     }
 
     #[cold]
@@ -209,13 +265,11 @@ impl Sender {
     }
 
     #[cold]
-    fn wait_for_room(&self, batch: usize) -> bool {
-        self.view.socket_for(&self.batches[batch].route).is_ok_and(|socket| {
-            sys::poll(
-                &mut [libc::pollfd { fd: socket.raw(), events: libc::POLLOUT, revents: 0 }],
-                Some(PATIENCE),
-            )
-        })
+    fn wait_for_room(&self) {
+        if let Ok(socket) = self.view.socket_for(&self.batches[0].route) {
+            let mut fds = [libc::pollfd { fd: socket.raw(), events: libc::POLLOUT, revents: 0 }];
+            sys::poll(&mut fds, Some(SEND_BUFFER_WAIT));
+        }
     }
 
     #[cold]

@@ -1,90 +1,123 @@
-//! The io_uring back end: one system call sleeps and receives.
+//! The io_uring back end: one system call rings doorbells, sleeps and receives.
 
 use std::collections::BTreeMap;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::port::{Port, View};
+use crate::receiver::{LARGE, LARGE_AT_A_TIME};
 use crate::socket::UdpSocket;
-use crate::sys::Ring;
+use crate::sys::{Buffers, Completion, Ring};
 use crate::waiter::Chores;
-use crate::{Datagrams, Receiver, Sink};
+use crate::{Doorbell, Receiver, Sink};
 
-/// Tokens below this are positions in [`Chores`], and those above are addresses of sockets.
+/// Tokens below this are positions in [`Chores`]. Those above are addresses of sockets and doorbells.
 const CANCELLATION: u64 = Chores::COUNT as u64;
 
 pub(crate) struct Uring {
     ring: Ring,
+    buffers: Buffers,
+    port: Arc<Port>,
     view: Arc<View>,
     /// Sockets with a receive in the ring. Holding them keeps their tokens unique.
     armed: BTreeMap<u64, Arc<UdpSocket>>,
     all_armed: bool,
     turn: usize,
     watched: [bool; Chores::COUNT],
+    /// What has been received and not delivered yet.
+    received: Vec<(Arc<UdpSocket>, Completion)>,
+    had_large: bool,
+    /// To be rung by the next entry. Holding them keeps their descriptors open until then.
+    pub doorbells: Vec<Arc<Doorbell>>,
 }
 
-fn token(socket: &Arc<UdpSocket>) -> u64 {
-    Arc::as_ptr(socket) as u64
+fn token<T>(target: &Arc<T>) -> u64 {
+    Arc::as_ptr(target) as u64
 }
 
 impl Uring {
-    pub fn new(port: &Port) -> io::Result<Uring> {
-        let mut ring = Ring::new()?;
+    pub fn new(port: &Arc<Port>) -> io::Result<Uring> {
+        let ring = Ring::new()?;
         // A seccomp profile may allow a ring to be made, and not to be used.
         ring.enter(Some(Duration::ZERO))?;
-        let (armed, watched) = Default::default();
-        Ok(Uring { ring, view: port.view(), armed, all_armed: false, turn: 0, watched })
+        let (armed, watched, received, doorbells) = Default::default();
+        Ok(Uring {
+            buffers: Buffers::new(&ring)?,
+            ring,
+            view: port.view(),
+            port: port.clone(),
+            armed,
+            all_armed: false,
+            turn: 0,
+            watched,
+            received,
+            had_large: false,
+            doorbells,
+        })
     }
 
-    /// Marks the chores that are ready, and returns the number of deliveries.
-    pub fn wait(
-        &mut self,
-        receiver: &mut Receiver,
-        chores: &mut Chores,
-        timeout: Option<Duration>,
-        sink: &mut impl Sink,
-    ) -> io::Result<usize> {
-        receiver.update();
-        self.arm(receiver.view(), chores)?;
-        self.complete(chores, timeout, |socket, datagrams| receiver.deliver(socket, datagrams, sink))
+    /// Receives, and marks the chores that are ready.
+    pub fn sleep(&mut self, chores: &mut Chores, timeout: Option<Duration>) -> io::Result<()> {
+        self.buffers.provide(if self.had_large { LARGE_AT_A_TIME } else { Buffers::COUNT });
+        self.arm(chores)?;
+        let has_datagrams = self.port.members.has_forwarded() || !self.received.is_empty();
+        self.enter(chores, if has_datagrams { Some(Duration::ZERO) } else { timeout })
     }
 
     /// Cancels the receives, which cost each datagram a wake-up call even while nobody reaps them. The
     /// kernel sees the cancellations before it would receive, so no datagram is taken.
-    pub fn disarm(&mut self, chores: &mut Chores) -> io::Result<()> {
+    pub fn stop_receiving(&mut self, chores: &mut Chores) -> io::Result<()> {
+        self.ring_now();
         if self.armed.is_empty() {
             return Ok(());
         }
         self.armed.keys().try_for_each(|&token| self.ring.cancel(token, CANCELLATION))?;
-        self.complete(chores, Some(Duration::ZERO), |_, _| 0).map(drop)
+        self.enter(chores, Some(Duration::ZERO))
     }
 
-    fn complete(
-        &mut self,
-        chores: &mut Chores,
-        mut timeout: Option<Duration>,
-        mut deliver: impl FnMut(&Arc<UdpSocket>, Datagrams<'_>) -> usize,
-    ) -> io::Result<usize> {
+    pub fn ring_now(&mut self) {
+        self.doorbells.drain(..).for_each(|doorbell| doorbell.ring());
+    }
+
+    pub fn deliver(&mut self, receiver: &mut Receiver, sink: &mut impl Sink) -> usize {
         let mut delivered = 0;
+        self.had_large &= self.received.is_empty();
+        receiver.update();
+        for (socket, completion) in self.received.drain(..) {
+            self.buffers.take(completion, socket.local.ip(), |datagrams| {
+                self.had_large |= datagrams.bytes.len() > LARGE;
+                delivered += receiver.deliver(&socket, datagrams, sink);
+            });
+        }
+        delivered
+    }
+
+    fn enter(&mut self, chores: &mut Chores, mut timeout: Option<Duration>) -> io::Result<()> {
+        for doorbell in &self.doorbells {
+            self.ring.increment(doorbell.as_raw_fd(), token(doorbell))?;
+        }
         loop {
-            let entered = self.ring.enter(timeout);
-            delivered += self.reap(chores, &mut deliver)?;
-            if !self.ring.has_overflowed() || entered.is_err() {
-                return entered.map(|()| delivered);
+            if timeout != Some(Duration::ZERO) || self.ring.has_work() {
+                self.ring.enter(timeout)?;
+            }
+            self.reap(chores)?;
+            if !self.ring.has_overflowed() {
+                self.doorbells.clear();
+                return Ok(());
             }
             timeout = Some(Duration::ZERO);
         }
     }
 
-    fn arm(&mut self, view: &Arc<View>, chores: &Chores) -> io::Result<()> {
+    fn arm(&mut self, chores: &Chores) -> io::Result<()> {
         for (position, fd) in chores.fds.iter().enumerate() {
             if !std::mem::replace(&mut self.watched[position], true) {
                 self.ring.watch(fd.fd, position as u64)?;
             }
         }
-        if !Arc::ptr_eq(view, &self.view) {
-            self.view = view.clone();
+        if self.port.update(&mut self.view) {
             self.all_armed = false;
             for &closed in
                 self.armed.keys().filter(|&&armed| !self.view.sockets.iter().any(|open| token(open) == armed))
@@ -105,31 +138,31 @@ impl Uring {
         Ok(())
     }
 
-    fn reap(
-        &mut self,
-        chores: &mut Chores,
-        mut deliver: impl FnMut(&Arc<UdpSocket>, Datagrams<'_>) -> usize,
-    ) -> io::Result<usize> {
-        let (mut delivered, mut failure) = (0, None);
-        self.ring.reap(|completion| {
-            if let Some(watched) = self.watched.get_mut(completion.token as usize) {
-                *watched = false;
-                chores.fds[completion.token as usize].revents = libc::POLLIN;
-            } else if let Some(socket) = self.armed.get(&completion.token) {
-                if let Some(datagrams) = completion.datagrams(socket.local.ip()) {
-                    delivered += deliver(socket, datagrams);
-                }
-                if completion.is_last {
-                    self.armed.remove(&completion.token);
+    fn reap(&mut self, chores: &mut Chores) -> io::Result<()> {
+        while let Some(completion) = self.ring.next_completion() {
+            let (target, errno) = (completion.token(), completion.errno());
+            if let Some(socket) = self.armed.get(&target).cloned() {
+                if completion.is_last() {
+                    self.armed.remove(&target);
                     self.all_armed = false;
                 }
+                if completion.has_buffer() {
+                    self.received.push((socket, completion));
+                }
+            } else if let Some(watched) = self.watched.get_mut(target as usize) {
+                *watched = false;
+                chores.fds[target as usize].revents = libc::POLLIN;
+            } else {
+                // Only a failed write gives a completion.
+                let doorbell = self.doorbells.iter().find(|doorbell| token(doorbell) == target);
+                doorbell.into_iter().for_each(|doorbell| doorbell.ring_as_blocking());
+                continue;
             }
             // These would come back at once, however often it is tried.
-            let fatal = |error: &io::Error| {
-                matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EBADF | libc::EACCES))
-            };
-            failure = failure.take().or(completion.result.err().filter(fatal));
-        });
-        failure.map_or(Ok(delivered), Err)
+            if let Some(errno @ (libc::EINVAL | libc::EBADF | libc::EACCES)) = errno {
+                return Err(io::Error::from_raw_os_error(errno));
+            }
+        }
+        Ok(())
     }
 }

@@ -1,17 +1,17 @@
 //! Where the background thread sleeps, and does the housekeeping.
 
+use std::io;
 use std::num::NonZero;
-use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::uring::Uring;
-use crate::{Error, Io, Notice, Port, Receiver, Sink, sys};
+use crate::{Doorbell, Error, Io, Notice, Port, Readiness, Receiver, Sink, sys};
 
 /// By default the kernel lets a timer of this thread run 50 µs late.
 const TIMER_SLACK_NANOS: u64 = 1000;
 
-const SPINS_BETWEEN_CHORES: u32 = 64;
+const PEEKS_BETWEEN_CHORES: u32 = 64;
 
 /// The descriptors that end a sleep, apart from the UDP sockets.
 pub(crate) struct Chores {
@@ -19,25 +19,29 @@ pub(crate) struct Chores {
 }
 
 impl Chores {
-    pub const COUNT: usize = 3;
+    pub const COUNT: usize = 4;
 
     fn of(port: &Port) -> Chores {
-        Chores { fds: [port.alarm.raw(), port.monitor.raw(), port.members.raw()].map(sys::readable) }
+        let fds = [port.alarm.raw(), port.timer.raw(), port.monitor.raw(), port.members.raw()];
+        Chores { fds: fds.map(sys::readable) }
     }
 
-    /// Those that a [`Receiver`] does not watch by itself.
+    /// Those that a [`Readiness`] does not watch by itself.
     fn without_neighbours(&mut self) -> &mut [libc::pollfd] {
-        &mut self.fds[..2]
+        &mut self.fds[..Chores::COUNT - 1]
     }
 
     fn run(self, port: &Port) {
-        let [alarm, link, neighbours] = self.fds.map(|fd| fd.revents != 0);
+        let [alarm, timer, link, neighbours] = self.fds.map(|fd| fd.revents != 0);
         if link {
             port.monitor.clear();
             port.follow_link();
         }
         if neighbours {
             port.members.serve();
+        }
+        if timer {
+            port.timer.take_expiry();
         }
         if alarm {
             port.alarm.clear();
@@ -46,14 +50,16 @@ impl Chores {
 }
 
 /// Made and used on the background thread only. Any sleep may end early.
+///
+/// On io_uring, [`Self::sleep`] and [`Self::peek`] take datagrams from the sockets. To keep them in
+/// order, no other thread may read from then until [`Self::deliver`].
 pub struct Waiter {
     /// `None` on plain sockets.
     uring: Option<Uring>,
+    sockets: Readiness,
     port: Arc<Port>,
-    /// The last sleep was a nap.
-    napped: bool,
-    /// Spins since the last sleep.
-    spins: u32,
+    /// Calls of [`Self::peek`] since the last sleep.
+    peeks: u32,
 }
 
 impl Waiter {
@@ -69,7 +75,7 @@ impl Waiter {
         if let Err(error) = rustix::thread::set_current_timer_slack(NonZero::new(TIMER_SLACK_NANOS)) {
             tracing::debug!(%error, "timers keep their default slack");
         }
-        Ok(Waiter { uring, port, napped: false, spins: 0 })
+        Ok(Waiter { uring, sockets: Readiness::new(port.clone()), port, peeks: 0 })
     }
 
     /// The back end in use. Never [`Io::Auto`].
@@ -77,71 +83,76 @@ impl Waiter {
         if self.uring.is_some() { Io::Uring } else { Io::Sockets }
     }
 
-    /// Sleeps until datagrams, [`Port::wake`], housekeeping or the timeout. Delivers a bounded number
-    /// of [`Datagrams`](crate::Datagrams), and returns it. Every datagram that it takes from a socket
-    /// is delivered, so order holds if another thread polls next.
+    /// [`Self::sleep`] and [`Self::deliver`], for a program with one thread.
     pub fn wait(
         &mut self,
         receiver: &mut Receiver,
         timeout: Option<Duration>,
         sink: &mut impl Sink,
     ) -> usize {
-        (self.napped, self.spins) = (false, 0);
-        let timeout = if self.port.members.has_forwarded() { Some(Duration::ZERO) } else { timeout };
+        self.sleep(timeout);
+        self.deliver(receiver, sink)
+    }
+
+    /// Sleeps until datagrams, [`Port::wake`], [`Port::wake_after`], housekeeping or the timeout.
+    pub fn sleep(&mut self, timeout: Option<Duration>) {
+        self.peeks = 0;
         let mut chores = Chores::of(&self.port);
-        let delivered = match &mut self.uring {
-            None => receiver.wait(chores.without_neighbours(), timeout, sink),
-            Some(uring) => uring.wait(receiver, &mut chores, timeout, sink).unwrap_or_else(|error| {
-                self.give_up_uring(&error);
-                0
-            }),
-        };
+        if self.uring.is_none() {
+            self.sockets.wait_for_any(chores.without_neighbours(), timeout);
+        }
+        self.on_ring(|uring| uring.sleep(&mut chores, timeout));
         chores.run(&self.port);
-        delivered + self.port.members.deliver_forwarded(sink)
     }
 
-    /// As [`Self::wait`], with no sleep and without the ring: an armed receive would cost the sender
-    /// a wake-up call for each datagram.
-    pub fn spin(&mut self, receiver: &mut Receiver, sink: &mut impl Sink) -> usize {
-        self.spins = self.spins.wrapping_add(1);
-        if self.spins.is_multiple_of(SPINS_BETWEEN_CHORES) {
-            self.nap(Duration::ZERO);
+    /// As [`Self::sleep`] with no timeout left, but cheaper, for a thread that spins.
+    pub fn peek(&mut self) {
+        if self.uring.is_some() || self.peeks == PEEKS_BETWEEN_CHORES {
+            self.sleep(Some(Duration::ZERO));
+        } else {
+            self.peeks += 1;
         }
-        receiver.poll(sink)
     }
 
-    /// Stands back while other threads poll: sleeps until [`Port::wake`], housekeeping or the timeout.
-    /// Takes no UDP datagram, and is not woken by one.
-    pub fn nap(&mut self, timeout: Duration) {
-        self.nap_or_until(None, Some(timeout));
+    /// Delivers what ended the last sleep: a bounded number of [`Datagrams`](crate::Datagrams),
+    /// which it returns.
+    pub fn deliver(&mut self, receiver: &mut Receiver, sink: &mut impl Sink) -> usize {
+        match &mut self.uring {
+            Some(uring) => uring.deliver(receiver, sink) + receiver.deliver_forwarded(sink),
+            None if self.peeks > 0 => receiver.poll(sink),
+            None => receiver.read_ready(&self.sockets, sink),
+        }
     }
 
-    /// As [`Self::nap`], but it also ends when the last [`Port::renew_lease`] runs out, and says so.
-    pub fn nap_on_lease(&mut self, timeout: Option<Duration>) -> bool {
-        self.nap_or_until(Some(self.port.lease.raw()), timeout) && self.port.lease.take_expiry()
-    }
-
-    /// Gives whether `other` is readable.
-    fn nap_or_until(&mut self, other: Option<RawFd>, timeout: Option<Duration>) -> bool {
+    /// Sleeps as [`Self::sleep`] does, but leaves datagrams to other threads and is not woken by one.
+    pub fn stand_by(&mut self, timeout: Option<Duration>) {
         let mut chores = Chores::of(&self.port);
-        // Arming again would slow a thread that naps and waits by turns.
-        if std::mem::replace(&mut self.napped, true)
-            && let Some(Err(error)) = self.uring.as_mut().map(|uring| uring.disarm(&mut chores))
-        {
-            self.give_up_uring(&error);
-        }
-        let [alarm, link, neighbours] = chores.fds;
-        let mut fds = [alarm, link, neighbours, sys::readable(other.unwrap_or(-1))];
-        sys::poll(&mut fds, timeout);
-        let [fds @ .., other] = fds;
-        Chores { fds }.run(&self.port);
-        other.revents != 0
+        self.on_ring(|uring| uring.stop_receiving(&mut chores));
+        let is_ready = chores.fds.iter().any(|fd| fd.revents != 0);
+        sys::poll(&mut chores.fds, if is_ready { Some(Duration::ZERO) } else { timeout });
+        chores.run(&self.port);
+        self.port.update(&mut self.sockets.view);
     }
 
-    #[cold]
-    fn give_up_uring(&mut self, error: &std::io::Error) {
-        tracing::warn!(%error, "io_uring failed: going on with sockets");
-        self.uring = None;
+    /// Rings `doorbell` no later than the next sleep or peek. On io_uring that shares its system call.
+    pub fn ring(&mut self, doorbell: Arc<Doorbell>) {
+        match &mut self.uring {
+            Some(uring) if doorbell.may_be_nonblocking() => uring.doorbells.push(doorbell),
+            _ => doorbell.ring(),
+        }
+    }
+
+    /// Does now what [`Self::ring`] has put off.
+    pub fn ring_now(&mut self) {
+        self.uring.iter_mut().for_each(Uring::ring_now);
+    }
+
+    fn on_ring(&mut self, work: impl FnOnce(&mut Uring) -> io::Result<()>) {
+        if let Some(Err(error)) = self.uring.as_mut().map(work) {
+            tracing::warn!(%error, "io_uring failed: going on with sockets");
+            self.ring_now();
+            self.uring = None;
+        }
     }
 
     pub fn next_notice(&mut self) -> Option<Notice> {

@@ -5,6 +5,7 @@
 
 use std::ffi::c_void;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex, MutexGuard};
 
 use urxe::verbs::EventKind;
@@ -22,6 +23,8 @@ use crate::sys::*;
 #[derive(Default)]
 pub struct Unacknowledged {
     count: Mutex<u64>,
+    /// Spares each acknowledgement a system call while nobody waits.
+    is_awaited: AtomicBool,
     none: Condvar,
 }
 
@@ -35,6 +38,7 @@ impl Unacknowledged {
     }
 
     pub fn wait(&self) {
+        self.is_awaited.store(true, Relaxed);
         drop(self.none.wait_while(self.count(), |count| *count > 0));
     }
 }
@@ -43,9 +47,15 @@ fn acknowledge<T: Object>(object: Handle<T>, events: u32) -> Result<()> {
     if let Some(unacknowledged) = object.get()?.unacknowledged() {
         let mut count = unacknowledged.count();
         *count = count.saturating_sub(events.into());
-        unacknowledged.none.notify_all();
+        if unacknowledged.is_awaited.load(Relaxed) {
+            unacknowledged.none.notify_all();
+        }
     }
     Ok(())
+}
+
+unsafe extern "C-unwind" {
+    fn pthread_testcancel();
 }
 
 fn refuse(name: &'static str, error: impl Into<Error>) -> MinusOne {
@@ -62,7 +72,14 @@ pub extern "C-unwind" fn ibv_get_cq_event(
         return refuse("ibv_get_cq_event", io::Error::from_raw_os_error(libc::EINVAL));
     };
     loop {
-        match channel.channel.next_event() {
+        // SAFETY: nothing here needs to be dropped.
+        unsafe { pthread_testcancel() };
+        let mut received = None;
+        let receive = || Ok(channel.channel.receive_event().map(|tag| received = tag)?);
+        if let failure @ MinusOne(-1) = call("ibv_get_cq_event", receive) {
+            return failure;
+        }
+        match received.map_or_else(|| channel.channel.sleep_until_event(), Ok) {
             Ok(tag) if deliver_event(tag) => {
                 *cq = tag as *mut ibv_cq;
                 // SAFETY: the CQ lives until this event is acknowledged.

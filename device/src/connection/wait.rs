@@ -2,13 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::io::Errno;
 use rxe_core::ensure;
 
 use super::{Completion, Connection};
 use crate::Result;
-use crate::engine::os_error;
 use crate::verbs::{QpChange, QpState};
 
 impl Connection {
@@ -35,11 +32,7 @@ impl Connection {
                 ETIMEDOUT,
                 "no completion came in {timeout:?}, with {count} outstanding"
             );
-            let channel = PollFd::new(&self.channel, PollFlags::IN);
-            match rustix::event::poll(&mut [channel], Timespec::try_from(left).ok().as_ref()) {
-                Ok(_) | Err(Errno::INTR) => {}
-                Err(error) => return Err(os_error("wait for a completion", error)),
-            }
+            self.channel.wait(left)?;
         }
     }
 
@@ -67,7 +60,9 @@ impl Connection {
             if let Some(completion) = self.poll_or_arm()? {
                 return Ok(completion);
             }
-            readable(&self.channel).await.map_err(|error| os_error("wait for a completion", error))?;
+            readable(&self.channel)
+                .await
+                .map_err(|error| crate::engine::os_error("wait for a completion", error))?;
         }
     }
 

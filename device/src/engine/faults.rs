@@ -3,7 +3,7 @@
 use rxe_core::EventKind;
 use rxe_core::fault::Happening;
 
-use super::{Engine, Inbox};
+use super::{Arrivals, Engine};
 use crate::Faults;
 
 impl Engine {
@@ -19,11 +19,11 @@ impl Engine {
     /// Called on the background thread once the tap's deadline has passed.
     pub(super) fn expire_faults(&self) {
         self.tap.flush();
-        let mut inbox = Inbox::new(self);
-        let receiver = self.receiver.lock();
-        inbox.deliver_tapped([]);
+        let mut arrivals = Arrivals::new(self);
+        let receiver = self.ownership.read();
+        arrivals.deliver_tapped([]);
         drop(receiver);
-        inbox.finish();
+        arrivals.finish();
         self.show_happenings();
     }
 

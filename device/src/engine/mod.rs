@@ -1,34 +1,53 @@
 //! The running device: the protocol, joined to its sockets and a clock.
 //!
-//! Posting and polling do the work on the caller's thread. The background thread serves when
-//! nobody calls.
+//! Posting, polling and waiting do the work on the caller's thread. The background thread serves when
+//! nobody calls. [`ownership`] decides which.
 
+mod arrivals;
 mod background;
+pub(crate) mod doorbells;
 mod faults;
-mod handover;
-mod inbox;
+mod instant;
 mod linger;
+mod ownership;
+mod polling;
+mod running;
+mod schedule;
+mod signals;
 mod spawn;
+mod spin;
+mod timing;
+mod waiting;
 mod wire;
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, Weak};
 
-use crate::sync::Mutex;
-pub(crate) use background::Running;
+use arrivals::Arrivals;
+use background::Command;
+use crossbeam_channel::Sender;
 use crossbeam_utils::CachePadded;
-use handover::Handover;
-use inbox::Inbox;
-use linger::Linger;
+use instant::AtomicInstant;
+pub(crate) use linger::Linger;
+use linger::Writes;
+use ownership::{Input, Ownership};
+use polling::Polls;
+pub(crate) use running::Running;
 use rxe_core::inspect::Census;
-use rxe_core::{Cq, EventKind, Instant, Limits, Mtu, PortView};
+use rxe_core::{EventKind, Instant, Limits, Mtu, PortView};
+use schedule::Schedule;
+pub(crate) use signals::BlockedSignals;
 pub(crate) use spawn::spawn;
 use urxe_net::{Notice, Port, QP_RANGE, Receiver};
+pub(crate) use waiting::Departure;
+use waiting::Waits;
 pub(crate) use wire::SocketWire;
 
 use crate::gsi::Gsi;
-use crate::hca::{Hca, Poller, Settings};
+use crate::hca::{Hca, Settings};
 use crate::quota::Quotas;
+use crate::sync::{Mutex, MutexGuard};
 use crate::tap::Tap;
 use crate::verbs::events::{AsyncEvent, EventQueue};
 use crate::{Config, Error, Result};
@@ -44,12 +63,14 @@ pub(crate) struct Engine {
     pub gsi: Gsi,
     pub tap: Arc<Tap>,
     pub census: Census,
-    pub handover: Handover,
-    pub linger: CachePadded<Linger>,
     /// Makes the atomics on guarded memory atomic.
     pub atomics: Arc<Mutex<()>>,
-    /// Whoever holds it takes packets from the sockets for all, which keeps packets in order.
-    receiver: CachePadded<Mutex<Receiver>>,
+    ownership: Ownership<Receiver>,
+    schedule: Schedule,
+    polls: CachePadded<Polls>,
+    waits: CachePadded<Waits>,
+    writes: CachePadded<Writes>,
+    commands: Sender<Command>,
     unused_qp_range: Mutex<Option<u32>>,
     /// Where the port's events go: one queue for each context.
     listeners: Mutex<Vec<Weak<EventQueue<AsyncEvent>>>>,
@@ -66,7 +87,7 @@ pub(crate) fn os_error(doing: &str, error: impl Into<std::io::Error>) -> Error {
 }
 
 impl Engine {
-    fn new(config: &Config, netdev: Option<&str>) -> Result<Self> {
+    fn new(config: &Config, netdev: Option<&str>, commands: Sender<Command>) -> Result<Self> {
         let (udp_port, io) = (config.udp_port, config.io);
         let (port, receiver) =
             Port::open(&urxe_net::Config { netdev: netdev.map(String::from), udp_port, io })
@@ -92,10 +113,13 @@ impl Engine {
             config: config.clone(),
             quotas: Quotas::new(&limits),
             gsi: Gsi::default(),
-            handover: Handover::default(),
-            linger: CachePadded::default(),
             atomics: Arc::default(),
-            receiver: Mutex::new(receiver).into(),
+            ownership: Ownership::new(receiver),
+            schedule: Schedule::default(),
+            polls: CachePadded::default(),
+            waits: Waits::new(&port).into(),
+            writes: CachePadded::default(),
+            commands,
             unused_qp_range: Mutex::new(Some(port.first_qp_range())),
             listeners: Mutex::default(),
             started,
@@ -122,66 +146,34 @@ impl Engine {
         look(PortView { gids: &link.addresses, mtu: Mtu::for_link(link.mtu) })
     }
 
-    /// One round of work on a polling caller's thread.
     #[inline]
-    pub fn poll(&self, cq: &Cq) {
-        let round = self.handover.begin_round();
-        let poller = Poller::new(handover::this_thread(), cq);
-        let mut inbox = Inbox::for_poller(self, poller);
-        let received = self.receiver.try_lock().map_or(0, |mut receiver| receiver.poll(&mut inbox));
-        let now = inbox.finish();
-        self.catch_up(now);
-        if self.hca.progress_for(poller, now) {
-            self.linger.note_write(now);
+    fn apply(&self, input: Input) {
+        if self.ownership.apply(input) {
+            self.port.wake();
         }
-        if self.handover.end_round(round, now) {
-            self.port.renew_lease(handover::LEASE);
-        }
-        self.wake_if_due();
-        handover::share_cpu(received > 0);
     }
 
     /// If a timer is due, first reads all that had arrived by `now`: its answer may be among that.
     #[inline]
-    fn catch_up(&self, now: Instant) {
+    fn catch_up<'a>(&self, now: Instant, receiver: impl FnOnce() -> Option<MutexGuard<'a, Receiver>>) {
         if self.hca.needs_catch_up(now)
-            && let Some(mut receiver) = self.receiver.try_lock()
+            && let Some(receiver) = receiver()
         {
-            let mut inbox = Inbox::new(self);
-            // A socket that others keep filling is never empty, but it cannot have held more than this.
-            while receiver.sweep(&mut inbox) > 0 && inbox.bytes < self.port.receive_buffer() {}
-            drop(receiver);
-            inbox.finish();
+            self.drain(receiver);
             self.hca.caught_up(now);
         }
     }
 
-    /// For a poll that found completions waiting. A program that always does must not starve the rest.
-    #[inline]
-    pub fn poll_if_overdue(&self, cq: &Cq) {
-        if self.handover.is_work_overdue(self.now()) { self.poll(cq) } else { self.handover.note_poll() }
+    fn drain(&self, mut receiver: MutexGuard<'_, Receiver>) {
+        let mut arrivals = Arrivals::new(self);
+        receiver.drain(&mut arrivals);
+        drop(receiver);
+        arrivals.finish();
     }
 
-    /// To be called after anything that may have brought the protocol's deadline closer.
-    #[inline]
-    pub fn wake_if_due(&self) {
-        if self.handover.is_asleep_on_watch() {
-            self.wake_by(self.hca.deadline());
-        }
-    }
-
-    /// Makes sure that the background thread looks at its deadlines by then.
-    pub fn wake_by(&self, deadline: Instant) {
-        if self.handover.would_oversleep(deadline) {
-            self.port.wake();
-        }
-    }
-
-    /// A caller is about to sleep until an event, so the background thread must watch the sockets.
-    pub fn expect_sleep(&self) {
-        if self.handover.note_arm() {
-            self.port.wake();
-        }
+    /// Whether work is due that another thread may be keeping this one from, perhaps for want of its CPU.
+    fn waits_for_a_lane(&self, now: Instant) -> bool {
+        self.hca.deadline() <= now && self.hca.is_busy()
     }
 
     pub fn listen(&self, events: &Arc<EventQueue<AsyncEvent>>) {

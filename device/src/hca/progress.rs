@@ -25,9 +25,6 @@ pub struct Poller {
 }
 
 impl Poller {
-    /// One that waits for no CQ, and so does only what the others leave undone.
-    pub const BYSTANDER: Self = Self { thread: 0, lanes: 0 };
-
     /// `thread` is any number that no other living thread uses.
     #[inline]
     pub fn new(thread: NonZero<u64>, cq: &Cq) -> Self {

@@ -5,9 +5,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+
 use super::events::{EventQueue, SourceId};
 use super::{Completion, Context};
 use crate::Result;
+use crate::engine::{BlockedSignals, Linger, os_error};
 use crate::quota::Ticket;
 
 /// Carries the events of armed CQs. Its descriptor is readable while one waits.
@@ -26,6 +30,7 @@ struct Inner {
     context: Context,
     channel: Option<CompletionChannel>,
     source: SourceId,
+    linger: Linger,
     _ticket: Ticket,
 }
 
@@ -41,7 +46,7 @@ impl Context {
         let ticket = self.engine()?.quotas.cqs.take(1)?;
         channel.map(|channel| self.ensure_same(&channel.context, "completion channel")).transpose()?;
         let (source, events) = (SourceId::new(), channel.map(|channel| channel.events.clone()));
-        let notify = move || events.iter().for_each(|events| events.push(Some(source), tag));
+        let notify = move || events.iter().for_each(|events| events.push_deferred(source, tag));
         let core = rxe_core::Cq::new(entries, self.limits(), Box::new(notify))?;
         self.engine()?.census.cqs.add(&core);
         core.set_event_handler(self.event_handler(source, tag));
@@ -50,6 +55,7 @@ impl Context {
             context: self.clone(),
             channel: channel.cloned(),
             source,
+            linger: Linger::default(),
             _ticket: ticket,
         })))
     }
@@ -59,8 +65,49 @@ impl CompletionChannel {
     /// Gives the tag of a CQ whose event has come. It waits for one unless the descriptor has been
     /// made non-blocking.
     pub fn next_event(&self) -> io::Result<u64> {
-        self.context.engine().map_err(|error| io::Error::from_raw_os_error(error.errno()))?.expect_sleep();
+        self.receive_event()?.map_or_else(|| self.sleep_until_event(), Ok)
+    }
+
+    /// The first half of [`Self::next_event`]: if that would block, serves the sockets for a moment
+    /// in the hope of an event.
+    #[doc(hidden)]
+    pub fn receive_event(&self) -> io::Result<Option<u64>> {
+        let engine = self.context.engine().map_err(|error| io::Error::from_raw_os_error(error.errno()))?;
+        if !self.events.is_empty() {
+            engine.note_event_read();
+        } else if !self.events.doorbell.is_blocking() {
+            return Err(io::Error::from_raw_os_error(libc::EAGAIN));
+        } else if let Some(wait) = engine.begin_wait() {
+            let signals = BlockedSignals::new();
+            if wait.serve(&self.events.doorbell, || !self.events.is_empty(), Duration::MAX) {
+                return Ok(self.events.pop());
+            }
+            if self.events.is_empty() && signals.would_interrupt() {
+                return Err(io::Error::from_raw_os_error(libc::EINTR));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The second half: a `read` of the descriptor, with nothing held.
+    #[doc(hidden)]
+    pub fn sleep_until_event(&self) -> io::Result<u64> {
         self.events.next()
+    }
+
+    /// Sleeps until an event waits or has been taken, or for `timeout` at most. It may end early.
+    pub(crate) fn wait(&self, timeout: Duration) -> Result<()> {
+        if let Some(wait) = self.context.engine()?.begin_wait() {
+            if wait.serve(&self.events.doorbell, || !self.events.is_empty(), timeout) {
+                self.events.pop();
+            }
+            return Ok(());
+        }
+        let channel = PollFd::new(self, PollFlags::IN);
+        match rustix::event::poll(&mut [channel], Timespec::try_from(timeout).ok().as_ref()) {
+            Ok(_) | Err(Errno::INTR) => Ok(()),
+            Err(error) => Err(os_error("wait for a completion", error)),
+        }
     }
 }
 
@@ -85,7 +132,7 @@ impl Cq {
             engine.poll_if_overdue(&self.0.core);
         }
         if count > 0 {
-            engine.linger(&self.0.core);
+            engine.linger(&self.0.linger, &self.0.core);
         }
         Ok(count)
     }
@@ -113,7 +160,7 @@ impl Cq {
 
     /// Asks for one event on its channel: for the next completion, or the next solicited or failed one.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
-        self.0.context.engine()?.expect_sleep();
+        self.0.context.engine()?.note_arm();
         self.0.core.arm(solicited_only);
         Ok(())
     }
@@ -121,6 +168,11 @@ impl Cq {
     /// Holds each event back until `count` completions have come, or for `period` at most.
     pub fn moderate(&self, count: u32, period: Duration) -> Result<()> {
         self.0.context.engine().map(|_| self.0.core.moderate(count, period))
+    }
+
+    #[inline]
+    pub(super) fn linger(&self) -> &Linger {
+        &self.0.linger
     }
 
     /// Its part in a QP or SRQ of `context`.
@@ -131,10 +183,16 @@ impl Cq {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        if self.context.engine().is_ok() {
+        if let Ok(engine) = self.context.engine() {
             self.core.disarm();
             self.context.withdraw_events(self.source);
-            self.channel.iter().for_each(|channel| channel.events.withdraw(self.source));
+            if let Some(CompletionChannel { events, .. }) = &self.channel {
+                // A ring that has been put off holds the doorbell. It must not come after its event has gone.
+                if Arc::strong_count(&events.doorbell) > 1 {
+                    engine.finish_ringing();
+                }
+                events.withdraw(self.source);
+            }
         }
     }
 }

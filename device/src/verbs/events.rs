@@ -12,7 +12,7 @@ use unread::Unread;
 use urxe_net::Doorbell;
 
 use crate::Result;
-use crate::engine::os_error;
+use crate::engine::{doorbells, os_error};
 use crate::sync::Mutex;
 
 /// Something that happened to an object, or to the port.
@@ -32,13 +32,13 @@ pub(crate) struct SourceId(u64);
 pub(crate) struct EventQueue<T> {
     events: Mutex<Unread<Option<SourceId>, T>>,
     /// Rung once for each event.
-    doorbell: Doorbell,
+    pub doorbell: Arc<Doorbell>,
 }
 
 impl<T> EventQueue<T> {
     pub fn new() -> Result<Arc<Self>> {
         let doorbell = Doorbell::new().map_err(|error| os_error("make an event descriptor", error))?;
-        Ok(Arc::new(Self { events: Mutex::default(), doorbell }))
+        Ok(Arc::new(Self { events: Mutex::default(), doorbell: doorbell.into() }))
     }
 
     pub fn push(&self, source: Option<SourceId>, event: T) {
@@ -46,11 +46,26 @@ impl<T> EventQueue<T> {
         self.doorbell.ring();
     }
 
+    /// As [`Self::push`], but a thread that is serving the sockets rings once it has finished its batch.
+    pub fn push_deferred(&self, source: SourceId, event: T) {
+        self.events.lock().push(Some(source), event);
+        doorbells::ring(&self.doorbell);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.events.lock().is_empty()
+    }
+
+    /// For a caller that has taken a ring, or kept one from being made.
+    pub fn pop(&self) -> Option<T> {
+        self.events.lock().pop()
+    }
+
     /// Waits as a `read` of the descriptor would.
     pub fn next(&self) -> io::Result<T> {
         loop {
             self.doorbell.take()?;
-            if let Some(event) = self.events.lock().pop() {
+            if let Some(event) = self.pop() {
                 return Ok(event);
             }
         }

@@ -6,7 +6,7 @@ use rxe_core::{PdId, QpParts};
 
 use super::events::SourceId;
 use super::{Context, Cq, Pd, QpAttr, QpCapacity, QpChange, QpType, Qpn, RecvWr, SendWr, Srq, Xrcd};
-use crate::engine::{Engine, net_error};
+use crate::engine::{Departure, Engine, Linger, net_error};
 use crate::hca::{Posting, QpId};
 use crate::{Error, Result};
 
@@ -147,7 +147,8 @@ impl Qp {
     #[inline]
     pub fn send_queue(&self) -> Result<SendQueue<'_>> {
         let engine = self.context.engine()?;
-        Ok(SendQueue { posting: engine.hca.posting(self.id), wake: WakeIfDue(engine) })
+        let linger = self.parents.as_ref().map(|(_, init)| init.send_cq.linger());
+        Ok(SendQueue { posting: engine.hca.posting(self.id), linger, wake: WakeIfDue(engine) })
     }
 
     /// Posts one receive. A full queue gives `ENOMEM`.
@@ -191,10 +192,11 @@ impl Drop for Qp {
     }
 }
 
-/// A QP's send queue, locked. What has been posted is sent when this is dropped or, if the program
-/// is polling and has more in flight, together with later posts within two milliseconds.
+/// A QP's send queue, locked. What has been posted is sent when this is dropped or, if more posts
+/// are likely to follow, together with later posts within two milliseconds.
 pub struct SendQueue<'a> {
     posting: Posting<'a>,
+    linger: Option<&'a Linger>,
     /// After `posting`, so that it is dropped once the lock is free.
     wake: WakeIfDue<'a>,
 }
@@ -221,11 +223,14 @@ impl Drop for SendQueue<'_> {
     #[inline]
     fn drop(&mut self) {
         let engine = self.wake.0;
-        self.posting.ring(engine.handover.note_post(), || {
-            let now = engine.now();
-            engine.linger.note_post(now);
-            now
-        });
+        let departure = engine.departure();
+        if departure != Departure::Background {
+            self.posting.ring(departure == Departure::Gathered, || {
+                let now = engine.now();
+                self.linger.inspect(|linger| engine.note_post(linger, now));
+                now
+            });
+        }
     }
 }
 

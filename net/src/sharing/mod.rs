@@ -107,7 +107,7 @@ impl Members {
         let mut early = Vec::new();
         let mut keep = |datagrams: Datagrams<'_>| early.push(message::Message::Forward(datagrams).to_vec());
         for _ in 0..SETTLING_ROUNDS {
-            receiver.wait(&mut [], Some(Duration::from_millis(5)), &mut keep);
+            receiver.wait(Duration::from_millis(5), &mut keep);
             if lock(&self.group).is_settled() {
                 break;
             }

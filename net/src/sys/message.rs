@@ -8,7 +8,7 @@ use std::ptr;
 
 use libc::c_int;
 
-use super::check;
+use super::{check, ring};
 use crate::{Datagrams, Route};
 
 /// A `sockaddr_in6`, rounded up so that what follows it is aligned.
@@ -137,18 +137,38 @@ pub(crate) struct Outgoing {
 unsafe impl Send for Outgoing {}
 
 impl Outgoing {
-    /// Returns how many parcels went, or why the first did not.
+    /// Tries the first parcels, at least one, and counts them. Adds those that did not go to `failures`.
     pub fn send(
         &mut self,
         fd: RawFd,
         buffer: &[u8],
         parcels: impl Iterator<Item = Parcel>,
-    ) -> io::Result<usize> {
+        failures: &mut Vec<(usize, io::Error)>,
+    ) -> usize {
         self.parcels.clear();
         self.parcels.extend(parcels);
-        if let [(envelope, bytes)] = &self.parcels[..] {
-            return envelope.send(fd, &buffer[bytes.clone()]).map(|()| 1);
-        }
+        let sent = match (ring::of_this_thread(), &self.parcels[..]) {
+            (None, [(envelope, bytes)]) => envelope.send(fd, &buffer[bytes.clone()]).map(|()| 1),
+            (None, _) => {
+                let headers = self.headers(buffer);
+                let (headers, count) = (headers.as_mut_ptr(), headers.len());
+                // SAFETY: the headers point into `self` and `buffer`, and the kernel writes only `msg_len`.
+                check(unsafe { libc::syscall(libc::SYS_sendmmsg, fd, headers, count, libc::MSG_DONTWAIT) })
+            }
+            (Some(ring), _) => {
+                let headers = self.headers(buffer);
+                let fail = |place, errno| failures.push((place, io::Error::from_raw_os_error(errno)));
+                // SAFETY: the headers point into `self` and `buffer`.
+                unsafe { ring.send(fd, headers, fail) }.map(|()| headers.len())
+            }
+        };
+        sent.unwrap_or_else(|error| {
+            failures.push((0, error));
+            1
+        })
+    }
+
+    fn headers(&mut self, buffer: &[u8]) -> &mut [libc::mmsghdr] {
         self.vectors.clear();
         self.vectors.extend(self.parcels.iter().map(|(_, bytes)| vector(&buffer[bytes.clone()])));
         self.headers.clear();
@@ -158,9 +178,7 @@ impl Outgoing {
                 msg_len: 0,
             }),
         );
-        let (headers, count) = (self.headers.as_mut_ptr(), self.headers.len());
-        // SAFETY: the headers point into `self` and `buffer`, and the kernel writes only `msg_len`.
-        check(unsafe { libc::syscall(libc::SYS_sendmmsg, fd, headers, count, libc::MSG_DONTWAIT) })
+        &mut self.headers
     }
 }
 
@@ -219,6 +237,11 @@ impl Incoming {
             unsafe { libc::syscall(libc::SYS_recvmmsg, fd, headers, limit, flags, timeout) }.max(0) as usize
         };
         self.filled
+    }
+
+    /// The length of each message that the last `receive` took.
+    pub fn sizes(&self) -> impl Iterator<Item = usize> {
+        self.headers[..self.filled].iter().map(|header| header.msg_len as usize)
     }
 
     /// What the last `receive` took from a socket bound to `destination`.

@@ -1,8 +1,9 @@
-//! System calls that neither `socket2` nor `rustix` offers  in the form needed.
+//! System calls that neither `socket2` nor `rustix` offers in the form needed.
 //!
 //! Those on the packet path go through `syscall`, so they are no cancellation points.
 #![allow(unsafe_code)]
 
+mod buffers;
 mod message;
 mod ring;
 
@@ -11,9 +12,10 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::ptr;
 use std::time::Duration;
 
+pub(crate) use buffers::Buffers;
 use libc::{c_int, c_long};
 pub(crate) use message::{Envelope, Incoming, Outgoing, Parcel};
-pub(crate) use ring::Ring;
+pub(crate) use ring::{Completion, Ring};
 
 /// Longer timeouts are cut to this, which every kernel's clock can hold.
 const FOR_EVER: Duration = Duration::from_secs(1 << 30);

@@ -1,75 +1,62 @@
-//! An io_uring with multishot receives into provided buffers.
+//! An io_uring that belongs to the thread which made it.
 //!
-//! With `DEFER_TASKRUN` the kernel takes a datagram from a socket only inside [`Ring::enter`], so
-//! receives can stay armed while other threads read the same sockets.
+//! With `DEFER_TASKRUN` the kernel takes a datagram from a socket only inside [`Ring::enter`].
 
+use std::cell::{Cell, RefCell, RefMut};
+use std::collections::VecDeque;
 use std::io;
 use std::mem::ManuallyDrop;
-use std::net::IpAddr;
 use std::os::fd::RawFd;
+use std::rc::Rc;
 use std::time::Duration;
 
-use io_uring::types::{BufRingEntry, CancelBuilder, Fd, RecvMsgOut, SubmitArgs, Timespec};
+use io_uring::types::{CancelBuilder, Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
-use rustix::mm::{self, MapFlags, ProtFlags};
 
-use super::message::{self, CONTROL, NAME, SLOT};
-use crate::Datagrams;
+use super::buffers::GROUP;
+use super::message::{self, CONTROL, NAME};
 use crate::descriptor::Private;
 
-/// Also bounds what one `enter` receives.
-const BUFFERS: u16 = 16;
-const BUFFER_GROUP: u16 = 0;
-const ENTRIES: u32 = 64;
-/// The table of buffers comes first in the mapping, since it must start on a page.
-const TABLE: usize = 4096;
-const MAPPING: usize = TABLE + BUFFERS as usize * SLOT;
+const ENTRIES: u32 = 128;
+/// Marks the tokens of sends. The other bits are the message's place in its call.
+const SEND: u64 = 1 << 63;
 
-struct Mapping(*mut u8);
-
-impl Mapping {
-    fn new() -> io::Result<Mapping> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping, at an address that the kernel chooses.
-        Ok(Mapping(
-            unsafe { mm::mmap_anonymous(std::ptr::null_mut(), MAPPING, access, MapFlags::PRIVATE) }?.cast(),
-        ))
-    }
-
-    fn buffer(&self, id: u16) -> *mut u8 {
-        self.0.wrapping_add(TABLE + usize::from(id % BUFFERS) * SLOT)
-    }
+thread_local! {
+    /// No destructor, so that other threads pay nothing to find it empty.
+    static OF_THIS_THREAD: Cell<Option<ManuallyDrop<Rc<Shared>>>> = const { Cell::new(None) };
 }
 
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and the kernel has been made to let go of it.
-        let _ = unsafe { mm::munmap(self.0.cast(), MAPPING) };
-    }
-}
+/// While it lives, its thread's datagrams are sent through it.
+pub(crate) struct Ring(pub(super) Rc<Shared>);
 
-/// Belongs to the thread that made it.
-pub(crate) struct Ring {
-    ring: Private<IoUring>,
-    memory: ManuallyDrop<Mapping>,
-    tail: u16,
+pub(super) struct Shared {
+    pub ring: RefCell<Private<IoUring>>,
+    /// Other completions that were found while those of sends were looked for.
+    set_aside: RefCell<VecDeque<Completion>>,
+    /// A call has failed with entries queued, which may point at memory that has gone since.
+    is_broken: Cell<bool>,
     /// Tells a multishot receive how much room to leave for the name and the control messages.
-    layout: Box<libc::msghdr>,
+    pub layout: libc::msghdr,
 }
 
-pub(crate) struct Completion<'a> {
-    pub token: u64,
+pub(crate) struct Completion(pub(super) cqueue::Entry);
+
+impl Completion {
+    pub fn token(&self) -> u64 {
+        self.0.user_data()
+    }
+
     /// No more completions come for this token.
-    pub is_last: bool,
-    pub result: io::Result<Option<RecvMsgOut<'a>>>,
-}
+    pub fn is_last(&self) -> bool {
+        !cqueue::more(self.0.flags())
+    }
 
-impl Completion<'_> {
-    /// What was received, if anything, on a socket bound to `destination`.
-    #[inline]
-    pub fn datagrams(&self, destination: IpAddr) -> Option<Datagrams<'_>> {
-        let received = self.result.as_ref().ok()?.as_ref()?;
-        message::parse(received.name_data(), received.control_data(), received.payload_data(), destination)
+    pub fn has_buffer(&self) -> bool {
+        cqueue::buffer_select(self.0.flags()).is_some()
+    }
+
+    pub fn errno(&self) -> Option<i32> {
+        (self.0.result() < 0).then(|| -self.0.result())
     }
 }
 
@@ -77,46 +64,118 @@ impl Ring {
     /// Needs Linux 6.1.
     pub fn new() -> io::Result<Ring> {
         let mut builder = IoUring::builder();
-        builder.dontfork().setup_single_issuer().setup_defer_taskrun().setup_submit_all();
-        let ring = Private::open(|| builder.build(ENTRIES))?;
-        let mut layout = Box::new(message::empty_header());
+        builder.dontfork().setup_single_issuer().setup_submit_all();
+        builder.setup_defer_taskrun().setup_taskrun_flag();
+        let ring = Private::open(|| builder.build(ENTRIES))?.into();
+        let mut layout = message::empty_header();
         (layout.msg_namelen, layout.msg_controllen) = (NAME as _, CONTROL as _);
-        let memory = Mapping::new()?;
-        // SAFETY: the table stays mapped until `drop` has unregistered it.
-        unsafe { ring.submitter().register_buf_ring_with_flags(memory.0 as u64, BUFFERS, BUFFER_GROUP, 0) }?;
-        let mut ring = Ring { ring, memory: ManuallyDrop::new(memory), tail: 0, layout };
-        (0..BUFFERS).for_each(|id| ring.provide(id));
-        Ok(ring)
+        let shared = Rc::new(Shared { ring, set_aside: RefCell::default(), is_broken: false.into(), layout });
+        drop(OF_THIS_THREAD.replace(Some(ManuallyDrop::new(shared.clone()))).map(ManuallyDrop::into_inner));
+        Ok(Ring(shared))
     }
 
-    /// Receives until the buffers run out or it is cancelled.
-    pub fn receive(&mut self, fd: RawFd, token: u64) -> io::Result<()> {
-        self.push(
-            opcode::RecvMsgMulti::new(Fd(fd), &raw const *self.layout, BUFFER_GROUP).build().user_data(token),
-        )
+    /// Receives into [`Buffers`](super::Buffers) until they run out or it is cancelled.
+    pub fn receive(&self, fd: RawFd, token: u64) -> io::Result<()> {
+        let entry = opcode::RecvMsgMulti::new(Fd(fd), &raw const self.0.layout, GROUP).build();
+        // SAFETY: `layout` lives as long as the ring.
+        unsafe { self.0.push(entry.user_data(token)) }
     }
 
     /// Completes once, when `fd` is readable.
-    pub fn watch(&mut self, fd: RawFd, token: u64) -> io::Result<()> {
-        self.push(opcode::PollAdd::new(Fd(fd), libc::POLLIN as u32).build().user_data(token))
+    pub fn watch(&self, fd: RawFd, token: u64) -> io::Result<()> {
+        // SAFETY: the entry points at nothing.
+        unsafe { self.0.push(opcode::PollAdd::new(Fd(fd), libc::POLLIN as u32).build().user_data(token)) }
     }
 
-    pub fn cancel(&mut self, target: u64, token: u64) -> io::Result<()> {
-        self.push(opcode::AsyncCancel::new(target).build().user_data(token))
+    pub fn cancel(&self, target: u64, token: u64) -> io::Result<()> {
+        // SAFETY: the entry points at nothing.
+        unsafe { self.0.push(opcode::AsyncCancel::new(target).build().user_data(token)) }
     }
 
-    fn push(&mut self, entry: squeue::Entry) -> io::Result<()> {
-        let ring = &mut self.ring;
-        if ring.submission().is_full() {
-            ring.submit()?;
-        }
-        // SAFETY: an entry points at nothing but `layout`, which outlives the ring.
-        unsafe { ring.submission().push(&entry) }.map_err(io::Error::other)
+    /// Adds one to an eventfd, and completes only if that fails. It does on one that is not
+    /// `O_NONBLOCK`: the kernel would otherwise start a thread to write to it.
+    pub fn increment(&self, fd: RawFd, token: u64) -> io::Result<()> {
+        static ONE: [u8; 8] = 1u64.to_ne_bytes();
+        let entry = opcode::Write::new(Fd(fd), ONE.as_ptr(), 8).rw_flags(libc::RWF_NOWAIT).build();
+        // SAFETY: the entry points at a static.
+        unsafe { self.0.push(entry.flags(squeue::Flags::SKIP_SUCCESS).user_data(token)) }
+    }
+
+    /// Whether [`Self::enter`] has anything to submit or to complete. It takes no system call.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        let mut ring = self.0.ring.borrow_mut();
+        let queue = ring.submission();
+        !queue.is_empty() || queue.taskrun() || queue.cq_overflow()
     }
 
     /// Submits what is queued, and waits for a completion.
-    pub fn enter(&mut self, timeout: Option<Duration>) -> io::Result<()> {
-        let ring = &mut self.ring;
+    pub fn enter(&self, timeout: Option<Duration>) -> io::Result<()> {
+        self.0.enter(if self.0.set_aside.borrow().is_empty() { timeout } else { Some(Duration::ZERO) })
+    }
+
+    /// Whether completions wait in the kernel for room in the queue. The next `enter` fetches them.
+    pub fn has_overflowed(&self) -> bool {
+        self.0.ring.borrow_mut().submission().cq_overflow()
+    }
+
+    #[inline]
+    pub fn next_completion(&self) -> Option<Completion> {
+        self.0.set_aside.borrow_mut().pop_front().or_else(|| self.0.next_completion())
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        let current = OF_THIS_THREAD.take().map(ManuallyDrop::into_inner);
+        OF_THIS_THREAD.set(current.filter(|other| !Rc::ptr_eq(other, &self.0)).map(ManuallyDrop::new));
+        // A closed ring lets go of its sockets only later, and they would hold the port meanwhile.
+        // This fails if nothing is armed.
+        let (timeout, all) = (Some(Timespec::new().sec(1)), CancelBuilder::any());
+        let _ = self.0.ring.borrow().submitter().register_sync_cancel(timeout, all);
+    }
+}
+
+/// The ring of the calling thread, if it has one.
+#[inline]
+pub(super) fn of_this_thread() -> Option<Rc<Shared>> {
+    let current = OF_THIS_THREAD.take()?;
+    let shared = (!current.is_broken.get()).then(|| Rc::clone(&current));
+    OF_THIS_THREAD.set(Some(current));
+    shared
+}
+
+impl Shared {
+    /// # Safety
+    ///
+    /// What the entry points at must stay valid until it completes.
+    unsafe fn push(&self, entry: squeue::Entry) -> io::Result<()> {
+        if self.ring.borrow_mut().submission().is_full() {
+            self.submit()?;
+        }
+        let mut ring = self.ring.borrow_mut();
+        // SAFETY: the caller's promise.
+        unsafe { ring.submission().push(&entry) }.map_err(io::Error::other)
+    }
+
+    fn usable(&self) -> io::Result<RefMut<'_, Private<IoUring>>> {
+        if self.is_broken.get() {
+            Err(io::Error::other("a send through it failed"))
+        } else {
+            Ok(self.ring.borrow_mut())
+        }
+    }
+
+    /// Submits what is queued. Without `GETEVENTS`, which the crate's `submit` may add, armed receives take nothing.
+    fn submit(&self) -> io::Result<()> {
+        let mut ring = self.usable()?;
+        let queued = ring.submission().len() as u32;
+        // SAFETY: there is no argument.
+        unsafe { ring.submitter().enter::<libc::sigset_t>(queued, 0, 0, None) }.map(drop)
+    }
+
+    pub fn enter(&self, timeout: Option<Duration>) -> io::Result<()> {
+        let mut ring = self.usable()?;
         let queued = ring.submission().len() as u32;
         let mut flags = EnterFlags::GETEVENTS | EnterFlags::EXT_ARG;
         // Otherwise an idle device shows as a CPU that waits for I/O.
@@ -136,59 +195,54 @@ impl Ring {
         }
     }
 
-    /// Whether completions wait in the kernel for room in the queue. The next `enter` fetches them.
-    pub fn has_overflowed(&mut self) -> bool {
-        self.ring.submission().cq_overflow()
+    #[inline]
+    fn next_completion(&self) -> Option<Completion> {
+        self.ring.borrow_mut().completion().next().map(Completion)
     }
 
-    /// Hands over every completion, and gives each buffer back afterwards.
-    #[inline]
-    pub fn reap(&mut self, mut take: impl FnMut(Completion<'_>)) {
-        while let Some(entry) = self.next_completion() {
-            let buffer = cqueue::buffer_select(entry.flags());
-            let result = match usize::try_from(entry.result()) {
-                Err(_) => Err(io::Error::from_raw_os_error(-entry.result())),
-                Ok(len) => Ok(buffer.and_then(|id| {
-                    // SAFETY: the buffer is mapped, and ours until it is provided again.
-                    let bytes = unsafe { std::slice::from_raw_parts(self.memory.buffer(id), len.min(SLOT)) };
-                    RecvMsgOut::parse(bytes, &self.layout).ok()
-                })),
-            };
-            take(Completion { token: entry.user_data(), is_last: !cqueue::more(entry.flags()), result });
-            buffer.into_iter().for_each(|id| self.provide(id));
+    /// Sends each message in order, whatever becomes of those before it, and tells `failed` the place
+    /// of each that does not go. It takes one entry, which receives nothing.
+    ///
+    /// # Safety
+    ///
+    /// The headers must be valid for `sendmsg`.
+    pub unsafe fn send(
+        &self,
+        fd: RawFd,
+        headers: &[libc::mmsghdr],
+        failed: impl FnMut(usize, i32),
+    ) -> io::Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.try_send(fd, headers, failed) }.inspect_err(|_| self.is_broken.set(true))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::send`]. After an error the ring must not be entered again.
+    unsafe fn try_send(
+        &self,
+        fd: RawFd,
+        headers: &[libc::mmsghdr],
+        mut failed: impl FnMut(usize, i32),
+    ) -> io::Result<()> {
+        for (place, header) in (SEND..).zip(headers) {
+            let entry = opcode::SendMsg::new(Fd(fd), &header.msg_hdr).flags(libc::MSG_DONTWAIT as u32);
+            // SAFETY: it completes before this call returns.
+            unsafe { self.push(entry.build().user_data(place)) }?;
         }
-    }
-
-    #[inline]
-    fn next_completion(&mut self) -> Option<cqueue::Entry> {
-        self.ring.completion().next()
-    }
-
-    #[inline]
-    fn provide(&mut self, id: u16) {
-        let table = self.memory.0.cast::<BufRingEntry>();
-        // SAFETY: the entry is within the table. The kernel reads the table only while this thread
-        // is in a call on the ring.
-        let entry = unsafe { &mut *table.add(usize::from(self.tail % BUFFERS)) };
-        entry.set_addr(self.memory.buffer(id) as u64);
-        entry.set_len(SLOT as u32);
-        entry.set_bid(id);
-        self.tail = self.tail.wrapping_add(1);
-        // SAFETY: `table` is the start of the registered table.
-        unsafe { BufRingEntry::publish_tail(table, self.tail) };
-    }
-}
-
-impl Drop for Ring {
-    fn drop(&mut self) {
-        let ring = &self.ring;
-        // A closed ring lets go of its sockets only later, and they would hold the port meanwhile.
-        // This fails if nothing is armed.
-        let _ = ring.submitter().register_sync_cancel(Some(Timespec::new().sec(1)), CancelBuilder::any());
-        let unregistered = ring.submitter().unregister_buf_ring(BUFFER_GROUP);
-        if unregistered.and_then(|()| self.enter(Some(Duration::ZERO))).is_ok() {
-            // SAFETY: neither the kernel nor `self` uses the memory again.
-            unsafe { ManuallyDrop::drop(&mut self.memory) };
+        self.submit()?;
+        let mut left = headers.len();
+        while left > 0 {
+            match self.next_completion() {
+                // A send that may not wait completes as it is submitted, unless the kernel is short of memory.
+                None => self.enter(None)?,
+                Some(other) if other.token() < SEND => self.set_aside.borrow_mut().push_back(other),
+                Some(sent) => {
+                    left -= 1;
+                    sent.errno().into_iter().for_each(|errno| failed((sent.token() - SEND) as usize, errno));
+                }
+            }
         }
+        Ok(())
     }
 }

@@ -92,7 +92,7 @@ fn order_holds_while_callers_and_the_waiter_take_turns() {
                 match random.u8(..4) {
                     0 => _ = node.receiver.poll(&mut record(&mut node.got)),
                     1 => _ = node.receiver.sweep(&mut record(&mut node.got)),
-                    2 => node.waiter.nap(std::time::Duration::ZERO),
+                    2 => node.waiter.stand_by(Some(std::time::Duration::ZERO)),
                     _ => _ = node.step(LIMIT),
                 }
             }

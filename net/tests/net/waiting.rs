@@ -14,7 +14,7 @@ fn a_wake_ends_the_current_or_next_sleep() {
         for round in 0..200 {
             std::thread::scope(|scope| {
                 scope.spawn(|| port.wake());
-                if round % 3 == 0 { node.waiter.nap(Duration::MAX) } else { _ = node.step(LIMIT) }
+                if round % 3 == 0 { node.waiter.stand_by(Some(Duration::MAX)) } else { _ = node.step(LIMIT) }
             });
             node.step(Duration::ZERO);
         }
@@ -23,14 +23,14 @@ fn a_wake_ends_the_current_or_next_sleep() {
 }
 
 #[test]
-fn a_nap_leaves_datagrams_to_callers() {
+fn standing_by_leaves_datagrams_to_callers() {
     on_each_back_end(|io| {
         let mut node = Node::open(io);
         node.rest();
         node.send(local(), &packet(node.qp, 0, 16));
-        let (start, nap) = (Instant::now(), Duration::from_millis(30));
-        (0..3).for_each(|_| node.waiter.nap(nap));
-        assert!(start.elapsed() >= 3 * nap);
+        let (start, pause) = (Instant::now(), Duration::from_millis(30));
+        (0..3).for_each(|_| node.waiter.stand_by(Some(pause)));
+        assert!(start.elapsed() >= 3 * pause);
         assert_eq!(node.receiver.sweep(&mut record(&mut node.got)), 1);
         assert_eq!(node.step(Duration::ZERO), 0);
     });

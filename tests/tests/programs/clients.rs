@@ -63,6 +63,16 @@ clients! {
         an_srq_reports_its_limit_and_a_qps_last_wqe,
         moderation_holds_an_event_no_longer_than_its_period,
     }
+    runtime {
+        a_blocked_thread_takes_its_packets_itself,
+        a_handler_with_sa_restart_interrupts_no_wait,
+        one_signal_interrupts_a_wait_that_serves_the_sockets,
+        a_thread_whose_events_keep_coming_can_be_cancelled,
+        threads_that_share_a_channel_miss_no_event,
+        an_event_that_is_being_raised_goes_with_its_cq,
+        a_stopped_sleeper_reads_its_answer_before_it_times_out,
+        a_stopped_poller_reads_its_answer_before_it_times_out,
+    }
     processes {
         a_child_of_a_busy_parent_queries_cleans_up_and_opens_afresh,
         an_executed_program_inherits_the_device_but_no_descriptor,

@@ -25,6 +25,10 @@ impl<S: Copy + Eq + Hash, T> Unread<S, T> {
         self.len += 1;
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     pub fn pop(&mut self) -> Option<T> {
         loop {
             let (source, event) = self.queue.pop_front()?;

@@ -9,25 +9,23 @@ use super::Engine;
 use crate::hca::{Poller, Receiving};
 
 /// Takes what one look at the sockets brings.
-pub(super) struct Inbox<'a> {
+pub(super) struct Arrivals<'a> {
     engine: &'a Engine,
     /// None on the background thread, which works in every lane.
     poller: Option<Poller>,
     /// Begun by the first datagram, since a wait comes before it.
     batch: Option<(Instant, Receiving<'a>)>,
     mads: Vec<(Route, Vec<u8>)>,
-    /// At most what its datagrams took of the socket buffers.
-    pub bytes: usize,
 }
 
-impl<'a> Inbox<'a> {
+impl<'a> Arrivals<'a> {
     pub fn new(engine: &'a Engine) -> Self {
-        Self { engine, poller: None, batch: None, mads: Vec::new(), bytes: 0 }
+        Self { engine, poller: None, batch: None, mads: Vec::new() }
     }
 
     #[inline]
     pub fn for_poller(engine: &'a Engine, poller: Poller) -> Self {
-        Self { engine, poller: Some(poller), batch: None, mads: Vec::new(), bytes: 0 }
+        Self { engine, poller: Some(poller), batch: None, mads: Vec::new() }
     }
 
     /// Answers what has come, and gives the time.
@@ -37,7 +35,7 @@ impl<'a> Inbox<'a> {
             return self.engine.now();
         };
         if has_write {
-            self.engine.linger.note_write(now);
+            self.engine.writes.note(now);
         }
         self.batch = None;
         for (route, mad) in self.mads.drain(..) {
@@ -69,11 +67,10 @@ impl<'a> Inbox<'a> {
     }
 }
 
-impl Sink for Inbox<'_> {
+impl Sink for Arrivals<'_> {
     #[inline]
     fn receive(&mut self, datagrams: Datagrams<'_>) {
         let Datagrams { source, destination, traffic_class, hop_limit, .. } = datagrams;
-        self.bytes += datagrams.bytes.len() + 256;
         let envelope = Envelope {
             route: Route { source: source.ip(), destination, traffic_class, hop_limit },
             source_port: source.port(),
