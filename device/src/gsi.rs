@@ -40,11 +40,6 @@ impl Gsi {
         Instant::from_nanos(self.deadline.load(SeqCst))
     }
 
-    /// Whether no thread is in the connection manager at this moment.
-    pub fn is_free(&self) -> bool {
-        self.agent.try_lock().is_some()
-    }
-
     /// Called on the background thread once the deadline has passed.
     pub fn expire(&self, engine: &Engine, now: Instant) {
         engine.with_agent(|agent, _| agent.handle_timeout(now, &engine.port));

@@ -35,10 +35,10 @@ pub mod cm;
 mod config;
 mod connection;
 mod engine;
+mod exit;
 mod gsi;
 #[allow(missing_docs, missing_debug_implementations)]
 mod hca;
-mod leaks;
 mod memory;
 mod pcap;
 mod quota;
@@ -60,6 +60,12 @@ pub use verbs::{Access, Buffer, CompletionKind, Context, RemoteAddress, Status};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::pcap::prepare as prepare_capture;
+
+    pub mod exit {
+        pub use crate::exit::{
+            before_descriptors_close, before_immediate_exit, main_thread_ends, promise_every_exit,
+        };
+    }
 
     pub mod hca {
         pub use crate::hca::*;

@@ -5,42 +5,99 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
 use std::io;
 use std::mem::ManuallyDrop;
-use std::ops::{Deref, DerefMut};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::ops::{Deref, DerefMut, RangeInclusive};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
 use crate::{Generation, lock};
 
-type Open = BTreeSet<RawFd>;
-
-/// Locked across `fork`, and while a descriptor is opened or closed, so a child sees it exact.
-static OPEN: Mutex<Open> = Mutex::new(Open::new());
+/// A bit for each descriptor that is a [`Private`]. Only the pages in use take memory.
+static OPEN: [AtomicU64; 1 << 18] = [const { AtomicU64::new(0) }; _];
+static HIGHEST: AtomicI32 = AtomicI32::new(-1);
+/// Locked across `fork`, and while a descriptor is opened or closed, so a child sees `OPEN` exact.
+static CHANGING: Mutex<()> = Mutex::new(());
+/// How often the program has closed the library's descriptors.
+static CLOSURES: AtomicU64 = AtomicU64::new(0);
 
 thread_local! {
     // No destructor, so that it also works in a `fork` from an exit handler.
-    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Open>>>> = const { Cell::new(None) };
+    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, ()>>>> = const { Cell::new(None) };
 }
 
 /// Keeps other threads from opening or closing a [`Private`] until [`thaw`].
 pub(crate) fn freeze() {
-    HELD.set(Some(ManuallyDrop::new(lock(&OPEN))));
+    HELD.set(Some(ManuallyDrop::new(lock(&CHANGING))));
 }
 
 pub(crate) fn thaw() {
     drop(HELD.take().map(ManuallyDrop::into_inner));
 }
 
+#[inline]
+fn flag_of(fd: RawFd) -> Option<(&'static AtomicU64, u64)> {
+    OPEN.get(usize::try_from(fd).ok()? / 64).map(|word| (word, 1 << (fd % 64)))
+}
+
+#[inline]
+fn is_private(fd: RawFd) -> bool {
+    flag_of(fd).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
+}
+
+fn forget(fd: RawFd) {
+    flag_of(fd).map(|(word, bit)| word.fetch_and(!bit, Relaxed));
+}
+
+/// Whether a [`Private`] has one of these descriptors. Safe in a signal handler.
+#[inline]
+pub fn is_any_private(fds: RangeInclusive<RawFd>) -> bool {
+    (0.max(*fds.start())..=HIGHEST.load(Relaxed).min(*fds.end())).any(is_private)
+}
+
 /// For the start of a new generation, between [`freeze`] and [`thaw`].
 pub(crate) fn close_all() {
-    let mut held = HELD.take();
-    for fd in held.iter_mut().flat_map(|open| std::mem::take(&mut ***open)) {
+    for fd in (0..=HIGHEST.load(Relaxed)).filter(|&fd| is_private(fd)) {
+        forget(fd);
         // SAFETY: the descriptor's owner is of an old generation, so it is never used or closed again.
         unsafe { rustix::io::close(fd) };
     }
-    HELD.set(held);
+}
+
+pub(crate) fn note_closure_by_program() {
+    CLOSURES.fetch_add(1, Relaxed);
+}
+
+/// The owner of a descriptor that the program polls. It stays open across `fork`.
+///
+/// Once the program has closed the library's descriptors, the number is the program's, and is left alone.
+#[derive(Debug)]
+pub struct Exposed {
+    fd: ManuallyDrop<OwnedFd>,
+    closures: u64,
+}
+
+impl From<OwnedFd> for Exposed {
+    fn from(fd: OwnedFd) -> Self {
+        Self { fd: ManuallyDrop::new(fd), closures: CLOSURES.load(Relaxed) }
+    }
+}
+
+impl AsFd for Exposed {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Exposed {
+    fn drop(&mut self) {
+        if self.closures == CLOSURES.load(Relaxed) {
+            // SAFETY: `fd` is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.fd) };
+        }
+    }
 }
 
 /// The owner of a descriptor that is closed in every forked child.
@@ -56,9 +113,11 @@ impl<T: AsRawFd> Private<T> {
     /// `open` must not block, nor make or drop another `Private`.
     pub fn open<E: Into<io::Error>>(open: impl FnOnce() -> Result<T, E>) -> io::Result<Private<T>> {
         let generation = Generation::current();
-        let mut registry = lock(&OPEN);
+        let _changing = lock(&CHANGING);
         let inner = open().map_err(Into::into)?;
-        registry.insert(inner.as_raw_fd());
+        let (word, bit) = flag_of(inner.as_raw_fd()).ok_or(rustix::io::Errno::MFILE)?;
+        HIGHEST.fetch_max(inner.as_raw_fd(), Relaxed);
+        word.fetch_or(bit, Relaxed);
         Ok(Private { inner: ManuallyDrop::new(inner), generation })
     }
 
@@ -94,8 +153,8 @@ impl<T: AsRawFd + AsFd> AsFd for Private<T> {
 impl<T: AsRawFd> Drop for Private<T> {
     fn drop(&mut self) {
         if self.generation.is_current() {
-            let mut registry = lock(&OPEN);
-            registry.remove(&self.raw());
+            let _changing = lock(&CHANGING);
+            forget(self.raw());
             // SAFETY: `inner` is not used again.
             unsafe { ManuallyDrop::drop(&mut self.inner) };
         }

@@ -1,22 +1,24 @@
 use std::io::{self, IoSliceMut};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{ReadWriteFlags, preadv2};
 
+use crate::Exposed;
+
 /// A count of events behind a descriptor that a program can poll. It stays open across `fork`.
 #[derive(Debug)]
 pub struct Doorbell {
-    fd: OwnedFd,
+    fd: Exposed,
     /// It was not `O_NONBLOCK` when a ring tried to write to it.
     was_blocking: AtomicBool,
 }
 
 impl Doorbell {
     pub fn new() -> io::Result<Doorbell> {
-        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE)?;
+        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE)?.into();
         Ok(Doorbell { fd, was_blocking: false.into() })
     }
 
@@ -60,6 +62,6 @@ impl AsFd for Doorbell {
 
 impl AsRawFd for Doorbell {
     fn as_raw_fd(&self) -> RawFd {
-        self.fd.as_raw_fd()
+        self.fd.as_fd().as_raw_fd()
     }
 }

@@ -33,6 +33,14 @@ impl Generation {
     pub fn is_current(self) -> bool {
         self.0 == CURRENT.load(Relaxed)
     }
+
+    /// Starts a new one without a fork, because the program is closing the library's descriptors.
+    /// The library's threads must have been stopped.
+    pub fn advance() {
+        descriptor::note_closure_by_program();
+        before_fork();
+        in_child();
+    }
 }
 
 extern "C" fn before_fork() {

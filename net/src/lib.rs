@@ -28,7 +28,7 @@ mod waiter;
 pub use alarm::Notice;
 pub use config::{Config, Io, ParseIoError};
 pub use datagram::{Datagrams, Sink};
-pub use descriptor::Private;
+pub use descriptor::{Exposed, Private, is_any_private};
 pub use doorbell::Doorbell;
 pub use error::Error;
 pub use fork::{Generation, ProcessLocal, ProcessStatic};

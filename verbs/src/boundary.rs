@@ -1,7 +1,9 @@
-//! The edge between C and Rust: no panic crosses it, and each function fails in its own convention.
+//! The edge between C and Rust: no panic crosses it, no thread is cancelled behind it, and each
+//! function fails in its own convention.
 
 use std::borrow::Cow;
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{io, ptr};
 
@@ -149,7 +151,7 @@ conventions! {
 macro_rules! callbacks {
     ($($(#[$meta:meta])* $vis:vis fn $name:ident($($arg:ident: $type:ty),* $(,)?) -> $c:ty $body:block)*) => {$(
         $(#[$meta])*
-        $vis extern "C" fn $name($($arg: $type),*) -> $c {
+        $vis extern "C-unwind" fn $name($($arg: $type),*) -> $c {
             $crate::boundary::call(stringify!($name), move || $body)
         }
     )*};
@@ -166,13 +168,42 @@ macro_rules! exports {
     };
 }
 
+/// Runs the body of a C function. Only the sleeps of the functions that wait for events are outside it.
 #[inline(always)]
 pub fn call<C: Convention>(name: &'static str, body: impl FnOnce() -> Result<C::Value>) -> C {
-    match catch_unwind(AssertUnwindSafe(body)) {
+    without_cancellation(|| match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(value)) => C::success(value),
         Ok(Err(error)) => C::failure(report(name, error)),
         Err(_) => C::failure(report(name, Error::new(libc::EIO, "urxe panicked"))),
+    })
+}
+
+/// Holds off `pthread_cancel`, which would unwind through locks and abort in `catch_unwind`.
+///
+/// A thread whose cancellation is asynchronous ends anywhere in here but `work`. That is safe only in
+/// a frame with nothing to drop, hence the `ManuallyDrop`s and a frame of its own for `work`.
+#[inline(always)]
+pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
+    const PTHREAD_CANCEL_DISABLE: c_int = 1;
+    const PTHREAD_CANCEL_DEFERRED: c_int = 0;
+    unsafe extern "C-unwind" {
+        safe fn pthread_setcanceltype(kind: c_int, old: &mut c_int) -> c_int;
+        safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
     }
+    #[inline(never)]
+    fn run<T>(work: ManuallyDrop<impl FnOnce() -> T>) -> ManuallyDrop<T> {
+        ManuallyDrop::new(ManuallyDrop::into_inner(work)())
+    }
+    let (work, mut kind, mut state) = (ManuallyDrop::new(work), 0, 0);
+    // glibc acts on an asynchronous cancellation that is already on its way, even once it is disabled.
+    pthread_setcanceltype(PTHREAD_CANCEL_DEFERRED, &mut kind);
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
+    let outcome = run(work);
+    pthread_setcancelstate(state, &mut state);
+    if kind != PTHREAD_CANCEL_DEFERRED {
+        pthread_setcanceltype(kind, &mut kind);
+    }
+    ManuallyDrop::into_inner(outcome)
 }
 
 #[cold]

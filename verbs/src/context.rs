@@ -3,6 +3,8 @@
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::SystemTime;
 
 use urxe::verbs;
 use urxe_net::Generation;
@@ -20,6 +22,8 @@ pub struct Context {
     device: &'static Device,
     pub context: verbs::Context,
     pub generation: Generation,
+    /// The wall clock's time when the device's clock was zero. It only grows.
+    wall_clock_offset: AtomicU64,
 }
 
 impl Object for Context {
@@ -56,7 +60,17 @@ impl Context {
             device,
             context,
             generation: Generation::current(),
+            wall_clock_offset: AtomicU64::new(0),
         })
+    }
+
+    /// Nanoseconds since 1970 at a time on the device's clock. A later time never gives a smaller result,
+    /// so this follows the system's clock when that is set forward, and not when it is set back.
+    pub fn wall_clock_at(&self, timestamp: u64) -> u64 {
+        // Read in this order, a delay between the two clocks can only make the offset too small.
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let offset = now.saturating_sub(self.context.clock());
+        self.wall_clock_offset.fetch_max(offset, Relaxed).max(offset) + timestamp
     }
 }
 

@@ -1,7 +1,6 @@
 //! The extended way to poll: one completion at a time, read member by member.
 
 use std::ffi::c_int;
-use std::time::SystemTime;
 
 use urxe::verbs::Completion;
 
@@ -133,8 +132,6 @@ callbacks! {
     }
 
     fn read_completion_wallclock_ns(cq: Handle<Cq>) -> u64 {
-        let age = cq.get()?.context().context.clock().saturating_sub(current(cq)?.timestamp);
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        Ok(now.saturating_sub(age))
+        Ok(cq.get()?.context().wall_clock_at(current(cq)?.timestamp))
     }
 }

@@ -257,9 +257,9 @@ callbacks! {
     pub fn ibv_query_rt_values_ex(context: Handle<Context>, values: Option<&mut ibv_values_ex>) -> Status {
         let values = values.required()?;
         ensure_known(values.comp_mask, IBV_VALUES_MASK_RAW_CLOCK, "comp_mask")?;
-        let now = std::time::Duration::from_nanos(context.get_for_query()?.context.clock());
-        values.raw_clock.tv_sec = now.as_secs() as _;
-        values.raw_clock.tv_nsec = now.subsec_nanos() as _;
+        // Cards put their whole count in `tv_nsec`, and programs compare that with completion timestamps.
+        values.raw_clock.tv_sec = 0;
+        values.raw_clock.tv_nsec = context.get_for_query()?.context.clock() as _;
         Ok(())
     }
 }

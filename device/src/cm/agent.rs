@@ -26,7 +26,6 @@ pub(crate) struct Agent {
     pub(crate) manager: Manager,
     pub(super) ports: Ports,
     pub(super) probes: Probes,
-    pub(super) has_had_ids: bool,
     listeners: HashMap<ListenerId, Listener>,
     connections: HashMap<CommId, (Arc<EventSink>, IpAddr)>,
 }
@@ -46,7 +45,6 @@ impl Agent {
             manager: Manager::new(guid(link), Mtu::for_link(link.mtu), qp_range..qp_range + QP_RANGE, seed),
             ports: Ports::default(),
             probes: Probes::default(),
-            has_had_ids: false,
             listeners: HashMap::new(),
             connections: HashMap::new(),
         }
@@ -75,7 +73,7 @@ impl Agent {
     }
 
     /// Tells every peer that this side has gone, and turns new ones away.
-    pub(super) fn leave(&mut self, now: Instant) {
+    pub(crate) fn leave(&mut self, now: Instant) {
         self.manager.stop_all_listening();
         self.connections.drain().for_each(|(connection, _)| self.manager.release(now, connection));
     }

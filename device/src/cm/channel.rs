@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
-use urxe_net::ProcessLocal;
+use urxe_net::{Exposed, ProcessLocal};
 
 use super::{Event, EventKind, inherited};
 use crate::Result;
@@ -18,7 +18,7 @@ use crate::sync::Mutex;
 ///
 /// Its descriptor is readable while it holds an event. Poll it, but do not read it.
 pub struct EventChannel {
-    socket: Arc<OwnedFd>,
+    socket: Arc<Exposed>,
     queue: ProcessLocal<Arc<Queue>>,
 }
 
@@ -70,16 +70,16 @@ impl AsFd for EventChannel {
 
 /// A socket connected to itself. Unlike an eventfd, it can be waited on without being emptied, and
 /// emptied without waiting, whatever its flags.
-fn looped_socket() -> io::Result<OwnedFd> {
+fn looped_socket() -> io::Result<Exposed> {
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     net::bind(&socket, &SocketAddrUnix::new_unnamed())?;
     net::connect(&socket, &net::getsockname(&socket)?)?;
-    Ok(socket)
+    Ok(socket.into())
 }
 
 pub(super) struct Queue {
     /// Readable while there is an entry. It closes with the channel, which ids may outlive.
-    socket: Weak<OwnedFd>,
+    socket: Weak<Exposed>,
     entries: Mutex<Entries>,
 }
 

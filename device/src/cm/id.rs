@@ -12,7 +12,6 @@ use urxe_net::ProcessLocal;
 
 use super::agent::Listener;
 use super::channel::{EventSink, Queue};
-use super::exit::say_goodbye_at_exit;
 use super::ports::Sharing;
 use super::routing::{Links, scoped};
 use super::{EventChannel, EventKind, Path, PortSpace, inherited};
@@ -86,11 +85,7 @@ impl Id {
     ) -> Result<Self> {
         let queue = channel.queue()?;
         ensure!(!devices.is_empty(), ENODEV, "an id needs at least one device");
-        for device in devices {
-            if !device.engine()?.with_agent(|agent, _| std::mem::replace(&mut agent.has_had_ids, true)) {
-                say_goodbye_at_exit(device.engine()?);
-            }
-        }
+        devices.iter().try_for_each(|device| device.running()?.start_exit_worker())?;
         let id = Self::with_state(devices.to_vec(), space, qp_type, State::default());
         id.sink.move_to(queue);
         Ok(id)

@@ -41,7 +41,6 @@ mod agent;
 mod channel;
 mod connect;
 mod event;
-mod exit;
 mod id;
 mod ports;
 mod probes;

@@ -38,7 +38,7 @@ use rxe_core::inspect::Census;
 use rxe_core::{EventKind, Instant, Limits, Mtu, PortView};
 use schedule::Schedule;
 pub(crate) use signals::BlockedSignals;
-pub(crate) use spawn::spawn;
+pub(crate) use spawn::{own_threads, spawn};
 use urxe_net::{Notice, Port, QP_RANGE, Receiver};
 pub(crate) use waiting::Departure;
 use waiting::Waits;

@@ -23,9 +23,6 @@ impl Running {
     pub fn start(name: &str, config: &Config, netdev: Option<&str>) -> Result<Self> {
         let (sender, commands) = crossbeam_channel::unbounded();
         let engine = Arc::new(Engine::new(config, netdev, sender)?);
-        if config.strict {
-            crate::leaks::watch(&engine);
-        }
         let (report, started) = crossbeam_channel::bounded(1);
         let theirs = engine.clone();
         let thread = spawn("urxe", move || {

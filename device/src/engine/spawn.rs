@@ -3,7 +3,17 @@
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::{Builder, JoinHandle};
+
+use urxe_net::ProcessStatic;
+
+static THREADS: ProcessStatic<AtomicUsize> = ProcessStatic::new();
+
+/// How many threads of the process are ours. One that is starting or ending may be left out.
+pub(crate) fn own_threads() -> usize {
+    THREADS.get().load(SeqCst)
+}
 
 /// Starts a thread with every signal blocked, so that the program's signals go to its own threads.
 pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
@@ -13,7 +23,12 @@ pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io
         libc::sigfillset(all.as_mut_ptr());
         libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
     }
-    let thread = Builder::new().name(name.into()).spawn(work);
+    let thread = Builder::new().name(name.into()).spawn(|| {
+        let threads = THREADS.get();
+        threads.fetch_add(1, SeqCst);
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+        threads.fetch_sub(1, SeqCst);
+    });
     // SAFETY: `before` was filled above.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
     thread

@@ -8,13 +8,15 @@
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use crate::sync::Mutex;
 use rustix::io::Errno;
 use rustix::mm::{Advice, MsyncFlags, madvise, msync};
 use rxe_core::{Fault, Memory};
+
+use super::{guarded, words};
 
 pub(crate) struct UserMemory {
     base: usize,
@@ -59,10 +61,10 @@ impl Memory for UserMemory {
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
         let from = self.at(offset, into.len() as u64)?;
         if self.guarded {
-            return kernel_copy(libc::process_vm_readv, into.as_mut_ptr(), from, into.len());
+            return guarded::load(into, from);
         }
         // SAFETY: `at` checked the bounds, and `new` was promised that they are mapped.
-        unsafe { ptr::copy(from, into.as_mut_ptr(), into.len()) };
+        unsafe { words::load(into, from) };
         Ok(())
     }
 
@@ -70,15 +72,10 @@ impl Memory for UserMemory {
     fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
         let to = self.at(offset, from.len() as u64)?;
         if self.guarded {
-            return kernel_copy(libc::process_vm_writev, from.as_ptr().cast_mut(), to, from.len());
+            return guarded::store(from, to);
         }
-        if let Some((&last, rest)) = from.split_last() {
-            // SAFETY: as in `read`.
-            unsafe {
-                ptr::copy(rest.as_ptr(), to, rest.len());
-                AtomicU8::from_ptr(to.add(rest.len())).store(last, Release);
-            }
-        }
+        // SAFETY: as in `read`.
+        unsafe { words::store(from, to) };
         Ok(())
     }
 
@@ -122,27 +119,4 @@ impl Memory for UserMemory {
         };
         populated.map_err(|_| Fault)
     }
-}
-
-type ProcessVm = unsafe extern "C" fn(
-    libc::pid_t,
-    *const libc::iovec,
-    libc::c_ulong,
-    *const libc::iovec,
-    libc::c_ulong,
-    libc::c_ulong,
-) -> isize;
-
-/// Copies between our own `ours` and the program's `theirs`, the last byte last.
-fn kernel_copy(call: ProcessVm, ours: *mut u8, theirs: *mut u8, len: usize) -> Result<(), Fault> {
-    // A single word stays in one piece, for those who watch an atomic.
-    let head = if len == 8 { len } else { len.saturating_sub(1) };
-    let part = |start: *mut u8, offset, iov_len| libc::iovec {
-        iov_base: start.wrapping_add(offset).cast(),
-        iov_len,
-    };
-    let (local, remote) = ([part(ours, 0, head), part(ours, head, len - head)], part(theirs, 0, len));
-    // SAFETY: `ours` is a slice of `len` bytes, and the kernel checks `theirs`.
-    let copied = unsafe { call(libc::gettid(), local.as_ptr(), 2, &remote, 1, 0) };
-    if usize::try_from(copied) == Ok(len) { Ok(()) } else { Err(Fault) }
 }

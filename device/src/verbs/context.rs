@@ -12,7 +12,8 @@ use urxe_net::{Link, ProcessLocal};
 
 use super::events::{EventQueue, SourceId};
 use super::{AsyncEvent, Buffer, Counters, Device, Limits, Mtu};
-use crate::engine::{Engine, Running, net_error};
+use crate::engine::{Engine, net_error};
+use crate::exit::Registered;
 use crate::quota::Ticket;
 use crate::{Config, Error, Faults, Io, Result};
 
@@ -23,7 +24,7 @@ pub struct Context(Arc<Inner>);
 struct Inner {
     device: Device,
     /// Every verb goes through this, so it is the one place where a forked child is turned away.
-    running: ProcessLocal<Arc<Running>>,
+    running: ProcessLocal<Arc<Registered>>,
     events: Arc<EventQueue<AsyncEvent>>,
     // Copies of what never changes, so that a forked child can still ask for it.
     io: Io,
@@ -68,7 +69,7 @@ impl Context {
         Device::list(config)?[0].open()
     }
 
-    pub(super) fn new(device: Device, running: Arc<Running>) -> Result<Self> {
+    pub(super) fn new(device: Device, running: Arc<Registered>) -> Result<Self> {
         let events = EventQueue::new()?;
         let (engine, io) = (&running.engine, running.io);
         engine.listen(&events);
@@ -154,8 +155,13 @@ impl Context {
     /// Fails in a forked child.
     #[inline]
     pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
-        let inherited = || Error::new(libc::EIO, "the device was opened before a fork; open it again");
-        self.0.running.get().map(|running| &running.engine).ok_or_else(inherited)
+        self.running().map(|running| &running.engine)
+    }
+
+    #[inline]
+    pub(crate) fn running(&self) -> Result<&Arc<Registered>> {
+        let inherited = "the device was opened before a fork, or its descriptors were closed; open it again";
+        self.0.running.get().ok_or_else(|| Error::new(libc::EIO, inherited))
     }
 
     /// Fails unless an object of `other` may be used together with one of this context.

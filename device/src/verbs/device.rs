@@ -7,8 +7,9 @@ use rxe_core::ensure;
 use urxe_net::{Link, ProcessLocal};
 
 use super::Context;
-use crate::engine::{Running, net_error};
-use crate::{Config, Result};
+use crate::engine::{Running, net_error, os_error, spawn};
+use crate::exit::Registered;
+use crate::{Config, Error, Result};
 
 /// A device that can be opened. It takes no resources until then.
 #[derive(Clone)]
@@ -20,7 +21,7 @@ struct Inner {
     guid: u64,
     config: Config,
     /// Shared by all its contexts.
-    running: ProcessLocal<Mutex<Weak<Running>>>,
+    running: ProcessLocal<Mutex<Weak<Registered>>>,
 }
 
 impl Device {
@@ -74,11 +75,20 @@ impl Device {
         if let Some(running) = shared.upgrade() {
             return Context::new(self.clone(), running);
         }
-        let running = Arc::new(Running::start(name, config, netdev.as_deref())?);
+        let running = Arc::new(Registered::new(self.start()?)?);
         *shared = Arc::downgrade(&running);
         let context = Context::new(self.clone(), running)?;
         // Only now is there a queue for their events.
         context.set_faults(&config.fault).map(|()| context)
+    }
+
+    /// On a thread of its own, since building an engine takes more stack than a caller may have.
+    fn start(&self) -> Result<Running> {
+        let (device, (sender, outcome)) = (self.0.clone(), crossbeam_channel::bounded(1));
+        let start =
+            move || _ = sender.send(Running::start(&device.name, &device.config, device.netdev.as_deref()));
+        let _ = spawn("urxe-open", start).map_err(|error| os_error("start a thread", error))?.join();
+        outcome.recv().map_err(|_| Error::new(libc::EIO, "the device failed to start"))?
     }
 }
 

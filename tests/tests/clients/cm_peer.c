@@ -11,6 +11,12 @@ static void say(const char *line)
 	fflush(stdout);
 }
 
+static void await_line(void)
+{
+	for (int byte = 0; byte != '\n' && byte != EOF;)
+		byte = getchar();
+}
+
 /* Reports a disconnection, or exits at the end of its input with no word to the library. */
 static void hold(struct rdma_cm_id *id)
 {
@@ -44,6 +50,18 @@ void server(void)
 void client(void)
 {
 	hold(connected());
+}
+
+void client_that_calls__exit(void)
+{
+	client();
+	_exit(0);
+}
+
+void client_that_calls_quick_exit(void)
+{
+	client();
+	quick_exit(0);
 }
 
 /* Its child uses the library afresh and exits. */
@@ -97,7 +115,7 @@ void bystander(void)
 {
 	open_device();
 	say("open");
-	getchar();
+	await_line();
 }
 
 struct usage {
@@ -162,7 +180,7 @@ static void churn(struct rdma_event_channel *channel, int active)
 		if (measured && !active)
 			say("round over");
 		if (measured && active)
-			getchar();
+			await_line();
 	}
 	struct usage after = usage();
 	printf("%zu bytes in use, then %zu\n", before.bytes, after.bytes);
@@ -176,7 +194,7 @@ void churning_server(void)
 	struct rdma_cm_id *listener = listener_in(RDMA_PS_TCP, 0);
 	say("listening");
 	churn(listener->channel, 0);
-	getchar();
+	await_line();
 }
 
 void churning_client(void)

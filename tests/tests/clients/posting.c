@@ -95,7 +95,8 @@ static uint64_t device_clock(struct node *node)
 {
 	struct ibv_values_ex values = { .comp_mask = IBV_VALUES_MASK_RAW_CLOCK };
 	EQUAL(ibv_query_rt_values_ex(node->context, &values), 0);
-	return values.raw_clock.tv_sec * 1000000000ull + values.raw_clock.tv_nsec;
+	EQUAL(values.raw_clock.tv_sec, 0);
+	return values.raw_clock.tv_nsec;
 }
 
 void a_timestamp_lies_between_post_and_poll(void)
@@ -117,6 +118,36 @@ void a_timestamp_lies_between_post_and_poll(void)
 	EQUAL(ibv_next_poll(cq), ENOENT);
 	ibv_end_poll(cq);
 	CHECK(before <= stamp && stamp <= device_clock(a));
+}
+
+static uint64_t wall_clock(void)
+{
+	struct timespec now;
+	clock_gettime(CLOCK_REALTIME, &now);
+	return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
+
+void wall_clock_timestamps_never_go_back(void)
+{
+	struct node *a = open_node(), *b = node_with(IBV_QPT_RC);
+	struct ibv_cq_init_attr_ex attributes = { .cqe = DEPTH, .wc_flags = IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK };
+	struct ibv_cq_ex *cq = ibv_create_cq_ex(a->context, &attributes);
+	CHECK(a->cq = ibv_cq_ex_to_cq(cq));
+	create_qp(a, qp_attributes(a, IBV_QPT_RC));
+	join(a, b);
+	struct ibv_send_wr write = { .opcode = IBV_WR_RDMA_WRITE, .wr.rdma = { (uintptr_t)b->memory, b->mr->rkey } };
+	uint64_t last = wall_clock() - 1000000000;
+	/* It goes on past the device's first second, which must not show in `tv_sec`. */
+	for (int i = 0; i % DEPTH || device_clock(a) < 1100000000; i++) {
+		for (int j = 0; i % DEPTH == 0 && j < DEPTH; j++)
+			EQUAL(post(a, write, 8), 0);
+		while (ibv_start_poll(cq, &(struct ibv_poll_cq_attr){}) == ENOENT)
+			;
+		uint64_t stamp = ibv_wc_read_completion_wallclock_ns(cq);
+		ibv_end_poll(cq);
+		CHECK(last <= stamp && stamp <= wall_clock());
+		last = stamp;
+	}
 }
 
 static void send_datagram(struct node *node, struct ibv_ah *ah, uint32_t qpn)

@@ -1,5 +1,16 @@
 //! The connection manager, under real programs and clients of our own.
 
+/// Makes a test of each C function, which the module's `run` runs.
+macro_rules! tests_in_c {
+    ($($test:ident,)*) => {$(
+        #[test]
+        fn $test() {
+            run(stringify!($test));
+        }
+    )*};
+}
+
+mod guest;
 mod processes;
 mod rules;
 mod tools;

@@ -6,6 +6,9 @@ use urxe_tests::{Process, Signal};
 
 use crate::Site;
 
+/// In a thousand. The filter takes no more.
+const LOSE_ALL: u32 = 999;
+
 fn sites() -> [Site; 2] {
     Site::both().map(|site| site.with("cm_peer"))
 }
@@ -59,6 +62,20 @@ fn a_process_that_exits_disconnects_its_peer() {
         let [server, mut client] = connected(&site, "client");
         server.succeeds();
         client.wait_for("disconnected");
+    }
+}
+
+#[test]
+fn an_exit_that_runs_no_destructors_disconnects_its_peer_too() {
+    let site = Site::two_hosts().with("cm_peer");
+    for client in ["client_that_calls__exit", "client_that_calls_quick_exit"] {
+        let [mut server, client] = connected(&site, client);
+        // The server's keepalives are lost, so only the client's own message can tell it.
+        site.client().lose_per_mille(LOSE_ALL);
+        client.succeeds();
+        server.wait_for("disconnected");
+        server.succeeds();
+        site.client().lose_per_mille(0);
     }
 }
 

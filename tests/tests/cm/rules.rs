@@ -26,16 +26,7 @@ fn run(test: &str) {
     site.on_ipv6().call("cm_rules").arg(test).env("URXE_IO", "sockets").succeeds();
 }
 
-macro_rules! rules {
-    ($($test:ident,)*) => {$(
-        #[test]
-        fn $test() {
-            run(stringify!($test));
-        }
-    )*};
-}
-
-rules! {
+tests_in_c! {
     a_connection_carries_what_each_side_asked_for,
     a_rejection_gives_its_reason_and_fails_the_qp,
     destroying_a_listener_rejects_the_requests_that_wait,

@@ -48,6 +48,7 @@ clients! {
         a_batch_is_posted_whole_or_not_at_all,
         inline_data_is_copied_by_its_setter,
         a_timestamp_lies_between_post_and_poll,
+        wall_clock_timestamps_never_go_back,
         a_datagram_is_answered_through_its_completion,
         posting_and_polling_do_not_allocate,
     }

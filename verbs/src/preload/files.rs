@@ -3,11 +3,10 @@
 use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_uint, c_void};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileTypeExt;
-use std::panic;
 use std::path::Path;
 
 use super::loader::Next;
-use super::{strip_prefix, sysfs, tree};
+use super::{missing, strip_prefix, sysfs, tree, unnoticed};
 use crate::boundary::Convention;
 
 type Text = *const c_char;
@@ -29,12 +28,6 @@ impl Convention for Length {
     }
 }
 
-const PTHREAD_CANCEL_DISABLE: c_int = 1;
-
-unsafe extern "C" {
-    fn pthread_setcancelstate(state: c_int, old: *mut c_int) -> c_int;
-}
-
 #[inline]
 fn is_rdma_path(path: Text) -> bool {
     // SAFETY: the program gives null or a C string, and the rest is a part of it.
@@ -54,21 +47,8 @@ fn redirect(path: Text, writes: bool) -> Option<CString> {
         let root = root.inspect_err(|error| tracing::warn!("no place for /sys/class/infiniband: {error}"));
         let is_node = |path: &Path| path.metadata().is_ok_and(|file| file.file_type().is_char_device());
         Some(root.ok()?.join(relative)).filter(|moved| !writes || is_node(moved))
-    })?;
+    })??;
     CString::new(moved.into_os_string().into_vec()).ok()
-}
-
-/// Does `work` without a change to `errno`, a panic, or a cancellation of the thread.
-fn unnoticed<T>(work: impl FnOnce() -> Option<T> + panic::UnwindSafe) -> Option<T> {
-    // SAFETY: these touch only this thread's own state.
-    unsafe {
-        let (errno, mut state) = (*libc::__errno_location(), 0);
-        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut state);
-        let result = panic::catch_unwind(work);
-        pthread_setcancelstate(state, &mut state);
-        *libc::__errno_location() = errno;
-        result.ok()?
-    }
 }
 
 fn flags_write(flags: c_int) -> bool {
@@ -79,13 +59,6 @@ fn mode_writes(mode: Text) -> bool {
     // SAFETY: the program gives a C string.
     let mode = unsafe { CStr::from_ptr(mode) }.to_bytes();
     !mode.starts_with(b"r") || mode.contains(&b'+')
-}
-
-/// Fails as a function that this C library lacks.
-fn missing<C: Convention>() -> C {
-    // SAFETY: the location of this thread's errno is always valid.
-    unsafe { *libc::__errno_location() = libc::ENOSYS };
-    C::failure(libc::ENOSYS)
 }
 
 /// Exports each name as the next function of that name, with the argument in brackets redirected.

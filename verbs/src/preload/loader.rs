@@ -54,9 +54,21 @@ unsafe extern "C" {
 impl Object {
     /// This library.
     pub fn own() -> Option<&'static Self> {
+        Self::find(Self::is_own)
+    }
+
+    /// Whether the program's calls of `name` come to this library.
+    pub fn own_is_first_with(name: &CStr) -> bool {
+        Self::find(|object| object.function(name).is_some()).is_some_and(Self::is_own)
+    }
+
+    fn find(wanted: impl Fn(&Self) -> bool) -> Option<&'static Self> {
         // SAFETY: the loader fills this in before any code runs.
-        let first = unsafe { _r_debug.first.as_ref() }?;
-        first.onwards().find(|object| ptr::eq(object.dynamic, &raw const _DYNAMIC))
+        unsafe { _r_debug.first.as_ref() }?.onwards().find(|object| wanted(object))
+    }
+
+    fn is_own(&self) -> bool {
+        ptr::eq(self.dynamic, &raw const _DYNAMIC)
     }
 
     fn onwards(&'static self) -> impl Iterator<Item = &'static Self> {

@@ -1,4 +1,5 @@
-//! The two ways in which a program goes round the exported verbs: `dlsym`, and the kernel's files.
+//! What a program does to a device besides calling verbs: `dlsym`, reading the kernel's files, exiting
+//! and closing descriptors.
 //!
 //! These functions stand before the C library's in every process under `urxe run`, most of which
 //! never use RDMA. So a call that is not about RDMA passes through with no lock, allocation or
@@ -8,10 +9,14 @@
 mod dlsym;
 mod files;
 mod loader;
+mod process;
 mod sysfs;
 mod tree;
 
 use std::ffi::c_char;
+use std::panic::{UnwindSafe, catch_unwind};
+
+use crate::boundary::{Convention, without_cancellation};
 
 /// What follows `prefix` in a C string. Unlike `CStr` it calls nothing, and stops at the first difference.
 ///
@@ -22,4 +27,22 @@ unsafe fn strip_prefix(text: *const c_char, prefix: &[u8]) -> Option<*const c_ch
     // SAFETY: each byte that is read follows one that was not the terminator.
     let matches = |(at, &byte): (usize, &u8)| unsafe { *text.add(at).cast::<u8>() == byte };
     (!text.is_null() && prefix.iter().enumerate().all(matches)).then(|| text.wrapping_add(prefix.len()))
+}
+
+/// Does `work` without a change to `errno`, a panic, or a cancellation of the thread.
+fn unnoticed<T>(work: impl FnOnce() -> T + UnwindSafe) -> Option<T> {
+    // SAFETY: the location of this thread's errno is always valid.
+    unsafe {
+        let errno = *libc::__errno_location();
+        let result = without_cancellation(|| catch_unwind(work).ok());
+        *libc::__errno_location() = errno;
+        result
+    }
+}
+
+/// Fails as a function that this C library lacks.
+fn missing<C: Convention>() -> C {
+    // SAFETY: the location of this thread's errno is always valid.
+    unsafe { *libc::__errno_location() = libc::ENOSYS };
+    C::failure(libc::ENOSYS)
 }
