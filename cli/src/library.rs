@@ -12,7 +12,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::bail;
-use rustix::fs::{StatVfsMountFlags, statvfs};
+use rustix::fs::{Mode, OFlags, StatVfsMountFlags, fchmod, open, statvfs};
 use rustix::process::geteuid;
 
 static LIBRARY: &[u8] = include_bytes!(env!("URXE_LIBRARY"));
@@ -51,14 +51,22 @@ pub fn unpack() -> anyhow::Result<PathBuf> {
     bail!("no place for the library ({}); set TMPDIR to a directory of yours", refusals.join("; "))
 }
 
-fn directories() -> impl Iterator<Item = PathBuf> {
+fn directories() -> Vec<PathBuf> {
     let path = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
     // Under sudo the home may be another user's, and is no place for files of ours.
     let home = path("HOME").filter(|home| home.metadata().is_ok_and(|home| home.uid() == geteuid().as_raw()));
     let cache = path("XDG_CACHE_HOME").or(home.map(|home| home.join(".cache")));
     let shared = path("TMPDIR").into_iter().chain(["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from));
     let shared = shared.map(|directory| directory.join(format!("urxe-{}", geteuid().as_raw())));
-    cache.map(|cache| cache.join("urxe")).into_iter().chain(shared)
+    let mut all: Vec<_> = cache.map(|cache| cache.join("urxe")).into_iter().chain(shared).collect();
+    // Root's program may become another user before it executes the next, which must still load the library.
+    all.sort_by_key(|directory| geteuid().is_root() && !can_everyone_enter(directory));
+    all
+}
+
+/// Looks at the directories above it that exist. The rest are ours to make.
+fn can_everyone_enter(directory: &Path) -> bool {
+    directory.ancestors().skip(1).flat_map(fs::metadata).all(|above| above.mode() & 0o001 != 0)
 }
 
 fn unpack_into(directory: &Path) -> io::Result<PathBuf> {
@@ -80,7 +88,13 @@ fn claim(directory: &Path) -> io::Result<()> {
     if directory.as_os_str().as_bytes().iter().any(|byte| is_separator(byte) || *byte == b'$') {
         return Err(io::Error::other("LD_PRELOAD cannot name a path with a space, colon or $"));
     }
+    let new: Vec<_> = directory.ancestors().take_while(|path| !path.exists()).collect();
     DirBuilder::new().recursive(true).mode(0o755).create(directory)?;
+    // Whatever the umask. Through a descriptor, since a name in a shared directory could become a link.
+    for path in new.into_iter().filter(|_| geteuid().is_root()) {
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        fchmod(open(path, flags, Mode::empty())?, Mode::from_raw_mode(0o755))?;
+    }
     let found = fs::symlink_metadata(directory)?;
     if !found.is_dir() || found.uid() != geteuid().as_raw() || found.mode() & 0o022 != 0 {
         return Err(io::Error::other("another user can write there"));

@@ -63,7 +63,9 @@ impl Engine {
             let half = || u128::from(RandomState::new().hash_one(()));
             Agent::new(&self.port.link(), self.port.first_qp_range(), half() << 64 | half())
         });
-        let outcome = work(agent, self.now());
+        let now = self.now();
+        let outcome = work(agent, now);
+        agent.watch_for_answers(now);
         // MADs go before events, so that a program may exit on any event.
         while let Some(transmit) = agent.manager.poll_transmit() {
             let route = Route {

@@ -23,7 +23,11 @@ pub enum Error {
     #[error("every range of QP numbers is taken: close some devices, or choose another --udp-port")]
     NoQpRange,
     #[error("RDMA port {} is in use: choose another, or stop the program that holds it", service & 0xffff)]
-    ServiceInUse { service: u32 },
+    ServiceInUse {
+        service: u32,
+        /// One of the two claims is for a wildcard address, for which Linux has another error number.
+        wildcard: bool,
+    },
     #[error("{0} is not a multicast address: use one in 224.0.0.0/4 or ff00::/8")]
     NotMulticast(IpAddr),
     #[error("cannot {action}: {source}{}", way_out(source))]
@@ -34,7 +38,7 @@ impl Error {
     pub fn errno(&self) -> i32 {
         match self {
             Error::UnknownInterface { .. } => libc::ENODEV,
-            Error::NoAddress { .. } => libc::EADDRNOTAVAIL,
+            Error::NoAddress { .. } | Error::ServiceInUse { wildcard: true, .. } => libc::EADDRNOTAVAIL,
             Error::PortHeld { .. } | Error::ServiceInUse { .. } => libc::EADDRINUSE,
             Error::PortForbidden { .. } => libc::EACCES,
             Error::NoQpRange => libc::ENOMEM,

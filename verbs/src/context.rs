@@ -3,6 +3,7 @@
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
@@ -34,12 +35,21 @@ impl Object for Context {
     fn context(&self) -> &Context {
         self
     }
+
+    fn key(&self) -> Option<u64> {
+        Some(ptr::from_ref(self.device).addr() as u64)
+    }
 }
 
 impl Context {
+    /// One that this process has open on `device`.
+    pub fn any_of(device: &Device) -> Option<Arc<Self>> {
+        handle::find(ptr::from_ref(device).addr() as u64, |_| true)
+    }
+
     fn open(device: &'static Device) -> Result<Self> {
         // In a forked child, the device that is running is not the one in the list.
-        let sibling = handle::find(|other: &Self| ptr::eq(other.device, device));
+        let sibling = Self::any_of(device);
         let running = sibling.as_ref().map_or(&device.device, |sibling| sibling.context.device());
         let context = running.open().map_err(announce)?;
         tracing::debug!("opened {} with {:?} I/O", running.name(), context.io());

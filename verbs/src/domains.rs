@@ -37,7 +37,17 @@ pub struct Xrcd {
 
 type FileId = (libc::dev_t, libc::ino_t);
 
-objects_of_a_context!(Pd, Td, Xrcd);
+objects_of_a_context!(Pd, Td);
+
+impl Object for Xrcd {
+    fn context(&self) -> &Context {
+        &self.context
+    }
+
+    fn key(&self) -> Option<u64> {
+        self.file.map(|(_, inode)| inode)
+    }
+}
 
 impl Pd {
     fn publish(
@@ -63,7 +73,9 @@ fn file_id(fd: libc::c_int) -> Result<FileId> {
 fn open_domain(context: &Context, file: Option<FileId>, flags: libc::c_int) -> Result<Arc<verbs::Xrcd>> {
     let name = context.context.device().name();
     let is_usable = |other: &Context| other.context.device().name() == name;
-    match handle::find(|other: &Xrcd| file.is_some() && other.file == file && is_usable(&other.context)) {
+    match file.and_then(|(_, inode)| {
+        handle::find(inode, |other: &Xrcd| other.file == file && is_usable(&other.context))
+    }) {
         Some(_) if flags & libc::O_EXCL != 0 => {
             Err(Error::new(libc::EEXIST, "the file has a domain already"))
         }

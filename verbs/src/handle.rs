@@ -6,9 +6,10 @@
 //! A forked child may find any lock of an inherited object held for ever. This module is the one place
 //! that knows: [`Handle::get`] refuses such an object, and [`find`] does not see it.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::cell::{Cell, UnsafeCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
@@ -27,6 +28,11 @@ pub trait Object: Any + Send + Sync {
 
     fn context(&self) -> &Context;
 
+    /// The number by which [`find`] finds it, if it is ever looked for.
+    fn key(&self) -> Option<u64> {
+        None
+    }
+
     /// Fails if something other than an `Arc` keeps it in use.
     fn ensure_idle(&self) -> Result<()> {
         Ok(())
@@ -42,7 +48,7 @@ pub trait Object: Any + Send + Sync {
     where
         Self: Sized,
     {
-        std::ptr::from_ref(self).wrapping_byte_add(Self::offset()).cast_mut().cast()
+        ptr::from_ref(self).wrapping_byte_add(Self::offset()).cast_mut().cast()
     }
 }
 
@@ -90,10 +96,34 @@ macro_rules! member {
     }};
 }
 
-/// By the address that C knows. Nothing is dropped, and no verb is called, while it is locked.
-type Table = BTreeMap<usize, Arc<dyn Object>>;
+/// Each object under the address that C knows. Nothing is dropped, and no verb is called, while it is locked.
+struct Table {
+    by_address: BTreeMap<usize, Arc<dyn Object>>,
+    by_context: BTreeSet<(usize, usize)>,
+    by_key: BTreeSet<(TypeId, u64, usize)>,
+}
 
-static OBJECTS: Mutex<Table> = Mutex::new(Table::new());
+impl Table {
+    fn insert(&mut self, address: usize, object: Arc<dyn Object>) {
+        self.by_context.insert((ptr::from_ref(object.context()).addr(), address));
+        self.by_key.extend(Self::key_of(address, &*object));
+        self.by_address.insert(address, object);
+    }
+
+    fn remove(&mut self, address: usize) -> Option<Arc<dyn Object>> {
+        let object = self.by_address.remove(&address)?;
+        self.by_context.remove(&(ptr::from_ref(object.context()).addr(), address));
+        Self::key_of(address, &*object).map(|key| self.by_key.remove(&key));
+        Some(object)
+    }
+
+    fn key_of(address: usize, object: &dyn Object) -> Option<(TypeId, u64, usize)> {
+        Some(((object as &dyn Any).type_id(), object.key()?, address))
+    }
+}
+
+static OBJECTS: Mutex<Table> =
+    Mutex::new(Table { by_address: BTreeMap::new(), by_context: BTreeSet::new(), by_key: BTreeSet::new() });
 
 fn objects() -> MutexGuard<'static, Table> {
     urxe_net::lock(&OBJECTS)
@@ -165,14 +195,14 @@ impl<T: Object> Handle<T> {
 
     /// The object, which is busy until the result is dropped.
     pub fn share(self) -> Result<Arc<T>> {
-        let object = objects().get(&self.0.addr()).and_then(downcast);
+        let object = objects().by_address.get(&self.0.addr()).and_then(downcast);
         object.ok_or_else(|| Error::invalid("an object is null, destroyed or of the wrong type"))
     }
 
     /// As [`Self::share`], for use by another object of `context`.
     pub fn share_in(self, context: &Context) -> Result<Arc<T>> {
         let object = self.share()?;
-        ensure(std::ptr::eq(object.context(), context), "an object belongs to another context")?;
+        ensure(ptr::eq(object.context(), context), "an object belongs to another context")?;
         Ok(object)
     }
 
@@ -190,7 +220,7 @@ impl<T: Object> Handle<T> {
             if Arc::strong_count(&object) > 2 {
                 return Err(Error::new(libc::EBUSY, "other objects use it; destroy them first"));
             }
-            objects.remove(&self.0.addr());
+            objects.remove(self.0.addr());
         }
         if let Some(events) = own.and_then(T::unacknowledged) {
             events.wait();
@@ -226,26 +256,32 @@ pub fn publish_tagged<T: Object, C>(make: impl FnOnce(u64) -> Result<T>) -> Resu
 /// Counts an event against the object with this tag, unless that has been destroyed meanwhile.
 pub fn deliver_event(tag: u64) -> bool {
     objects()
+        .by_address
         .get(&(tag as usize))
         .and_then(|object| object.unacknowledged())
         .map(Unacknowledged::add)
         .is_some()
 }
 
-/// Searches all objects of a type.
-pub fn find<T: Object>(wanted: impl Fn(&T) -> bool) -> Option<Arc<T>> {
+/// Searches the objects of a type that have this [`Object::key`].
+pub fn find<T: Object>(key: u64, wanted: impl Fn(&T) -> bool) -> Option<Arc<T>> {
     let wanted = |object: &T| !is_inherited(object) && wanted(object);
     let is_wanted = |object: &&Arc<dyn Object>| (&***object as &dyn Any).downcast_ref().is_some_and(wanted);
-    objects().values().find(is_wanted).and_then(downcast)
+    let (objects, kind) = (objects(), TypeId::of::<T>());
+    let addresses = objects.by_key.range((kind, key, 0)..=(kind, key, usize::MAX));
+    addresses.filter_map(|(.., address)| objects.by_address.get(address)).find(is_wanted).and_then(downcast)
 }
 
 /// Destroys a context with whatever it still has, as the kernel would.
 pub fn destroy_all(context: &Context) {
-    let its: Vec<_> = objects().extract_if(.., |_, object| std::ptr::eq(object.context(), context)).collect();
+    let (mut objects, context) = (objects(), ptr::from_ref(context).addr());
+    let addresses: Vec<_> = objects.by_context.range((context, 0)..=(context, usize::MAX)).copied().collect();
+    let its: Vec<_> = addresses.into_iter().map(|(_, address)| objects.remove(address)).collect();
+    drop(objects);
     drop(its);
 }
 
 /// The pointer that C knows an object by, or null.
 pub fn or_null<T: Object, C>(object: &Option<Arc<T>>) -> *mut C {
-    object.as_ref().map_or(std::ptr::null_mut(), |object| object.as_c())
+    object.as_ref().map_or(ptr::null_mut(), |object| object.as_c())
 }

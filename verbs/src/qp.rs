@@ -44,6 +44,10 @@ struct Uses {
 }
 
 impl Object for Qp {
+    fn key(&self) -> Option<u64> {
+        self.uses.xrcd.as_ref().map(|_| self.qp.qpn().get().into())
+    }
+
     fn context(&self) -> &Context {
         &self.context
     }
@@ -194,7 +198,7 @@ callbacks! {
         ensure(attr.qp_type == QpType::XrcRecv as u32, "only a receiving XRC QP can be opened")?;
         let xrcd = Handle::<Xrcd>::from_c(attr.xrcd).share_in(&context)?;
         let in_domain = |qp: &Qp| qp.uses.xrcd.as_ref().is_some_and(|its| Arc::ptr_eq(&its.xrcd, &xrcd.xrcd));
-        let found = handle::find(|qp: &Qp| qp.qp.qpn().get() == attr.qp_num && in_domain(qp));
+        let found = handle::find(attr.qp_num.into(), in_domain);
         let found = found.ok_or_else(|| Error::invalid("the domain has no such QP in this process"))?;
 
         let creator = found.uses.creator.clone().or_else(|| Some(Arc::downgrade(&found)));

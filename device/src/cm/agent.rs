@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use rxe_core::cm::{self, CommId, ListenerId, Manager, Scope, Service, Transport};
+use rxe_core::cm::{CommId, ListenerId, Manager, Requested, Scope, Service, Transport};
 use rxe_core::{Instant, Mtu};
 use urxe_net::{Link, Port, QP_RANGE};
 
@@ -22,12 +22,20 @@ pub(super) struct Listener {
     pub qp_type: QpType,
 }
 
+struct Connection {
+    sink: Arc<EventSink>,
+    local: IpAddr,
+    /// Until the program accepts a request, it may not have told the new id from its listener. So, as
+    /// on Linux, the id gets no event, and accepting fails if the peer has left.
+    takes_events: bool,
+}
+
 pub(crate) struct Agent {
     pub(crate) manager: Manager,
     pub(super) ports: Ports,
-    pub(super) probes: Probes,
+    probes: Probes,
     listeners: HashMap<ListenerId, Listener>,
-    connections: HashMap<CommId, (Arc<EventSink>, IpAddr)>,
+    connections: HashMap<CommId, Connection>,
 }
 
 pub(super) fn transport_of(qp_type: QpType) -> Transport {
@@ -63,7 +71,11 @@ impl Agent {
     }
 
     pub(super) fn attach(&mut self, connection: CommId, sink: &Arc<EventSink>, local: IpAddr) {
-        self.connections.insert(connection, (sink.clone(), local));
+        self.connections.insert(connection, Connection { sink: sink.clone(), local, takes_events: true });
+    }
+
+    pub(super) fn note_accepted(&mut self, connection: CommId) {
+        self.connections.entry(connection).and_modify(|it| it.takes_events = true);
     }
 
     pub(super) fn release(&mut self, now: Instant, connection: CommId) {
@@ -80,52 +92,48 @@ impl Agent {
 
     pub(crate) fn handle_timeout(&mut self, now: Instant, port: &Port) {
         self.manager.handle_timeout(now);
+        self.manager.keep_alive(now);
         self.probes.handle_timeout(now, port, &mut self.manager);
     }
 
     pub(crate) fn deadline(&self) -> Instant {
-        self.manager.deadline().min(self.probes.deadline)
+        self.manager.deadline().min(self.manager.keepalive_deadline()).min(self.probes.deadline)
     }
 
     pub(crate) fn neighbour_gone(&mut self, now: Instant, link: &Link, qp_range: u32) {
-        let range = qp_range..qp_range + QP_RANGE;
-        self.manager
-            .peers_died(now, |ip, id| range.contains(&id.steering().get()) && link.addresses.contains(&ip));
+        self.manager.peer_died(now, &link.addresses, qp_range);
     }
 
     pub(crate) fn link_changed(&mut self, before: &Link, after: &Link) {
         self.manager.set_mtu(Mtu::for_link(after.mtu));
         let is_lost = |ip| before.addresses.contains(&ip) && !after.addresses.contains(&ip);
-        let bound =
-            self.ports.holders().filter(|holder| matches!(holder.scope, Scope::Address(ip) if is_lost(ip)));
-        let connected = self.connections.values().filter(|&&(_, ip)| is_lost(ip));
-        let sinks = bound.map(|holder| &holder.sink).chain(connected.map(|(sink, _)| sink));
+        let connected = self.connections.values().filter(|it| it.takes_events && is_lost(it.local));
+        let sinks = self.ports.bound_to(is_lost).chain(connected.map(|it| &it.sink));
         let by_token: HashMap<_, _> = sinks.map(|sink| (sink.token, sink)).collect();
         by_token.into_values().for_each(|sink| sink.post(EventKind::AddressLost));
     }
 
+    /// Has a host that stays silent probed for whether any device runs there.
+    pub(crate) fn watch_for_answers(&mut self, now: Instant) {
+        while let Some(connection) = self.manager.poll_asker() {
+            self.probes.watch(now, connection, &self.manager);
+        }
+    }
+
     pub(crate) fn deliver_events(&mut self) {
         while let Some((connection, event)) = self.manager.poll_event() {
-            let kind = match event {
-                cm::Event::Request { listener, path, offer } => {
-                    let Some(listener) = self.listeners.get(&listener) else { continue };
-                    let id = Id::requested(listener, path, connection);
-                    self.connections.insert(connection, (id.sink.clone(), path.local.ip()));
-                    listener.sink.post(EventKind::Request { id, offer });
-                    continue;
-                }
-                cm::Event::Reply(offer) => EventKind::Accepted(offer),
-                cm::Event::Established => EventKind::Established,
-                cm::Event::Rejected { reason, private_data } => EventKind::Rejected { reason, private_data },
-                cm::Event::Unreachable => EventKind::Unreachable,
-                cm::Event::Disconnected { timed_out } => EventKind::Disconnected { timed_out },
-                cm::Event::TimeWaitExit => EventKind::TimeWaitExit,
-                cm::Event::Resolved(offer) => EventKind::Resolved(offer),
-                cm::Event::Unresolved { status, private_data } => {
-                    EventKind::Unresolved { status, private_data }
-                }
-            };
-            if let Some((sink, _)) = self.connections.get(&connection) {
+            let mut sink =
+                self.connections.get(&connection).filter(|it| it.takes_events).map(|it| it.sink.clone());
+            let kind = EventKind::from_manager(event, |Requested { listener, path }| {
+                let listener = self.listeners.get(&listener)?;
+                let id = Id::requested(listener, path, connection);
+                let record =
+                    Connection { sink: id.sink.clone(), local: path.local.ip(), takes_events: false };
+                self.connections.insert(connection, record);
+                sink = Some(listener.sink.clone());
+                Some(id)
+            });
+            if let (Some(sink), Some(kind)) = (sink, kind) {
                 sink.post(kind);
             }
         }

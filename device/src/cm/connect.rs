@@ -5,10 +5,10 @@
 
 use std::net::IpAddr;
 
-use rxe_core::cm::{self, CommId, Manager, Terms};
+use rxe_core::cm::{self, CommId, Terms};
 use rxe_core::{Instant, ensure};
 
-use super::agent::transport_of;
+use super::agent::{Agent, transport_of};
 use super::id::{Phase, State};
 use super::{Id, Offer, Path, QKEY, Reason};
 use crate::verbs::{Access, AddressVector, Psn, Qp, QpChange, QpState, QpType};
@@ -55,7 +55,6 @@ impl Id {
             let connection = agent.manager.connect(now, self.space, transport_of(self.qp_type), path, &offer);
             let connection = connection.map_err(refusal)?;
             agent.attach(connection, &self.sink, path.local.ip());
-            agent.probes.watch(now, connection, &agent.manager);
             Ok::<_, Error>(connection)
         })?;
         (state.phase, state.peers_rnr_retry) =
@@ -76,7 +75,9 @@ impl Id {
         if let Some(qp) = qp.filter(|_| self.qp_type != QpType::Ud) {
             self.ready(&state, qp, path, terms)?;
         }
-        self.with_connection(&state, |manager, now, id| manager.accept(now, id, &offer))
+        self.with_connection(&state, |agent, now, id| {
+            agent.manager.accept(now, id, &offer).map(|()| agent.note_accepted(id))
+        })
     }
 
     /// Completes a connection that the peer has accepted. If the QP cannot be readied, it rejects.
@@ -85,31 +86,33 @@ impl Id {
         if let Some(qp) = qp {
             let (path, terms) = self.terms(&state)?;
             self.ready(&state, qp, path, terms).inspect_err(|_| {
-                _ = self.with_connection(&state, |manager, now, id| {
-                    manager.reject(now, id, Reason::CONSUMER, &[])
+                _ = self.with_connection(&state, |agent, now, id| {
+                    agent.manager.reject(now, id, Reason::CONSUMER, &[])
                 });
             })?;
         }
-        self.with_connection(&state, Manager::confirm)
+        self.with_connection(&state, |agent, now, id| agent.manager.confirm(now, id))
     }
 
     /// Refuses a connection that is not yet established. The usual reason is [`Reason::CONSUMER`].
     pub fn reject(&self, reason: Reason, private_data: &[u8]) -> Result<()> {
-        self.with_connection(&*self.lock()?, |manager, now, id| manager.reject(now, id, reason, private_data))
+        self.with_connection(&*self.lock()?, |agent, now, id| {
+            agent.manager.reject(now, id, reason, private_data)
+        })
     }
 
     /// Says that data has come on an accepted connection, so that it need not wait for the peer's
     /// confirmation. Fails with `EISCONN` if it has that already.
     pub fn notify_established(&self) -> Result<()> {
-        self.with_connection(&*self.lock()?, Manager::establish)
+        self.with_connection(&*self.lock()?, |agent, now, id| agent.manager.establish(now, id))
     }
 
     /// Flushes the QP, and ends the connection or agrees to the peer's ending it.
     pub fn disconnect(&self, qp: Option<&Qp>) -> Result<()> {
         let state = self.lock()?;
         qp.map(|qp| qp.modify(&QpChange::to(QpState::Error))).transpose()?;
-        self.with_connection(&state, |manager, now, id| {
-            manager.disconnect(now, id);
+        self.with_connection(&state, |agent, now, id| {
+            agent.manager.disconnect(now, id);
             Ok(())
         })
     }
@@ -204,8 +207,9 @@ impl Id {
                 change = change.address(self.vector(state, path)?).path_mtu(path.mtu);
                 change = change.dest_qpn(terms.remote_qpn).rq_psn(terms.receive_psn);
                 if matches!(self.qp_type, QpType::Rc | QpType::XrcRecv) {
-                    let is_patient = state.peers_rnr_retry.is_some_and(|count| count >= FOR_EVER);
-                    change = change.min_rnr_timer(if is_patient { SHORT_RNR_TIMER } else { LONG_RNR_TIMER });
+                    let retries_for_ever = state.peers_rnr_retry.is_some_and(|count| count >= FOR_EVER);
+                    change =
+                        change.min_rnr_timer(if retries_for_ever { SHORT_RNR_TIMER } else { LONG_RNR_TIMER });
                     change = change.max_dest_rd_atomic(terms.responder_resources);
                 }
             }
@@ -254,15 +258,13 @@ impl Id {
     fn with_connection<T>(
         &self,
         state: &State,
-        call: impl FnOnce(&mut Manager, Instant, CommId) -> Result<T, cm::Error>,
+        call: impl FnOnce(&mut Agent, Instant, CommId) -> Result<T, cm::Error>,
     ) -> Result<T> {
         let Phase::Connection(_, connection) = state.phase else {
             return Err(Error::new(libc::EINVAL, "the id has no connection"));
         };
-        self.context_in(state)?.engine()?.with_agent(|agent, now| {
-            let outcome = call(&mut agent.manager, now, connection).map_err(refusal)?;
-            agent.probes.watch(now, connection, &agent.manager);
-            Ok(outcome)
-        })
+        self.context_in(state)?
+            .engine()?
+            .with_agent(|agent, now| call(agent, now, connection).map_err(refusal))
     }
 }

@@ -158,7 +158,8 @@ impl Id {
 
     /// Takes a port, or any free one for port 0. A wildcard address covers all its devices.
     ///
-    /// Fails with `EADDRINUSE` if an id of any process on the host has the port.
+    /// Fails with `EADDRINUSE` if an id of any process on the host has the port, or with
+    /// `EADDRNOTAVAIL` if either address is a wildcard.
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
         let mut state = self.lock()?;
         let sharing = state.sharing();
@@ -326,12 +327,15 @@ fn engines(devices: &[Context]) -> impl Iterator<Item = &Arc<Engine>> {
     devices.iter().flat_map(Context::engine)
 }
 
-/// Tries every ephemeral port, from a random one on.
+/// Tries every ephemeral port, in a random order.
 fn free_port(take: impl Fn(u16) -> Result<()>) -> Result<u16> {
-    let first = fastrand::u16(EPHEMERAL_PORTS);
-    for port in (first..EPHEMERAL_PORTS.end).chain(EPHEMERAL_PORTS.start..first) {
+    // The count is 8 × 3,529, so an odd stride below that prime reaches every port. With a stride of
+    // one, used ports would form ever longer runs.
+    let count = EPHEMERAL_PORTS.len();
+    let (first, stride) = (fastrand::usize(..count), fastrand::usize(..count / 8 - 1) | 1);
+    for port in (0..count).map(|step| EPHEMERAL_PORTS.start + ((first + step * stride) % count) as u16) {
         match take(port) {
-            Err(error) if error.errno() == libc::EADDRINUSE => {}
+            Err(error) if matches!(error.errno(), libc::EADDRINUSE | libc::EADDRNOTAVAIL) => {}
             taken => return taken.map(|()| port),
         }
     }

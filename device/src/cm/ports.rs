@@ -1,19 +1,18 @@
 //! Which id holds which port of a device: in this process by a table, across processes by claims.
 
 use std::collections::HashMap;
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use rxe_core::cm::{Scope, Service};
-use rxe_core::ensure;
 use urxe_net::{Port, ServiceClaim};
 
 use super::channel::EventSink;
-use crate::Result;
 use crate::engine::net_error;
+use crate::{Error, Result};
 
 /// Who else may hold a port that an id holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Sharing {
     /// No other id on the host.
     Exclusive,
@@ -24,15 +23,16 @@ pub(super) enum Sharing {
     Source,
 }
 
-pub(super) struct Holder {
-    pub sink: Arc<EventSink>,
-    pub scope: Scope,
-    sharing: Sharing,
+struct Holder {
+    sink: Arc<EventSink>,
     _claim: Option<ServiceClaim>,
 }
 
+/// One port's holders by their tokens. They are grouped, since any number may share it on equal terms.
+type Holders = HashMap<(Scope, Sharing), HashMap<u64, Holder>>;
+
 #[derive(Default)]
-pub(super) struct Ports(HashMap<Service, Vec<Holder>>);
+pub(super) struct Ports(HashMap<Service, Holders>);
 
 impl Ports {
     /// Takes a port for an id, or changes how the id shares it.
@@ -44,34 +44,49 @@ impl Ports {
         sharing: Sharing,
         sink: &Arc<EventSink>,
     ) -> Result<()> {
-        let holders = self.0.get(&service).map_or(&[][..], Vec::as_slice);
-        let is_own = |holder: &Holder| holder.sink.token == sink.token;
-        let shares = |holder: &Holder| (holder.sharing, sharing) == (Sharing::Shared, Sharing::Shared);
-        let is_free =
-            holders.iter().all(|holder| is_own(holder) || shares(holder) || !holder.scope.overlaps(scope));
-        ensure!(is_free, EADDRINUSE, "RDMA port {} is in use by another id of this process", service.port());
-        if holders.iter().any(|holder| is_own(holder) && holder.sharing == sharing) {
-            return Ok(());
+        for (&(their_scope, their_sharing), holders) in self.0.get(&service).into_iter().flatten() {
+            let has_own = holders.contains_key(&sink.token);
+            if has_own && their_sharing == sharing {
+                return Ok(());
+            }
+            let is_shared = (their_sharing, sharing) == (Sharing::Shared, Sharing::Shared);
+            if holders.len() > usize::from(has_own) && !is_shared && their_scope.overlaps(scope) {
+                return Err(conflict(service, [scope, their_scope]));
+            }
         }
         // A shared holder's claim only shows that no other process has the port.
         let claim = (sharing != Sharing::Source).then(|| claim(port, service, scope)).transpose()?;
-        let claim = claim.filter(|_| sharing == Sharing::Exclusive);
+        let holder = Holder { sink: sink.clone(), _claim: claim.filter(|_| sharing == Sharing::Exclusive) };
         self.release(service, sink.token);
-        self.0.entry(service).or_default().push(Holder { sink: sink.clone(), scope, sharing, _claim: claim });
+        self.0.entry(service).or_default().entry((scope, sharing)).or_default().insert(sink.token, holder);
         Ok(())
     }
 
     pub fn release(&mut self, service: Service, token: u64) {
-        let Some(holders) = self.0.get_mut(&service) else { return };
-        holders.retain(|holder| holder.sink.token != token);
-        if holders.is_empty() {
+        let Some(groups) = self.0.get_mut(&service) else { return };
+        groups.retain(|_, holders| {
+            holders.remove(&token);
+            !holders.is_empty()
+        });
+        if groups.is_empty() {
             self.0.remove(&service);
         }
     }
 
-    pub fn holders(&self) -> impl Iterator<Item = &Holder> {
-        self.0.values().flatten()
+    /// The ids that are bound to one of the wanted addresses, and not to a wildcard.
+    pub fn bound_to(&self, is_wanted: impl Fn(IpAddr) -> bool) -> impl Iterator<Item = &Arc<EventSink>> {
+        let groups = self.0.values().flatten();
+        let wanted =
+            groups.filter(move |((scope, _), _)| matches!(scope, &Scope::Address(ip) if is_wanted(ip)));
+        wanted.flat_map(|(_, holders)| holders.values()).map(|holder| &holder.sink)
     }
+}
+
+/// Linux has another error number if either side is a wildcard.
+fn conflict(service: Service, scopes: [Scope; 2]) -> Error {
+    let is_exact = scopes.iter().all(|scope| matches!(scope, Scope::Address(_)));
+    let errno = if is_exact { libc::EADDRINUSE } else { libc::EADDRNOTAVAIL };
+    Error::new(errno, format!("RDMA port {} is in use by another id of this process", service.port()))
 }
 
 fn claim(port: &Port, service: Service, scope: Scope) -> Result<ServiceClaim> {

@@ -88,7 +88,7 @@ impl Default for Probes {
 }
 
 impl Probes {
-    /// Call it after anything that may have made `id` ask its peer something.
+    /// `id` has just asked its peer something.
     pub fn watch(&mut self, now: Instant, id: CommId, manager: &Manager) {
         if let Some(&Transmit { local, remote, .. }) = manager.unheard(id) {
             self.by_route.entry((local, remote)).or_default().waiting.push((id, now + SILENCE));

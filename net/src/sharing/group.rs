@@ -112,7 +112,12 @@ impl Group {
         if self.me.services.iter().any(|own| own.conflicts_with(&service))
             || !self.locks.try_lock(&bytes).map_err(Error::during("claim an RDMA port, which needs /proc"))?
         {
-            return Err(Error::ServiceInUse { service: service.id });
+            // The holder has announced its claim, but that may be unread.
+            self.serve();
+            let members = self.mesh.neighbours.iter().map(|neighbour| &neighbour.member).chain([&self.me]);
+            let mut claims = members.flat_map(|member| &member.services).chain([&service]);
+            let wildcard = claims.any(|claim| claim.is_wildcard() && claim.conflicts_with(&service));
+            return Err(Error::ServiceInUse { service: service.id, wildcard });
         }
         self.me.services.push(service);
         self.mesh.announce(&Message::Claim(vec![service]), &self.me);
@@ -267,7 +272,13 @@ impl Group {
             });
         let owner = match addressee {
             Addressee::Range(range) => {
-                eligible.find(|neighbour| neighbour.member.profile.ranges.contains(&range))
+                let owns = |neighbour: &&Neighbour| neighbour.member.profile.ranges.contains(&range);
+                let owner = eligible.find(owns);
+                // To answer for a stopped owner would tell its peers that it has died.
+                if owner.is_none() && self.mesh.neighbours.iter().filter(owns).any(|it| !it.has_spoken) {
+                    return false;
+                }
+                owner
             }
             Addressee::Service(service) => {
                 let claim = |neighbour: &&Neighbour| neighbour.member.claims(service, address);

@@ -84,6 +84,8 @@ pub(super) enum Event {
 
 pub(super) struct Mesh {
     udp_port: u16,
+    /// The user that owns the sockets. The process may have become another since.
+    user: u32,
     epoll: Private<OwnedFd>,
     /// Bound to the name of this member's first range.
     listener: Private<OwnedFd>,
@@ -106,8 +108,17 @@ impl Mesh {
         epoll::add(&epoll, &listener, EventData::new_u64(LISTENER), EventFlags::IN | EventFlags::ET)?;
         epoll::add(&epoll, timer.fd(), EventData::new_u64(TIMER), EventFlags::IN)?;
         let (next_token, neighbours) = (TIMER + 1, Vec::new());
-        let mut mesh =
-            Mesh { udp_port, epoll, listener, timer, due: None, next_token, neighbours, has_backlog: false };
+        let mut mesh = Mesh {
+            udp_port,
+            user: rustix::process::geteuid().as_raw(),
+            epoll,
+            listener,
+            timer,
+            due: None,
+            next_token,
+            neighbours,
+            has_backlog: false,
+        };
         mesh.call_strangers(me)?;
         Ok(mesh)
     }
@@ -219,7 +230,7 @@ impl Mesh {
 
     /// Hangs up on another user.
     fn admit(&mut self, socket: Private<OwnedFd>, name: Option<u16>, me: &Member) -> io::Result<()> {
-        if sys::peer_credentials(&*socket)?.uid != rustix::process::geteuid().as_raw() {
+        if ![self.user, rustix::process::geteuid().as_raw()].contains(&sys::peer_credentials(&*socket)?.uid) {
             return Ok(());
         }
         net::sockopt::set_socket_send_buffer_size(&socket, SEND_BUFFER)?;

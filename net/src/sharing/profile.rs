@@ -16,6 +16,10 @@ impl Service {
             .is_none_or(|own| own == address || (own.is_unspecified() && own.is_ipv4() == address.is_ipv4()))
     }
 
+    pub fn is_wildcard(&self) -> bool {
+        self.address.is_none_or(|address| address.is_unspecified())
+    }
+
     pub fn conflicts_with(&self, other: &Service) -> bool {
         let includes = |a: &Service, b: &Service| b.address.is_none_or(|address| a.covers(address));
         self.id == other.id && (includes(self, other) || includes(other, self))

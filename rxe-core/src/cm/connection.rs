@@ -1,12 +1,12 @@
 //! One connection's record, and the table that finds it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
-use std::ops::Range;
+
+use urxe_route::QP_RANGE;
 
 use super::mad::Ids;
 use super::{CommId, ListenerId, Mad, Offer, Path, Service, Terms, Transmit, Transport};
-use crate::secret::Secrets;
 use crate::{Psn, Qpn};
 
 /// A SIDR exchange uses the first two, and ends in `Answered` or `Closed`.
@@ -40,6 +40,20 @@ impl State {
 /// A QP anywhere: its address, its device's GUID and its number.
 pub(super) type RemoteQp = (IpAddr, u64, Qpn);
 
+/// A process at the far end of connections. Its ids start in its first range of QP numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Peer {
+    pub local: IpAddr,
+    pub remote: IpAddr,
+    pub qp_range: u32,
+}
+
+impl Peer {
+    pub fn is_on_another_host(&self) -> bool {
+        self.local != self.remote && !self.remote.is_loopback()
+    }
+}
+
 pub(super) struct Connection {
     pub ids: Ids,
     pub state: State,
@@ -53,6 +67,8 @@ pub(super) struct Connection {
     pub backlog: Option<ListenerId>,
     /// The caller has let go: there are no more events, and the record goes once it is closed.
     pub released: bool,
+    /// Its key among the connections of its peer, which orders them by age.
+    serial: Option<u64>,
 }
 
 impl Connection {
@@ -68,6 +84,7 @@ impl Connection {
             terms: Terms::default(),
             backlog: None,
             released: false,
+            serial: None,
         }
     }
 
@@ -90,6 +107,11 @@ impl Connection {
         (self.path.remote.ip(), self.remote_guid, self.terms.remote_qpn)
     }
 
+    pub fn peer(&self) -> Peer {
+        let qp_range = self.ids.remote.steering().get() / QP_RANGE * QP_RANGE;
+        Peer { local: self.path.local.ip(), remote: self.path.remote.ip(), qp_range }
+    }
+
     fn request_key(&self) -> (IpAddr, CommId) {
         (self.path.remote.ip(), self.ids.remote)
     }
@@ -103,18 +125,28 @@ pub(super) struct Table {
     pub by_request: HashMap<(IpAddr, CommId), CommId>,
     /// Live connections by their far end, to know a stale one.
     pub by_remote_qp: HashMap<RemoteQp, CommId>,
+    /// Live connections whose peer has made its offer, oldest first.
+    pub by_peer: HashMap<Peer, BTreeMap<u64, CommId>>,
+    next_serial: u64,
     pub half_open: usize,
 }
 
 impl Table {
-    /// A random id that is not in use, with its low 24 bits in `steering`.
-    pub fn fresh_id(&self, steering: &Range<u32>, secrets: &Secrets) -> CommId {
-        loop {
-            let id = CommId(secrets.draw() << 24 | (steering.start + secrets.draw() % steering.len() as u32));
-            if !self.by_id.contains_key(&id) {
-                return id;
-            }
-        }
+    pub fn index_by_peer(&mut self, id: CommId) -> Option<Peer> {
+        let connection = self.by_id.get_mut(&id).filter(|it| it.transport != Transport::Ud)?;
+        self.next_serial += 1;
+        connection.serial = Some(self.next_serial);
+        self.by_peer.entry(connection.peer()).or_default().insert(self.next_serial, id);
+        Some(connection.peer())
+    }
+
+    pub fn connections_with(&self, peer: Peer) -> impl Iterator<Item = CommId> {
+        self.by_peer.get(&peer).into_iter().flat_map(BTreeMap::values).copied()
+    }
+
+    pub fn established_with(&self, peer: Peer) -> impl Iterator<Item = CommId> {
+        self.connections_with(peer)
+            .filter(|id| self.by_id.get(id).is_some_and(|it| it.state == State::Established))
     }
 
     pub fn insert_request(&mut self, connection: Connection) {
@@ -128,6 +160,7 @@ impl Table {
             self.by_id.shrink_to_fit();
             self.by_request.shrink_to_fit();
             self.by_remote_qp.shrink_to_fit();
+            self.by_peer.shrink_to_fit();
         }
     }
 
@@ -139,6 +172,14 @@ impl Table {
         connection.state = state;
         if connection.state.is_over() && self.by_remote_qp.get(&connection.remote_qp()) == Some(&id) {
             self.by_remote_qp.remove(&connection.remote_qp());
+        }
+        if let Some(serial) = connection.serial.take_if(|_| connection.state.is_over())
+            && let Some(connections) = self.by_peer.get_mut(&connection.peer())
+        {
+            connections.remove(&serial);
+            if connections.is_empty() {
+                self.by_peer.remove(&connection.peer());
+            }
         }
         if connection.state == State::Closed {
             if self.by_request.get(&connection.request_key()) == Some(&id) {

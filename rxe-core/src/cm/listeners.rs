@@ -13,7 +13,7 @@ pub const MAX_BACKLOG: usize = 1024;
 pub struct ListenerId(pub u64);
 
 /// The local addresses on which a port is held.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
     Any,
     AnyV4,

@@ -113,7 +113,7 @@ views! {
         information_len: u8,
         reason: U16,
         information: [u8; 72],
-        pub private_data: [u8; 148],
+        pub private_data: [u8; Rej::PRIVATE_DATA],
     }
 
     pub(super) struct Rep {
@@ -163,7 +163,7 @@ views! {
         service: U64,
         qkey: U32,
         information: [u8; 72],
-        private_data: [u8; 136],
+        private_data: [u8; SidrRep::PRIVATE_DATA],
     }
 }
 
@@ -480,6 +480,8 @@ impl Mra {
 }
 
 impl Rej {
+    pub const PRIVATE_DATA: usize = 148;
+
     pub fn new(ids: Ids, answers: Answers, reason: Reason) -> Self {
         let head = Head::new(attribute::REJ, ids);
         Self { head, answers: (answers as u8) << 6, reason: reason.0.into(), ..Self::new_zeroed() }
@@ -506,6 +508,10 @@ impl Rej {
 
     pub fn build(self) -> Mad {
         transmute!(self)
+    }
+
+    pub fn answers(&self, message: Answers) -> bool {
+        self.answers >> 6 == message as u8
     }
 
     pub fn reason(&self) -> Reason {
@@ -563,6 +569,7 @@ impl SidrReq {
 }
 
 impl SidrRep {
+    pub const PRIVATE_DATA: usize = 136;
     pub const ACCEPTED: u8 = 0;
     pub const UNSUPPORTED: u8 = 1;
     pub const REJECTED: u8 = 2;

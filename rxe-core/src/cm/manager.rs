@@ -1,11 +1,12 @@
 //! The manager's calls and timers. What it does with a MAD is in `receive`.
 
-use std::collections::VecDeque;
-use std::net::IpAddr;
+use std::collections::{HashSet, VecDeque};
+use std::iter;
 use std::ops::Range;
 use std::time::Duration;
 
-use super::connection::{Connection, State, Table};
+use super::connection::{Connection, Peer, State, Table};
+use super::ids::{IdSequence, PREFIXES};
 use super::listeners::{Listener, Listeners};
 use super::mad::{Answers, Bare, Dreq, Ids, Rej, Rep, Req, Sender, SidrRep, SidrReq};
 use super::outbox::Outbox;
@@ -28,14 +29,19 @@ pub struct Manager {
     pub(super) guid: u64,
     /// The largest that the link carries.
     pub(super) mtu: Mtu,
-    steering: Range<u32>,
+    ids: IdSequence,
     pub(super) secrets: Secrets,
     pub(super) table: Table,
     pub(super) listeners: Listeners,
     pub(super) outbox: Outbox,
     /// All wait equally long, so the first is the next to end.
-    lingering: VecDeque<(Instant, CommId)>,
+    time_wait: VecDeque<(Instant, CommId)>,
     events: VecDeque<(CommId, Event)>,
+    /// Connections that have begun to wait for an answer.
+    askers: Vec<CommId>,
+    pub(super) next_keepalive: Instant,
+    /// Peers of which every connection has been asked about since the last keepalive.
+    pub(super) suspects: HashSet<Peer>,
 }
 
 impl Manager {
@@ -43,17 +49,20 @@ impl Manager {
     /// and not zero.
     /// `seed` decides ids and PSNs, so outside a test it must be hard to guess.
     pub fn new(guid: u64, mtu: Mtu, steering: Range<u32>, seed: u128) -> Self {
-        assert!(steering.len() * 255 > MAX_CONNECTIONS, "too few ids");
+        assert!(steering.len() * PREFIXES as usize > MAX_CONNECTIONS, "too few ids");
         Self {
             guid,
             mtu,
-            steering,
+            ids: IdSequence::new(steering, seed),
             secrets: Secrets::new(seed),
             table: Table::default(),
             listeners: Listeners::default(),
             outbox: Outbox::default(),
-            lingering: VecDeque::new(),
+            time_wait: VecDeque::new(),
             events: VecDeque::new(),
+            askers: Vec::new(),
+            next_keepalive: Instant::NEVER,
+            suspects: HashSet::new(),
         }
     }
 
@@ -217,17 +226,9 @@ impl Manager {
         }
     }
 
-    /// Ends the connections whose peer, given by its address and id, is known to be dead.
-    pub fn peers_died(&mut self, now: Instant, is_dead: impl Fn(IpAddr, CommId) -> bool) {
-        let connections = self.table.by_id.values();
-        let mut orphans: Vec<_> = connections
-            .filter(|connection| is_dead(connection.path.remote.ip(), connection.ids.remote))
-            .map(|connection| connection.ids.local)
-            .collect();
-        orphans.sort_unstable();
-        for id in orphans {
-            self.ended_by_peer(now, id, Reason::CONSUMER, Vec::new());
-        }
+    /// A connection that has sent a new message which wants an answer.
+    pub fn poll_asker(&mut self) -> Option<CommId> {
+        self.askers.pop()
     }
 
     /// The message that `id` repeats, if it has had no answer at all, not even an MRA.
@@ -237,18 +238,15 @@ impl Manager {
 
     /// No device runs at the far end, so nobody there listens or is connected.
     pub fn port_unreachable(&mut self, now: Instant, id: CommId) {
-        let private_data = Vec::new();
-        match self.in_state(id, &State::ReqSent).map(|connection| connection.transport) {
-            Ok(Transport::Ud) => {
-                self.report(
-                    now,
-                    id,
-                    State::Closed,
-                    Event::Unresolved { status: SidrRep::UNSUPPORTED, private_data },
-                );
+        let Some(connection) = self.table.by_id.get(&id) else { return };
+        match (&connection.state, connection.transport) {
+            (State::ReqSent, Transport::Ud) => {
+                let (status, private_data) = (SidrRep::UNSUPPORTED, vec![0; SidrRep::PRIVATE_DATA]);
+                self.report(now, id, State::Closed, Event::Unresolved { status, private_data });
             }
-            Ok(_) => self.ended_by_peer(now, id, Reason::INVALID_SERVICE_ID, private_data),
-            Err(_) => self.ended_by_peer(now, id, Reason::CONSUMER, private_data),
+            (State::ReqSent, _) => self.ended_by_peer(now, id, Reason::INVALID_SERVICE_ID, &[]),
+            (State::Established, _) => self.end_all_with(now, connection.peer()),
+            _ => self.ended_by_peer(now, id, Reason::CONSUMER, &[]),
         }
     }
 
@@ -267,20 +265,20 @@ impl Manager {
         while let Some(id) = self.outbox.next_given_up(now) {
             self.give_up(now, id);
         }
-        while let Some((_, id)) = self.lingering.pop_front_if(|(end, _)| *end <= now) {
+        while let Some((_, id)) = self.time_wait.pop_front_if(|(end, _)| *end <= now) {
             if self.in_state(id, &State::TimeWait).is_ok() {
                 self.emit(id, Event::TimeWaitExit);
             }
             self.enter(now, id, State::Closed);
         }
-        if self.lingering.is_empty() {
-            self.lingering.shrink_to_fit();
+        if self.time_wait.is_empty() {
+            self.time_wait.shrink_to_fit();
         }
     }
 
     /// When to call [`Self::handle_timeout`]: `NEVER` if nothing is under way.
     pub fn deadline(&self) -> Instant {
-        self.outbox.deadline().min(self.lingering.front().map_or(Instant::NEVER, |&(end, _)| end))
+        self.outbox.deadline().min(self.time_wait.front().map_or(Instant::NEVER, |&(end, _)| end))
     }
 
     /// Whether some message has yet to be sent for the first time.
@@ -298,6 +296,9 @@ impl Manager {
 
     fn give_up(&mut self, now: Instant, id: CommId) {
         let Some(connection) = self.table.by_id.get(&id) else { return };
+        if connection.state == State::Established {
+            return;
+        }
         if connection.state == State::DreqSent {
             return self.report(now, id, State::TimeWait, Event::Disconnected { timed_out: true });
         }
@@ -308,12 +309,14 @@ impl Manager {
     }
 
     /// To a program that thinks it is connected, any end is a disconnection.
-    pub(super) fn ended_by_peer(&mut self, now: Instant, id: CommId, reason: Reason, private_data: Vec<u8>) {
+    pub(super) fn ended_by_peer(&mut self, now: Instant, id: CommId, reason: Reason, private_data: &[u8]) {
         let Some(connection) = self.table.by_id.get(&id) else { return };
         match connection.state {
             _ if connection.transport == Transport::Ud => {}
             State::ReqSent | State::ReqReceived | State::RepSent | State::RepReceived => {
                 let stale = Rej::new(connection.ids, Answers::Other, Reason::STALE_CONNECTION).build();
+                let mut private_data = private_data.to_vec();
+                private_data.resize(Rej::PRIVATE_DATA, 0);
                 self.report(
                     now,
                     id,
@@ -329,7 +332,9 @@ impl Manager {
     }
 
     pub(super) fn fresh_id(&mut self) -> Option<CommId> {
-        (self.table.by_id.len() < MAX_CONNECTIONS).then(|| self.table.fresh_id(&self.steering, &self.secrets))
+        let in_use = &self.table.by_id;
+        let mut ids = iter::from_fn(|| (in_use.len() < MAX_CONNECTIONS).then(|| self.ids.draw()));
+        ids.find(|id| !in_use.contains_key(id))
     }
 
     pub(super) fn in_state(&mut self, id: CommId, state: &State) -> Result<&mut Connection, Error> {
@@ -340,7 +345,7 @@ impl Manager {
     pub(super) fn enter(&mut self, now: Instant, id: CommId, state: State) {
         self.outbox.stop(now, id);
         if matches!(state, State::TimeWait | State::Answered(_)) {
-            self.lingering.push_back((now + TIME_WAIT, id));
+            self.time_wait.push_back((now + TIME_WAIT, id));
         }
         self.table.set_state(id, state);
     }
@@ -364,13 +369,16 @@ impl Manager {
 
     /// Enters a state that lasts until `mad` is answered.
     pub(super) fn ask(&mut self, now: Instant, id: CommId, state: State, mad: Mad) {
+        if self.unheard(id).is_none() || state != State::Established {
+            self.askers.push(id);
+        }
         self.enter(now, id, state);
         if let Some(connection) = self.table.by_id.get(&id) {
             self.outbox.send_until_answered(now, id, connection.transmit(mad));
         }
     }
 
-    /// Has the last word.
+    /// Sends a final answer, and keeps it for repeats of the question.
     fn conclude(&mut self, now: Instant, id: CommId, mad: Mad) {
         self.send(id, mad);
         self.enter(now, id, State::Answered(Box::new(mad)));

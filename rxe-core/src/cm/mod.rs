@@ -7,13 +7,16 @@
 //! ```text
 //!   active                                      passive
 //!   connect     ReqSent ------ REQ ------>  ReqReceived   Event::Request
-//!   Event::Reply  RepReceived <--- REP ---  RepSent       accept
+//!   Event::Accepted  RepReceived <- REP --  RepSent       accept
 //!   confirm     Established -- RTU ------>  Established   Event::Established
 //!   disconnect  DreqSent ----- DREQ ----->  DreqReceived  Event::Disconnected
 //!   Event::Disconnected  TimeWait <- DREP - TimeWait      disconnect
 //! ```
 
 mod connection;
+mod event;
+mod ids;
+mod keepalive;
 mod listeners;
 mod mad;
 mod manager;
@@ -23,8 +26,9 @@ mod receive;
 mod tests;
 mod types;
 
+pub use event::{Event, Requested};
 pub use listeners::{ListenerId, MAX_BACKLOG, Scope};
 pub use mad::Mad;
 pub use manager::{MAX_CONNECTIONS, MAX_HALF_OPEN, Manager};
 pub use outbox::Transmit;
-pub use types::{CommId, Ece, Error, Event, Offer, Path, PortSpace, Reason, Service, Terms, Transport};
+pub use types::{CommId, Ece, Error, Offer, Path, PortSpace, Reason, Service, Terms, Transport};

@@ -21,8 +21,8 @@ const WINDOW_TIMEOUT: Duration = Duration::from_millis(10);
 /// A request for a port with no listener is made again after 4 ms, then 8, and so on: for a quarter
 /// of a second in all. Programs such as perftest start to listen and to connect at the same moment,
 /// and count on the kernel's client being the slower.
-const FIRST_GRACE: Duration = Duration::from_millis(4);
-const GRACES: u8 = 6;
+const FIRST_LISTENER_WAIT: Duration = Duration::from_millis(4);
+const LISTENER_WAITS: u8 = 6;
 
 /// A MAD for QP 1 at `remote`.
 #[derive(Clone, Debug)]
@@ -55,7 +55,7 @@ struct Unanswered {
     timeout: u8,
     give_up: Instant,
     acknowledged: bool,
-    graces: u8,
+    listener_waits: u8,
 }
 
 #[derive(Default)]
@@ -68,7 +68,7 @@ pub(super) struct Outbox {
     waiting: VecDeque<CommId>,
 }
 
-fn patience(timeout: u8) -> Duration {
+fn total_wait(timeout: u8) -> Duration {
     ib_timeout(timeout) * (u32::from(MAX_RETRIES) + 1)
 }
 
@@ -80,7 +80,7 @@ impl Outbox {
     /// Takes the place of whatever `id` was repeating.
     pub fn send_until_answered(&mut self, now: Instant, id: CommId, transmit: Transmit) {
         self.stop(now, id);
-        let give_up = now + patience(RESPONSE_TIMEOUT);
+        let give_up = now + total_wait(RESPONSE_TIMEOUT);
         let message = Unanswered {
             transmit,
             first_sent: now,
@@ -88,7 +88,7 @@ impl Outbox {
             timeout: FIRST_TIMEOUT,
             give_up,
             acknowledged: false,
-            graces: 0,
+            listener_waits: 0,
         };
         self.unanswered.insert(id, Box::new(message));
         self.waiting.push_back(id);
@@ -108,7 +108,7 @@ impl Outbox {
     pub fn extend(&mut self, now: Instant, id: CommId, service_timeout: u8) {
         if let Some(message) = self.unanswered.get_mut(&id) {
             let timeout = service_timeout.min(SERVICE_TIMEOUT);
-            let asked = (now + ib_timeout(timeout)).min(message.first_sent + patience(timeout));
+            let asked = (now + ib_timeout(timeout)).min(message.first_sent + total_wait(timeout));
             message.give_up = message.give_up.max(asked);
             message.acknowledged = true;
         }
@@ -120,13 +120,16 @@ impl Outbox {
     }
 
     /// Nobody listens for this request. Says whether it will be made again.
-    pub fn give_grace(&mut self, now: Instant, id: CommId) -> bool {
-        let Some(message) = self.unanswered.get_mut(&id).filter(|message| message.graces < GRACES) else {
+    pub fn wait_for_listener(&mut self, now: Instant, id: CommId) -> bool {
+        let Some(message) =
+            self.unanswered.get_mut(&id).filter(|message| message.listener_waits < LISTENER_WAITS)
+        else {
             return false;
         };
         self.timers.remove(&(message.due, id));
-        (message.due, message.timeout) = (now + FIRST_GRACE * (1 << message.graces), FIRST_TIMEOUT);
-        message.graces += 1;
+        (message.due, message.timeout) =
+            (now + FIRST_LISTENER_WAIT * (1 << message.listener_waits), FIRST_TIMEOUT);
+        message.listener_waits += 1;
         self.timers.insert((message.due, id));
         true
     }

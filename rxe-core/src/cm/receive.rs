@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use super::connection::{Connection, RemoteQp, State};
 use super::mad::{Answers, Bare, Dreq, Ids, Message, Mra, Rej, Rep, Req, SidrRep, SidrReq};
 use super::{
-    CommId, Event, ListenerId, MAX_HALF_OPEN, Mad, Manager, Offer, Path, Reason, Transmit, Transport,
+    CommId, Event, ListenerId, MAX_HALF_OPEN, Mad, Manager, Offer, Path, Reason, Requested, Transmit,
+    Transport,
 };
 use crate::{Instant, Psn};
 
@@ -36,13 +37,16 @@ impl Manager {
     }
 
     fn on_req(&mut self, at: Arrival, req: &Req) {
-        if self.answer_duplicate(at, req.ids()) {
+        let offer = req.offer();
+        let is_same =
+            |known: &Connection| (known.terms.remote_qpn, known.terms.send_psn) == (offer.qpn, req.psn());
+        if self.answer_duplicate(at, req.ids(), is_same) {
             return;
         }
-        let offer = req.offer();
-        match self.screen(at, req, &offer) {
+        match self.screen(at, req) {
             Ok((listener, mut connection)) => {
                 connection.agree(req.guid.get(), req.psn(), &offer);
+                self.end_stale(at.now, connection.remote_qp());
                 connection.terms.retry_count = offer.retry_count;
                 connection.terms.receive_psn = Psn::new(self.secrets.draw());
                 self.admit(at, listener, connection, offer);
@@ -60,7 +64,7 @@ impl Manager {
     }
 
     /// The checks that turn a request away without keeping anything of it.
-    fn screen(&mut self, at: Arrival, req: &Req, offer: &Offer) -> Result<(ListenerId, Connection), Reason> {
+    fn screen(&mut self, at: Arrival, req: &Req) -> Result<(ListenerId, Connection), Reason> {
         let service = req.service();
         let listener = self.listeners.serving(service, at.local).ok_or(Reason::INVALID_SERVICE_ID)?;
         let (listener, transport) = (listener.id, listener.transport);
@@ -70,17 +74,17 @@ impl Manager {
         }
         let path = req.path(SocketAddr::new(at.local, service.port()), SocketAddr::new(at.remote, port));
         let path = path.filter(|path| path.mtu <= self.mtu).ok_or(Reason::INVALID_MTU)?;
-        if self.end_stale(at.now, (at.remote, req.guid.get(), offer.qpn)) {
-            return Err(Reason::STALE_CONNECTION);
-        }
         Ok((listener, Connection::new(req.ids(), service, transport, path)))
     }
 
     fn on_sidr_req(&mut self, at: Arrival, req: &SidrReq) {
-        if self.answer_duplicate(at, req.ids()) {
+        let service = req.service();
+        let is_same = |known: &Connection| {
+            known.service == service && Some(known.path.remote.port()) == req.ip.source_port()
+        };
+        if self.answer_duplicate(at, req.ids(), is_same) {
             return;
         }
-        let service = req.service();
         let listener = self.listeners.serving(service, at.local).filter(|it| it.transport == Transport::Ud);
         let (Some(listener), Some(port)) = (listener, req.ip.source_port()) else {
             return self.reply(at, SidrRep::new(req.ids(), service, SidrRep::UNSUPPORTED).build());
@@ -106,13 +110,21 @@ impl Manager {
         }
         let path = connection.path;
         self.table.insert_request(connection);
-        self.report(at.now, id, State::ReqReceived, Event::Request { listener, path, offer });
+        self.meet_peer(at.now, id);
+        self.report(
+            at.now,
+            id,
+            State::ReqReceived,
+            Event::Request { id: Requested { listener, path }, offer },
+        );
     }
 
-    /// Whether this request was seen before.
-    fn answer_duplicate(&mut self, at: Arrival, ids: Ids) -> bool {
+    /// Whether this request was seen before. The sender's id alone does not tell, since it may use one again.
+    fn answer_duplicate(&mut self, at: Arrival, ids: Ids, is_same: impl Fn(&Connection) -> bool) -> bool {
         let known = self.table.by_request.get(&(at.remote, ids.remote));
-        let Some(connection) = known.and_then(|id| self.table.by_id.get(id)) else { return false };
+        let Some(connection) = known.and_then(|id| self.table.by_id.get(id)).filter(|it| is_same(it)) else {
+            return false;
+        };
         let answer = match &connection.state {
             State::ReqReceived if connection.transport != Transport::Ud => {
                 Mra::build(connection.ids, Answers::Req)
@@ -126,10 +138,14 @@ impl Manager {
         true
     }
 
-    /// A peer that offers a QP which is still connected has forgotten that connection.
-    fn end_stale(&mut self, now: Instant, qp: RemoteQp) -> bool {
-        let stale = self.table.by_remote_qp.get(&qp).copied();
-        stale.inspect(|&id| self.disconnect(now, id)).is_some()
+    /// A peer that offers a QP which is still connected has given up that connection. The old one
+    /// ends, and the new one goes on.
+    fn end_stale(&mut self, now: Instant, qp: RemoteQp) {
+        let stale = self.table.by_remote_qp.remove(&qp);
+        // A DREP has to wait for this side's program.
+        if let Some(id) = stale.filter(|&id| self.in_state(id, &State::DreqReceived).is_err()) {
+            self.disconnect(now, id);
+        }
     }
 
     fn on_rep(&mut self, at: Arrival, rep: &Rep) {
@@ -143,6 +159,8 @@ impl Manager {
                 return self.on_first_rep(at, rep, offer);
             }
             State::RepReceived => Mra::build(ids, Answers::Rep),
+            // A keepalive that has overtaken the RTU, or a DREQ.
+            State::RepSent | State::DreqReceived => return,
             // An RTU comes before the DREQ, so that the peer sees both ends of the connection.
             State::Established | State::DreqSent => Bare::rtu(ids),
             State::Answered(answer) if connection.ids.remote == ids.remote => **answer,
@@ -154,15 +172,13 @@ impl Manager {
     fn on_first_rep(&mut self, at: Arrival, rep: &Rep, offer: Offer) {
         let ids = rep.head.ids();
         let remote_qp = (at.remote, rep.guid.get(), offer.qpn);
-        if self.end_stale(at.now, remote_qp) {
-            self.reply(at, Rej::new(ids, Answers::Rep, Reason::STALE_CONNECTION).build());
-            return self.ended_by_peer(at.now, ids.local, Reason::STALE_CONNECTION, Vec::new());
-        }
+        self.end_stale(at.now, remote_qp);
         let Some(connection) = self.table.by_id.get_mut(&ids.local) else { return };
         connection.ids.remote = ids.remote;
         connection.agree(rep.guid.get(), rep.psn(), &offer);
         self.table.by_remote_qp.insert(remote_qp, ids.local);
-        self.report(at.now, ids.local, State::RepReceived, Event::Reply(offer));
+        self.meet_peer(at.now, ids.local);
+        self.report(at.now, ids.local, State::RepReceived, Event::Accepted(offer));
     }
 
     fn on_mra(&mut self, at: Arrival, mra: &Mra) {
@@ -185,6 +201,16 @@ impl Manager {
             ids.local = self.table.by_request.get(&(at.remote, ids.remote)).copied().unwrap_or_default();
         }
         let Some(connection) = self.addressed(at, ids) else { return };
+        if connection.state == State::Established && rej.answers(Answers::Rep) {
+            let peer = connection.peer();
+            match rej.reason() {
+                // Version 0.1 says so to a keepalive while it waits for the RTU.
+                Reason::STALE_CONNECTION => return self.outbox.stop(at.now, ids.local).map_or((), drop),
+                Reason::INVALID_COMM_ID => self.suspect(at.now, peer),
+                _ => {}
+            }
+            return self.ended_by_peer(at.now, ids.local, rej.reason(), &rej.private_data);
+        }
         let is_requesting = connection.state == State::ReqSent;
         match rej.largest_mtu() {
             Some(mtu) if is_requesting => {
@@ -197,16 +223,19 @@ impl Manager {
             }
             _ => {
                 let is_early = is_requesting && rej.reason() == Reason::INVALID_SERVICE_ID;
-                if !(is_early && self.outbox.give_grace(at.now, ids.local)) {
-                    self.ended_by_peer(at.now, ids.local, rej.reason(), rej.private_data.to_vec());
+                if !(is_early && self.outbox.wait_for_listener(at.now, ids.local)) {
+                    self.ended_by_peer(at.now, ids.local, rej.reason(), &rej.private_data);
                 }
             }
         }
     }
 
     fn on_rtu(&mut self, at: Arrival, ids: Ids) {
-        if self.addressed(at, ids).is_some_and(|connection| connection.state == State::RepSent) {
-            self.report(at.now, ids.local, State::Established, Event::Established);
+        match self.addressed(at, ids).map(|connection| &connection.state) {
+            Some(State::RepSent) => self.report(at.now, ids.local, State::Established, Event::Established),
+            // The answer to a keepalive.
+            Some(State::Established) => drop(self.outbox.stop(at.now, ids.local)),
+            _ => {}
         }
     }
 
@@ -249,7 +278,7 @@ impl Manager {
         }
         let event = match rep.status {
             SidrRep::ACCEPTED => Event::Resolved(rep.offer()),
-            SidrRep::UNSUPPORTED if self.outbox.give_grace(at.now, id) => return,
+            SidrRep::UNSUPPORTED if self.outbox.wait_for_listener(at.now, id) => return,
             status => Event::Unresolved { status, private_data: rep.offer().private_data },
         };
         self.report(at.now, id, State::Closed, event);

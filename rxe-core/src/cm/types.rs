@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 
-use super::ListenerId;
 use crate::{Mtu, Psn, Qpn};
 
 /// A communication id or a SIDR request id: one side's name for a connection.
@@ -159,40 +158,6 @@ impl Reason {
     pub const CONSUMER: Self = Self(28);
     /// The program does not support the vendor options.
     pub const VENDOR_OPTION: Self = Self(35);
-}
-
-/// Something that happened to a connection.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Event {
-    /// A new connection: accept, reject or release it.
-    Request {
-        listener: ListenerId,
-        path: Path,
-        offer: Offer,
-    },
-    /// The peer accepted: ready the QP, then confirm.
-    Reply(Offer),
-    /// The peer confirmed.
-    Established,
-    Rejected {
-        reason: Reason,
-        private_data: Vec<u8>,
-    },
-    /// A request or reply was never answered.
-    Unreachable,
-    /// Comes once, whichever side began it.
-    Disconnected {
-        timed_out: bool,
-    },
-    /// Packets of the connection have left the network, and its QP may be used again.
-    TimeWaitExit,
-    /// A SIDR request was accepted.
-    Resolved(Offer),
-    /// A SIDR request was refused: status 1 if nobody listens, 2 if the program said no.
-    Unresolved {
-        status: u8,
-        private_data: Vec<u8>,
-    },
 }
 
 /// A call that was refused, and changed nothing.

@@ -37,14 +37,18 @@ static struct rdma_cm_id *connected(void)
 	return id;
 }
 
-void server(void)
+static void serve(struct rdma_cm_id *listener)
 {
-	struct rdma_cm_id *listener = listener_in(RDMA_PS_TCP, 0);
-	say("listening");
+	say("serving");
 	struct rdma_cm_id *id = with_qp(next_request(listener->channel), NULL);
 	EQUAL(rdma_accept(id, NULL), 0);
 	EQUAL(expect(id, EVENT(ESTABLISHED)), 0);
 	hold(id);
+}
+
+void server(void)
+{
+	serve(listener_in(RDMA_PS_TCP, 0));
 }
 
 void client(void)
@@ -108,6 +112,19 @@ void uprooted_server(void)
 void late_server(void)
 {
 	FAILS(rdma_bind_addr(new_id(new_channel(), RDMA_PS_TCP), server_address()), EADDRINUSE);
+}
+
+void server_behind_a_wildcard(void)
+{
+	FAILS(rdma_bind_addr(new_id(new_channel(), RDMA_PS_TCP), server_address()), EADDRNOTAVAIL);
+}
+
+/* Where there is only one user, as in a user namespace, it stays that one. */
+void server_that_drops_its_privileges(void)
+{
+	struct rdma_cm_id *listener = listener_in(RDMA_PS_TCP, 0);
+	CHECK(!setuid(65534) || errno == EINVAL);
+	serve(listener);
 }
 
 /* Has the device open, and nothing to do with the connection manager. */

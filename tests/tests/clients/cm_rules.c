@@ -363,8 +363,86 @@ void a_wait_that_comes_just_after_the_channel_has_gone_does_not_fail(void)
 	struct rdma_event_channel *channel = new_channel();
 	struct rdma_cm_event *event;
 	rdma_destroy_event_channel(channel);
+	for (int i = 0; i < 100; i++)
+		rdma_destroy_event_channel(new_channel());
+	EQUAL(rdma_resolve_addr(new_id(new_channel(), RDMA_PS_TCP), NULL, server_address(), 2000), 0);
 	sigaction(SIGALRM, &(struct sigaction){ .sa_handler = on_alarm }, NULL);
 	setitimer(ITIMER_REAL, &(struct itimerval){ { 0, 20000 }, { 0, 20000 } }, NULL);
 	EQUAL(rdma_get_cm_event(channel, &event), -1);
 	EQUAL(errno, EINTR);
+}
+
+void a_request_has_no_event_until_it_is_accepted(void)
+{
+	struct rdma_cm_id *listener = listener_in(RDMA_PS_TCP, 0), *client = new_client();
+	EQUAL(rdma_connect(client, NULL), 0);
+	struct rdma_cm_id *abandoned = with_qp(next_request(listener->channel), NULL);
+	rdma_destroy_ep(client);
+	/* This request follows the first client's REJ. */
+	EQUAL(rdma_connect(client = new_client(), NULL), 0);
+	struct rdma_cm_id *accepted = with_qp(next_request(listener->channel), NULL);
+	FAILS(rdma_accept(abandoned, NULL), EINVAL);
+	EQUAL(rdma_accept(accepted, NULL), 0);
+	rdma_destroy_ep(client);
+	struct rdma_cm_event *event = next_event(listener->channel, EVENT(REJECTED));
+	CHECK(event->id == accepted && event->param.conn.private_data_len == 148);
+	CHECK(!memcmp(event->param.conn.private_data, (char[148]){ 0 }, 148));
+}
+
+void destroying_a_channel_destroys_its_ids(void)
+{
+	struct rdma_cm_id *listener = listener_in(RDMA_PS_TCP, 0), *client = new_client();
+	EQUAL(rdma_connect(client, NULL), 0);
+	struct rdma_cm_id *server = with_qp(next_request(listener->channel), NULL);
+	CHECK(!rdma_accept(server, NULL) && !expect(client, EVENT(ESTABLISHED)) && !expect(server, EVENT(ESTABLISHED)));
+	int fd = listener->channel->fd;
+	rdma_destroy_event_channel(listener->channel);
+	FAILS(fcntl(fd, F_GETFD), EBADF);
+	CHECK(!next_event(client->channel, EVENT(DISCONNECTED))->param.conn.private_data);
+	listener_in(RDMA_PS_TCP, 0);
+	rdma_destroy_ep(server);
+	EQUAL(rdma_destroy_id(listener), 0);
+}
+
+void a_conflict_with_a_wildcard_has_its_own_error(void)
+{
+	struct sockaddr *both[] = { address("::", "7471"), server_address() };
+	for (int first = 0; first < 2; first++) {
+		struct rdma_cm_id *holder = new_id(new_channel(), RDMA_PS_TCP);
+		EQUAL(rdma_bind_addr(holder, both[first]), 0);
+		FAILS(rdma_bind_addr(new_id(holder->channel, RDMA_PS_TCP), both[!first]), EADDRNOTAVAIL);
+		FAILS(rdma_bind_addr(new_id(holder->channel, RDMA_PS_TCP), both[0]), EADDRNOTAVAIL);
+		EQUAL(rdma_destroy_id(holder), 0);
+	}
+}
+
+void the_default_pd_goes_with_the_last_id(void)
+{
+	struct rdma_event_channel *channel = new_channel();
+	struct rdma_cm_id *first = resolved(new_id(channel, RDMA_PS_TCP)), *second = resolved(new_id(channel, RDMA_PS_TCP));
+	struct ibv_pd *pd = first->pd;
+	uint32_t handle = pd->handle;
+	CHECK(second->pd == pd && !rdma_destroy_id(first));
+	struct ibv_mr *mr = ibv_reg_mr(pd, &handle, sizeof(handle), 0);
+	CHECK(mr && !rdma_destroy_id(second));
+	/* The region has kept it. */
+	CHECK((first = resolved(new_id(channel, RDMA_PS_TCP)))->pd->handle == handle);
+	CHECK(!ibv_dereg_mr(mr) && !rdma_destroy_id(first));
+	CHECK(resolved(new_id(channel, RDMA_PS_TCP))->pd->handle != handle);
+}
+
+/* At a cost that grew with their number, this would pass the test's limit. */
+void many_ids_with_unread_events_on_one_port_are_destroyed_one_by_one(void)
+{
+	enum { COUNT = 50000 };
+	static struct rdma_cm_id *ids[COUNT];
+	struct rdma_event_channel *channel = new_channel();
+	for (int i = 0; i < COUNT; i++) {
+		set_flag(ids[i] = new_id(channel, RDMA_PS_TCP), RDMA_OPTION_ID_REUSEADDR);
+		EQUAL(rdma_resolve_addr(ids[i], server_address(), server_address(), 2000), 0);
+	}
+	for (int i = 1; i < COUNT; i++)
+		EQUAL(rdma_destroy_id(ids[i]), 0);
+	EQUAL(expect(ids[0], EVENT(ADDR_RESOLVED)), 0);
+	CHECK(!readable(channel->fd, 0));
 }

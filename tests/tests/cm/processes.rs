@@ -29,9 +29,10 @@ fn bystander(site: &Site) -> Process {
 #[test]
 fn a_port_is_in_use_for_as_long_as_its_process_lives() {
     let site = Site::one_host().with("cm_peer");
-    for holder in ["rping -s -p 7471 -a @", "rping -s -p 7471 -a 0.0.0.0", "rping -s -p 7471 -a ::"] {
-        let server = site.serve(holder);
-        site.call("cm_peer late_server").succeeds();
+    let behind_wildcard = "server_behind_a_wildcard";
+    for (address, late) in [("@", "late_server"), ("0.0.0.0", behind_wildcard), ("::", behind_wildcard)] {
+        let server = site.serve(&format!("rping -s -p 7471 -a {address}"));
+        site.call("cm_peer").arg(late).succeeds();
         server.signal(Signal::KILL);
         server.output();
     }
@@ -87,6 +88,53 @@ fn a_process_that_is_killed_disconnects_its_peer_on_the_same_host() {
         ends[victim].signal(Signal::KILL);
         ends[1 - victim].wait_for("disconnected");
     }
+}
+
+#[test]
+fn a_process_that_is_killed_disconnects_its_idle_peer_on_another_host() {
+    for (victim, has_survivor) in [(0, false), (1, false), (0, true)] {
+        let site = Site::two_hosts().with("cm_peer");
+        let _survivor = has_survivor.then(|| bystander(&site));
+        let mut ends = connected(&site, "client");
+        ends[victim].signal(Signal::KILL);
+        ends[1 - victim].wait_for("disconnected");
+    }
+}
+
+#[test]
+fn a_stopped_process_is_not_taken_for_dead_until_it_is_killed() {
+    let site = Site::two_hosts().with("cm_peer");
+    let [server, mut client] = connected(&site, "client");
+    server.signal(Signal::STOP);
+    let _newcomer = bystander(&site);
+    // Long enough for two keepalives to go unanswered.
+    std::thread::sleep(Duration::from_millis(2500));
+    assert!(!client.stdout().contains("disconnected"));
+    server.signal(Signal::KILL);
+    client.wait_for("disconnected");
+}
+
+#[test]
+fn a_server_that_changes_its_user_keeps_its_listener() {
+    let site = Site::one_host().with("cm_peer");
+    let start = |part| {
+        let admin =
+            site.server().admin("env -u HOME urxe run -- cm_peer").env("TMPDIR", site.server().home());
+        admin.arg(part).env("ADDRESS", "127.0.0.1").spawn()
+    };
+    let mut server = start("server_that_drops_its_privileges");
+    server.wait_for("serving");
+    start("client").succeeds();
+    server.wait_for("disconnected");
+}
+
+#[test]
+fn root_keeps_the_library_where_its_programs_can_read_it_as_another_user() {
+    let site = Site::one_host();
+    let script = "umask 077; mkdir private; export TMPDIR=$PWD HOME=$PWD/private
+                  urxe run -- sh -c 'echo $LD_PRELOAD; stat --format %a $LD_PRELOAD ${LD_PRELOAD%/*}'";
+    let found = site.server().admin("sh -ec").arg(script).succeeds().stdout;
+    assert!(!found.contains("private") && found.ends_with("\n444\n755\n"), "{found}");
 }
 
 #[test]

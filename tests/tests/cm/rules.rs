@@ -46,4 +46,9 @@ tests_in_c! {
     names_resolve_and_programs_write_events_in_order,
     an_rsocket_connects_without_blocking,
     calls_out_of_turn_are_invalid,
+    a_request_has_no_event_until_it_is_accepted,
+    destroying_a_channel_destroys_its_ids,
+    a_conflict_with_a_wildcard_has_its_own_error,
+    the_default_pd_goes_with_the_last_id,
+    many_ids_with_unread_events_on_one_port_are_destroyed_one_by_one,
 }

@@ -150,7 +150,7 @@ fn mangled_management_datagrams_leave_nothing_behind() {
 fn go_on(manager: &mut Manager, now: Instant, id: CommId, event: &Event, offer: &Offer) {
     match event {
         Event::Request { .. } => drop(manager.accept(now, id, offer)),
-        Event::Reply(_) => drop(manager.confirm(now, id)),
+        Event::Accepted(_) => drop(manager.confirm(now, id)),
         _ => manager.disconnect(now, id),
     }
 }

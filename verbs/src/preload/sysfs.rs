@@ -7,7 +7,6 @@ use urxe_net::Link;
 use super::tree::{Description, Entry};
 use crate::context::Context;
 use crate::device::{self, Device};
-use crate::handle;
 use crate::sys::ibv_gid;
 
 const CLASS: &str = "/sys/class/infiniband";
@@ -23,8 +22,8 @@ pub fn describe() -> Option<Description> {
     let mut files = Description::new();
     add_lines(&mut files, VERBS_CLASS, [("abi_version", "6")]);
     files.insert(format!("{NODES}/rdma_cm"), NODE);
-    for (index, Device { device, .. }) in device::all().ok()?.iter().enumerate() {
-        let (name, port) = (device.name(), Port::of(device));
+    for (index, listed @ Device { device, .. }) in device::all().ok()?.iter().enumerate() {
+        let (name, port) = (device.name(), Port::of(listed));
         files.insert(format!("{NODES}/uverbs{index}"), NODE);
         add_lines(
             &mut files,
@@ -45,9 +44,8 @@ struct Port {
 
 impl Port {
     /// A running device knows best, since it leaves out an address that it cannot bind.
-    fn of(device: &urxe::verbs::Device) -> Self {
-        let open = handle::find(|open: &Context| open.context.device().name() == device.name());
-        if let Some(port) = open.and_then(|open| open.context.port().ok()) {
+    fn of(listed @ Device { device, .. }: &Device) -> Self {
+        if let Some(port) = Context::any_of(listed).and_then(|open| open.context.port().ok()) {
             return Self { netdev: port.netdev, active: port.active, gids: port.gids };
         }
         match Link::query(device.netdev()) {

@@ -3,34 +3,50 @@
 //! Programs cancel threads that wait here. So the functions that wait let the C library unwind
 //! through them, and do so with nothing to drop and outside `catch_unwind`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ffi::{c_int, c_void};
-use std::mem::ManuallyDrop;
-use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
-use std::{io, process, ptr};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::{io, mem, ptr};
 
 use urxe::cm::{EventChannel, EventKind};
+use urxe_net::{Generation, ProcessStatic};
 
 use super::devices;
 use super::event::{CmEvent, Local};
 use super::id::{CmId, IdPointer};
 use super::sys::*;
 use crate::boundary::{Error, MinusOne, Required, Result, call, ensure};
+use crate::handle::Public;
+
+/// Programs destroy a channel while their event thread is on its way back into `rdma_get_cm_event`.
+/// So a channel's memory is never freed, and is used for a new one only after this many others have gone.
+const KEPT_DESTROYED: usize = 1024;
+
+/// Oldest first.
+static DESTROYED: ProcessStatic<Mutex<VecDeque<&'static Channel>>> = ProcessStatic::new();
 
 #[repr(C)]
 pub struct Channel {
-    public: rdma_event_channel,
-    pub events: EventChannel,
-    process: u32,
-    /// Owns the ids, by token. An event is taken and counted against its id under this lock.
-    ids: Mutex<HashMap<u64, Arc<CmId>>>,
+    public: Public<rdma_event_channel>,
+    generation: Generation,
+    /// An event is taken and counted against its id under this lock.
+    contents: Mutex<Contents>,
 }
 
-/// A weak reference to the channel that was destroyed last. Programs destroy a channel while their
-/// event thread is on its way back into `rdma_get_cm_event`, and that thread must find it gone.
-static LAST_DESTROYED: AtomicPtr<Channel> = AtomicPtr::new(ptr::null_mut());
+#[derive(Default)]
+pub struct Contents {
+    /// `None` once the channel is destroyed.
+    events: Option<Arc<EventChannel>>,
+    /// By token.
+    pub ids: HashMap<u64, Arc<CmId>>,
+}
+
+enum Next {
+    Event(Box<CmEvent>),
+    WaitOn(RawFd),
+    Destroyed,
+}
 
 /// A channel as the program passes it. Like any argument, it is trusted to be null or valid.
 #[repr(transparent)]
@@ -42,55 +58,81 @@ impl ChannelPointer {
         self.0.is_null()
     }
 
-    fn is_destroyed(self) -> bool {
-        !self.is_null() && LAST_DESTROYED.load(SeqCst) == self.0.cast()
+    fn any(self) -> Result<&'static Channel> {
+        // SAFETY: a channel is never freed.
+        unsafe { self.0.cast::<Channel>().as_ref() }.required()
     }
 
-    fn share(self) -> Result<Arc<Channel>> {
-        ensure(!self.is_null(), "the channel is null")?;
-        // SAFETY: every channel lives in an `Arc`, which the program, an id or `LAST_DESTROYED` keeps allocated.
-        let channel = ManuallyDrop::new(unsafe { Weak::from_raw(self.0.cast::<Channel>()) }).upgrade();
-        let channel = channel.ok_or_else(|| Error::new(libc::EBADF, "the channel has been destroyed"))?;
+    fn get(self) -> Result<&'static Channel> {
         let inherited = || Error::new(libc::EBADF, "the channel was made before a fork");
-        Some(channel).filter(|channel| channel.process == process::id()).ok_or_else(inherited)
+        Some(self.any()?).filter(|channel| channel.generation.is_current()).ok_or_else(inherited)
     }
 
-    pub fn or_new(self) -> Result<Arc<Channel>> {
-        if self.is_null() { Channel::new() } else { self.share() }
+    pub fn or_new(self) -> Result<&'static Channel> {
+        if self.is_null() { Channel::new() } else { self.get() }
     }
 }
 
 impl Channel {
-    fn new() -> Result<Arc<Self>> {
+    fn new() -> Result<&'static Self> {
         let events = EventChannel::new()?;
-        let public = rdma_event_channel { fd: events.as_fd().as_raw_fd() };
-        Ok(Arc::new(Self { public, events, process: process::id(), ids: Mutex::default() }))
+        let mut destroyed = urxe_net::lock(DESTROYED.get());
+        let reused = (destroyed.len() > KEPT_DESTROYED).then(|| destroyed.pop_front()).flatten();
+        drop(destroyed);
+        let channel = reused.unwrap_or_else(|| {
+            let public = Public::new(rdma_event_channel { fd: -1 });
+            Box::leak(Box::new(Self {
+                public,
+                generation: Generation::current(),
+                contents: Mutex::default(),
+            }))
+        });
+        member!(channel.public, fd = events.as_fd().as_raw_fd());
+        channel.contents().events = Some(Arc::new(events));
+        Ok(channel)
     }
 
-    pub fn as_c(self: &Arc<Self>) -> *mut rdma_event_channel {
-        Arc::as_ptr(self).cast_mut().cast()
+    pub fn as_c(&self) -> *mut rdma_event_channel {
+        self.public.as_ptr()
     }
 
-    pub fn ids(&self) -> MutexGuard<'_, HashMap<u64, Arc<CmId>>> {
-        urxe_net::lock(&self.ids)
+    pub fn contents(&self) -> MutexGuard<'_, Contents> {
+        urxe_net::lock(&self.contents)
     }
 
-    fn try_next(self: &Arc<Self>) -> Result<Option<Box<CmEvent>>> {
+    pub fn events(&self) -> Result<Arc<EventChannel>> {
+        self.contents()
+            .events
+            .clone()
+            .ok_or_else(|| Error::new(libc::EBADF, "the channel has been destroyed"))
+    }
+
+    /// Ends its ids too, as the kernel does. Their memory stays until the program destroys them.
+    pub fn destroy(&'static self) {
+        let Contents { events, ids } = mem::take(&mut *self.contents());
+        ids.values().for_each(|id| id.id.close());
+        if events.is_some() {
+            urxe_net::lock(DESTROYED.get()).push_back(self);
+        }
+    }
+
+    fn try_next(&'static self) -> Result<Next> {
         loop {
-            let mut ids = self.ids();
-            let Some(event) = self.events.try_next()? else { return Ok(None) };
-            let Some(owner) = ids.get(&event.token).cloned() else { continue };
+            let mut contents = self.contents();
+            let Some(events) = &contents.events else { return Ok(Next::Destroyed) };
+            let Some(event) = events.try_next()? else { return Ok(Next::WaitOn(events.as_fd().as_raw_fd())) };
+            let Some(owner) = contents.ids.get(&event.token).cloned() else { continue };
             let mut translated = CmEvent::held_against(owner.clone());
             let EventKind::Request { id, offer } = event.kind else {
-                drop(ids);
+                drop(contents);
                 translated.fill(event.kind);
-                return Ok(Some(translated));
+                return Ok(Next::Event(translated));
             };
             let requested = CmId::new(id, self, member!(owner.public, id));
-            ids.insert(requested.id.token(), requested.clone());
-            drop(ids);
+            contents.ids.insert(requested.id.token(), requested.clone());
+            drop(contents);
             match translated.fill_request(&requested, offer) {
-                Ok(()) => return Ok(Some(translated)),
+                Ok(()) => return Ok(Next::Event(translated)),
                 Err(error) => {
                     tracing::warn!("rejected a connection request: {}", error.reason);
                     super::id::rdma_destroy_id(requested.as_c());
@@ -112,26 +154,32 @@ pub extern "C-unwind" fn rdma_get_cm_event(
     event: *mut *mut rdma_cm_event,
 ) -> MinusOne {
     loop {
-        let mut wait_on = None;
+        let (mut wait_on, mut is_destroyed) = (None, false);
         let outcome: MinusOne = call("rdma_get_cm_event", || {
             // SAFETY: an argument is trusted to be null or valid.
-            let (channel, event) = (channel.share()?, unsafe { event.as_mut() }.required()?);
+            let (channel, event) = (channel.get()?, unsafe { event.as_mut() }.required()?);
             match channel.try_next()? {
-                Some(next) => *event = Box::into_raw(next).cast(),
-                None => wait_on = Some(channel.public.fd),
+                Next::Event(next) => *event = Box::into_raw(next).cast(),
+                Next::WaitOn(fd) => wait_on = Some(fd),
+                Next::Destroyed => is_destroyed = true,
             }
             Ok(())
         });
-        if channel.is_destroyed() && (outcome.0 != 0 || wait_on.is_some()) {
-            return wait_for_ever();
-        }
-        let Some(fd) = wait_on else { return outcome };
+        let Some(fd) = wait_on else { return if is_destroyed { wait_for_ever() } else { outcome } };
         // The kernel decides what O_NONBLOCK and SA_RESTART mean here, as it does for librdmacm.
         // SAFETY: the buffer has one byte.
-        if unsafe { recv(fd, [0u8].as_mut_ptr().cast(), 1, libc::MSG_PEEK) } < 0 {
-            return if channel.is_destroyed() { wait_for_ever() } else { MinusOne(-1) };
+        if unsafe { recv(fd, [0u8].as_mut_ptr().cast(), 1, libc::MSG_PEEK) } < 0
+            && !has_lost_descriptor(channel)
+        {
+            return MinusOne(-1);
         }
     }
+}
+
+/// Whether the call that has just failed did so because the channel was destroyed meanwhile.
+fn has_lost_descriptor(channel: ChannelPointer) -> bool {
+    let is_bad = matches!(io::Error::last_os_error().raw_os_error(), Some(libc::EBADF | libc::ENOTSOCK));
+    is_bad && call::<u8>("rdma_get_cm_event", || Ok(channel.get()?.contents().events.is_none().into())) != 0
 }
 
 /// What becomes of a thread that was waiting already when its channel was destroyed: only a signal ends it.
@@ -162,16 +210,15 @@ pub fn complete(id: IdPointer) -> MinusOne {
 exports! {
     fn rdma_create_event_channel() -> *mut rdma_event_channel {
         devices::all()?;
-        Ok(Arc::into_raw(Channel::new()?).cast_mut().cast())
+        Ok(Channel::new()?.as_c())
     }
 
     fn rdma_destroy_event_channel(channel: ChannelPointer) -> () {
-        ensure(!channel.is_null(), "the channel is null")?;
-        // SAFETY: this is the count that `rdma_create_event_channel` gave the program.
-        let channel = unsafe { Arc::from_raw(channel.0.cast::<Channel>()) };
-        let before = LAST_DESTROYED.swap(Arc::downgrade(&channel).into_raw().cast_mut(), SeqCst);
-        // SAFETY: the line above put it there, in an earlier call.
-        drop((!before.is_null()).then(|| unsafe { Weak::from_raw(before) }));
+        match channel.get() {
+            Ok(channel) => channel.destroy(),
+            // A forked child only closes its copy of the descriptor.
+            Err(_) => drop(channel.any()?.contents.try_lock().map(|mut contents| contents.events.take())),
+        }
         Ok(())
     }
 

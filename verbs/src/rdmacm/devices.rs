@@ -1,11 +1,11 @@
 //! The context, protection domain and XRC domain that all ids on a device share.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicPtr, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, Weak};
-use std::{iter, process, ptr};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::{iter, ptr};
 
 use urxe::verbs;
+use urxe_net::ProcessStatic;
 
 use super::created;
 use crate::boundary::{Required, Result};
@@ -21,29 +21,36 @@ struct Shared {
     context: Weak<Context>,
     pd: Weak<Pd>,
     xrcd: Weak<Xrcd>,
+    /// How many ids are on the device.
+    uses: usize,
 }
 
-struct Devices {
-    process: u32,
-    /// In the order of the device list.
-    shared: Vec<Mutex<Shared>>,
-}
+/// An id's share in its device's default domains. They go with the last, unless the program still uses them.
+pub struct Use(&'static Mutex<Shared>);
 
-impl Devices {
-    /// A forked child starts afresh, and takes none of its parent's locks.
-    fn of_this_process() -> Result<&'static Self> {
-        static CURRENT: AtomicPtr<Devices> = AtomicPtr::new(ptr::null_mut());
-        loop {
-            let current = CURRENT.load(SeqCst);
-            // SAFETY: what is stored there is never freed.
-            if let Some(devices) = unsafe { current.as_ref() }.filter(|it| it.process == process::id()) {
-                return Ok(devices);
-            }
-            let shared = device::all()?.iter().map(|_| Mutex::default()).collect();
-            let fresh = Box::leak(Box::new(Self { process: process::id(), shared }));
-            let _ = CURRENT.compare_exchange(current, fresh, SeqCst, SeqCst);
+impl Drop for Use {
+    fn drop(&mut self) {
+        let mut shared = urxe_net::lock(self.0);
+        shared.uses -= 1;
+        if shared.uses == 0 {
+            destroy_if_idle(&shared.pd);
+            destroy_if_idle(&shared.xrcd);
         }
     }
+}
+
+fn destroy_if_idle<T: Object>(object: &Weak<T>) {
+    if let Some(pointer) = object.upgrade().map(|object| object.as_c::<T>()) {
+        let _ = Handle::<T>::from_c(pointer).destroy();
+    }
+}
+
+fn shared(name: &str) -> Result<(&'static device::Device, &'static Mutex<Shared>)> {
+    /// In the order of the device list.
+    static SHARED: ProcessStatic<OnceLock<Vec<Mutex<Shared>>>> = ProcessStatic::new();
+    let devices = device::all()?;
+    let shared = SHARED.get().get_or_init(|| devices.iter().map(|_| Mutex::default()).collect());
+    iter::zip(devices, shared).find(|(device, _)| device.device.name() == name).required()
 }
 
 fn kept<T: Object, C>(slot: &mut Weak<T>, make: impl FnOnce() -> *mut C) -> Result<Arc<T>> {
@@ -53,8 +60,7 @@ fn kept<T: Object, C>(slot: &mut Weak<T>, make: impl FnOnce() -> *mut C) -> Resu
 }
 
 fn with_shared<T>(name: &str, work: impl FnOnce(&mut Shared, Arc<Context>) -> Result<T>) -> Result<T> {
-    let mut devices = iter::zip(device::all()?, &Devices::of_this_process()?.shared);
-    let (device, shared) = devices.find(|(device, _)| device.device.name() == name).required()?;
+    let (device, shared) = shared(name)?;
     let mut shared = urxe_net::lock(shared);
     let context = kept(&mut shared.context, || ibv_open_device(Some(device)))?;
     work(&mut shared, context)
@@ -69,10 +75,13 @@ pub fn all() -> Result<Vec<verbs::Context>> {
     Ok(contexts()?.iter().map(|context| context.context.clone()).collect())
 }
 
-pub fn context_and_pd(device: &verbs::Context) -> Result<(*mut ibv_context, *mut ibv_pd)> {
+pub fn context_and_pd(device: &verbs::Context) -> Result<(*mut ibv_context, *mut ibv_pd, Use)> {
+    let (_, lock) = shared(device.device().name())?;
     with_shared(device.device().name(), |shared, context| {
         let context = context.as_c();
-        Ok((context, kept(&mut shared.pd, || ibv_alloc_pd(Handle::from_c(context)))?.as_c()))
+        let pd = kept(&mut shared.pd, || ibv_alloc_pd(Handle::from_c(context)))?.as_c();
+        shared.uses += 1;
+        Ok((context, pd, Use(lock)))
     })
 }
 

@@ -129,7 +129,8 @@ impl CmEvent {
     /// Both kinds of parameters start with it.
     fn set_private_data(&mut self, data: Vec<u8>) {
         self.private_data = data;
-        self.public.param.conn.private_data = self.private_data.as_ptr();
+        self.public.param.conn.private_data =
+            if self.private_data.is_empty() { ptr::null() } else { self.private_data.as_ptr() };
         self.public.param.conn.private_data_len = self.private_data.len() as u8;
     }
 }

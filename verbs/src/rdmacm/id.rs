@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
-use std::{process, ptr};
+use std::{mem, ptr};
 
 use urxe::cm::{Ece, Id, PortSpace};
+use urxe_net::Generation;
 
 use super::address::{self, AddressInfo};
 use super::channel::{Channel, ChannelPointer, rdma_ack_cm_event};
@@ -35,13 +36,15 @@ pub struct CmId {
     pub public: Public<Head>,
     pub path: Public<ibv_sa_path_rec>,
     pub id: Id,
-    process: u32,
+    generation: Generation,
     state: Mutex<State>,
     acknowledged: Condvar,
 }
 
 pub struct State {
-    pub channel: Arc<Channel>,
+    pub channel: &'static Channel,
+    /// Keeps the default PD.
+    device: Option<devices::Use>,
     /// Events that the program holds.
     pub unacknowledged: usize,
     /// One for each `EventKind::User` that waits on the channel.
@@ -67,17 +70,20 @@ impl IdPointer {
 
     pub fn get<'a>(self) -> Result<&'a CmId> {
         let inherited = || Error::new(libc::EBADF, "the id was made before a fork");
-        Some(self.any()?).filter(|id| id.process == process::id()).ok_or_else(inherited)
+        Some(self.any()?).filter(|id| id.generation.is_current()).ok_or_else(inherited)
     }
 }
 
 impl CmId {
     /// `public` gives the context, port space and QP type. The caller adds the id to `channel`.
-    pub fn new(id: Id, channel: &Arc<Channel>, public: rdma_cm_id) -> Arc<Self> {
+    ///
+    /// One count of the result is the program's, until `rdma_destroy_id`.
+    pub fn new(id: Id, channel: &'static Channel, public: rdma_cm_id) -> Arc<Self> {
         let rdma_cm_id { context, ps, qp_type, .. } = public;
         let public = rdma_cm_id { channel: channel.as_c(), context, ps, qp_type, ..Default::default() };
         let state = State {
-            channel: channel.clone(),
+            channel,
+            device: None,
             unacknowledged: 0,
             local_events: VecDeque::new(),
             groups: Vec::new(),
@@ -86,14 +92,16 @@ impl CmId {
             remote_ece: Ece::default(),
             address_info: None,
         };
-        Arc::new(Self {
+        let id = Arc::new(Self {
             public: Public::new(Head { id: public, ..Head::default() }),
             path: Public::new(Default::default()),
             id,
-            process: process::id(),
+            generation: Generation::current(),
             state: Mutex::new(state),
             acknowledged: Condvar::new(),
-        })
+        });
+        mem::forget(id.clone());
+        id
     }
 
     /// With no channel it is synchronous, on one of its own.
@@ -110,11 +118,15 @@ impl CmId {
             RDMA_PS_IB => (PortSpace::Ib, qp_type),
             _ => return Err(Error::invalid("there is no such port space")),
         };
+        let (devices, kind) = (devices::all()?, crate::qp::qp_type(qp_type)?);
         let own_channel = channel.or_new()?;
-        let id = Id::new(&own_channel.events, &devices::all()?, space, crate::qp::qp_type(qp_type)?)?;
-        let id = Self::new(id, &own_channel, rdma_cm_id { context, ps, qp_type, ..Default::default() });
+        let id = Id::new(&*own_channel.events()?, &devices, space, kind);
+        if id.is_err() && channel.is_null() {
+            own_channel.destroy();
+        }
+        let id = Self::new(id?, own_channel, rdma_cm_id { context, ps, qp_type, ..Default::default() });
         member!(id.public, sync = channel.is_null().into());
-        own_channel.ids().insert(id.id.token(), id.clone());
+        own_channel.contents().ids.insert(id.id.token(), id.clone());
         Ok(id.as_c())
     }
 
@@ -122,7 +134,7 @@ impl CmId {
         IdPointer(ptr::from_ref(self).cast_mut().cast())
     }
 
-    /// Locked after a channel's ids.
+    /// Locked after a channel's contents.
     pub fn state(&self) -> MutexGuard<'_, State> {
         urxe_net::lock(&self.state)
     }
@@ -144,7 +156,7 @@ impl CmId {
     }
 
     pub fn acknowledge(&self) {
-        if self.process == process::id() {
+        if self.generation.is_current() {
             self.state().unacknowledged -= 1;
             self.acknowledged.notify_all();
         }
@@ -174,7 +186,8 @@ impl CmId {
             member!(self.public, id.route.dgid = path.remote.ip().into());
         }
         if let Some(device) = self.id.context().filter(|_| member!(self.public, id.verbs).is_null()) {
-            let (context, pd) = devices::context_and_pd(device)?;
+            let (context, pd, in_use) = devices::context_and_pd(device)?;
+            self.state().device = Some(in_use);
             member!(self.public, id.verbs = context);
             member!(self.public, id.pd = pd);
             member!(self.public, id.port_num = 1);
@@ -185,22 +198,24 @@ impl CmId {
 
     pub fn migrate(&self, channel: ChannelPointer) -> Result<()> {
         ensure(!(self.is_synchronous() && channel.is_null()), "the id is synchronous already")?;
-        let (old, new, token) = (self.state().channel.clone(), channel.or_new()?, self.id.token());
-        if Arc::ptr_eq(&old, &new) {
+        let (old, new, token) = (self.state().channel, channel.or_new()?, self.id.token());
+        if ptr::eq(old, new) {
             return Ok(());
         }
         // Whichever channel gives out one of its events must know it at that moment.
-        let shared = old.ids().get(&token).cloned().required()?;
-        new.ids().insert(token, shared);
-        self.state().channel = new.clone();
+        let events = new.events()?;
+        let shared = old.contents().ids.get(&token).cloned().required()?;
+        new.contents().ids.insert(token, shared);
+        self.state().channel = new;
         member!(self.public, id.channel = new.as_c());
         {
-            let mut ids = old.ids();
-            self.id.migrate(&new.events)?;
-            ids.remove(&token);
+            let mut contents = old.contents();
+            self.id.migrate(&events)?;
+            contents.ids.remove(&token);
         }
         if self.is_synchronous() {
             self.drop_event();
+            old.destroy();
         }
         member!(self.public, sync = channel.is_null().into());
         Ok(())
@@ -216,16 +231,24 @@ exports! {
 
     fn rdma_destroy_id(id: IdPointer) -> MinusOne {
         // In a forked child the connection is the parent's, and its locks may be held for ever.
-        if id.any()?.process != process::id() {
+        if !id.any()?.generation.is_current() {
             return Ok(());
         }
-        let (channel, token) = id.get().map(|id| (id.state().channel.clone(), id.id.token()))?;
-        let id = {
-            let mut ids = channel.ids();
-            ids.remove(&token).inspect(|id| id.id.close()).required()?
-        };
+        // SAFETY: this is the count that `CmId::new` gave the program.
+        let id = unsafe { Arc::from_raw(id.0.cast::<CmId>()) };
+        let channel = id.state().channel;
+        {
+            let mut contents = channel.contents();
+            contents.ids.remove(&id.id.token());
+            id.id.close();
+        }
         id.drop_event();
         id.await_acknowledgements();
+        if id.is_synchronous() {
+            channel.destroy();
+        }
+        let in_use = id.state().device.take();
+        drop(in_use);
         Ok(())
     }
 

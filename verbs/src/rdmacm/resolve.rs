@@ -53,6 +53,9 @@ completing! {
         let (event, status) = match id.id.resolve(source, address::read(destination)?) {
             Ok(()) => (RDMA_CM_EVENT_ADDR_RESOLVED, 0),
             Err(error) if matches!(error.errno(), libc::EINVAL | libc::EADDRINUSE) => return Err(error.into()),
+            Err(error) if error.errno() == libc::EADDRNOTAVAIL && source.is_some_and(|it| it.port() != 0) => {
+                return Err(error.into());
+            }
             Err(error) => {
                 // The event has only a number, and the way out is often an option of ours.
                 tracing::warn!("{error}");

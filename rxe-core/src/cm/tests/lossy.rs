@@ -93,7 +93,7 @@ impl Run {
                 manager.accept(now, id, &offer(self.next_qpn)).unwrap();
                 Seen::Opening
             }
-            (Some(Seen::Opening), Event::Reply(_)) => {
+            (Some(Seen::Opening), Event::Accepted(_)) => {
                 manager.confirm(now, id).unwrap();
                 manager.disconnect(now, id);
                 Seen::Connected

@@ -1,5 +1,6 @@
 //! Managers joined in memory, on a virtual clock.
 
+mod keepalive;
 mod lossy;
 mod stories;
 mod wire;
@@ -15,6 +16,7 @@ const PORT: u16 = 7471;
 const LISTENER: ListenerId = ListenerId(1);
 const CLIENT: usize = 0;
 const SERVER: usize = 1;
+const DISCONNECTED: Event = Event::Disconnected { timed_out: false };
 
 fn address(host: usize) -> IpAddr {
     Ipv4Addr::new(10, 0, 0, host as u8 + 1).into()
@@ -136,7 +138,7 @@ impl Network {
     fn replied(&mut self, qpn: u32) -> (CommId, CommId) {
         let (client, server) = self.requested(Transport::Rc, qpn);
         self.hosts[SERVER].accept(self.now, server, &offer(qpn + 1)).unwrap();
-        assert!(matches!(self.events(CLIENT)[..], [Event::Reply(_)]));
+        assert!(matches!(self.events(CLIENT)[..], [Event::Accepted(_)]));
         (client, server)
     }
 
@@ -149,8 +151,14 @@ impl Network {
 
     fn assert_nothing_is_left(&self, context: &str) {
         for Manager { table, .. } in &self.hosts {
-            let left = [table.by_id.len(), table.by_request.len(), table.by_remote_qp.len(), table.half_open];
-            assert_eq!(left, [0; 4], "{context}");
+            let left = [
+                table.by_id.len(),
+                table.by_request.len(),
+                table.by_remote_qp.len(),
+                table.by_peer.len(),
+                table.half_open,
+            ];
+            assert_eq!(left, [0; 5], "{context}");
         }
         assert_eq!(self.deadline(), Instant::NEVER, "{context}");
     }

@@ -4,7 +4,6 @@ use super::*;
 use crate::cm::Transport::{Rc, Uc, Ud, Xrc};
 use crate::cm::outbox::WINDOW;
 
-const DISCONNECTED: Event = Event::Disconnected { timed_out: false };
 const PROMPTLY: Duration = Duration::from_millis(260);
 
 fn reasons(events: Vec<Event>) -> Vec<Reason> {
@@ -37,7 +36,9 @@ fn each_side_learns_what_the_other_offered() {
             ..offer(100)
         };
         let client = net.connect(transport, &request);
-        let [(server, Event::Request { path, offer: seen, .. })] = &net.events_with_ids(SERVER)[..] else {
+        let [(server, Event::Request { id: Requested { path, .. }, offer: seen })] =
+            &net.events_with_ids(SERVER)[..]
+        else {
             panic!()
         };
         assert_eq!(*seen, Offer { responder_resources: 9, initiator_depth: 4, ..request.clone() });
@@ -54,7 +55,7 @@ fn each_side_learns_what_the_other_offered() {
         let private_data = padded(&reply.private_data, 196);
         let seen =
             Offer { responder_resources: 3, initiator_depth: 8, retry_count: 0, private_data, ..reply };
-        assert_eq!(net.events(CLIENT), [Event::Reply(seen)]);
+        assert_eq!(net.events(CLIENT), [Event::Accepted(seen)]);
 
         let (ours, theirs) =
             (net.hosts[CLIENT].terms(client).unwrap().1, net.hosts[SERVER].terms(*server).unwrap().1);
@@ -206,21 +207,52 @@ fn releasing_tells_the_peer_in_every_state() {
 #[test]
 fn a_dead_peer_ends_its_connections_and_no_others() {
     let mut net = Network::pair(Rc, 0);
-    let (dead, orphan) = net.established(10);
+    let (_, orphan) = net.established(10);
+    net.hosts[CLIENT] = Manager::new(1, Mtu::Mtu4096, steering(5), 99);
     net.established(20);
-    net.hosts[SERVER].peers_died(net.now, |ip, id| ip == address(CLIENT) && id == dead);
+    net.hosts[SERVER].peer_died(net.now, &[address(7)], steering(5).start);
+    net.hosts[SERVER].peer_died(net.now, &[address(CLIENT)], steering(CLIENT).start);
     assert_eq!(net.events_with_ids(SERVER), [(orphan, DISCONNECTED)]);
 }
 
 #[test]
-fn a_qp_offered_twice_ends_its_stale_connection() {
+fn a_qp_offered_twice_ends_its_stale_connection_and_gets_a_new_one() {
     let mut net = Network::pair(Rc, 0);
-    net.established(10);
+    let (_, stale) = net.established(10);
     net.hosts[CLIENT] = Manager::new(1, Mtu::Mtu4096, steering(CLIENT), 99);
     net.connect(Rc, &offer(10));
-    assert_eq!(reasons(net.events(CLIENT)), [Reason::STALE_CONNECTION]);
+    let [(_, Event::Request { .. }), ended] = &net.events_with_ids(SERVER)[..] else { panic!() };
+    assert_eq!((ended, net.events(CLIENT)), (&(stale, DISCONNECTED), vec![]));
+}
+
+#[test]
+fn both_qps_can_connect_again_while_a_program_has_yet_to_disconnect() {
+    let mut net = Network::pair(Rc, 0);
+    let (client, _) = net.established(10);
+    net.hosts[CLIENT].release(net.now, client);
     assert_eq!(net.events(SERVER), [DISCONNECTED]);
     net.established(10);
+}
+
+#[test]
+fn an_id_that_the_server_still_remembers_makes_a_new_connection() {
+    let mut net = Network::pair(Rc, 0);
+    let (client, server) = net.established(10);
+    net.hosts[CLIENT].disconnect(net.now, client);
+    net.hosts[SERVER].disconnect(net.now, server);
+    assert_eq!(net.events(SERVER), [DISCONNECTED]);
+    net.hosts[CLIENT] = Network::new(1, 1).hosts.remove(CLIENT);
+    assert_eq!(net.established(20).0, client);
+}
+
+#[test]
+fn a_rejection_that_no_peer_sent_has_private_data_of_full_length() {
+    let mut net = Network::new(2, 1);
+    let ids = [Rc, Ud].map(|transport| net.connect(transport, &offer(10)));
+    net.intercept();
+    ids.into_iter().for_each(|id| net.hosts[CLIENT].port_unreachable(net.now, id));
+    let rejected = Event::Rejected { reason: Reason::INVALID_SERVICE_ID, private_data: vec![0; 148] };
+    assert_eq!(net.events(CLIENT), [rejected, Event::Unresolved { status: 1, private_data: vec![0; 136] }]);
 }
 
 #[test]

@@ -68,7 +68,7 @@ impl World {
     fn on_manager_event(&mut self, host: usize, id: CommId, event: Event) {
         let now = self.net.now();
         let index = match event {
-            Event::Request { listener, .. } => listener.0 as usize,
+            Event::Request { id: request, .. } => request.listener.0 as usize,
             _ => self
                 .ends
                 .iter()
@@ -82,7 +82,7 @@ impl World {
                 self.make_ready(index, id);
                 self.managers[host].accept(now, id, &offer(self.ends[index].qpn)).unwrap();
             }
-            Event::Reply(_) => {
+            Event::Accepted(_) => {
                 self.make_ready(index, id);
                 self.managers[host].confirm(now, id).unwrap();
                 self.ends[index].life = Life::Connected;
