@@ -7,14 +7,16 @@
 
 #![forbid(unsafe_code)]
 
+mod line;
 mod notification;
 
-use std::collections::VecDeque;
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Release};
 #[cfg(not(loom))]
 use std::sync::{Mutex, MutexGuard, atomic::AtomicBool};
 
+use line::Line;
+pub use line::Ticket;
 #[cfg(loom)]
 use loom::sync::{Mutex, MutexGuard, atomic::AtomicBool};
 use notification::Notification;
@@ -29,10 +31,11 @@ pub struct Cq<T, H> {
 
 struct State<T, H> {
     capacity: usize,
-    ready: VecDeque<T>,
+    ready: Line<T>,
     /// Not empty only while `ready` is at capacity.
-    waiting: VecDeque<Waiting<T, H>>,
+    waiting: Line<Waiting<T, H>>,
     notification: Notification,
+    next_ticket: Ticket,
 }
 
 struct Waiting<T, H> {
@@ -50,8 +53,8 @@ pub struct TooSmall {
 impl<T, H> Cq<T, H> {
     /// A queue for `capacity` entries, at least one. Memory is taken as it fills.
     pub fn new(capacity: usize) -> Self {
-        let (ready, waiting, notification) = Default::default();
-        let state = State { capacity: capacity.max(1), ready, waiting, notification };
+        let (ready, waiting, notification, next_ticket) = Default::default();
+        let state = State { capacity: capacity.max(1), ready, waiting, notification, next_ticket };
         Self { state: Mutex::new(state), occupied: AtomicBool::new(false) }
     }
 
@@ -76,13 +79,13 @@ impl<T, H> Cq<T, H> {
         let mut state = self.lock();
         let (mut count, mut wake) = (0, Wake::No);
         while count < most
-            && let Some(entry) = state.ready.pop_front()
+            && let Some((_, entry)) = state.ready.pop()
         {
             take(entry);
             count += 1;
             wake = wake.max(state.admit());
         }
-        self.occupied.store(!state.ready.is_empty(), Release);
+        self.occupied.store(state.ready.len() > 0, Release);
         (count, wake)
     }
 
@@ -117,30 +120,23 @@ impl<T, H> Cq<T, H> {
         self.lock().notification.expire()
     }
 
-    /// Discards the waiting entries whose hold `doomed` picks, and counts them.
-    pub fn withdraw(&self, mut doomed: impl FnMut(&H) -> bool) -> usize {
+    /// Takes out those of these entries that wait, and counts them.
+    pub fn withdraw(&self, tickets: impl IntoIterator<Item = Ticket>) -> usize {
         let waiting = &mut self.lock().waiting;
-        let before = waiting.len();
-        waiting.retain(|waiter| !doomed(&waiter.hold));
-        before - waiting.len()
+        tickets.into_iter().filter_map(|ticket| waiting.remove(ticket)).count()
     }
 
-    /// Takes out the entries that could be polled and that `doomed` picks, and gives the places that they had.
-    pub fn discard(&self, mut doomed: impl FnMut(&T) -> bool) -> (Vec<usize>, Wake) {
+    /// Takes out those of these entries that could be polled, and counts them.
+    pub fn discard(&self, tickets: impl IntoIterator<Item = Ticket>) -> (usize, Wake) {
         let mut state = self.lock();
-        let (mut places, mut next) = (Vec::new(), 0..);
-        state.ready.retain(|entry| {
-            let place = next.next().filter(|_| doomed(entry));
-            places.extend(place);
-            place.is_none()
-        });
-        (places, state.admit())
+        let count = tickets.into_iter().filter_map(|ticket| state.ready.remove(ticket)).count();
+        (count, state.admit())
     }
 
     /// Shows `look` the entries that can be polled and then those that wait, oldest first.
     pub fn inspect<R>(
         &self,
-        look: impl FnOnce(&mut dyn ExactSizeIterator<Item = &T>, &mut dyn ExactSizeIterator<Item = &T>) -> R,
+        look: impl FnOnce(&mut dyn Iterator<Item = &T>, &mut dyn Iterator<Item = &T>) -> R,
     ) -> R {
         let state = self.lock();
         look(&mut state.ready.iter(), &mut state.waiting.iter().map(|waiter| &waiter.entry))
@@ -155,9 +151,9 @@ impl<T, H> State<T, H> {
     fn admit(&mut self) -> Wake {
         let mut wake = Wake::No;
         while self.has_room()
-            && let Some(Waiting { entry, solicited, hold }) = self.waiting.pop_front()
+            && let Some((ticket, Waiting { entry, solicited, hold })) = self.waiting.pop()
         {
-            self.ready.push_back(entry);
+            self.ready.push(ticket, entry);
             drop(hold);
             wake = wake.max(self.notification.note(solicited, true));
         }
@@ -181,20 +177,25 @@ impl<T, H> Producer<'_, T, H> {
     ///
     /// A waiting entry wakes an armed queue too: only a poll can let it in.
     pub fn push(&mut self, entry: T, solicited: bool, hold: impl FnOnce() -> H) -> Wake {
-        self.try_push(entry, solicited).unwrap_or_else(|entry| {
-            self.state.waiting.push_back(Waiting { entry, solicited, hold: hold() });
-            self.state.notification.note(solicited, true)
-        })
+        let (ticket, state) = (self.state.next_ticket, &mut *self.state);
+        state.next_ticket += 1;
+        if state.has_room() {
+            state.ready.push(ticket, entry);
+            self.occupied.store(true, Release);
+        } else {
+            state.waiting.push(ticket, Waiting { entry, solicited, hold: hold() });
+        }
+        state.notification.note(solicited, !state.has_room())
     }
 
-    /// Adds `entry` if there is room, and otherwise gives it back.
-    pub fn try_push(&mut self, entry: T, solicited: bool) -> Result<Wake, T> {
-        if !self.has_room() {
-            return Err(entry);
-        }
-        self.state.ready.push_back(entry);
-        self.occupied.store(true, Release);
-        let full = !self.has_room();
-        Ok(self.state.notification.note(solicited, full))
+    /// The ticket that the next entry gets.
+    pub fn next_ticket(&self) -> Ticket {
+        self.state.next_ticket
+    }
+
+    /// No entry has a lower ticket than the first of these, and no waiting one than the second.
+    pub fn fronts(&self) -> (Ticket, Ticket) {
+        let waiting = self.state.waiting.front().unwrap_or(self.state.next_ticket);
+        (self.state.ready.front().unwrap_or(waiting), waiting)
     }
 }

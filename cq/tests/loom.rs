@@ -110,7 +110,7 @@ fn an_entry_can_be_polled_once_its_slot_is_free_and_not_before() {
 fn a_waiting_entry_is_either_withdrawn_or_polled() {
     loom::model(|| {
         let queue = Queue::with(&[1, 2, 3]);
-        let resetter = queue.spawn(|queue| queue.cq.withdraw(|_| true));
+        let resetter = queue.spawn(|queue| queue.cq.withdraw(0..3));
         let early = queue.poll(1);
         let withdrawn = resetter.join().unwrap();
         assert_eq!([early, queue.poll(9)].concat(), [1, 2, 3][..3 - withdrawn]);

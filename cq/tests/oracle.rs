@@ -17,6 +17,7 @@ enum Step {
     Arm(Arm),
     Disarm,
     Withdraw { owner: usize },
+    Discard { owner: usize },
 }
 
 fn steps() -> impl Strategy<Value = Vec<Step>> {
@@ -26,6 +27,7 @@ fn steps() -> impl Strategy<Value = Vec<Step>> {
         2 => (1..8usize).prop_map(Step::Resize),
         3 => prop_oneof![Just(Step::Arm(Arm::Any)), Just(Step::Arm(Arm::Solicited)), Just(Step::Disarm)],
         1 => (0..2usize).prop_map(|owner| Step::Withdraw { owner }),
+        1 => (0..2usize).prop_map(|owner| Step::Discard { owner }),
     ];
     prop::collection::vec(step, 0..80)
 }
@@ -59,11 +61,13 @@ impl Oracle {
 fn check(steps: &[Step]) {
     let (cq, slots) = (Cq::new(2), [Rc::new(0), Rc::new(1)]);
     let mut oracle = Oracle { entries: VecDeque::new(), capacity: 2, armed: None };
+    let mut tickets = [Vec::new(), Vec::new()];
     for (number, &step) in steps.iter().enumerate() {
         let (len, held) = (oracle.entries.len(), oracle.held());
         match step {
             Step::Push { owner, solicited } => {
                 oracle.entries.push_back(Entry { number, owner, solicited });
+                tickets[owner].push(cq.producer().next_ticket());
                 assert_eq!(
                     cq.producer().push(number, solicited, || slots[owner].clone()),
                     oracle.tell(len..len + 1)
@@ -92,7 +96,17 @@ fn check(steps: &[Step]) {
             Step::Withdraw { owner } => {
                 let waiting = oracle.entries.split_off(held);
                 oracle.entries.extend(waiting.into_iter().filter(|entry| entry.owner != owner));
-                assert_eq!(cq.withdraw(|hold| **hold == owner), len - oracle.entries.len());
+                assert_eq!(cq.withdraw(tickets[owner].clone()), len - oracle.entries.len());
+            }
+            Step::Discard { owner } => {
+                let waiting = oracle.entries.split_off(held);
+                oracle.entries.retain(|entry| entry.owner != owner);
+                let kept = oracle.entries.len();
+                oracle.entries.extend(waiting);
+                assert_eq!(
+                    cq.discard(tickets[owner].clone()),
+                    (held - kept, oracle.tell(kept..oracle.capacity))
+                );
             }
         }
         let holds: usize = slots.iter().map(|slots| Rc::strong_count(slots) - 1).sum();

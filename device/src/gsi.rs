@@ -10,9 +10,6 @@ use urxe_net::Notice;
 use crate::cm::Agent;
 use crate::engine::Engine;
 
-/// MADs take no part in congestion control.
-const ECN: u8 = 0b11;
-
 /// The engine calls all of these with none of its locks held.
 pub(crate) struct Gsi {
     /// Made by the first id or the first MAD.
@@ -69,7 +66,7 @@ impl Engine {
         // MADs go before events, so that a program may exit on any event.
         while let Some(transmit) = agent.manager.poll_transmit() {
             let route = Route {
-                traffic_class: transmit.traffic_class & !ECN,
+                traffic_class: transmit.traffic_class,
                 ..Route::new(transmit.local, transmit.remote)
             };
             self.hca.send_mad(&route, &transmit.mad);

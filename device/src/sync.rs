@@ -5,6 +5,8 @@
 use std::sync::{self, PoisonError, TryLockError};
 pub use std::sync::{MutexGuard, RwLockReadGuard, RwLockWriteGuard};
 
+use rxe_core::Shared;
+
 #[derive(Debug, Default)]
 pub struct Mutex<T>(sync::Mutex<T>);
 
@@ -42,3 +44,27 @@ impl<T> RwLock<T> {
         self.0.write().unwrap_or_else(PoisonError::into_inner)
     }
 }
+
+/// These are how lanes take turns at the protocol's shared state.
+macro_rules! shared {
+    ($lock:ident, $read:ident, $write:ident) => {
+        impl<T: Send + Sync + 'static> $lock<T> {
+            pub(crate) fn share(value: T) -> Box<dyn Shared<T>> {
+                Box::new(Self::new(value))
+            }
+        }
+
+        impl<T: Send + Sync> Shared<T> for $lock<T> {
+            fn lend(&self, borrower: &mut dyn FnMut(&T)) {
+                borrower(&self.$read());
+            }
+
+            fn lend_mut(&self, borrower: &mut dyn FnMut(&mut T)) {
+                borrower(&mut self.$write());
+            }
+        }
+    };
+}
+
+shared!(Mutex, lock, lock);
+shared!(RwLock, read, write);

@@ -14,6 +14,7 @@ use rxe_core::{Instant, Qpn, Route};
 use urxe_net::Port;
 
 use crate::engine::SocketWire;
+use crate::hca::Link;
 use crate::pcap::Capture;
 use crate::{Config, Faults, Result};
 
@@ -91,7 +92,7 @@ impl Tap {
     }
 
     /// A wire for a lane. While the tap is off, that is the sockets' own.
-    pub fn wire(self: &Arc<Self>) -> Box<dyn Wire> {
+    pub fn wire(self: &Arc<Self>) -> Box<dyn Link> {
         match self.is_on() {
             true => Box::new(TappedWire { tap: self.clone(), reserved: None }),
             false => Box::new(SocketWire::new(&self.port)),
@@ -109,9 +110,9 @@ impl Tap {
         })
     }
 
-    /// Sends the packets that are due.
-    pub fn flush(&self) {
-        self.with(|state, now| state.flush(now));
+    /// Sends the packets that are due, and gives whether the kernel had room for them.
+    pub fn flush(&self) -> bool {
+        self.with(|state, now| state.flush(now))
     }
 
     /// Sends all packets that are held back: they are on their way, even if the device closes.
@@ -148,9 +149,9 @@ impl State {
         }
     }
 
-    fn flush(&mut self, now: Instant) {
+    fn flush(&mut self, now: Instant) -> bool {
         self.send_due(now);
-        self.wire.flush();
+        self.wire.flush()
     }
 }
 
@@ -174,9 +175,11 @@ impl Wire for TappedWire {
             state.send_due(now);
         });
     }
+}
 
-    fn flush(&mut self) {
-        self.tap.flush();
+impl Link for TappedWire {
+    fn flush(&mut self) -> bool {
+        self.tap.flush()
     }
 
     fn take_oversized(&mut self) -> Option<Qpn> {

@@ -4,11 +4,10 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::sync::Mutex;
 use crate::{Completion, CompletionKind, Cq, Instant, Qpn, Srq, Status};
 
 /// How many `wr_id`s of one work queue a snapshot names.
@@ -124,41 +123,6 @@ pub struct SrqSnapshot {
     pub cq: Option<u64>,
 }
 
-/// The objects of one kind, numbered from 1 in the order in which they were made.
-pub struct Roll<T> {
-    entries: Mutex<Vec<(u64, Weak<T>)>>,
-}
-
-impl<T> Default for Roll<T> {
-    fn default() -> Self {
-        Self { entries: Mutex::default() }
-    }
-}
-
-impl<T> Roll<T> {
-    pub fn add(&self, object: &Arc<T>) {
-        let mut entries = self.entries.lock();
-        let (id, len) = (entries.last().map_or(1, |(id, _)| id + 1), entries.len());
-        if len == entries.capacity() {
-            entries.retain(|(_, entry)| entry.strong_count() > 0);
-            let living = entries.len();
-            entries.reserve(living);
-        }
-        entries.push((id, Arc::downgrade(object)));
-    }
-
-    fn living(&self) -> Vec<(u64, Arc<T>)> {
-        self.entries.lock().iter().filter_map(|(id, entry)| Some((*id, entry.upgrade()?))).collect()
-    }
-}
-
-/// The CQs and SRQs of a device, which its QPs need not know of.
-#[derive(Default)]
-pub struct Census {
-    pub cqs: Roll<Cq>,
-    pub srqs: Roll<Srq>,
-}
-
 /// The numbers of CQs and SRQs, by their addresses.
 pub struct Ids(HashMap<usize, u64>);
 
@@ -168,10 +132,14 @@ impl Ids {
     }
 }
 
-impl Census {
-    /// A snapshot that `add_qps` completes.
-    pub fn take(&self, now: Instant, add_qps: impl FnOnce(&mut Snapshot, &Ids)) -> Snapshot {
-        let (cqs, srqs) = (self.cqs.living(), self.srqs.living());
+impl Snapshot {
+    /// A snapshot of these CQs and SRQs, each with its number, which `add_qps` completes.
+    pub fn take(
+        cqs: &[(u64, Arc<Cq>)],
+        srqs: &[(u64, Arc<Srq>)],
+        now: Instant,
+        add_qps: impl FnOnce(&mut Self, &Ids),
+    ) -> Self {
         let of_cqs = cqs.iter().map(|(id, cq)| (Arc::as_ptr(cq).addr(), *id));
         let ids = Ids(of_cqs.chain(srqs.iter().map(|(id, srq)| (Arc::as_ptr(srq).addr(), *id))).collect());
         let mut snapshot = Snapshot {
@@ -188,12 +156,11 @@ impl Census {
 impl CqSnapshot {
     fn new(id: u64, cq: &Cq, now: Instant) -> Self {
         let capacity = cq.capacity();
-        cq.inspect(|ready, waiting| Self {
-            id,
-            slots: Use { used: ready.len() as u32, capacity },
-            entries: Completions::by_queue(ready, now),
-            waiting: Completions::by_queue(waiting, now),
-        })
+        let (entries, waiting) = cq.inspect(|ready, waiting| {
+            (Completions::by_queue(ready, now), Completions::by_queue(waiting, now))
+        });
+        let used = entries.iter().map(|queue| queue.count as u32).sum();
+        Self { id, slots: Use { used, capacity }, entries, waiting }
     }
 }
 

@@ -1,30 +1,33 @@
 //! The RoCEv2 protocol, with no I/O and no clock.
 //!
-//! An [`Hca`] takes packets, work requests and the time from its caller, and sends through the
-//! [`wire::Wire`] that it was given. A real device and the simulator differ only in those.
+//! It is one thread's view. A [`Lane`] takes work requests, packets and the time from its caller, and
+//! gives packets to send, completions, events and a deadline. It has no lock: what several lanes use
+//! is lent to it through [`Shared`].
 
 #![forbid(unsafe_code)]
 
 pub mod cm;
 mod completion;
-mod congestion;
 mod counters;
 mod error;
 mod event;
 pub mod fault;
 pub mod inspect;
-pub mod lane;
+mod lane;
 mod limits;
-pub mod memory;
+mod memory;
+mod number_map;
 mod numbers;
-pub mod outbox;
-pub mod qp;
+mod outbox;
+mod peer;
+mod qp;
 mod queue;
 mod route;
-pub mod secret;
+mod secret;
+mod shared;
 mod strict;
-pub mod sync;
 mod time;
+mod weak_map;
 pub mod wire;
 mod work;
 
@@ -32,14 +35,20 @@ pub use completion::{Completion, CompletionKind, Status};
 pub use counters::Counters;
 pub use error::{Error, Result};
 pub use event::{EventHandler, EventKind};
+pub use lane::{Adapter, Lane, Transmitted};
 pub use limits::Limits;
-pub use memory::{Access, Fault, Keys, Mapping, Memory, PdId};
+pub use memory::{Access, Fault, KeyTable, Keys, Mapping, Memory, PdId, Persist};
+pub use number_map::NumberMap;
 pub use numbers::{Lkey, Mtu, Psn, Qpn, Rkey};
-pub use qp::{PortView, QpAttr, QpCapacity, QpChange, QpParts, QpState, QpType};
-pub use queue::{Cq, Srq, SrqAttr, Xrcd};
+pub use peer::{PathId, Peer, Peers, Ping};
+pub use qp::{Packet, PortView, QpAttr, QpCapacity, QpChange, QpParts, QpState, QpType};
+pub use queue::{Cq, Srq, SrqAttr, SrqState, XrcSrqs, Xrcd};
 pub use route::AddressVector;
+pub use secret::Secrets;
+pub use shared::{Share, Shared};
 pub use time::Instant;
 pub use urxe_route::Route;
+pub use weak_map::WeakMap;
 pub use work::{
     Atomic, Bind, Destination, Extra, Flush, Operation, Payload, RecvWr, RemoteAddress, SendFlags, SendWr,
     Sge, Target, WindowType,

@@ -26,6 +26,17 @@ impl Psn {
         (self.0.wrapping_sub(other.0) << 8) as i32 >> 8
     }
 
+    /// As the first of a sequence of 64-bit PSNs, which never wrap. Those behind it are above zero too.
+    pub(crate) const fn first(self) -> u64 {
+        (1 << 24) + self.0 as u64
+    }
+
+    /// The 64-bit PSN nearest to `near` that ends in these 24 bits.
+    #[inline]
+    pub(crate) const fn extend(self, near: u64) -> u64 {
+        near.wrapping_add_signed(self.since(Self::new(near as u32)) as i64)
+    }
+
     pub(crate) const fn previous(self) -> Self {
         Self::new(self.0.wrapping_sub(1))
     }

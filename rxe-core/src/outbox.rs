@@ -1,59 +1,85 @@
 //! What QPs produce: packets, and the completions and events that must not be seen before them.
 
 use std::convert::Infallible;
+use std::mem::{Discriminant, discriminant};
 use std::sync::Arc;
 
+use crate::strict::Receipt;
 use crate::wire::icrc::{ICRC_LEN, Icrc};
-use crate::wire::{Envelope, Header, Room, Wire};
-use crate::{Completion, Counters, EventKind, Qpn, Route, Srq, Status};
+use crate::wire::{Body, Envelope, GSI_QKEY, Header, Position, Room, Service, Wire};
+use crate::{Completion, Counters, EventKind, Extra, Persist, Psn, Qpn, Route, Srq};
 
-/// A finished receive.
-pub struct Received {
+#[derive(Clone)]
+pub(crate) enum WorkQueue {
+    Send,
+    /// The QP's own, or its SRQ.
+    Receive,
+    Xrc(Arc<Srq>),
+}
+
+/// A work request that has ended with a completion.
+pub(crate) struct Finished {
     pub completion: Completion,
     pub solicited: bool,
-    /// On XRC, the SRQ that it came from.
-    pub srq: Option<Arc<Srq>>,
+    pub queue: WorkQueue,
+    /// Of a send in strict mode.
+    pub receipt: Option<Box<Receipt>>,
 }
 
 /// Something for the program to see.
-pub enum Outcome {
-    Sent(Completion),
-    Received(Received),
+pub(crate) enum Outcome {
+    Finished(Finished),
     Event(EventKind),
     LastWqe,
+    /// The QP has gone to reset, or to RTR.
+    Reset,
+    Connected,
 }
 
 impl Outcome {
-    /// Its completion, with whether that wakes a CQ that waits for solicited ones.
+    /// The same for two completions of one QP only if they are of one work queue.
     #[inline]
-    pub fn completion(&self) -> Option<(Completion, bool)> {
-        let (completion, solicited) = match self {
-            Self::Sent(completion) => (*completion, false),
-            Self::Received(received) => (received.completion, received.solicited),
-            Self::Event(_) | Self::LastWqe => return None,
-        };
-        Some((completion, solicited || completion.status != Status::Success))
+    pub fn own_queue(&self) -> Option<Discriminant<WorkQueue>> {
+        match self {
+            Self::Finished(Finished { queue: queue @ (WorkQueue::Send | WorkQueue::Receive), .. }) => {
+                Some(discriminant(queue))
+            }
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn into_finished(self) -> Option<Finished> {
+        if let Self::Finished(finished) = self { Some(finished) } else { None }
     }
 }
 
-pub struct Outbox {
-    pub wire: Box<dyn Wire>,
+#[derive(Default)]
+pub(crate) struct Outbox {
     udp_port: u16,
     icrc: Icrc,
-    /// Published only once `wire` has been flushed: cause before effect.
+    gsi_psn: Psn,
+    /// Published only once the packets before them have been sent: cause before effect.
     pub outcomes: Vec<(Qpn, Outcome)>,
+    pub persists: Vec<Persist>,
     pub counters: Counters,
 }
 
 impl Outbox {
-    pub fn new(wire: Box<dyn Wire>, udp_port: u16) -> Self {
-        Self { wire, udp_port, icrc: Icrc::default(), outcomes: Vec::new(), counters: Counters::default() }
+    pub fn new(udp_port: u16) -> Self {
+        Self { udp_port, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn complete(&mut self, finished: Finished) {
+        self.outcomes.push((finished.completion.qpn, Outcome::Finished(finished)));
     }
 
     /// Queues a packet whose `len` bytes of payload `fill` writes. If that fails, nothing is sent.
     #[inline]
     pub fn send<E>(
         &mut self,
+        wire: &mut dyn Wire,
         sender: Qpn,
         route: &Route,
         header: &Header,
@@ -64,7 +90,7 @@ impl Outbox {
         let start = header.write(len, &mut headers);
         let end = start + len.next_multiple_of(4);
         let Room { bytes: packet, identification, source_port } =
-            self.wire.reserve(route, header.dest_qp, end + ICRC_LEN, sender);
+            wire.reserve(route, header.dest_qp, end + ICRC_LEN, sender);
         // Zeroes the padding, before the headers or the payload take the rest of its word.
         packet[end - 4..end].fill(0);
         match packet.first_chunk_mut() {
@@ -76,14 +102,31 @@ impl Outbox {
         // The ICRC is of this copy, so it holds even if the program changes its memory meanwhile.
         let envelope = Envelope { route: *route, source_port, destination_port: self.udp_port };
         self.icrc.seal(&envelope, identification, packet);
-        self.wire.commit();
+        wire.commit();
         self.counters.sent_pkts += 1;
         tracing::trace!("QP {sender} sends {header:?} with {len} bytes");
         Ok(())
     }
 
-    pub fn send_bytes(&mut self, sender: Qpn, route: &Route, header: &Header, payload: &[u8]) {
-        let Ok(()) = self.send::<Infallible>(sender, route, header, payload.len(), |room| {
+    /// Queues a management datagram from QP 1 to QP 1.
+    pub fn send_mad(&mut self, wire: &mut dyn Wire, route: &Route, mad: &[u8]) {
+        let service = Service::Ud { qkey: GSI_QKEY, source_qp: Qpn::GSI };
+        let header = Header::new(service, Qpn::GSI, self.gsi_psn, Body::Send(Position::Only, Extra::None));
+        self.gsi_psn = self.gsi_psn + 1;
+        // Management datagrams take no part in congestion control.
+        let route = Route { traffic_class: route.traffic_class & !Route::ECN_MASK, ..*route };
+        self.send_bytes(wire, Qpn::GSI, &route, &header, mad);
+    }
+
+    pub fn send_bytes(
+        &mut self,
+        wire: &mut dyn Wire,
+        sender: Qpn,
+        route: &Route,
+        header: &Header,
+        payload: &[u8],
+    ) {
+        let Ok(()) = self.send::<Infallible>(wire, sender, route, header, payload.len(), |room| {
             room.copy_from_slice(payload);
             Ok(())
         });

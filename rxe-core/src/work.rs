@@ -17,6 +17,12 @@ pub struct Sge {
     pub lkey: Lkey,
 }
 
+impl Lkey {
+    pub(crate) fn is_used_by(self, sges: &[Sge]) -> bool {
+        sges.iter().any(|sge| sge.lkey == self && sge.length > 0)
+    }
+}
+
 pub(crate) fn total_length(sges: &[Sge]) -> u64 {
     sges.iter().map(|sge| u64::from(sge.length)).sum()
 }
@@ -134,6 +140,10 @@ impl Operation {
     /// Whether it sends nothing.
     pub(crate) fn is_local(&self) -> bool {
         matches!(self, Self::Bind(_) | Self::Register(..) | Self::LocalInvalidate(_))
+    }
+
+    pub(crate) fn takes_receive(&self) -> bool {
+        matches!(self, Self::Send(_) | Self::Write(_, Some(_)))
     }
 
     /// Whether only a response of its own completes it, as opposed to any later ACK.

@@ -34,7 +34,6 @@ use linger::Writes;
 use ownership::{Input, Ownership};
 use polling::Polls;
 pub(crate) use running::Running;
-use rxe_core::inspect::Census;
 use rxe_core::{EventKind, Instant, Limits, Mtu, PortView};
 use schedule::Schedule;
 pub(crate) use signals::BlockedSignals;
@@ -45,7 +44,7 @@ use waiting::Waits;
 pub(crate) use wire::SocketWire;
 
 use crate::gsi::Gsi;
-use crate::hca::{Hca, Settings};
+use crate::hca::{Census, Hca, Settings};
 use crate::quota::Quotas;
 use crate::sync::{Mutex, MutexGuard};
 use crate::tap::Tap;

@@ -6,6 +6,8 @@ use rxe_core::wire::{Room, Wire};
 use rxe_core::{Qpn, Route};
 use urxe_net::{Port, Sender};
 
+use crate::hca::Link;
+
 pub(crate) struct SocketWire {
     sender: Sender,
     udp_port: u16,
@@ -26,9 +28,11 @@ impl Wire for SocketWire {
     fn commit(&mut self) {
         self.sender.commit();
     }
+}
 
-    fn flush(&mut self) {
-        self.sender.flush();
+impl Link for SocketWire {
+    fn flush(&mut self) -> bool {
+        self.sender.try_flush()
     }
 
     fn take_oversized(&mut self) -> Option<Qpn> {

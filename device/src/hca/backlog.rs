@@ -1,8 +1,13 @@
-//! Packets that have been taken from the socket for a lane, and not looked at yet.
+//! What other threads leave for a lane without taking its lock.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
+use crossbeam_utils::CachePadded;
+use rxe_core::PathId;
 use rxe_core::wire::Envelope;
+
+use crate::sync::{Mutex, MutexGuard};
 
 /// Past these, whoever receives works the backlog off instead of adding to it.
 const MOST_BYTES: usize = 512 << 10;
@@ -10,8 +15,11 @@ const MOST_PACKETS: usize = 2048;
 
 #[derive(Default)]
 pub(super) struct Backlog {
+    /// Packets that have been taken from the socket, and not looked at yet.
     packets: Vec<(Envelope, u16, Range<usize>)>,
     bytes: Vec<u8>,
+    /// Paths for which another lane has made room in a peer's window.
+    pub woken: Vec<PathId>,
 }
 
 impl Backlog {
@@ -33,5 +41,34 @@ impl Backlog {
             take(&envelope, identification, &self.bytes[place]);
         }
         self.bytes.clear();
+    }
+}
+
+#[derive(Default)]
+pub(super) struct SharedBacklog {
+    is_filled: CachePadded<AtomicBool>,
+    backlog: CachePadded<Mutex<Backlog>>,
+}
+
+impl SharedBacklog {
+    #[inline]
+    pub fn is_filled(&self) -> bool {
+        self.is_filled.load(SeqCst)
+    }
+
+    /// For adding to it, which makes its lane due.
+    #[inline]
+    pub fn fill(&self) -> MutexGuard<'_, Backlog> {
+        let backlog = self.backlog.lock();
+        self.is_filled.store(true, SeqCst);
+        backlog
+    }
+
+    /// Takes all that it holds, in exchange for an empty one.
+    #[inline]
+    pub fn swap(&self, empty: &mut Backlog) {
+        let mut backlog = self.backlog.lock();
+        std::mem::swap(&mut *backlog, empty);
+        self.is_filled.store(false, SeqCst);
     }
 }

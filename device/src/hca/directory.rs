@@ -1,14 +1,12 @@
 //! Which QP numbers are in use and in which lane, and who is in which multicast group.
 
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
-use std::net::IpAddr;
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
 
 use super::QpId;
-use rxe_core::secret::Secrets;
-use rxe_core::sync::NumberMap;
-use rxe_core::{Limits, Qpn, Result, ensure};
+use rxe_core::{Limits, NumberMap, Qpn, Result, Secrets, ensure};
 
 /// How many QPs are destroyed before the number of one is used again. Its peer may still send to
 /// it, and a connection manager refuses it as stale for some seconds.
@@ -23,6 +21,8 @@ pub(super) struct Directory {
     lanes: NumberMap<Qpn, u8>,
     quarantine: VecDeque<Qpn>,
     groups: HashMap<IpAddr, Vec<QpId>>,
+    /// The same, by QP.
+    memberships: BTreeSet<(Qpn, IpAddr)>,
 }
 
 impl Directory {
@@ -63,12 +63,17 @@ impl Directory {
             self.lanes.remove(&oldest);
         }
         self.quarantine.push_back(qpn);
-        let mut left = Vec::new();
-        self.groups.retain(|&group, members| {
-            left.extend(members.extract_if(.., |member| member.qpn == qpn).map(|_| group));
-            !members.is_empty()
-        });
-        left
+        let own = self
+            .memberships
+            .range((qpn, Ipv4Addr::UNSPECIFIED.into())..)
+            .take_while(|(member, _)| *member == qpn);
+        let groups: Vec<_> = own.map(|&(_, group)| group).collect();
+        groups.iter().for_each(|&group| self.leave(qpn, group));
+        groups
+    }
+
+    pub fn has_range_of(&self, qpn: Qpn) -> bool {
+        self.ranges.iter().any(|range| range.contains(&qpn.get()))
     }
 
     pub fn lane(&self, qpn: Qpn) -> Option<usize> {
@@ -92,16 +97,22 @@ impl Directory {
             "the device is in its {groups} groups"
         );
         self.groups.entry(group).or_default().push(id);
+        self.memberships.insert((id.qpn, group));
         Ok(true)
     }
 
     pub fn detach(&mut self, id: QpId, group: IpAddr) -> Result<()> {
         ensure!(self.members(group).contains(&id), EINVAL, "QP {} is not attached to {group}", id.qpn);
+        self.leave(id.qpn, group);
+        Ok(())
+    }
+
+    fn leave(&mut self, qpn: Qpn, group: IpAddr) {
+        self.memberships.remove(&(qpn, group));
         let members = self.groups.entry(group).or_default();
-        members.retain(|&member| member != id);
+        members.retain(|member| member.qpn != qpn);
         if members.is_empty() {
             self.groups.remove(&group);
         }
-        Ok(())
     }
 }

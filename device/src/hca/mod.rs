@@ -5,8 +5,9 @@
 
 mod backlog;
 mod cell;
+mod census;
 mod directory;
-mod inspect;
+mod link;
 mod posting;
 mod progress;
 mod receiving;
@@ -17,29 +18,28 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
+use backlog::SharedBacklog;
 use cell::{LaneCell, Locked};
+pub use census::Census;
 use directory::Directory;
+pub use link::Link;
 pub use posting::Posting;
 pub use progress::Poller;
 pub use receiving::{Mad, Receiving};
 
-use crate::sync::RwLock;
-use rxe_core::lane::Lane;
-use rxe_core::memory::{Keys, Mapping, PdId};
-use rxe_core::outbox::Outbox;
-use rxe_core::qp::{PortView, Qp, QpParts};
-use rxe_core::secret::Secrets;
-use rxe_core::wire::{Body, GSI_QKEY, Header, Position, Service, Wire};
 use rxe_core::{
-    Counters, Extra, Instant, Limits, Lkey, Mtu, Psn, QpAttr, QpChange, QpState, QpType, Qpn, Result, Route,
-    Xrcd, ensure,
+    Adapter, Counters, Cq, EventHandler, Instant, Keys, Lane, Limits, Lkey, Mapping, Mtu, PdId, Peers,
+    PortView, QpAttr, QpChange, QpParts, QpState, QpType, Qpn, Result, Route, Secrets, Srq, SrqAttr, Xrcd,
+    ensure,
 };
+
+use crate::sync::{Mutex, RwLock};
 
 pub struct Settings {
     /// All keys and QP numbers follow from it.
     pub seed: u128,
     pub udp_port: u16,
-    /// The most bytes in flight from a lane to one peer.
+    /// The most bytes in flight to one peer.
     pub window: u64,
     /// From 1 to 32.
     pub lanes: usize,
@@ -67,36 +67,27 @@ pub struct Hca {
     keys: Arc<Keys>,
     secrets: Secrets,
     limits: Limits,
-    gsi_psn: AtomicU64,
     /// See [`Self::caught_up`].
     read_until: AtomicU64,
 }
 
 impl Hca {
-    /// `wire` is called once for each lane.
-    pub fn new(settings: Settings, mut wire: impl FnMut() -> Box<dyn Wire>) -> Self {
-        let keys = Arc::new(Keys::new(!settings.seed));
-        let strict = settings.limits.strict;
-        let lane = |_| {
-            LaneCell::new(Lane::new(
-                keys.clone(),
-                Outbox::new(wire(), settings.udp_port),
-                settings.window,
-                strict,
-            ))
-        };
-        let lanes = (0..if strict { 1 } else { settings.lanes.clamp(1, 32) }).map(lane).collect();
-        let (lanes_given, directory, gsi_psn, read_until) = Default::default();
-        Self {
-            lanes,
-            lanes_given,
-            directory,
-            keys,
-            secrets: Secrets::new(settings.seed),
-            limits: settings.limits,
-            gsi_psn,
-            read_until,
-        }
+    /// `link` is called once for each lane.
+    pub fn new(
+        Settings { seed, udp_port, window, lanes, limits }: Settings,
+        mut link: impl FnMut() -> Box<dyn Link>,
+    ) -> Self {
+        let keys = Arc::new(Keys::new(!seed, RwLock::share));
+        let peers = Mutex::share(Peers::new(window, Mutex::share)).into();
+        let adapter = Adapter { keys: keys.clone(), peers, limits, udp_port };
+        // Strict mode's checks look at all QPs.
+        let numbers = 0..if limits.strict { 1 } else { lanes.clamp(1, 32) };
+        let backlogs: Arc<[_]> = numbers.clone().map(|_| SharedBacklog::default()).collect();
+        let lanes = numbers
+            .map(|number| LaneCell::new(Lane::new(number, adapter.clone()), link(), number, backlogs.clone()))
+            .collect();
+        let (lanes_given, directory, read_until) = Default::default();
+        Self { lanes, lanes_given, directory, keys, secrets: Secrets::new(seed), limits, read_until }
     }
 
     pub fn limits(&self) -> &Limits {
@@ -108,7 +99,26 @@ impl Hca {
     }
 
     pub fn create_xrcd(&self) -> Arc<Xrcd> {
-        Arc::new(Xrcd::new((0..4).fold(0, |seed, _| seed << 32 | u128::from(self.secrets.draw()))))
+        Arc::new(Xrcd::new(
+            (0..4).fold(0, |seed, _| seed << 32 | u128::from(self.secrets.draw())),
+            RwLock::share,
+        ))
+    }
+
+    /// An XRC SRQ has a `cq`.
+    pub fn create_srq(
+        &self,
+        pd: PdId,
+        attr: SrqAttr,
+        cq: Option<Arc<Cq>>,
+        events: EventHandler,
+    ) -> Result<Arc<Srq>> {
+        Srq::new(pd, attr, cq, &self.limits, events, Mutex::share)
+    }
+
+    pub fn destroy_srq(&self, srq: &Srq) {
+        let discarded = srq.withdraw_waiting();
+        self.count(|counters| counters.discarded_wrs += discarded);
     }
 
     /// `more_numbers` is asked for a range of QP numbers when those given so far run short.
@@ -121,32 +131,32 @@ impl Hca {
         let lane = parts.send_cq.as_ref().map_or(0, |cq| *cq.lane.get_or_init(next_lane));
         parts.send_cq.iter().chain(&parts.recv_cq).for_each(|cq| _ = cq.lanes.fetch_or(1 << lane, Relaxed));
         let qpn = self.directory.write().add(lane, self.limits.qps, &self.secrets, more_numbers)?;
-        let qp =
-            Qp::new(qpn, parts, &self.limits).inspect_err(|_| drop(self.directory.write().remove(qpn)))?;
-        self.lock(lane).insert(qp);
+        let created = self.lock(lane).create_qp(qpn, parts);
+        created.inspect_err(|_| drop(self.directory.write().remove(qpn)))?;
         Ok(QpId { qpn, lane })
     }
 
     pub fn modify_qp(&self, id: QpId, change: &QpChange, port: PortView<'_>, now: Instant) -> Result<()> {
         let mut lane = self.lock(id.lane);
         lane.set_time(now);
-        lane.modify(id.qpn, change, port, &self.limits)
+        // Gathered posts leave while the QP is still as it was when they were made.
+        lane.run();
+        let modified = lane.with_link(|lane, link| lane.modify_qp(id.qpn, change, port, link));
+        lane.run_now();
+        modified
     }
 
     /// None once it has been destroyed.
     pub fn query_qp(&self, id: QpId) -> Option<QpAttr> {
-        self.lock(id.lane).qp(id.qpn).map(|qp| qp.query())
+        self.lock(id.lane).query_qp(id.qpn)
     }
 
     /// Gives the multicast groups that it was still attached to.
     pub fn destroy_qp(&self, id: QpId, now: Instant) -> Vec<IpAddr> {
-        let mut lane = self.lock(id.lane);
-        lane.set_time(now);
         let nowhere = PortView { gids: &[], mtu: Mtu::default() };
-        let reset = lane.modify(id.qpn, &QpChange::to(QpState::Reset), nowhere, &self.limits);
+        let reset = self.modify_qp(id, &QpChange::to(QpState::Reset), nowhere, now);
         debug_assert!(reset.is_ok(), "any state may go to reset");
-        lane.remove(id.qpn);
-        drop(lane);
+        self.lock(id.lane).remove_qp(id.qpn);
         self.directory.write().remove(id.qpn)
     }
 
@@ -165,7 +175,7 @@ impl Hca {
     }
 
     fn evict(&self, key: Lkey) {
-        self.lanes.iter().for_each(|cell| cell.lock().keys.evict(key.0));
+        self.lanes.iter().for_each(|cell| cell.lock().evict(key));
     }
 
     /// The numbers of all its QPs.
@@ -175,7 +185,7 @@ impl Hca {
 
     /// Gives false if it was attached already.
     pub fn attach(&self, id: QpId, group: IpAddr) -> Result<bool> {
-        let kind = self.lock(id.lane).qp(id.qpn).map(|qp| qp.kind);
+        let kind = self.lock(id.lane).kind_of(id.qpn);
         ensure!(kind == Some(QpType::Ud), EINVAL, "QP {} is not of type UD, so cannot join a group", id.qpn);
         ensure!(group.is_multicast(), EINVAL, "{group} is no multicast address");
         self.directory.write().attach(id, group, &self.limits)
@@ -187,16 +197,10 @@ impl Hca {
 
     /// Sends a management datagram from QP 1 to QP 1.
     pub fn send_mad(&self, route: &Route, mad: &[u8]) {
-        let service = Service::Ud { qkey: GSI_QKEY, source_qp: Qpn::GSI };
-        let psn = Psn::new(self.gsi_psn.fetch_add(1, Relaxed) as u32);
-        let mut lane = self.lock(0);
-        lane.out.send_bytes(
-            Qpn::GSI,
-            route,
-            &Header::new(service, Qpn::GSI, psn, Body::Send(Position::Only, Extra::None)),
-            mad,
-        );
-        lane.publish();
+        // At an exit from a signal handler, the interrupted call keeps its lane for ever.
+        let mut lane = self.lanes.iter().find_map(LaneCell::try_lock).unwrap_or_else(|| self.lock(0));
+        lane.with_link(|lane, link| lane.send_mad(route, mad, link));
+        lane.run();
     }
 
     /// Sends the ACKs that responders have delayed. It only tries locks, and gives whether it got them all.
@@ -208,23 +212,20 @@ impl Hca {
     /// before the process exits.
     pub fn allow_delayed_acks(&self) {}
 
-    /// Gives each lane a new wire, once its old one has sent all that it holds.
-    pub fn rewire(&self, mut wire: impl FnMut() -> Box<dyn Wire>) {
-        for mut lane in (0..self.lanes.len()).map(|lane| self.lock(lane)) {
-            lane.publish();
-            lane.out.wire = wire();
-        }
+    /// Gives each lane a new link, once its old one has sent all that it holds.
+    pub fn rewire(&self, mut link: impl FnMut() -> Box<dyn Link>) {
+        self.lanes.iter().for_each(|cell| cell.lock().replace_link(link()));
     }
 
     pub fn counters(&self) -> Counters {
         let mut sum = Counters::default();
-        self.lanes.iter().for_each(|cell| sum.add(&cell.lock().out.counters));
+        self.lanes.iter().for_each(|cell| sum.add(cell.lock().counters()));
         sum
     }
 
     /// Counts what belongs to no QP.
     pub fn count(&self, count: impl FnOnce(&mut Counters)) {
-        count(&mut self.lock(0).out.counters);
+        count(self.lock(0).counters());
     }
 
     #[inline]

@@ -1,83 +1,65 @@
 //! Posting a chain of work requests under one lock.
 
-mod fault;
+use rxe_core::{Instant, Qpn, RecvWr, Result, SendWr};
 
 use super::{Hca, Locked, QpId};
-use rxe_core::qp::{Cx, Qp};
-use rxe_core::{Error, Instant, Limits, Qpn, RecvWr, Result, SendWr};
 
 /// A QP's queues, locked. Unless [`Self::ring`] is called, the sends wait for the next
 /// [`Hca::progress`], which is then due.
 pub struct Posting<'a> {
     lane: Locked<'a>,
     qpn: Qpn,
-    limits: &'a Limits,
-    is_settled: bool,
 }
 
 impl Hca {
     #[inline]
     pub fn posting(&self, id: QpId) -> Posting<'_> {
-        Posting { lane: self.lock(id.lane), qpn: id.qpn, limits: &self.limits, is_settled: false }
+        Posting { lane: self.lock(id.lane), qpn: id.qpn }
     }
 }
 
 impl Posting<'_> {
-    #[inline]
-    fn qp(&mut self) -> Result<&mut Qp> {
-        self.is_settled = false;
-        self.lane.qp(self.qpn).ok_or_else(|| Error::new(libc::EINVAL, "the QP has been destroyed"))
-    }
-
     /// Whether [`Self::send`] would take `wr` after `ahead` others.
     #[inline]
     pub fn check(&mut self, wr: &SendWr<'_>, ahead: u32) -> Result<()> {
-        let limits = self.limits;
-        self.qp()?.check_send(wr, ahead, limits).map(drop)
+        self.lane.check_send(self.qpn, wr, ahead)
     }
 
     #[inline]
     pub fn send(&mut self, wr: SendWr<'_>) -> Result<()> {
-        let limits = self.limits;
-        self.qp()?.post_send(wr, limits)
+        self.lane.post_send(self.qpn, wr)
     }
 
     #[inline]
     pub fn receive(&mut self, wr: RecvWr<'_>) -> Result<()> {
-        self.qp()?.post_recv(wr)
+        self.lane.post_recv(self.qpn, wr)
     }
 
-    /// Has the sends leave now, unless `may_wait` and they had better wait for more, to share a
-    /// system call with them. `now` is asked only if they leave.
-    #[inline]
-    pub fn ring(&mut self, may_wait: bool, now: impl FnOnce() -> Instant) {
-        let gathers = self.settle() && may_wait;
-        if !gathers {
-            self.lane.set_time(now());
-            self.lane.run();
+    /// Has the send just posted fail, if `chooses` says so of its QP.
+    #[cold]
+    pub fn inject_failure(&mut self, chooses: impl FnOnce(Qpn) -> bool) {
+        if chooses(self.qpn) {
+            self.lane.with_link(|lane, link| lane.fail_newest(self.qpn, link));
         }
     }
 
-    /// Schedules what has been posted, or flushes it. Gives whether it is worth gathering more.
+    /// Rings the doorbell: has the sends leave now, unless `may_wait` and they had better wait for
+    /// more, to share a system call with them. `now` is asked only if they leave.
     #[inline]
-    fn settle(&mut self) -> bool {
-        self.is_settled = true;
-        let settle = |qp: &mut Qp, cx: &mut Cx<'_>| {
-            qp.flush_posted(cx);
-            qp.may_gather()
-        };
-        self.lane.with(self.qpn, settle) == Some(true)
+    pub fn ring(&mut self, may_wait: bool, now: impl FnOnce() -> Instant) {
+        if !(may_wait && self.lane.may_gather(self.qpn)) {
+            self.lane.set_time(now());
+            self.lane.run();
+        }
     }
 }
 
 impl Drop for Posting<'_> {
     #[inline]
     fn drop(&mut self) {
-        if !self.is_settled {
-            self.settle();
-        }
-        if !self.lane.out.outcomes.is_empty() {
-            self.lane.publish();
+        // What is posted to a QP that has failed is flushed before the post returns.
+        if self.lane.is_due() && self.lane.has_failed(self.qpn) {
+            self.lane.run();
         }
     }
 }

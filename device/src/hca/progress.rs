@@ -87,14 +87,7 @@ impl Hca {
     }
 
     fn serve(&self, cell: &LaneCell, now: Instant) -> bool {
-        // Read first: all that had arrived by then is in the backlog that is taken below.
-        let read_until = Instant::from_nanos(self.read_until.load(SeqCst));
-        let Some(mut lane) = cell.try_lock() else { return false };
-        lane.set_time(now);
-        let has_write = lane.receive_backlog();
-        lane.finish_receiving();
-        lane.expire(read_until);
-        lane.run();
-        has_write
+        // Read first: all that had arrived by then is in the backlog that the lane takes.
+        cell.serve(now, Instant::from_nanos(self.read_until.load(SeqCst)))
     }
 }

@@ -3,9 +3,8 @@
 use super::backlog::Backlog;
 use super::{Hca, Locked, Poller};
 use crate::sync::MutexGuard;
-use rxe_core::qp::Packet;
 use rxe_core::wire::{Body, Envelope, GSI_QKEY, Header, Service};
-use rxe_core::{Instant, Qpn, Route};
+use rxe_core::{Instant, Packet, Ping, Qpn, Route};
 
 /// A management datagram that came to QP 1.
 #[derive(Debug)]
@@ -30,6 +29,8 @@ pub struct Receiving<'a> {
     /// A bit for each other lane that has had a packet.
     visited: u32,
     has_write: bool,
+    /// They speak of all that came before them, so they are seen to last.
+    pings: Vec<(Route, Ping)>,
 }
 
 impl Hca {
@@ -51,8 +52,22 @@ impl Hca {
     /// A batch that only sorts, as far as it can.
     #[inline]
     pub fn sorting(&self, now: Instant) -> Receiving<'_> {
-        let (last, backlog, current, visited, has_write) = Default::default();
-        Receiving { hca: self, now, is_sorting: true, last, backlog, current, visited, has_write }
+        let (last, backlog, current, visited, has_write, pings) = Default::default();
+        Receiving { hca: self, now, is_sorting: true, last, backlog, current, visited, has_write, pings }
+    }
+
+    /// A ping for a process that is gone may come to any other on its port, which must not answer for it.
+    #[cold]
+    fn on_ping(&self, route: &Route, ping: Ping, now: Instant) {
+        let directory = self.directory.read();
+        let Some(lane) = directory.lane(ping.receiver).or(directory.has_range_of(ping.receiver).then_some(0))
+        else {
+            return;
+        };
+        let mut lane = self.lock(lane);
+        lane.set_time(now);
+        lane.with_link(|lane, link| lane.on_ping(route, ping, link));
+        lane.run();
     }
 }
 
@@ -72,7 +87,8 @@ impl<'a> Receiving<'a> {
         };
         if !(self.is_sorting && self.backlog(lane).push(envelope, identification, bytes)) {
             self.stop_sorting();
-            self.has_write |= self.enter(lane).receive(envelope, identification, bytes);
+            self.has_write |=
+                self.enter(lane).with_link(|lane, link| lane.receive(envelope, identification, bytes, link));
         }
         None
     }
@@ -85,7 +101,7 @@ impl<'a> Receiving<'a> {
     #[inline]
     fn lane_of(&mut self, qpn: Qpn) -> Option<usize> {
         if self.last.is_none_or(|(last, _)| last != qpn) {
-            let here = self.current.as_mut().and_then(|(index, lane)| lane.qp(qpn).map(|_| *index));
+            let here = self.current.as_mut().and_then(|(index, lane)| lane.kind_of(qpn).map(|_| *index));
             let lane = here.or_else(|| {
                 self.leave();
                 self.hca.directory.read().lane(qpn)
@@ -128,7 +144,10 @@ impl<'a> Receiving<'a> {
                 self.any_lane().stray(route, &"it is multicast, but not for QP 0xffffff");
             }
             (Qpn::GSI, Service::Ud { qkey: GSI_QKEY, .. }, Body::Send(..)) => {
-                return Some(Mad { route: *route, bytes: packet.payload });
+                match Ping::parse(packet.payload) {
+                    Some(ping) => self.pings.push((*route, ping)),
+                    None => return Some(Mad { route: *route, bytes: packet.payload }),
+                }
             }
             (qpn, ..) => self.any_lane().stray(route, &format_args!("there is no QP {qpn}")),
         }
@@ -138,7 +157,7 @@ impl<'a> Receiving<'a> {
     fn deliver_to_group(&mut self, packet: &Packet<'_>) {
         self.leave();
         for member in self.hca.directory.read().members(packet.route.destination) {
-            self.enter(member.lane).with(member.qpn, |qp, cx| qp.receive(packet, cx));
+            self.enter(member.lane).with_link(|lane, link| lane.deliver(member.qpn, packet, link));
         }
     }
 
@@ -176,5 +195,6 @@ impl Drop for Receiving<'_> {
             self.hca.lock(self.visited.trailing_zeros() as usize).run();
             self.visited &= self.visited - 1;
         }
+        self.pings.drain(..).for_each(|(route, ping)| self.hca.on_ping(&route, ping, self.now));
     }
 }

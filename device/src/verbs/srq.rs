@@ -51,7 +51,7 @@ impl Pd {
         let ticket = context.engine()?.quotas.srqs.take(1)?;
         let cq = xrc.map(|(_, cq)| cq.core_for(context)).transpose()?;
         let core =
-            rxe_core::Srq::new(self.id(), attr, cq, context.limits(), context.event_handler(source, tag))?;
+            context.engine()?.hca.create_srq(self.id(), attr, cq, context.event_handler(source, tag))?;
         context.engine()?.census.srqs.add(&core);
         let xrc = xrc.map(|(xrcd, cq)| (xrcd.clone(), xrcd.core.add(&core), cq.clone()));
         Ok(Srq(Arc::new(Inner { core, pd: self.clone(), xrc, source, _ticket: ticket })))
@@ -92,7 +92,8 @@ impl Srq {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        if self.pd.context().engine().is_ok() {
+        if let Ok(engine) = self.pd.context().engine() {
+            engine.hca.destroy_srq(&self.core);
             self.xrc.iter().for_each(|(xrcd, number, _)| xrcd.core.remove(*number));
             self.pd.context().withdraw_events(self.source);
         }

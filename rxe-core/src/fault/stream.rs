@@ -7,7 +7,7 @@ use std::fmt;
 
 use super::Direction;
 use super::kind::Kind;
-use crate::sync::NumberMap;
+use crate::NumberMap;
 use crate::wire::{Header, Service};
 use crate::{Psn, QpChange, Qpn};
 

@@ -1,100 +1,160 @@
-//! The paths of a lane's QPs, and whose turn it is to send.
+//! The paths of a lane's QPs, and which of them may have something to send.
 
 use std::collections::{HashMap, VecDeque};
-use std::net::IpAddr;
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 
 use slab::Slab;
 
-use crate::congestion::Path;
-use crate::{Qpn, Route};
+use crate::peer::{Path, PeerId};
+use crate::qp::ReorderWindow;
+use crate::{Instant, PathId, Peers, Shared};
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Peer(IpAddr, u32);
+/// The path of QPs that get no answers, or are not connected.
+pub(super) const NO_PEER: usize = 0;
 
-struct Entry {
-    path: Path,
-    peer: Option<Peer>,
-    users: usize,
-    in_line: bool,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Idle,
+    InLine,
+    /// It waits for the peer's window.
+    Blocked,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct PathId(usize);
+pub(super) struct Entry {
+    pub path: Path,
+    pub peer: Option<PeerId>,
+    /// Its earliest entry among the lane's timers.
+    pub timer: Instant,
+    users: usize,
+    state: State,
+}
 
 pub(super) struct Paths {
-    /// The first is for QPs that get no acknowledgements, and so never closes.
+    lane: usize,
+    peers: Arc<dyn Shared<Peers>>,
     entries: Slab<Entry>,
-    by_peer: HashMap<Peer, PathId>,
-    /// The paths that may have both room and a QP that wants it.
-    line: VecDeque<PathId>,
-    most_window: u64,
+    by_peer: HashMap<PeerId, usize>,
+    line: VecDeque<usize>,
+    /// Paths of other lanes.
+    woken: Vec<PathId>,
+    /// What each new path starts with.
+    reorder_window: ReorderWindow,
 }
 
 impl Paths {
-    pub fn new(most_window: u64) -> Self {
-        let mut paths =
-            Self { entries: Slab::new(), by_peer: HashMap::new(), line: VecDeque::new(), most_window };
+    pub fn new(lane: usize, peers: Arc<dyn Shared<Peers>>) -> Self {
+        let (entries, by_peer, line, woken, reorder_window) = Default::default();
+        let mut paths = Self { lane, peers, entries, by_peer, line, woken, reorder_window };
         paths.insert(None);
         paths
     }
 
-    fn insert(&mut self, peer: Option<Peer>) -> PathId {
-        PathId(self.entries.insert(Entry {
-            path: Path::new(self.most_window),
-            peer,
-            users: 0,
-            in_line: false,
-        }))
+    fn insert(&mut self, peer: Option<PeerId>) -> usize {
+        let id = PathId { lane: self.lane, index: self.entries.vacant_key() };
+        let shared = peer.map(|peer| self.peers.write(|peers| peers.get(peer)));
+        let path = Path::new(id, shared, self.reorder_window.clone());
+        self.by_peer.extend(peer.map(|peer| (peer, id.index)));
+        self.entries.insert(Entry { path, peer, timer: Instant::NEVER, users: 0, state: State::Idle })
     }
 
-    pub fn attach(&mut self, route: &Route, dest_qpn: Qpn) -> PathId {
-        let peer = Peer(route.destination, dest_qpn.get() / urxe_route::QP_RANGE);
-        let id = self.by_peer.get(&peer).copied().unwrap_or_else(|| self.insert(Some(peer)));
-        self.by_peer.insert(peer, id);
-        self.entries[id.0].users += 1;
-        id
+    pub fn find(&self, peer: PeerId) -> Option<usize> {
+        self.by_peer.get(&peer).copied()
     }
 
-    pub fn detach(&mut self, id: PathId) {
-        let entry = &mut self.entries[id.0];
+    pub fn attach(&mut self, peer: Option<PeerId>) -> usize {
+        let Some(peer) = peer else { return NO_PEER };
+        let index = self.find(peer).unwrap_or_else(|| self.insert(Some(peer)));
+        self[index].users += 1;
+        self[index].path.add_qps(1);
+        self.pass_on_wake_ups(index);
+        index
+    }
+
+    pub fn detach(&mut self, index: usize) {
+        let entry = &mut self.entries[index];
         let Some(peer) = entry.peer else { return };
         entry.users -= 1;
-        if entry.users == 0 {
+        entry.path.add_qps(-1);
+        let is_unused = entry.users == 0;
+        if is_unused {
+            entry.path.leave_line();
+        }
+        self.pass_on_wake_ups(index);
+        if is_unused {
             self.by_peer.remove(&peer);
-            self.entries.remove(id.0);
-            self.line.retain(|&other| other != id);
+            self.entries.remove(index);
+        }
+    }
+
+    /// A QP there wants a turn. That does not help a path which waits for the window.
+    #[inline]
+    pub fn offer(&mut self, index: usize) {
+        if self[index].state == State::Idle {
+            self.wake(index);
+        }
+    }
+
+    /// Has the path ask for a turn. It may have been removed meanwhile.
+    #[inline]
+    pub fn wake(&mut self, index: usize) {
+        if let Some(entry) = self.entries.get_mut(index).filter(|entry| entry.state != State::InLine) {
+            entry.state = State::InLine;
+            self.line.push_back(index);
+        }
+    }
+
+    pub fn block(&mut self, index: usize) {
+        self[index].state = State::Blocked;
+    }
+
+    /// Follows any call to a path that may have reached its peer.
+    #[inline]
+    pub fn pass_on_wake_ups(&mut self, index: usize) {
+        while let Some(woken) = self[index].path.woken.pop() {
+            if woken.lane == self.lane { self.wake(woken.index) } else { self.woken.push(woken) }
         }
     }
 
     #[inline]
-    pub fn get(&mut self, id: PathId) -> &mut Path {
-        &mut self.entries[id.0].path
+    pub fn take_woken(&mut self) -> Option<PathId> {
+        self.woken.pop()
     }
 
-    /// To be called when a path may have got room, or a QP that wants it.
+    pub fn get_mut(&mut self, index: usize) -> Option<&mut Entry> {
+        self.entries.get_mut(index)
+    }
+
     #[inline]
-    pub fn offer(&mut self, id: PathId) {
-        let entry = &mut self.entries[id.0];
-        if !entry.in_line && entry.path.is_open() && !entry.path.ready.is_empty() {
-            entry.in_line = true;
-            self.line.push_back(id);
-        }
-    }
-
     pub fn is_idle(&self) -> bool {
         self.line.is_empty()
     }
 
-    /// The QP whose turn it is.
-    pub fn next_turn(&mut self) -> Option<Qpn> {
+    /// The next path in line.
+    #[inline]
+    pub fn next(&mut self) -> Option<usize> {
         loop {
-            let entry = &mut self.entries[self.line.pop_front()?.0];
-            entry.in_line = false;
-            if entry.path.is_open()
-                && let Some(qpn) = entry.path.ready.pop_front()
-            {
-                return Some(qpn);
+            let index = self.line.pop_front()?;
+            if let Some(entry) = self.entries.get_mut(index) {
+                entry.state = State::Idle;
+                return Some(index);
             }
         }
+    }
+}
+
+impl Index<usize> for Paths {
+    type Output = Entry;
+
+    #[inline]
+    fn index(&self, index: usize) -> &Entry {
+        &self.entries[index]
+    }
+}
+
+impl IndexMut<usize> for Paths {
+    #[inline]
+    fn index_mut(&mut self, index: usize) -> &mut Entry {
+        &mut self.entries[index]
     }
 }

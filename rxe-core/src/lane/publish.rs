@@ -1,60 +1,41 @@
-//! Showing the program what has finished. Every completion takes this way.
+//! Showing the program what has finished.
 
 use std::sync::Arc;
 
 use super::Lane;
 use crate::outbox::Outcome;
-use crate::qp::Qp;
-use crate::queue::Slots;
-use crate::{Cq, Qpn};
+use crate::queue::Attention;
 
 impl Lane {
-    /// Sends the batch, and only then lets its effects be seen.
-    pub fn publish(&mut self) {
-        self.out.wire.flush();
-        while let Some(qpn) = self.out.wire.take_oversized() {
-            self.with(qpn, Qp::on_oversized);
-            self.out.wire.flush();
-        }
-        if self.is_strict {
-            return self.publish_strictly();
-        }
-        for run in self.out.outcomes.chunk_by(same_queue) {
-            let Some((qpn, first)) = run.first() else { continue };
-            let Some(qp) = self.seats.get(qpn).map(|seat| &seat.qp) else { continue };
-            let Some((cq, slots)) = qp.deliver(first) else { continue };
-            let completions = run.iter().filter_map(|(_, outcome)| outcome.completion());
-            let published = cq.publish(completions, slots, &qp.ledger);
-            self.out.counters.cq_stalls += published.stalled;
-            self.moderated.extend(published.expire_after.map(|period| (self.now + period, cq.clone())));
-        }
-        self.out.outcomes.clear();
-    }
-}
-
-impl Qp {
-    /// Raises `outcome` if it is an event. For a completion, gives its CQ and the slots that it came from.
     #[inline]
-    pub(super) fn deliver<'a>(&'a self, outcome: &'a Outcome) -> Option<(&'a Arc<Cq>, &'a Arc<Slots>)> {
-        match outcome {
-            Outcome::Sent(_) => return Some((self.send_cq.as_ref()?, &self.sq.slots)),
-            Outcome::Received(received) => {
-                let srq = received.srq.as_ref();
-                return srq.map_or(self.recv_cq.as_ref(), |srq| srq.cq.as_ref()).zip(self.receive_slots(srq));
-            }
-            Outcome::Event(event) => (self.ledger.events)(*event),
-            Outcome::LastWqe => self.ledger.owe_last_wqe(),
-        }
-        None
+    pub fn has_outcomes(&self) -> bool {
+        !(self.out.outcomes.is_empty() && self.overrun.is_empty())
     }
-}
 
-/// Whether two outcomes are completions of one work queue, and so can share a lock of its CQ.
-fn same_queue((a_qpn, a): &(Qpn, Outcome), (b_qpn, b): &(Qpn, Outcome)) -> bool {
-    a_qpn == b_qpn
-        && match (a, b) {
-            (Outcome::Sent(_), Outcome::Sent(_)) => true,
-            (Outcome::Received(a), Outcome::Received(_)) => a.srq.is_none(),
-            _ => false,
+    /// Lets completions into their CQs, and raises events. All that is on the wire must have been sent.
+    #[inline]
+    pub fn publish(&mut self) {
+        let mut outcomes = self.out.outcomes.drain(..).peekable();
+        while let Some((qpn, outcome)) = outcomes.next() {
+            let Some(entry) = self.qps.get_mut(&qpn) else { continue };
+            // A run from one work queue enters its CQ in one go.
+            let queue = outcome.own_queue();
+            let is_same = |(next_qpn, next): &(_, Outcome)| {
+                *next_qpn == qpn && queue.is_some() && next.own_queue() == queue
+            };
+            let more = std::iter::from_fn(|| outcomes.next_if(is_same)?.1.into_finished());
+            let published = entry.0.publish(outcome, more);
+            self.out.counters.cq_stalls += published.stalled;
+            self.out.counters.discarded_wrs += published.discarded;
+            match published.attention {
+                None => {}
+                Some((cq, Attention::ExpireAfter(period))) => {
+                    self.moderated.insert((self.now + period, Arc::as_ptr(&cq).addr()), cq);
+                }
+                Some((cq, Attention::Overrun)) => {
+                    self.overrun.extend(self.uses.iter_mut().flat_map(|uses| uses.overrun(&cq)).chain([qpn]));
+                }
+            }
         }
+    }
 }

@@ -3,35 +3,56 @@
 use std::fmt::Display;
 
 use super::Lane;
-use crate::Route;
-use crate::qp::{Cx, Packet};
-use crate::wire::{Body, Envelope, Header};
+use crate::peer::PeerId;
+use crate::qp::{Cx, Packet, Qp};
+use crate::wire::{Body, Envelope, Header, Wire};
+use crate::{Ping, Qpn, Route};
 
 impl Lane {
     /// Takes a UDP payload for one of its QPs. `identification` is a guess at its IPv4 header's.
     /// Gives whether it ends an RDMA WRITE that no completion will tell of.
     #[inline]
-    pub fn receive(&mut self, envelope: &Envelope, identification: u16, bytes: &[u8]) -> bool {
+    pub fn receive(
+        &mut self,
+        envelope: &Envelope,
+        identification: u16,
+        bytes: &[u8],
+        wire: &mut dyn Wire,
+    ) -> bool {
         let Some(packet) = self.check(envelope, identification, bytes) else { return false };
-        let qpn = packet.header.dest_qp;
-        if self.receiving != Some(qpn) {
-            self.finish_receiving();
-            self.receiving = Some(qpn);
-        }
-        let Some(seat) = self.seats.get_mut(&qpn) else {
-            self.stray(packet.route, &format_args!("there is no QP {qpn}"));
-            return false;
-        };
-        let path = self.paths.get(seat.path);
-        seat.qp.receive(&packet, &mut Cx { now: self.now, keys: &mut self.keys, out: &mut self.out, path });
+        self.deliver(packet.header.dest_qp, &packet, wire);
         matches!(packet.header.body, Body::Write(position, _, None) if position.ends())
     }
 
+    /// Gives a QP a packet that [`Self::check`] has passed.
     #[inline]
-    pub fn finish_receiving(&mut self) {
-        if let Some(qpn) = self.receiving.take() {
-            self.with(qpn, |_, _| ());
+    pub fn deliver(&mut self, qpn: Qpn, packet: &Packet<'_>, wire: &mut dyn Wire) {
+        let Some((qp, place)) = self.qps.get_mut(&qpn).map(|entry| &mut **entry) else {
+            return self.stray(packet.route, &format_args!("there is no QP {qpn}"));
+        };
+        let path = &mut self.paths[place.path].path;
+        qp.receive(packet, &mut Cx { now: self.now, keys: &mut self.keys, out: &mut self.out, wire, path });
+        self.unsettled.extend(place.unsettle().then_some(qpn));
+    }
+
+    /// Answers a ping that has come by `route`, or takes the answer to one of its own.
+    pub fn on_ping(&mut self, route: &Route, ping: Ping, wire: &mut dyn Wire) {
+        if !ping.is_reply {
+            self.send_mad(&Route::new(route.destination, route.source), &ping.reply().mad(), wire);
+        } else if let Some(index) = self.paths.find(PeerId::of(route.source, ping.sender)) {
+            self.paths[index].path.with_peer(|peer| peer.ping_answered(ping.flight, self.now));
+            self.paths.pass_on_wake_ups(index);
         }
+    }
+
+    /// Sends a management datagram from QP 1 to QP 1.
+    pub fn send_mad(&mut self, route: &Route, mad: &[u8], wire: &mut dyn Wire) {
+        self.out.send_mad(wire, route, mad);
+    }
+
+    /// The kernel has refused a packet of this QP's as too large for its path.
+    pub fn on_oversized(&mut self, qpn: Qpn, wire: &mut dyn Wire) {
+        self.with(qpn, wire, Qp::on_oversized);
     }
 
     /// Parses a UDP payload and checks its ICRC, and counts it if either fails.

@@ -1,19 +1,20 @@
 //! The data path's way to registered memory.
 //!
 //! Each lane keeps the regions that it has used of late, as an adapter caches its protection table,
-//! so a copy takes no lock that lanes share. Whoever changes a region then evicts it from every lane.
+//! so a copy needs nothing that lanes share. Whoever changes a region then evicts it from every lane.
 //! Windows and fast regions change from within a lane, which cannot do that, so they are not kept.
 
 use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use super::table::{Accessor, Entry, Kind, Violation, index, unmapped};
-use super::{Access, Fault, Keys, Memory};
+use super::{Access, Carry, Fault, Keys, Memory};
+use crate::wire::Reth;
 use crate::{RemoteAddress, Sge};
 
 const REGIONS: usize = 64;
 
-pub struct KeyCache {
+pub(crate) struct KeyCache {
     keys: Arc<Keys>,
     regions: [Option<Entry>; REGIONS],
 }
@@ -35,7 +36,7 @@ impl KeyCache {
         self.regions[index(key) as usize % REGIONS].take_if(|region| region.key == key);
     }
 
-    /// Checks a whole scatter/gather list, so that no part of a doomed message is sent.
+    /// Checks a whole scatter/gather list, so that no part of a message with a wrong key is sent.
     pub fn check_local(&mut self, by: Accessor, sges: &[Sge], need: Access) -> Result<(), Violation> {
         self.walk(by, sges, need, 0, usize::MAX, |_, _, _| Ok(()))
     }
@@ -54,11 +55,39 @@ impl KeyCache {
         })
     }
 
-    /// Places `from` at `offset` bytes into the list.
+    /// Places a packet's bytes at `offset` bytes into the list.
     #[inline]
-    pub fn scatter(&mut self, by: Accessor, sges: &[Sge], offset: u32, from: &[u8]) -> Result<(), Violation> {
-        self.walk(by, sges, Access::LOCAL_WRITE, offset, from.len(), |memory, at, part| {
-            memory.write(at, &from[part])
+    pub fn scatter(
+        &mut self,
+        by: Accessor,
+        sges: &[Sge],
+        offset: u32,
+        from: &[u8],
+        is_last: bool,
+        carry: &mut Carry,
+    ) -> Result<(), Violation> {
+        let keep = if is_last { 0 } else { past_alignment(sges, offset + from.len() as u32) };
+        carry.place(offset, from, keep, |offset, from| {
+            self.walk(by, sges, Access::LOCAL_WRITE, offset, from.len(), |memory, at, part| {
+                memory.write(at, &from[part])
+            })
+        })
+    }
+
+    /// Places a packet's bytes at `offset` bytes into a WRITE, if the peer may write all of that.
+    #[inline]
+    pub fn write_remote(
+        &mut self,
+        by: Accessor,
+        Reth { remote, length }: Reth,
+        offset: u32,
+        from: &[u8],
+        carry: &mut Carry,
+    ) -> Result<(), Violation> {
+        let end = offset + from.len() as u32;
+        let keep = if end == length { 0 } else { remote.addr.wrapping_add(end.into()) as usize % 8 };
+        self.remote(by, remote, length, Access::REMOTE_WRITE, |memory, at| {
+            carry.place(offset, from, keep, |offset, from| memory.write(at + u64::from(offset), from))
         })
     }
 
@@ -113,19 +142,31 @@ impl KeyCache {
         length: u64,
         touch: impl FnOnce(&dyn Memory, u64) -> Result<R, Fault>,
     ) -> Result<R, Violation> {
-        let table;
-        let entry = match &mut self.regions[index(key) as usize % REGIONS] {
-            Some(region) if (region.key, region.pd) == (key, by.pd) => &*region,
-            slot => {
-                table = self.keys.table.read();
+        let through = |entry: &Entry| {
+            let (mapping, at) = entry.resolve(key, by, need, addr, length)?;
+            touch(&*mapping.memory, at).or_else(|Fault| unmapped(key))
+        };
+        match &mut self.regions[index(key) as usize % REGIONS] {
+            Some(region) if (region.key, region.pd) == (key, by.pd) => through(region),
+            slot => self.keys.table.read(|table| {
                 let entry = table.indexed(key, by.pd)?;
                 if entry.kind == Kind::Region {
                     *slot = Some(entry.clone());
                 }
-                entry
-            }
-        };
-        let (mapping, at) = entry.resolve(key, by, need, addr, length)?;
-        touch(&*mapping.memory, at).or_else(|Fault| unmapped(key))
+                through(entry)
+            }),
+        }
     }
+}
+
+/// How many bytes of one entry lie between the last aligned address and `offset` bytes into the list.
+#[inline]
+fn past_alignment(sges: &[Sge], mut offset: u32) -> usize {
+    for sge in sges {
+        if offset < sge.length {
+            return (sge.addr.wrapping_add(offset.into()) % 8).min(offset.into()) as usize;
+        }
+        offset -= sge.length;
+    }
+    0
 }

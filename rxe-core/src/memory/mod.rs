@@ -1,14 +1,19 @@
 //! Registered memory: who may touch which bytes.
 
 mod cache;
+mod carry;
 mod keys;
+mod persist;
 mod table;
 
 use std::fmt;
 use std::sync::Arc;
 
-pub use cache::KeyCache;
+pub(crate) use cache::KeyCache;
+pub(crate) use carry::Carry;
 pub use keys::Keys;
+pub use persist::Persist;
+pub use table::KeyTable;
 pub(crate) use table::{Accessor, Violation};
 
 use crate::{Result, ensure};

@@ -1,13 +1,15 @@
 //! What each key stands for, and the checks of an access through it.
 
+use std::collections::BTreeSet;
+
 use super::{Access, Mapping, PdId};
-use crate::sync::NumberMap;
+use crate::number_map::NumberMap;
 use crate::{Qpn, Result, WindowType, ensure};
 
 /// Why an access was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("key {key:#010x} {cause}")]
-pub struct Violation {
+pub(crate) struct Violation {
     key: u32,
     cause: Cause,
 }
@@ -32,7 +34,7 @@ pub(super) fn unmapped<T>(key: u32) -> Result<T, Violation> {
 
 /// The QP on whose behalf memory is touched.
 #[derive(Clone, Copy, Debug)]
-pub struct Accessor {
+pub(crate) struct Accessor {
     pub pd: PdId,
     pub qpn: Qpn,
 }
@@ -51,8 +53,6 @@ pub(super) struct Entry {
     pub kind: Kind,
     /// None while the key is invalid.
     pub mapping: Option<Mapping>,
-    /// Of a region: how many windows are bound to it.
-    pub windows: u32,
     /// Of a bound window: its region's index, and the QP that bound it.
     pub bound: Option<(u32, Qpn)>,
 }
@@ -99,23 +99,27 @@ pub(super) const fn index(key: u32) -> u32 {
 }
 
 #[derive(Default)]
-pub(super) struct Table(pub NumberMap<u32, Entry>);
+pub struct KeyTable {
+    pub(super) entries: NumberMap<u32, Entry>,
+    /// The indexes of a region and of a window that is bound to it.
+    bindings: BTreeSet<(u32, u32)>,
+}
 
-impl Table {
+impl KeyTable {
     /// The entry with the index of `key`, whatever its tag.
-    pub fn indexed(&self, key: u32, pd: PdId) -> Result<&Entry, Violation> {
-        match self.0.get(&index(key)) {
+    pub(super) fn indexed(&self, key: u32, pd: PdId) -> Result<&Entry, Violation> {
+        match self.entries.get(&index(key)) {
             Some(entry) if entry.pd == pd => Ok(entry),
             Some(_) => violation(key, "belongs to another protection domain"),
             None => violation(key, "is not registered"),
         }
     }
 
-    pub fn valid(&self, key: u32, by: Accessor) -> Result<&Mapping, Violation> {
+    pub(super) fn valid(&self, key: u32, by: Accessor) -> Result<&Mapping, Violation> {
         self.indexed(key, by.pd)?.valid(key, by)
     }
 
-    pub fn resolve(
+    pub(super) fn resolve(
         &self,
         key: u32,
         by: Accessor,
@@ -126,28 +130,29 @@ impl Table {
         self.indexed(key, by.pd)?.resolve(key, by, need, addr, length)
     }
 
-    pub fn invalidate(&mut self, index: u32) {
-        let bound = self.0.get_mut(&index).and_then(|entry| {
+    pub(super) fn invalidate(&mut self, index: u32) {
+        let bound = self.entries.get_mut(&index).and_then(|entry| {
             entry.mapping = None;
             entry.bound.take()
         });
-        if let Some(region) = bound.and_then(|(region, _)| self.0.get_mut(&region)) {
-            region.windows -= 1;
-        }
+        bound.inspect(|&(region, _)| _ = self.bindings.remove(&(region, index)));
     }
 
-    pub fn validate(&mut self, key: u32, mapping: Option<Mapping>, bound: Option<(u32, Qpn)>) {
+    pub(super) fn validate(&mut self, key: u32, mapping: Option<Mapping>, bound: Option<(u32, Qpn)>) {
         self.invalidate(index(key));
-        if let Some(entry) = self.0.get_mut(&index(key)) {
+        if let Some(entry) = self.entries.get_mut(&index(key)) {
             (entry.key, entry.mapping, entry.bound) = (key, mapping, bound);
-        }
-        if let Some(region) = bound.and_then(|(region, _)| self.0.get_mut(&region)) {
-            region.windows += 1;
+            self.bindings.extend(bound.map(|(region, _)| (region, index(key))));
         }
     }
 
-    pub fn ensure_no_windows(&self, key: u32) -> Result<()> {
-        let windows = self.0.get(&index(key)).map_or(0, |entry| entry.windows);
+    /// The indexes of the windows that are bound to the region `key`.
+    pub(super) fn windows_of(&self, key: u32) -> impl Iterator<Item = u32> {
+        self.bindings.range((index(key), 0)..=(index(key), u32::MAX)).map(|&(_, window)| window)
+    }
+
+    pub(super) fn ensure_no_windows(&self, key: u32) -> Result<()> {
+        let windows = self.windows_of(key).count();
         ensure!(windows == 0, EBUSY, "region {key:#010x} has {windows} windows bound; unbind them first");
         Ok(())
     }

@@ -1,59 +1,57 @@
 //! A snapshot of a queue pair.
 
-use super::requester::Phase;
-use super::{Qp, QpState, QpType, Receives};
-use crate::Psn;
+use std::time::Duration;
+
+use super::{Qp, QpState, QpType, ReceiveSource};
 use crate::inspect::{Ids, Peer, QpSnapshot, Stall, Use};
+use crate::peer::Path;
+use crate::{Instant, Psn};
 
 /// One probe is the ordinary answer to a lost packet.
 const PROBES_OF_SILENCE: u8 = 2;
+/// About as long as those take, for a QP that waits for the window and so sends none.
+const SILENCE: Duration = Duration::from_millis(90);
 
 impl Qp {
-    pub fn inspect(&self, ids: &Ids) -> QpSnapshot {
+    pub fn inspect(&self, ids: &Ids, path: &Path, now: Instant) -> QpSnapshot {
         let attr = self.query();
-        let (rq, srq) = match &self.receives {
-            Receives::Own(queue) => (Some(Use { used: queue.slots.used(), capacity: queue.max_wr }), None),
-            Receives::Shared(srq) => (None, Some(srq)),
-            Receives::Xrc(_) | Receives::None => (None, None),
+        let rq = match &self.responder.receives().source {
+            ReceiveSource::Own(queue) => Some(Use { used: queue.slots.used(), capacity: queue.max_wr }),
+            _ => None,
         };
-        let address = self.route.destination;
+        let (address, [send_cq, recv_cq]) = (self.context.route.destination, self.reporter.cqs());
         QpSnapshot {
-            qpn: self.qpn.get(),
-            kind: type_name(self.kind).into(),
+            qpn: self.context.qpn.get(),
+            kind: type_name(self.context.kind).into(),
             state: state_name(attr.state).into(),
             peer: (!address.is_unspecified()).then_some(Peer { address, qpn: attr.dest_qpn.get() }),
             path_mtu: attr.path_mtu.bytes(),
             sq_psn: attr.sq_psn.get(),
-            unacked_psn: Psn::new(self.requester.unacked as u32).get(),
+            unacked_psn: Psn::new(self.completer.unacked() as u32).get(),
             rq_psn: attr.rq_psn.get(),
             sq: Use { used: self.sq.slots.used(), capacity: attr.capacity.max_send_wr },
             rq,
-            send_cq: ids.of(self.send_cq.as_ref()),
-            recv_cq: ids.of(self.recv_cq.as_ref()),
-            srq: ids.of(srq),
-            oldest_wr_id: self.sq.wqes.front().map(|wqe| wqe.wr_id),
-            stalls: self.stalls(),
+            send_cq: ids.of(send_cq),
+            recv_cq: ids.of(recv_cq),
+            srq: ids.of(self.srq()),
+            oldest_wr_id: self.sq.find_wr_id(|_| true),
+            stalls: self.stalls(path, now),
         }
     }
 
-    fn stalls(&self) -> Vec<Stall> {
-        let (requester, is_held_up) = (&self.requester, self.ledger.waiting() > 0);
-        let is_silent = requester.probes >= PROBES_OF_SILENCE;
-        // Only a retry after an RNR NAK sends a packet again without counting as a probe.
-        let is_refused = match requester.phase {
-            Phase::Streaming => false,
-            Phase::NotReady { .. } => true,
-            Phase::ProbeDue | Phase::Probing(_) => {
-                requester.probes == 0 && requester.unacked < requester.fresh
-            }
-        };
+    fn stalls(&self, path: &Path, now: Instant) -> Vec<Stall> {
+        let ((probes, rnr_naks), is_held_up) = (self.completer.setbacks(), self.reporter.waits_for_room());
+        let is_silent =
+            probes >= PROBES_OF_SILENCE || self.class().is_some() && path.silent_for(now) >= SILENCE;
+        let is_refused = rnr_naks > 0 && !is_silent;
         let used = self.sq.slots.used();
-        let is_clogged = used > 0 && used >= self.attr.capacity.max_send_wr && self.sq.wqes.is_empty();
+        let is_clogged =
+            used > 0 && used >= self.context.attr.capacity.max_send_wr && self.sq.oldest().is_none();
         [
             (Stall::CqFull, is_held_up),
             (Stall::PeerNotReady, is_refused),
             (Stall::PeerSilent, is_silent),
-            (Stall::NoReceive, self.responder.is_not_ready() && self.attr.state != QpState::Error),
+            (Stall::NoReceive, self.responder.is_not_ready()),
             (Stall::SqFull, is_clogged && !is_held_up),
         ]
         .into_iter()

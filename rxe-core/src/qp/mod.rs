@@ -1,228 +1,442 @@
 //! A queue pair. Its three pipelines are the [`requester`], which sends requests, the
 //! [`completer`], which takes their answers, and the [`responder`], which executes the peer's.
+//! [`Qp`] only hands each post, packet, turn and deadline to the one that it is for.
 
 mod attr;
 mod completer;
-mod execute;
-mod fault;
+mod context;
 mod inspect;
-mod post;
+mod parts;
+mod reorder;
+mod reporter;
+mod request;
 mod requester;
 mod responder;
-mod response;
 mod transition;
 
 use std::sync::Arc;
 
 pub use attr::{QpAttr, QpCapacity, QpChange, QpState, QpType};
+use completer::{Completer, Next, Probe, Requests};
+use context::Failed;
+pub use context::Packet;
+pub(crate) use context::{Cx, QpContext};
+pub use parts::QpParts;
+pub(crate) use reorder::ReorderWindow;
+use reporter::Reporter;
 use requester::Requester;
-use responder::Responder;
+use responder::{ReceiveSource, Responder};
 pub use transition::PortView;
 
-use crate::congestion::Path;
-use crate::memory::{Accessor, KeyCache, PdId};
-use crate::outbox::{Outbox, Outcome};
-use crate::queue::{Ledger, RecvQueue, SendQueue, Slots};
-use crate::strict::Audit;
-use crate::wire::{Body, Header, Service};
-use crate::{Cq, EventHandler, EventKind, Instant, Limits, Lkey, Qpn, Result, Route, Sge, Srq, Xrcd, ensure};
+use crate::outbox::{Finished, Outcome};
+use crate::peer::{Class, Demand, Grant, Load};
+use crate::queue::{Published, SendQueue};
+use crate::wire::{Body, Service};
+use crate::{
+    Cq, Error, EventKind, Instant, Limits, Lkey, Psn, RecvWr, Result, SendWr, Sge, Srq, Status, ensure,
+};
 
-/// What a QP works with.
-pub struct Cx<'a> {
-    pub now: Instant,
-    pub keys: &'a mut KeyCache,
-    pub out: &'a mut Outbox,
-    pub path: &'a mut Path,
-}
-
-/// A packet whose ICRC is right.
-pub struct Packet<'a> {
-    pub route: &'a Route,
-    pub identification: u16,
-    /// Of the whole UDP payload.
-    pub len: usize,
-    pub header: Header,
-    pub payload: &'a [u8],
-}
-
-/// What a QP is made of. Which parts it needs depends on its type.
-pub struct QpParts {
-    pub kind: QpType,
-    pub pd: PdId,
-    pub send_cq: Option<Arc<Cq>>,
-    pub recv_cq: Option<Arc<Cq>>,
-    pub srq: Option<Arc<Srq>>,
-    pub xrcd: Option<Arc<Xrcd>>,
-    pub capacity: QpCapacity,
-    pub signal_all: bool,
-    pub events: EventHandler,
-}
-
-/// Where a QP's receives come from.
-enum Receives {
-    None,
-    Own(RecvQueue),
-    Shared(Arc<Srq>),
-    Xrc(Arc<Xrcd>),
-}
-
-pub struct Qp {
-    pub qpn: Qpn,
-    pub kind: QpType,
-    pd: PdId,
-    pub attr: QpAttr,
-    pub route: Route,
-    signal_all: bool,
-    pub sq: SendQueue,
-    receives: Receives,
-    pub send_cq: Option<Arc<Cq>>,
-    pub recv_cq: Option<Arc<Cq>>,
-    pub ledger: Arc<Ledger>,
-    /// Whether failed completions of an earlier connection may still be in its CQs.
-    has_failed: bool,
-    /// In strict mode.
-    pub audit: Option<Box<Audit>>,
+pub(crate) struct Qp {
+    context: QpContext,
+    sq: SendQueue,
     requester: Requester,
+    completer: Completer,
     responder: Responder,
+    reporter: Reporter,
 }
 
+/// Posts.
 impl Qp {
-    pub fn new(qpn: Qpn, parts: QpParts, limits: &Limits) -> Result<Self> {
-        let QpParts { kind, pd, send_cq, recv_cq, srq, xrcd, mut capacity, signal_all, events } = parts;
-        let (sends, has_rq) = (kind != QpType::XrcRecv, !matches!(kind, QpType::XrcSend | QpType::XrcRecv));
-        ensure!(send_cq.is_some() || !sends, EINVAL, "a QP of type {kind:?} needs a send CQ");
-        ensure!(recv_cq.is_some() || !has_rq, EINVAL, "a QP of type {kind:?} needs a receive CQ");
-        ensure!(xrcd.is_some() || sends, EINVAL, "a receiving XRC QP needs an XRC domain");
-        ensure!(
-            srq.as_ref().is_none_or(|srq| srq.cq.is_none()),
-            EINVAL,
-            "an XRC SRQ is not attached to a QP"
-        );
-        if !sends {
-            capacity = QpCapacity::default();
-        }
-        if !has_rq || srq.is_some() {
-            (capacity.max_recv_wr, capacity.max_recv_sge) = (0, 0);
-        }
-        capacity.check(limits)?;
-        let receives = match (srq, xrcd) {
-            (_, Some(xrcd)) if !sends => Receives::Xrc(xrcd),
-            _ if !has_rq => Receives::None,
-            (Some(srq), _) => Receives::Shared(srq),
-            (None, _) => Receives::Own(RecvQueue::new(capacity.max_recv_wr, capacity.max_recv_sge.max(1))),
-        };
-        let (attr, ledger) = (QpAttr::new(capacity), Ledger::new(events));
-        let (route, sq, has_failed, audit, requester, responder) = Default::default();
-        Ok(Self {
-            qpn,
-            kind,
-            pd,
-            attr,
-            route,
-            signal_all,
-            sq,
-            receives,
-            send_cq,
-            recv_cq,
-            ledger,
-            has_failed,
-            audit,
-            requester,
-            responder,
-        })
+    /// Checks a request that would come behind `ahead` others not yet posted.
+    #[inline]
+    pub fn check_send(&self, wr: &SendWr<'_>, ahead: u32, limits: &Limits) -> Result<()> {
+        self.sq.check(wr, ahead, &self.context, limits).map(drop)
     }
 
-    /// The attributes, with the PSNs as they are now.
-    pub fn query(&self) -> QpAttr {
-        QpAttr { sq_psn: self.requester.next_new_psn(), rq_psn: self.responder.expected, ..self.attr }
+    #[inline]
+    pub fn post_send(&mut self, wr: SendWr<'_>, limits: &Limits) -> Result<()> {
+        self.sq.post(wr, &self.context, limits)
     }
 
-    /// Hands a packet to the pipeline that it is for.
+    #[inline]
+    pub fn post_recv(&mut self, wr: RecvWr<'_>) -> Result<()> {
+        let qpn = self.context.qpn;
+        ensure!(self.state() != QpState::Reset, EINVAL, "QP {qpn} is in Reset, and receives need Init");
+        match &mut self.responder.receives_mut().source {
+            ReceiveSource::Own(queue) => queue.push(wr),
+            _ => Err(Error::new(
+                libc::EINVAL,
+                format!("QP {qpn} has no receive queue of its own; post to the SRQ"),
+            )),
+        }
+    }
+
+    #[inline]
+    pub fn may_gather(&self) -> bool {
+        self.requester.may_gather(self.completer.unacked(), &self.sq)
+    }
+
+    /// The newest request fails once those before it have completed, and takes the QP with it.
+    pub fn fail_newest(&mut self, cx: &mut Cx<'_>) {
+        if matches!(self.state(), QpState::Rts | QpState::Sqd) {
+            let newest = self.sq.numbers().end.saturating_sub(1);
+            self.sq.fail(
+                newest,
+                Status::LocalQpOperationError,
+                self.context.qpn,
+                &"the fault fail-qp was injected",
+            );
+            self.complete(cx, Completer::retire);
+        }
+    }
+}
+
+/// Packets.
+impl Qp {
     #[inline]
     pub fn receive(&mut self, packet: &Packet<'_>, cx: &mut Cx<'_>) {
+        let qpn = self.context.qpn;
         if let Err(reason) = self.admit(packet) {
             cx.out.counters.stray_pkts += 1;
-            return tracing::debug!("QP {} drops a packet from {}: {reason}", self.qpn, packet.route.source);
+            return tracing::debug!("QP {qpn} drops a packet from {}: {reason}", packet.route.source);
         }
         cx.out.counters.rcvd_pkts += 1;
-        tracing::trace!("QP {} gets {:?} with {} bytes", self.qpn, packet.header, packet.payload.len());
+        tracing::trace!("QP {qpn} gets {:?} with {} bytes", packet.header, packet.payload.len());
         match packet.header.body {
             Body::Cnp => {
                 cx.out.counters.cnp_handled += 1;
-                cx.path.congested(cx.now);
+                cx.path.with_peer(|peer| peer.congested(cx.now));
             }
-            body if body.is_response() => self.complete(packet, cx),
-            _ => self.respond_to(packet, cx),
+            body if body.is_response() => {
+                self.complete(cx, |completer, requests, cx| completer.receive(packet, requests, cx))
+            }
+            _ => self.respond(cx, |responder, qp, cx| responder.receive(packet, qp, cx)),
         }
     }
 
+    #[inline]
     fn admit(&self, Packet { header, route, .. }: &Packet<'_>) -> Result<(), &'static str> {
-        let fits = match (self.kind, header.service) {
-            _ if header.body == Body::Cnp => self.kind.is_reliable(),
+        let kind = self.context.kind;
+        let fits = match (kind, header.service) {
+            _ if header.body == Body::Cnp => kind.is_reliable(),
             (QpType::Rc, Service::Rc) | (QpType::Uc, Service::Uc) | (QpType::Ud, Service::Ud { .. }) => true,
             (QpType::XrcSend, Service::Xrc { .. }) => header.body.is_response(),
             (QpType::XrcRecv, Service::Xrc { .. }) => !header.body.is_response(),
             _ => false,
         };
-        match self.attr.state {
+        match self.state() {
             QpState::Reset | QpState::Init | QpState::Error => Err("it is not ready to receive"),
             _ if !fits => Err("the packet is for another type of QP"),
-            _ if self.kind != QpType::Ud && route.source != self.route.destination => {
+            _ if kind != QpType::Ud && route.source != self.context.route.destination => {
                 Err("that is not its peer")
             }
             _ => Ok(()),
         }
     }
 
-    /// Goes to the error state, and flushes all work.
-    pub fn fail(&mut self, cx: &mut Cx<'_>) {
-        if self.attr.state == QpState::Error {
-            return;
-        }
-        (self.attr.state, self.attr.draining) = (QpState::Error, false);
-        self.has_failed = true;
-        self.stop_responding(cx);
-        self.flush_sends(cx);
-        self.flush_receives(cx);
-        if matches!(self.receives, Receives::Shared(_) | Receives::Xrc(_)) {
-            cx.out.outcomes.push((self.qpn, Outcome::LastWqe));
+    pub fn persisted(&mut self, psn: Psn, is_done: bool, cx: &mut Cx<'_>) {
+        self.respond(cx, |responder, qp, cx| responder.persisted(psn, is_done, qp, cx));
+    }
+
+    /// The kernel has refused a packet as too large for its path. No retry would help.
+    pub fn on_oversized(&mut self, cx: &mut Cx<'_>) {
+        cx.out.counters.send_err += 1;
+        let (qpn, mtu) = (self.context.qpn, self.context.attr.path_mtu.bytes());
+        tracing::warn!("the route of QP {qpn} cannot carry its path MTU of {mtu}; use a smaller one");
+        if self.context.kind.is_reliable() && self.is_under_way() {
+            let reason = "a packet is too large for its route";
+            self.complete(cx, |completer, requests, cx| {
+                completer.fail_oldest(Status::LocalLengthError, &reason, requests, cx)
+            });
+        } else if self.context.kind.is_reliable() {
+            self.fail_fatally(cx);
         }
     }
 
-    /// The slots that a finished receive occupies. `srq` is where an XRC QP took it from.
-    pub fn receive_slots<'a>(&'a self, srq: Option<&'a Arc<Srq>>) -> Option<&'a Arc<Slots>> {
-        match &self.receives {
-            Receives::Own(queue) => Some(&queue.slots),
-            Receives::Shared(srq) => Some(&srq.slots),
-            Receives::Xrc(_) | Receives::None => srq.map(|srq| &srq.slots),
+    /// Lets `work` at the completer, and has the requester follow it.
+    #[inline]
+    fn complete(
+        &mut self,
+        cx: &mut Cx<'_>,
+        work: impl FnOnce(&mut Completer, &mut Requests<'_>, &mut Cx<'_>) -> Result<(), Failed>,
+    ) {
+        let mut requests = Requests { qp: &self.context, sq: &mut self.sq, requester: &self.requester };
+        if work(&mut self.completer, &mut requests, cx).is_err() {
+            return self.fail_send_queue(cx);
         }
+        if self.completer.take_go_back() {
+            self.requester.go_back(self.completer.unacked(), &self.sq);
+        }
+        self.requester.skip_to(self.completer.unacked(), &self.sq);
     }
 
-    /// Every CQ that its completions may go to.
-    pub fn cqs(&self) -> Vec<Arc<Cq>> {
-        match &self.receives {
-            Receives::Xrc(xrcd) => xrcd.cqs(),
-            _ => self.send_cq.iter().chain(&self.recv_cq).cloned().collect(),
-        }
-    }
-
-    /// The `wr_id` of an unfinished request that uses the region `key`.
-    pub fn request_using(&self, key: Lkey) -> Option<u64> {
-        let uses = |sges: &[Sge]| sges.iter().any(|sge| sge.lkey == key && sge.length > 0);
-        let send = self.sq.wqes.iter().find(|wqe| uses(self.sq.sges(wqe))).map(|wqe| wqe.wr_id);
-        let filling = self.responder.receive.as_ref().filter(|_| uses(&self.responder.sges));
-        send.or(filling.map(|(wqe, _)| wqe.wr_id)).or_else(|| match &self.receives {
-            Receives::Own(queue) => queue.find(uses),
-            Receives::Shared(srq) if self.attr.state != QpState::Error => srq.find(uses),
-            _ => None,
+    /// Lets `work` at the responder.
+    #[inline]
+    fn respond<R: Default>(
+        &mut self,
+        cx: &mut Cx<'_>,
+        work: impl FnOnce(&mut Responder, &QpContext, &mut Cx<'_>) -> Result<R, Failed>,
+    ) -> R {
+        work(&mut self.responder, &self.context, cx).unwrap_or_else(|Failed| {
+            self.fail(cx);
+            R::default()
         })
     }
+}
 
-    fn accessor(&self) -> Accessor {
-        Accessor { pd: self.pd, qpn: self.qpn }
+/// What a QP waits for.
+pub(crate) struct Wants {
+    /// It has answers to send or local requests to carry out, which no window holds back.
+    pub service: bool,
+    pub turn: Option<Class>,
+    pub deadline: Instant,
+}
+
+/// Turns and deadlines.
+impl Qp {
+    /// Follows each batch of posts, packets or other calls.
+    #[inline]
+    pub fn settle(&mut self, cx: &mut Cx<'_>) -> Wants {
+        self.completer.end_batch(&self.context, cx);
+        if self.has_failed() {
+            self.flush(cx);
+        } else if self.context.attr.draining && !self.is_under_way() {
+            self.context.attr.draining = false;
+            if self.context.attr.notify_drained {
+                self.context.raise(EventKind::SendQueueDrained, cx);
+            }
+        }
+        let ready = self
+            .requester
+            .ready(&self.context, &self.sq)
+            .filter(|_| self.completer.class() == Some(Class::Requests));
+        let service = self.responder.owes_response() || ready.is_some_and(|wqe| wqe.operation.is_local());
+        let turn = self.class();
+        if turn.is_some() && self.context.kind.is_reliable() {
+            self.completer.wait_for_turn(cx.now, &self.context);
+        }
+        Wants { service, turn, deadline: self.completer.deadline().min(self.responder.deadline()) }
     }
 
-    pub fn raise(&self, event: EventKind, cx: &mut Cx<'_>) {
-        cx.out.outcomes.push((self.qpn, Outcome::Event(event)));
+    #[inline]
+    pub fn class(&self) -> Option<Class> {
+        let has_packets =
+            || self.requester.ready(&self.context, &self.sq).is_some_and(|wqe| !wqe.operation.is_local());
+        self.completer.class().filter(|&class| class != Class::Requests || has_packets())
+    }
+
+    #[inline]
+    pub fn demand(&self) -> Demand {
+        match self.completer.next() {
+            Next::Requests => self.requester.demand(&self.sq),
+            _ => Demand {
+                cost: self.sq.oldest().map_or(0, |wqe| wqe.packet_cost.into()),
+                load: Load::Requests,
+            },
+        }
+    }
+
+    /// Does what needs no turn, and counts the steps.
+    #[inline]
+    pub fn serve(&mut self, cx: &mut Cx<'_>) -> u32 {
+        let mut steps = self.respond(cx, Responder::respond);
+        if self.requester.ready(&self.context, &self.sq).is_some_and(|wqe| wqe.operation.is_local()) {
+            steps += self.requester.send(0, self.completer.unacked(), &self.context, &mut self.sq, cx).steps;
+            self.complete(cx, Completer::retire);
+        }
+        steps
+    }
+
+    /// Takes a turn. Gives the number of steps, and whether it had a whole turn's worth to send.
+    #[inline]
+    pub fn send(&mut self, grant: &Grant, cx: &mut Cx<'_>) -> (u32, bool) {
+        let Self { context: qp, sq, requester, completer, .. } = self;
+        let unacked = completer.unacked();
+        let sent = match completer.next() {
+            Next::Requests => requester.send(grant.turn, unacked, qp, sq, cx),
+            Next::RnrRetry => requester.send(1, unacked, qp, sq, cx),
+            Next::Probe(probe) => {
+                cx.out.counters.loss_probes += u64::from(probe != Probe::Retry);
+                let newest = sq.sound_end(requester.next()).saturating_sub(1).max(unacked);
+                requester.repeat(if probe == Probe::Newest { newest } else { unacked }, qp, sq, cx)
+            }
+        };
+        if qp.kind.is_reliable() {
+            completer.sent(sent, grant, requester.next(), qp, cx);
+        } else {
+            completer.sent_unreliably(requester.next());
+        }
+        self.complete(cx, Completer::retire);
+        (sent.steps, sent.cost >= grant.turn)
+    }
+
+    /// It is about to be given another path, whose window knows nothing of what it has in flight.
+    pub fn leave_path(&mut self, cx: &mut Cx<'_>) {
+        self.completer.stop(cx);
+    }
+
+    /// Acts on the deadlines up to `until`.
+    pub fn expire(&mut self, until: Instant, cx: &mut Cx<'_>) {
+        self.responder.expire(until, cx);
+        self.complete(cx, |completer, requests, cx| completer.expire(until, requests, cx));
+    }
+}
+
+/// States.
+impl Qp {
+    #[inline]
+    pub fn context(&self) -> &QpContext {
+        &self.context
+    }
+
+    #[inline]
+    fn state(&self) -> QpState {
+        self.context.attr.state
+    }
+
+    /// Whether posts may have to be flushed.
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        matches!(self.state(), QpState::Sqe | QpState::Error)
+    }
+
+    fn is_under_way(&self) -> bool {
+        self.requester.has_begun(self.sq.numbers().start)
+    }
+
+    /// The attributes, with the PSNs as they are now.
+    pub fn query(&self) -> QpAttr {
+        QpAttr {
+            sq_psn: self.requester.next_new_psn(),
+            rq_psn: self.responder.expected_psn(),
+            ..self.context.attr
+        }
+    }
+
+    /// On an error nothing has changed.
+    pub fn modify(
+        &mut self,
+        change: &QpChange,
+        port: PortView<'_>,
+        limits: &Limits,
+        cx: &mut Cx<'_>,
+    ) -> Result<()> {
+        let (from, to) = (self.state(), change.state.unwrap_or(self.state()));
+        transition::apply(change, port, limits, &mut self.context)?;
+        match (from, to) {
+            (_, QpState::Error) => self.fail(cx),
+            (_, QpState::Reset) => self.reset(cx),
+            (QpState::Init, QpState::Rtr) => {
+                self.responder.start(self.context.attr.rq_psn);
+                cx.out.outcomes.push((self.context.qpn, Outcome::Connected));
+            }
+            (QpState::Rtr, QpState::Rts) => self.start_send_queue(self.context.attr.sq_psn.first()),
+            _ => {}
+        }
+        self.context.attr.state = to;
+        Ok(())
+    }
+
+    /// The send queue is empty.
+    fn start_send_queue(&mut self, psn: u64) {
+        self.sq.set_psn(psn);
+        (self.requester, self.completer) = (Requester::new(&self.sq), Completer::new(psn));
+    }
+
+    /// An error in the send queue takes a reliable QP to Error, and any other to SQE.
+    #[cold]
+    fn fail_send_queue(&mut self, cx: &mut Cx<'_>) {
+        if self.context.kind.is_reliable() {
+            return self.fail(cx);
+        }
+        (self.context.attr.state, self.context.attr.draining) = (QpState::Sqe, false);
+        self.flush(cx);
+    }
+
+    /// Fails for a reason that no completion tells of.
+    pub fn fail_fatally(&mut self, cx: &mut Cx<'_>) {
+        if !matches!(self.state(), QpState::Reset | QpState::Error) {
+            self.context.raise(EventKind::QpFatal, cx);
+            self.fail(cx);
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, cx: &mut Cx<'_>) {
+        if self.state() != QpState::Error {
+            (self.context.attr.state, self.context.attr.draining) = (QpState::Error, false);
+            self.responder.stop(&self.context, cx);
+            self.completer.stop(cx);
+            self.flush(cx);
+            if self.responder.receives().is_shared() {
+                cx.out.outcomes.push((self.context.qpn, Outcome::LastWqe));
+            }
+        }
+    }
+
+    #[cold]
+    fn flush(&mut self, cx: &mut Cx<'_>) {
+        let (qpn, state) = (self.context.qpn, self.state());
+        let mut report = |finished: Finished, queue| {
+            tracing::info!(
+                "QP {qpn} {queue} {} is flushed: the QP is in {state:?}",
+                finished.completion.wr_id
+            );
+            cx.out.complete(finished);
+        };
+        while let Some(finished) = self.sq.finish_oldest(Status::Flushed, qpn, cx.now) {
+            report(finished, "send");
+        }
+        while state == QpState::Error
+            && let Some(finished) = self.responder.receives_mut().flush_next(qpn, cx.now)
+        {
+            report(finished, "receive");
+        }
+        self.start_send_queue(self.requester.unsent());
+    }
+
+    /// The work in its own queues is discarded. A receive that it has taken from an SRQ is flushed.
+    fn reset(&mut self, cx: &mut Cx<'_>) {
+        let qpn = self.context.qpn;
+        self.responder.stop(&self.context, cx);
+        self.completer.stop(cx);
+        cx.out.counters.discarded_wrs += self.sq.discard();
+        let receives = self.responder.receives_mut();
+        while let Some(finished) = receives.flush_next(qpn, cx.now) {
+            if let ReceiveSource::Own(queue) = &receives.source {
+                queue.slots.free(1);
+                cx.out.counters.discarded_wrs += 1;
+            } else {
+                cx.out.complete(finished);
+            }
+        }
+        cx.out.outcomes.push((qpn, Outcome::Reset));
+        (self.context.attr, self.context.route) =
+            (QpAttr::new(self.context.attr.capacity), Default::default());
+        self.responder.start(Psn::default());
+        self.start_send_queue(Psn::default().first());
+    }
+}
+
+/// Completions.
+impl Qp {
+    /// Shows the program an outcome. `more` gives the completions that follow it in the same work queue.
+    #[inline]
+    pub fn publish(&mut self, outcome: Outcome, more: impl Iterator<Item = Finished>) -> Published {
+        self.reporter.publish(outcome, more, &self.sq.slots, self.responder.receives())
+    }
+
+    pub fn cqs(&self) -> impl Iterator<Item = &Arc<Cq>> {
+        self.reporter.cqs().into_iter().flatten()
+    }
+
+    pub fn srq(&self) -> Option<&Arc<Srq>> {
+        self.responder.receives().srq()
+    }
+
+    /// The `wr_id` of an unfinished request of its own that uses the region `key`.
+    pub fn request_using(&self, key: Lkey) -> Option<u64> {
+        let uses = |sges: &[Sge]| key.is_used_by(sges);
+        self.sq.find_wr_id(uses).or_else(|| self.responder.receives().find(uses))
     }
 }

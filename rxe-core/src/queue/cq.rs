@@ -1,39 +1,71 @@
 //! The completion queue as verbs see it.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use urxe_cq::{Arm, TooSmall, Wake};
+use urxe_cq::{Arm, Ticket, TooSmall, Wake};
 
 use super::slots::Hold;
-use super::{Ledger, Slots};
-use crate::strict::{Receipt, StrictCq};
-use crate::{Completion, Error, EventHandler, Limits, Qpn, Result, Status, ensure};
+use super::{QpEvents, Slots};
+use crate::outbox::Finished;
+use crate::strict::Receipt;
+use crate::{Completion, Error, EventHandler, EventKind, Limits, Result, Status, ensure};
 
-type Entries<'i, 'a> = &'i mut dyn ExactSizeIterator<Item = &'a Completion>;
+type Entries<'i, 'a> = &'i mut dyn Iterator<Item = &'a Completion>;
+
+/// What a full CQ does, and when a work request gives its slot back.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Policy {
+    /// A completion waits for room, and the slot is free once it is in.
+    PushBack,
+    /// As hardware: the CQ overruns and takes nothing more, and the slot is free once it is polled.
+    Strict,
+}
 
 pub struct Cq {
-    queue: urxe_cq::Cq<Completion, Hold>,
+    /// Under the strict policy each entry has a receipt.
+    queue: urxe_cq::Cq<(Completion, Option<Box<Receipt>>), Hold>,
+    policy: Policy,
     /// Raises the completion event.
     notify: Box<dyn Fn() + Send + Sync>,
+    events: OnceLock<EventHandler>,
     moderation_nanos: AtomicU64,
-    has_stalled: AtomicBool,
-    strict: Option<Box<StrictCq>>,
+    has_been_full: AtomicBool,
+    latest_timestamp: AtomicU64,
     /// The lane of the QPs that send through it.
     pub lane: OnceLock<usize>,
     /// A bit for each lane that has had a QP which completes on it.
     pub lanes: AtomicU32,
 }
 
-/// What came of adding completions.
+/// What a lane has to do for a CQ.
+pub(crate) enum Attention {
+    /// Call [`Cq::expire`] then.
+    ExpireAfter(Duration),
+    /// Fail its QPs.
+    Overrun,
+}
+
+/// What came of showing the program an outcome.
 #[derive(Default)]
-pub struct Published {
-    /// How many have to wait for room.
+pub(crate) struct Published {
+    /// How many completions have to wait for room.
     pub stalled: u64,
-    /// When to call [`Cq::expire`].
-    pub expire_after: Option<Duration>,
+    pub discarded: u64,
+    pub attention: Option<(Arc<Cq>, Attention)>,
+}
+
+/// Where a run of completions is in its CQ.
+#[derive(Default)]
+pub(crate) struct Entered {
+    pub waiting: Range<Ticket>,
+    pub failed: Vec<Ticket>,
+    /// No entry of the CQ, and none that waits, is before these.
+    pub first: Ticket,
+    pub first_waiting: Ticket,
 }
 
 fn check_capacity(capacity: u32, limits: &Limits) -> Result<usize> {
@@ -45,16 +77,24 @@ fn check_capacity(capacity: u32, limits: &Limits) -> Result<usize> {
 impl Cq {
     pub fn new(capacity: u32, limits: &Limits, notify: Box<dyn Fn() + Send + Sync>) -> Result<Arc<Self>> {
         let queue = urxe_cq::Cq::new(check_capacity(capacity, limits)?);
-        let (moderation_nanos, has_stalled, lane, lanes) = Default::default();
-        let strict = limits.strict.then(Box::default);
-        Ok(Arc::new(Self { queue, strict, notify, moderation_nanos, has_stalled, lane, lanes }))
+        let (events, moderation_nanos, has_been_full, latest_timestamp, lane, lanes) = Default::default();
+        let policy = if limits.strict { Policy::Strict } else { Policy::PushBack };
+        Ok(Arc::new(Self {
+            queue,
+            policy,
+            notify,
+            events,
+            moderation_nanos,
+            has_been_full,
+            latest_timestamp,
+            lane,
+            lanes,
+        }))
     }
 
     /// Takes its asynchronous events, which only a strict CQ has.
     pub fn set_event_handler(&self, events: EventHandler) {
-        if let Some(strict) = &self.strict {
-            strict.events.get_or_init(|| events);
-        }
+        self.events.get_or_init(|| events);
     }
 
     pub fn capacity(&self) -> u32 {
@@ -63,16 +103,13 @@ impl Cq {
 
     /// Gives up to `most` completions to `take`, oldest first, and counts them.
     #[inline]
-    pub fn poll(&self, most: usize, take: impl FnMut(Completion)) -> usize {
-        let poll = || {
-            let (count, wake) = self.queue.poll(most, take);
-            self.wake(wake);
-            count
-        };
-        match &self.strict {
-            None => poll(),
-            Some(strict) => strict.poll(poll),
-        }
+    pub fn poll(&self, most: usize, mut take: impl FnMut(Completion)) -> usize {
+        let (count, wake) = self.queue.poll(most, |(completion, receipt)| {
+            receipt.into_iter().for_each(|receipt| receipt.polled());
+            take(completion);
+        });
+        self.wake(wake);
+        count
     }
 
     pub fn resize(&self, capacity: u32, limits: &Limits) -> Result<()> {
@@ -101,11 +138,13 @@ impl Cq {
     }
 
     /// Shows `look` the completions that can be polled and then those that wait, oldest first.
-    pub fn inspect<R>(&self, look: impl FnOnce(Entries<'_, '_>, Entries<'_, '_>) -> R) -> R {
-        self.queue.inspect(look)
+    pub(crate) fn inspect<R>(&self, look: impl FnOnce(Entries<'_, '_>, Entries<'_, '_>) -> R) -> R {
+        self.queue.inspect(|ready, waiting| {
+            look(&mut ready.map(|entry| &entry.0), &mut waiting.map(|entry| &entry.0))
+        })
     }
 
-    pub fn expire(&self) {
+    pub(crate) fn expire(&self) {
         self.wake(self.queue.expire());
     }
 
@@ -117,69 +156,81 @@ impl Cq {
         (wake == Wake::Soon).then(|| Duration::from_nanos(self.moderation_nanos.load(Relaxed)))
     }
 
-    /// The one way in: adds a work queue's completions, each with whether it was solicited.
-    pub fn publish(
-        &self,
-        completions: impl Iterator<Item = (Completion, bool)>,
+    /// The one way in: adds completions of the work queue that has `slots`.
+    #[inline]
+    pub(crate) fn publish(
+        self: &Arc<Self>,
+        run: impl Iterator<Item = Finished>,
         slots: &Arc<Slots>,
-        ledger: &Arc<Ledger>,
-    ) -> Published {
-        let (mut published, mut wake, mut admitted) = (Published::default(), Wake::No, 0);
+        qp: &Arc<QpEvents>,
+    ) -> (Published, Entered) {
+        let (mut entered, mut wake, mut freed, mut without_room) = (Entered::default(), Wake::No, 0, None);
         let mut producer = self.queue.producer();
-        let mut stalled_qp = None;
-        for (completion, solicited) in completions {
-            if producer.has_room() {
-                admitted += 1;
-            } else {
-                published.stalled += 1;
-                stalled_qp = Some(completion.qpn);
+        // Lanes read the clock apart, and a receive may have waited for its ACK.
+        let mut timestamp = self.latest_timestamp.load(Relaxed);
+        for Finished { mut completion, solicited, mut receipt, .. } in run {
+            let (ticket, has_room) = (producer.next_ticket(), producer.has_room());
+            match self.policy {
+                Policy::PushBack if has_room => freed += 1,
+                Policy::PushBack => {
+                    entered.waiting =
+                        if entered.waiting.is_empty() { ticket } else { entered.waiting.start }..ticket + 1;
+                    without_room = without_room.or(Some(completion));
+                }
+                Policy::Strict => {
+                    receipt.get_or_insert_with(|| Receipt::for_receive(slots));
+                    if !has_room || self.has_been_full.load(Relaxed) {
+                        without_room = without_room.or(Some(completion));
+                        continue;
+                    }
+                }
             }
-            wake = wake.max(producer.push(completion, solicited, || Hold::new(slots, ledger)));
+            timestamp = timestamp.max(completion.timestamp);
+            completion.timestamp = timestamp;
+            let has_failed = completion.status != Status::Success;
+            entered.failed.extend(has_failed.then_some(ticket));
+            wake = wake
+                .max(producer.push((completion, receipt), solicited || has_failed, || Hold::new(slots, qp)));
         }
-        // Before the lock goes: whoever polls a completion may count on its slot.
-        slots.free(admitted);
+        self.latest_timestamp.store(timestamp, Relaxed);
+        (entered.first, entered.first_waiting) = producer.fronts();
+        // Before anyone can poll them: whoever gets a completion may count on its slot.
+        slots.free(freed);
         drop(producer);
 
-        published.expire_after = self.wake(wake);
-        if let Some(qpn) = stalled_qp
-            && !self.has_stalled.swap(true, Relaxed)
-        {
+        let moderated = self.wake(wake).map(Attention::ExpireAfter);
+        let attention = without_room.and_then(|completion| self.on_full(&completion)).or(moderated);
+        let (stalled, attention) =
+            (entered.waiting.end - entered.waiting.start, attention.map(|what| (self.clone(), what)));
+        (Published { stalled, discarded: 0, attention }, entered)
+    }
+
+    fn on_full(&self, Completion { qpn, wr_id, .. }: &Completion) -> Option<Attention> {
+        if !self.has_been_full.swap(true, Relaxed) {
             let capacity = self.capacity();
-            tracing::warn!(
-                "a CQ of {capacity} entries is full, so QP {qpn} waits for a poll; hardware would overrun it"
-            );
+            if self.policy == Policy::Strict {
+                tracing::warn!(
+                    "strict: QP {qpn} wr_id {wr_id}: its CQ of {capacity} entries has overrun; poll sooner or enlarge it"
+                );
+                self.events.get().inspect(|events| events(EventKind::CqError));
+            } else {
+                tracing::warn!(
+                    "a CQ of {capacity} entries is full, so QP {qpn} waits for a poll; hardware would overrun it"
+                );
+            }
         }
-        published
+        (self.policy == Policy::Strict).then_some(Attention::Overrun)
     }
 
-    /// As [`Self::publish`], on a strict device. Gives `None` if the CQ has overrun.
-    pub fn publish_strictly(
-        &self,
-        (completion, solicited): (Completion, bool),
-        receipt: Receipt,
-        slots: &Arc<Slots>,
-    ) -> Option<Published> {
-        let mut wake = None;
-        self.strict.as_ref()?.publish(&completion, receipt, slots, || {
-            wake = self.queue.producer().try_push(completion, solicited).ok();
-            wake.is_some()
-        });
-        Some(Published { stalled: 0, expire_after: self.wake(wake?) })
+    /// Takes out those of these completions that could be polled, and counts them.
+    pub(crate) fn discard(&self, tickets: &mut dyn Iterator<Item = Ticket>) -> usize {
+        let (count, wake) = self.queue.discard(tickets);
+        self.wake(wake);
+        count
     }
 
-    /// Discards the failed completions of one QP that could be polled, and counts them.
-    pub fn discard_failures(&self, qpn: Qpn) -> usize {
-        let discard = || {
-            let (places, wake) =
-                self.queue.discard(|entry| entry.qpn == qpn && entry.status != Status::Success);
-            self.wake(wake);
-            places
-        };
-        self.strict.as_ref().map_or_else(|| discard().len(), |strict| strict.discard(discard))
-    }
-
-    /// Discards the completions of one QP that cannot be polled yet, and counts them.
-    pub fn withdraw(&self, ledger: &Arc<Ledger>) -> usize {
-        if ledger.waiting() == 0 { 0 } else { self.queue.withdraw(|hold| hold.belongs_to(ledger)) }
+    /// Takes out those of these completions that wait for room, and counts them.
+    pub(crate) fn withdraw(&self, tickets: &mut dyn Iterator<Item = Ticket>) -> usize {
+        self.queue.withdraw(tickets)
     }
 }

@@ -9,7 +9,7 @@ pub(super) struct Fifo<T> {
 
 /// Where a slice is in a [`Fifo`].
 #[derive(Clone, Copy, Debug)]
-pub struct Span {
+pub(crate) struct Span {
     start: u64,
     len: u32,
 }

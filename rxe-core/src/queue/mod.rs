@@ -8,11 +8,15 @@ mod cq;
 mod fifo;
 mod recv;
 mod send;
+mod send_check;
 mod slots;
 mod srq;
+mod tickets;
 
 pub use cq::Cq;
+pub(crate) use cq::{Attention, Published};
 pub(crate) use recv::{RecvQueue, RecvWqe};
 pub(crate) use send::{SendQueue, SendWqe};
-pub(crate) use slots::{Ledger, Slots};
-pub use srq::{Srq, SrqAttr, Xrcd};
+pub(crate) use slots::{QpEvents, Slots};
+pub use srq::{Srq, SrqAttr, SrqState, XrcSrqs, Xrcd};
+pub(crate) use tickets::Tickets;

@@ -10,13 +10,13 @@ use crate::{Error, RecvWr, Result, Sge, ensure};
 
 /// A receive that a responder has taken. Its scatter list is in the responder's own buffer.
 #[derive(Clone, Copy, Debug)]
-pub struct RecvWqe {
+pub(crate) struct RecvWqe {
     pub wr_id: u64,
     pub capacity: u32,
 }
 
 /// The receives that no message has taken yet, oldest first.
-pub struct RecvQueue {
+pub(crate) struct RecvQueue {
     wqes: VecDeque<(u64, Span)>,
     sges: Fifo<Sge>,
     pub slots: Arc<Slots>,

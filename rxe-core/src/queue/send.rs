@@ -1,17 +1,27 @@
-//! The send queue.
+//! The send queue: what has been posted and has not finished.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::Slots;
 use super::fifo::{Fifo, Span};
-use crate::{Operation, Payload, SendFlags, SendWr, Sge, Status, Target};
+use super::send_check::checked_length;
+use crate::outbox::{Finished, WorkQueue};
+use crate::peer::packet_cost;
+use crate::qp::QpContext;
+use crate::strict::Audit;
+use crate::{
+    Completion, CompletionKind, Error, Instant, Limits, Operation, Payload, QpType, Qpn, Result, SendFlags,
+    SendWr, Sge, Status, Target,
+};
 
 /// A posted send work request.
-pub struct SendWqe {
-    pub wr_id: u64,
+pub(crate) struct SendWqe {
+    wr_id: u64,
     pub operation: Operation,
+    /// `SIGNALED` is set too if the QP signals all.
     pub flags: SendFlags,
     pub target: Target,
     pub length: u32,
@@ -32,27 +42,80 @@ enum Stored {
     Inline(Span),
 }
 
-/// The requests that have not finished, oldest first.
+/// Requests are numbered in the order of posting.
 #[derive(Default)]
-pub struct SendQueue {
-    pub wqes: VecDeque<SendWqe>,
+pub(crate) struct SendQueue {
+    wqes: VecDeque<SendWqe>,
+    /// The number of the oldest.
+    first: u64,
     pub slots: Arc<Slots>,
+    /// Finished unsignaled requests whose slots are yet to be freed.
+    unfreed: u32,
+    end_psn: u64,
+    /// The first PSN of the first request that has an error.
+    failed_psn: Option<u64>,
     total_cost: u64,
     sges: Fifo<Sge>,
     inline: Fifo<u8>,
+    always: SendFlags,
+    /// In strict mode.
+    audit: Option<Box<Audit>>,
 }
 
+/// Posting.
 impl SendQueue {
+    pub fn new(signal_all: bool, audit: Option<Box<Audit>>) -> Self {
+        Self {
+            always: if signal_all { SendFlags::SIGNALED } else { SendFlags::empty() },
+            audit,
+            ..Self::default()
+        }
+    }
+
+    /// Sets the PSN of the next request. The queue is empty.
+    pub fn set_psn(&mut self, psn: u64) {
+        (self.end_psn, self.failed_psn) = (psn, None);
+    }
+
+    /// Checks a request that would come behind `ahead` others not yet posted, and gives its length.
     #[inline]
-    pub fn push(&mut self, wr: SendWr<'_>, length: u32, psns: Range<u64>, packet_cost: u32) {
+    pub fn check(&self, wr: &SendWr<'_>, ahead: u32, qp: &QpContext, limits: &Limits) -> Result<u32> {
+        let length = checked_length(wr, qp, limits)?;
+        if self.slots.used() + ahead >= qp.attr.capacity.max_send_wr {
+            Err(self.full(wr, qp))
+        } else {
+            Ok(length)
+        }
+    }
+
+    #[cold]
+    fn full(&self, refused: &SendWr<'_>, qp: &QpContext) -> Error {
+        if let Some(audit) = &self.audit {
+            let unsignaled =
+                self.wqes.iter().take_while(|wqe| !wqe.flags.contains(SendFlags::SIGNALED)).count();
+            audit.refused(unsignaled, refused.wr_id, qp);
+        }
+        Error::new(libc::ENOMEM, "the send queue is full; poll its CQ")
+    }
+
+    #[inline]
+    pub fn post(&mut self, wr: SendWr<'_>, qp: &QpContext, limits: &Limits) -> Result<()> {
+        let (length, mtu) = (self.check(&wr, 0, qp, limits)?, qp.attr.path_mtu);
+        self.audit.iter_mut().for_each(|audit| audit.posted(&wr, qp.accessor()));
         let SendWr { wr_id, operation, payload, flags, target } = wr;
+        let packets = match operation {
+            _ if operation.is_local() => 0,
+            _ if qp.kind == QpType::Ud => 1,
+            _ => u64::from(mtu.packets(length)),
+        };
         let stored = match payload {
             Payload::Sges(sges) => Stored::Sges(self.sges.store(sges)),
             Payload::Inline(bytes) => Stored::Inline(self.inline.store(bytes)),
         };
+        let (psns, flags) = (self.end_psn..self.end_psn + packets, flags | self.always);
+        let (packet_cost, cost_before) = (packet_cost(mtu, length), self.total_cost);
+        (self.end_psn, self.total_cost) = (psns.end, cost_before + packets * u64::from(packet_cost));
         self.slots.take();
-        let cost_before = self.total_cost;
-        self.total_cost += (psns.end - psns.start) * u64::from(packet_cost);
         self.wqes.push_back(SendWqe {
             wr_id,
             operation,
@@ -65,25 +128,57 @@ impl SendQueue {
             error: None,
             stored,
         });
+        Ok(())
+    }
+}
+
+/// Looking.
+impl SendQueue {
+    #[inline]
+    pub fn numbers(&self) -> Range<u64> {
+        self.first..self.first + self.wqes.len() as u64
     }
 
-    /// The cost of all packets before `psn`, which is in the request at `index` or ends the queue.
-    #[inline]
-    pub fn cost_before(&self, index: usize, psn: u64) -> u64 {
-        self.wqes.get(index).map_or(self.total_cost, |wqe| {
-            wqe.cost_before + psn.saturating_sub(wqe.psns.start) * u64::from(wqe.packet_cost)
-        })
+    pub fn end_psn(&self) -> u64 {
+        self.end_psn
     }
 
-    /// Takes out the oldest request, which still has its slot.
     #[inline]
-    pub fn pop(&mut self) -> Option<SendWqe> {
-        let wqe = self.wqes.pop_front()?;
-        match wqe.stored {
-            Stored::Sges(span) => self.sges.free(span),
-            Stored::Inline(span) => self.inline.free(span),
-        }
-        Some(wqe)
+    pub fn get(&self, number: u64) -> Option<&SendWqe> {
+        self.wqes.get(number.wrapping_sub(self.first) as usize)
+    }
+
+    #[inline]
+    pub fn oldest(&self) -> Option<&SendWqe> {
+        self.wqes.front()
+    }
+
+    #[inline]
+    pub fn newest(&self) -> Option<&SendWqe> {
+        self.wqes.back()
+    }
+
+    /// The request that has `psn`, with its number.
+    pub fn find(&self, psn: u64) -> Option<(u64, &SendWqe)> {
+        let index = self.wqes.partition_point(|wqe| wqe.psns.end <= psn);
+        Some((self.first + index as u64, self.wqes.get(index)?))
+    }
+
+    /// The `wr_id` of the oldest request whose scatter/gather list `matches`.
+    pub fn find_wr_id(&self, matches: impl Fn(&[Sge]) -> bool) -> Option<u64> {
+        self.wqes.iter().find(|wqe| matches(self.sges(wqe))).map(|wqe| wqe.wr_id)
+    }
+
+    /// The end of the PSNs before `end` that come before every request with an error.
+    pub fn sound_end(&self, end: u64) -> u64 {
+        self.failed_psn.map_or(end, |failed| failed.min(end))
+    }
+
+    /// The cost of all packets from `psn` on, which is in the request `number`.
+    #[inline]
+    pub fn cost_from(&self, number: u64, psn: u64) -> u64 {
+        let before = |wqe: &SendWqe| wqe.cost_before + (psn - wqe.psns.start) * u64::from(wqe.packet_cost);
+        self.get(number).map_or(0, |wqe| self.total_cost - before(wqe))
     }
 
     #[inline]
@@ -101,5 +196,63 @@ impl SendQueue {
             Payload::Sges(sges) => sges,
             Payload::Inline(_) => &[],
         }
+    }
+}
+
+/// Finishing.
+impl SendQueue {
+    /// Marks a request to fail when its turn to complete comes.
+    #[cold]
+    pub fn fail(&mut self, number: u64, status: Status, qpn: Qpn, reason: &dyn Display) {
+        if let Some(wqe) = self.wqes.get_mut(number.wrapping_sub(self.first) as usize) {
+            tracing::info!("QP {qpn} send {} fails with {status:?}: {reason}", wqe.wr_id);
+            wqe.error = Some(status);
+            self.failed_psn = Some(wqe.psns.start.min(self.failed_psn.unwrap_or(u64::MAX)));
+        }
+    }
+
+    /// Takes out the oldest request, and gives its completion if it is signaled or has failed.
+    #[inline]
+    pub fn finish_oldest(&mut self, status: Status, qpn: Qpn, now: Instant) -> Option<Finished> {
+        let wqe = self.pop()?;
+        if status == Status::Success && !wqe.flags.contains(SendFlags::SIGNALED) {
+            match &mut self.audit {
+                Some(audit) => audit.unreported(),
+                None => self.unfreed += 1,
+            }
+            return None;
+        }
+        let completion = Completion::new(wqe.wr_id, status, CompletionKind::from(&wqe.operation), qpn, now);
+        let receipt = self.audit.as_mut().map(|audit| audit.reported(&self.slots));
+        Some(Finished {
+            completion: Completion { byte_len: wqe.length, ..completion },
+            solicited: false,
+            queue: WorkQueue::Send,
+            receipt,
+        })
+    }
+
+    /// Follows a run of [`Self::finish_oldest`].
+    #[inline]
+    pub fn free_unsignaled(&mut self) {
+        self.slots.free(std::mem::take(&mut self.unfreed));
+    }
+
+    /// Empties it with no completions, and counts the requests.
+    pub fn discard(&mut self) -> u64 {
+        let count = std::iter::from_fn(|| self.pop()).count() as u32;
+        self.slots.free(count + self.audit.as_mut().map_or(0, |audit| audit.clear()));
+        count.into()
+    }
+
+    #[inline]
+    fn pop(&mut self) -> Option<SendWqe> {
+        let wqe = self.wqes.pop_front()?;
+        self.first += 1;
+        match wqe.stored {
+            Stored::Sges(span) => self.sges.free(span),
+            Stored::Inline(span) => self.inline.free(span),
+        }
+        Some(wqe)
     }
 }

@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use crate::{EventHandler, EventKind};
 
-/// The count of a work queue's slots in use. Posters take them under the queue's lock; anyone frees them.
+/// The count of a work queue's slots in use. One poster at a time takes them, and anyone frees them.
 #[derive(Default)]
-pub struct Slots(AtomicU32);
+pub(crate) struct Slots(AtomicU32);
 
 impl Slots {
     pub fn used(&self) -> u32 {
@@ -26,16 +26,20 @@ impl Slots {
     }
 }
 
-/// The part of a QP that its waiting completions keep in touch with.
-pub struct Ledger {
+/// Raises a QP's asynchronous events. Last WQE Reached has to wait for its completions to get into their CQs.
+pub(crate) struct QpEvents {
     waiting: AtomicU32,
     owes_last_wqe: AtomicBool,
-    pub events: EventHandler,
+    events: EventHandler,
 }
 
-impl Ledger {
+impl QpEvents {
     pub fn new(events: EventHandler) -> Arc<Self> {
         Arc::new(Self { waiting: AtomicU32::new(0), owes_last_wqe: AtomicBool::new(false), events })
+    }
+
+    pub fn raise(&self, event: EventKind) {
+        (self.events)(event);
     }
 
     /// How many of the QP's completions wait for room in a CQ.
@@ -55,32 +59,28 @@ impl Ledger {
 
     fn settle(&self) {
         if self.owes_last_wqe.load(SeqCst) && self.waiting() == 0 && self.owes_last_wqe.swap(false, SeqCst) {
-            (self.events)(EventKind::LastWqeReached);
+            self.raise(EventKind::LastWqeReached);
         }
     }
 }
 
 /// Keeps a finished work request's slot while its completion waits.
-pub struct Hold {
+pub(crate) struct Hold {
     slots: Arc<Slots>,
-    ledger: Arc<Ledger>,
+    qp: Arc<QpEvents>,
 }
 
 impl Hold {
-    pub fn new(slots: &Arc<Slots>, ledger: &Arc<Ledger>) -> Self {
-        ledger.waiting.fetch_add(1, SeqCst);
-        Self { slots: slots.clone(), ledger: ledger.clone() }
-    }
-
-    pub fn belongs_to(&self, ledger: &Arc<Ledger>) -> bool {
-        Arc::ptr_eq(&self.ledger, ledger)
+    pub fn new(slots: &Arc<Slots>, qp: &Arc<QpEvents>) -> Self {
+        qp.waiting.fetch_add(1, SeqCst);
+        Self { slots: slots.clone(), qp: qp.clone() }
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
         self.slots.free(1);
-        self.ledger.waiting.fetch_sub(1, SeqCst);
-        self.ledger.settle();
+        self.qp.waiting.fetch_sub(1, SeqCst);
+        self.qp.settle();
     }
 }

@@ -1,13 +1,16 @@
 //! Shared receive queues, and the XRC domains that make them reachable by number.
 
 use std::collections::hash_map::Entry;
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use super::{Cq, RecvQueue, RecvWqe, Slots};
+use urxe_cq::Ticket;
+
+use super::{Cq, RecvQueue, RecvWqe, Slots, Tickets};
 use crate::memory::PdId;
+use crate::number_map::NumberMap;
 use crate::secret::Secrets;
-use crate::sync::{Mutex, NumberMap, RwLock};
-use crate::{EventHandler, EventKind, Limits, RecvWr, Result, Sge, ensure};
+use crate::{EventHandler, EventKind, Limits, Lkey, RecvWr, Result, Sge, Share, Shared, ensure};
 
 /// The size and limit of a shared receive queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,7 +24,7 @@ pub struct SrqAttr {
 }
 
 pub struct Srq {
-    state: Mutex<State>,
+    state: Box<dyn Shared<SrqState>>,
     pub(crate) pd: PdId,
     pub(crate) slots: Arc<Slots>,
     /// An XRC SRQ has its own CQ.
@@ -29,8 +32,11 @@ pub struct Srq {
     events: EventHandler,
 }
 
-struct State {
+/// The part of an SRQ that changes.
+pub struct SrqState {
     queue: RecvQueue,
+    /// Of its completions that wait for room in a CQ.
+    waiting: Tickets,
     limit: u32,
 }
 
@@ -48,6 +54,7 @@ impl Srq {
         cq: Option<Arc<Cq>>,
         limits: &Limits,
         events: EventHandler,
+        share: Share<SrqState>,
     ) -> Result<Arc<Self>> {
         check_depth(attr.max_wr, limits)?;
         ensure!(
@@ -61,89 +68,110 @@ impl Srq {
         Ok(Arc::new(Self {
             pd,
             slots: queue.slots.clone(),
-            state: Mutex::new(State { queue, limit: 0 }),
+            state: share(SrqState { queue, waiting: Tickets::default(), limit: 0 }),
             cq,
             events,
         }))
     }
 
+    #[inline]
     pub fn post(&self, wr: RecvWr<'_>) -> Result<()> {
-        self.state.lock().queue.push(wr)
+        self.state.write(|state| state.queue.push(wr))
     }
 
     pub fn attr(&self) -> SrqAttr {
-        let state = self.state.lock();
-        SrqAttr { max_wr: state.queue.max_wr, max_sge: state.queue.max_sge, limit: state.limit }
+        self.state.read(|state| SrqAttr {
+            max_wr: state.queue.max_wr,
+            max_sge: state.queue.max_sge,
+            limit: state.limit,
+        })
     }
 
     /// How many receives no message has taken yet.
     pub fn available(&self) -> u32 {
-        self.state.lock().queue.len()
+        self.state.read(|state| state.queue.len())
     }
 
     /// Changes both or, on an error, neither.
     pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>, limits: &Limits) -> Result<()> {
-        let mut state = self.state.lock();
-        let (max_wr, limit) = (max_wr.unwrap_or(state.queue.max_wr), limit.unwrap_or(state.limit));
-        check_depth(max_wr, limits)?;
-        let used = self.slots.used();
-        ensure!(
-            max_wr >= used,
-            EINVAL,
-            "the SRQ has {used} receives outstanding, so cannot shrink to {max_wr}"
-        );
-        ensure!(limit <= max_wr, EINVAL, "the SRQ's limit of {limit} is above its size of {max_wr}");
-        (state.queue.max_wr, state.limit) = (max_wr, limit);
-        Ok(())
+        self.state.write(|state| {
+            let (max_wr, limit) = (max_wr.unwrap_or(state.queue.max_wr), limit.unwrap_or(state.limit));
+            check_depth(max_wr, limits)?;
+            let used = self.slots.used();
+            ensure!(
+                max_wr >= used,
+                EINVAL,
+                "the SRQ has {used} receives outstanding, so cannot shrink to {max_wr}"
+            );
+            ensure!(limit <= max_wr, EINVAL, "the SRQ's limit of {limit} is above its size of {max_wr}");
+            (state.queue.max_wr, state.limit) = (max_wr, limit);
+            Ok(())
+        })
     }
 
-    pub fn find(&self, matches: impl Fn(&[Sge]) -> bool) -> Option<u64> {
-        self.state.lock().queue.find(matches)
+    /// It is being destroyed. Discards its completions that still wait for room, and counts them.
+    pub fn withdraw_waiting(&self) -> u64 {
+        self.state.write(|state| std::mem::take(&mut state.waiting)).take_back(Cq::withdraw)
     }
 
-    pub fn pop(&self, sges: &mut Vec<Sge>) -> Option<RecvWqe> {
-        let mut state = self.state.lock();
-        let wqe = state.queue.pop(sges);
-        if state.queue.len() < state.limit {
-            state.limit = 0;
-            (self.events)(EventKind::SrqLimitReached);
+    #[inline]
+    pub(crate) fn note_waiting(&self, cq: &Arc<Cq>, tickets: Range<Ticket>, oldest: Ticket) {
+        if !tickets.is_empty() {
+            self.state.write(|state| state.waiting.note(cq, tickets, oldest));
         }
-        wqe
+    }
+
+    /// The `wr_id` of a receive that no message has taken, and that uses the region `key`.
+    pub(crate) fn request_using(&self, key: Lkey) -> Option<u64> {
+        self.state.read(|state| state.queue.find(|sges| key.is_used_by(sges)))
+    }
+
+    #[inline]
+    pub(crate) fn pop(&self, sges: &mut Vec<Sge>) -> Option<RecvWqe> {
+        self.state.write(|state| {
+            let wqe = state.queue.pop(sges);
+            if state.queue.len() < state.limit {
+                state.limit = 0;
+                (self.events)(EventKind::SrqLimitReached);
+            }
+            wqe
+        })
     }
 }
 
+/// The SRQs of an XRC domain, by their numbers.
+#[derive(Default)]
+pub struct XrcSrqs(NumberMap<u32, Weak<Srq>>);
+
 /// An XRC domain: the SRQs that its receiving QPs serve.
 pub struct Xrcd {
-    srqs: RwLock<NumberMap<u32, Weak<Srq>>>,
+    srqs: Box<dyn Shared<XrcSrqs>>,
     secrets: Secrets,
 }
 
 impl Xrcd {
-    pub fn new(seed: u128) -> Self {
-        Self { srqs: RwLock::default(), secrets: Secrets::new(seed) }
+    pub fn new(seed: u128, share: Share<XrcSrqs>) -> Self {
+        Self { srqs: share(XrcSrqs::default()), secrets: Secrets::new(seed) }
     }
 
     /// Gives `srq` a number in this domain.
     pub fn add(&self, srq: &Arc<Srq>) -> u32 {
-        let mut srqs = self.srqs.write();
-        loop {
-            let number = self.secrets.draw() >> 8;
-            if let (1.., Entry::Vacant(entry)) = (number, srqs.entry(number)) {
-                entry.insert(Arc::downgrade(srq));
-                return number;
+        self.srqs.write(|XrcSrqs(srqs)| {
+            loop {
+                let number = self.secrets.draw() >> 8;
+                if let (1.., Entry::Vacant(entry)) = (number, srqs.entry(number)) {
+                    entry.insert(Arc::downgrade(srq));
+                    return number;
+                }
             }
-        }
+        })
     }
 
     pub fn remove(&self, number: u32) {
-        self.srqs.write().remove(&number);
+        self.srqs.write(|XrcSrqs(srqs)| srqs.remove(&number));
     }
 
-    pub fn find(&self, number: u32) -> Option<Arc<Srq>> {
-        self.srqs.read().get(&number)?.upgrade()
-    }
-
-    pub fn cqs(&self) -> Vec<Arc<Cq>> {
-        self.srqs.read().values().filter_map(|srq| srq.upgrade()?.cq.clone()).collect()
+    pub(crate) fn find(&self, number: u32) -> Option<Arc<Srq>> {
+        self.srqs.read(|XrcSrqs(srqs)| srqs.get(&number)?.upgrade())
     }
 }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::memory::{Accessor, Keys};
+use crate::qp::QpContext;
 use crate::queue::Slots;
 use crate::{Operation, Payload, SendWr, Sge};
 
@@ -41,39 +42,40 @@ impl Fingerprint {
     }
 }
 
-/// What polling one completion settles: the slots of its request and of the unsignaled ones before it.
-pub struct Receipt {
-    slots: u32,
+/// Keeps the slots of a request, and of the unsignaled ones before it, for as long as its completion is in the CQ.
+pub(crate) struct Receipt {
+    slots: Arc<Slots>,
+    count: u32,
     fingerprint: Option<Fingerprint>,
 }
 
 impl Receipt {
-    pub const RECEIVE: Self = Self { slots: 1, fingerprint: None };
-
-    pub(super) fn settle(self, slots: &Slots) {
-        slots.free(self.slots);
-        self.fingerprint.into_iter().for_each(Fingerprint::verify);
+    pub fn for_receive(slots: &Arc<Slots>) -> Box<Self> {
+        Box::new(Self { slots: slots.clone(), count: 1, fingerprint: None })
     }
 
-    /// Its completion will never be polled.
-    pub(super) fn void(self, slots: &Slots) {
-        slots.free(self.slots);
+    pub fn polled(mut self) {
+        self.fingerprint.take().into_iter().for_each(Fingerprint::verify);
     }
 }
 
-pub struct Audit {
+impl Drop for Receipt {
+    fn drop(&mut self) {
+        self.slots.free(self.count);
+    }
+}
+
+pub(crate) struct Audit {
     keys: Arc<Keys>,
     /// One for each request in the send queue.
     fingerprints: VecDeque<Option<Fingerprint>>,
     /// Finished unsignaled requests that no completion covers yet. They keep their slots.
-    pub uncovered: u32,
-    /// One for each send completion that has not been published yet.
-    pub receipts: VecDeque<Receipt>,
+    uncovered: u32,
 }
 
 impl Audit {
     pub fn new(keys: Arc<Keys>) -> Self {
-        Self { keys, fingerprints: VecDeque::new(), uncovered: 0, receipts: VecDeque::new() }
+        Self { keys, fingerprints: VecDeque::new(), uncovered: 0 }
     }
 
     pub fn posted(&mut self, wr: &SendWr<'_>, by: Accessor) {
@@ -91,9 +93,13 @@ impl Audit {
     }
 
     /// The oldest request has ended with a completion. Its buffer is not the program's until that is polled.
-    pub fn reported(&mut self) {
-        let slots = std::mem::take(&mut self.uncovered) + 1;
-        self.receipts.push_back(Receipt { slots, fingerprint: self.fingerprints.pop_front().flatten() });
+    pub fn reported(&mut self, slots: &Arc<Slots>) -> Box<Receipt> {
+        let count = std::mem::take(&mut self.uncovered) + 1;
+        Box::new(Receipt {
+            slots: slots.clone(),
+            count,
+            fingerprint: self.fingerprints.pop_front().flatten(),
+        })
     }
 
     /// The oldest request has ended with no completion.
@@ -102,8 +108,19 @@ impl Audit {
         self.fingerprints.pop_front().flatten().into_iter().for_each(Fingerprint::verify);
     }
 
-    pub fn clear(&mut self, slots: &Slots) {
+    /// The queue is full, and starts with `unsignaled` requests.
+    pub fn refused(&self, unsignaled: usize, wr_id: u64, qp: &QpContext) {
+        let (qpn, depth) = (qp.qpn, qp.attr.capacity.max_send_wr);
+        if self.uncovered as usize + unsignaled >= depth.max(1) as usize {
+            tracing::warn!(
+                "strict: QP {qpn} wr_id {wr_id}: all {depth} sends in the queue are unsignaled, so no slot will ever be freed"
+            );
+        }
+    }
+
+    /// Gives how many slots it was keeping.
+    pub fn clear(&mut self) -> u32 {
         self.fingerprints.clear();
-        slots.free(std::mem::take(&mut self.uncovered));
+        std::mem::take(&mut self.uncovered)
     }
 }

@@ -1,7 +1,7 @@
 //! Strict mode: as unforgiving as hardware, and reporting the misuse that hardware lets go unseen.
 
 mod audit;
-mod cq;
+mod uses;
 
 pub(crate) use audit::{Audit, Receipt};
-pub(crate) use cq::StrictCq;
+pub(crate) use uses::Uses;

@@ -29,17 +29,11 @@ pub struct Room<'a> {
     pub source_port: u16,
 }
 
-/// Where packets go: a socket or a simulated link.
+/// Where a lane writes its packets. Sending them is up to its caller.
 pub trait Wire: Send {
     /// Gives room for a packet of `len` bytes from the QP `sender`.
     fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> Room<'_>;
 
     /// Queues the packet that was last reserved.
     fn commit(&mut self);
-
-    /// Sends all that is queued, in order, before it returns.
-    fn flush(&mut self);
-
-    /// A QP that has sent a packet too large for its path.
-    fn take_oversized(&mut self) -> Option<Qpn>;
 }

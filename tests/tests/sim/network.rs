@@ -10,7 +10,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use rxe_core::wire::{Envelope, Header, Room, Wire, icrc};
 use rxe_core::{Instant, Qpn, Route};
-use urxe::internal::hca::Hca;
+use urxe::internal::hca::{self, Hca};
 use urxe::internal::sync::Mutex;
 
 use crate::rig::Host;
@@ -71,9 +71,12 @@ impl Wire for Tap {
     fn commit(&mut self) {
         self.batch.extend(self.reserved.take());
     }
+}
 
-    fn flush(&mut self) {
+impl hca::Link for Tap {
+    fn flush(&mut self) -> bool {
         self.flushed.lock().append(&mut self.batch);
+        true
     }
 
     fn take_oversized(&mut self) -> Option<Qpn> {

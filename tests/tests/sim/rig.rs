@@ -112,7 +112,7 @@ impl Host {
 
     fn srq_with(&self, max_wr: u32, cq: Option<Arc<rxe_core::Cq>>, tag: u64) -> Srq {
         let attr = SrqAttr { max_wr, max_sge: 4, limit: 0 };
-        rxe_core::Srq::new(PD, attr, cq, self.hca.limits(), self.handler(tag)).unwrap()
+        self.hca.create_srq(PD, attr, cq, self.handler(tag)).unwrap()
     }
 
     pub fn qp(

@@ -67,13 +67,27 @@ fn a_failed_qp_flushes_only_the_receive_that_it_had_taken() {
 }
 
 #[test]
-fn a_reset_frees_the_srq_slots_that_its_qp_held() {
-    let (_, srq, a, b) = shared();
-    (0..3).for_each(|_| _ = a.perform(SEND, 8));
-    b.hear(3, Body::Send(Position::First, Extra::None), &[0; 1024]);
-    b.move_to(QpState::Reset);
-    fill(&srq, &b.memory, 4..8);
-    assert_eq!((drain(&b.recv_cq), b.events()), (vec![(0, Success)], vec![]));
+fn every_receive_taken_from_an_srq_completes_whatever_becomes_of_its_qp() {
+    let endings: [fn(End); 3] = [
+        drop,
+        |b| b.move_to(QpState::Reset),
+        |mut b| {
+            b.move_to(QpState::Error);
+            b.move_to(QpState::Reset);
+            b.connect(b.net.host(0).ip, b.qp.qpn());
+        },
+    ];
+    for (end, polled_early) in endings.into_iter().flat_map(|end| [(end, 0), (end, 3)]) {
+        let (net, srq, a, b) = shared();
+        let cq = b.recv_cq.clone();
+        (0..3).for_each(|_| _ = a.perform(SEND, 8));
+        b.hear(3, Body::Send(Position::First, Extra::None), &[0; 1024]);
+        let early = outcomes(&poll(&cq, polled_early));
+        end(b);
+        assert_eq!([early, drain(&cq)].concat(), [all(0..3, Success), all(3..4, Flushed)].concat());
+        fill(&srq, &net.host(1).region(4000, ALL_RIGHTS), 4..8);
+        assert_eq!(net.host(1).counters().discarded_wrs, 0);
+    }
 }
 
 #[test]
@@ -120,4 +134,19 @@ fn an_srq_outside_the_domain_cannot_be_reached() {
     assert_eq!(errno(a.try_send(1, 8)), libc::EINVAL);
     a.target = Target::Srq(number);
     assert_eq!((a.perform(SEND, 8), srq.available()), (RemoteInvalidRequest, 1));
+}
+
+#[test]
+fn destroying_an_xrc_srq_discards_its_completions_that_wait_and_so_lets_last_wqe_come() {
+    let net = Net::new();
+    let ((mut a, b), cq) = (xrc(&net), net.host(1).cq(1));
+    let (srq, number) = b.host.xrc_srq(4, &cq);
+    fill(&srq, &b.memory, 0..4);
+    a.target = Target::Srq(number);
+    (0..3).for_each(|_| _ = a.perform(SEND, 8));
+    b.move_to(QpState::Error);
+    assert_eq!(b.events(), []);
+    b.host.hca.destroy_srq(&srq);
+    assert_eq!((b.events(), b.host.counters().discarded_wrs), (vec![EventKind::LastWqeReached], 2));
+    assert_eq!(drain(&cq), [(0, Success)]);
 }

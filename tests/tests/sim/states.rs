@@ -52,14 +52,8 @@ fn an_attribute_out_of_range_is_refused_and_changes_nothing() {
     let address = |ip: &str, gid_index| rtr.address(AddressVector::new(ip.parse().unwrap(), gid_index));
     let wrong: [&[QpChange]; 3] = [
         &[init.port(2), init.pkey_index(1)],
-        &[
-            rtr.min_rnr_timer(32),
-            rtr.max_dest_rd_atomic(129),
-            address("192.0.2.2", 9),
-            address("::", 1),
-            address("2001:db8::2", 1),
-        ],
-        &[rts.timeout(32), rts.retry_count(8), rts.rnr_retry(8), rts.max_rd_atomic(129)],
+        &[rtr.max_dest_rd_atomic(129), address("192.0.2.2", 9), address("::", 1), address("2001:db8::2", 1)],
+        &[rts.timeout(32), rts.max_rd_atomic(129)],
     ];
     for (count, changes) in wrong.into_iter().enumerate() {
         let (end, _) = after_steps(RC, count);
@@ -69,6 +63,14 @@ fn an_attribute_out_of_range_is_refused_and_changes_nothing() {
             .for_each(|change| assert_eq!(errno(end.qp.modify(change)), libc::EINVAL, "{change:?}"));
         assert_eq!(end.qp.query(), before);
     }
+}
+
+#[test]
+fn retry_counts_and_the_rnr_timer_past_their_range_are_clamped() {
+    let (_, a, b) = pair(Setup { retry_count: 8, rnr_retry: 255, min_rnr_timer: 32, ..RC });
+    let attr = a.qp.query().unwrap();
+    assert_eq!((attr.retry_count, attr.rnr_retry, attr.min_rnr_timer), (7, 7, 31));
+    assert_eq!(a.perform(b.write_at(0), 8), Success);
 }
 
 #[test]

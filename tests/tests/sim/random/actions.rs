@@ -141,10 +141,14 @@ impl World {
             self.move_to(index, QpState::Reset);
         }
         for &queue in &self.ends[index].queues {
-            self.queues[queue].has_lost_some = true;
+            self.queues[queue].has_lost_some |= self.queues[queue].srq().is_none();
         }
         self.take_events();
         self.poll_what_is_there(index);
+        if self.uses_srq(index) {
+            self.ends[index].life = Life::Leaving;
+            self.cqs_of_end(index).into_iter().for_each(|cq| _ = self.poll(cq, usize::MAX));
+        }
         self.ends[index].life = Life::Gone;
     }
 }

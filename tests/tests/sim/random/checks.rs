@@ -18,6 +18,8 @@ impl World {
             trace!(self, "CQ {index} gives end {end} {completion:?}");
             let life = self.ends[end].life;
             assert_ne!(life, Life::Gone, "end {end} completes work after its reset");
+            let is_from_srq = completion.wr_id & RECEIVE != 0 && self.uses_srq(end);
+            assert!(life != Life::Leaving || is_from_srq, "end {end} completes work after its reset");
             assert_ne!(life, Life::Emptied, "end {end} completes work after Last WQE Reached");
             let solicited = if completion.wr_id & RECEIVE == 0 {
                 assert_eq!(index, self.ends[end].send_cq, "a send completes on the wrong CQ");
@@ -35,15 +37,23 @@ impl World {
         self.ends.iter().rposition(|end| (end.host, end.qpn) == (host, qpn))
     }
 
+    pub fn uses_srq(&self, end: usize) -> bool {
+        self.ends[end].queues.iter().any(|&queue| self.queues[queue].srq().is_some())
+    }
+
     /// Polls as much as the CQs of an end can hold, and so none of what still waits for room.
     pub fn poll_what_is_there(&mut self, end: usize) {
+        for cq in self.cqs_of_end(end) {
+            self.poll(cq, self.cqs[cq].capacity as usize);
+        }
+    }
+
+    pub fn cqs_of_end(&self, end: usize) -> Vec<usize> {
         let mut cqs: Vec<_> = self.ends[end].queues.iter().map(|&queue| self.cq_of(queue, end)).collect();
         cqs.push(self.ends[end].send_cq);
         cqs.sort_unstable();
         cqs.dedup();
-        for cq in cqs {
-            self.poll(cq, self.cqs[cq].capacity as usize);
-        }
+        cqs
     }
 
     pub fn take_events(&mut self) {

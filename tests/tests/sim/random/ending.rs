@@ -158,8 +158,11 @@ impl World {
         for index in 0..self.ends.len() {
             let end = &self.ends[index];
             if end.life != Life::Gone {
-                let is_shared = end.queues.iter().any(|&queue| self.queues[queue].srq().is_some());
-                assert_eq!(end.life == Life::Emptied, is_shared, "Last WQE Reached of end {index}");
+                assert_eq!(
+                    end.life == Life::Emptied,
+                    self.uses_srq(index),
+                    "Last WQE Reached of end {index}"
+                );
                 self.end_silently(index, end.requests.len());
             }
         }

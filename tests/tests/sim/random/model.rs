@@ -110,7 +110,9 @@ pub enum Life {
     Connected,
     /// Last WQE Reached has come, and all that could be polled then has been.
     Emptied,
-    /// Reset or destroyed, and all that could be polled then has been.
+    /// Reset or destroyed, and all that could be polled then has been. Receives from an SRQ may follow.
+    Leaving,
+    /// Those have been polled too.
     Gone,
 }
 
@@ -186,7 +188,7 @@ pub struct Queue {
     pub ever_posted: usize,
     /// For each end that takes from it, where those receives complete, and the latest that has.
     pub users: Vec<User>,
-    /// Whether a reset may have discarded some of `posted`.
+    /// Whether a reset may have discarded some of `posted`. It never does an SRQ's.
     pub has_lost_some: bool,
 }
 

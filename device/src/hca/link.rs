@@ -1,0 +1,12 @@
+//! Where a lane's packets go: sockets, or a simulated network.
+
+use rxe_core::Qpn;
+use rxe_core::wire::Wire;
+
+pub trait Link: Wire {
+    /// Sends all that is queued, in order. Gives false if some has to wait for room in a send buffer.
+    fn flush(&mut self) -> bool;
+
+    /// A QP that has sent a packet too large for its path.
+    fn take_oversized(&mut self) -> Option<Qpn>;
+}

@@ -1,0 +1,263 @@
+//! Which QP sends next, and when each has to be looked at again.
+
+use std::cmp::Reverse;
+
+use super::Lane;
+use super::paths::NO_PEER;
+use crate::peer::{Class, PeerId};
+use crate::qp::{Cx, Qp};
+use crate::wire::Wire;
+use crate::{Instant, Ping, QpState, Qpn};
+
+/// The most packets that one [`Lane::transmit`] makes.
+const MOST_PACKETS: u32 = 256;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Timer {
+    Qp(Qpn),
+    Path(usize),
+}
+
+/// A QP's place in the lane's schedule. Queues may hold stale entries, which this tells from the rest.
+pub(super) struct Place {
+    pub path: usize,
+    /// Whether it is in each of its path's queues, and in the lane's.
+    in_class: [bool; Class::ALL.len()],
+    is_to_be_served: bool,
+    is_unsettled: bool,
+    /// Its earliest entry among the timers.
+    timer: Instant,
+}
+
+impl Default for Place {
+    fn default() -> Self {
+        let (in_class, is_to_be_served, is_unsettled) = Default::default();
+        Self { path: NO_PEER, in_class, is_to_be_served, is_unsettled, timer: Instant::NEVER }
+    }
+}
+
+impl Place {
+    /// Gives false if it is listed already.
+    #[inline]
+    pub fn unsettle(&mut self) -> bool {
+        !std::mem::replace(&mut self.is_unsettled, true)
+    }
+}
+
+pub struct Transmitted {
+    pub packets: u32,
+    /// Whether another call would make more.
+    pub has_more: bool,
+}
+
+impl Lane {
+    /// Puts packets on `wire`. It stops after a whole turn, so that the peer can work on that while the next is made.
+    #[inline]
+    pub fn transmit(&mut self, wire: &mut dyn Wire) -> Transmitted {
+        self.settle(wire);
+        let (mut packets, mut is_whole_turn) = (0, false);
+        // Answers and requests alternate, so that neither starves the other.
+        while packets < MOST_PACKETS && !is_whole_turn && self.has_packets() {
+            if let Some(qpn) = self.to_serve.pop_front() {
+                packets += self.serve(qpn, wire);
+            }
+            if let Some((steps, is_whole)) = self.paths.next().and_then(|path| self.give_turn(path, wire)) {
+                (packets, is_whole_turn) = (packets + steps, is_whole);
+            }
+        }
+        Transmitted { packets, has_more: self.has_packets() }
+    }
+
+    #[inline]
+    fn has_packets(&self) -> bool {
+        !(self.to_serve.is_empty() && self.paths.is_idle())
+    }
+
+    /// Schedules the QPs that have had posts or packets, and fails those whose CQ has overrun.
+    #[inline]
+    fn settle(&mut self, wire: &mut dyn Wire) {
+        for index in 0..self.unsettled.len() {
+            self.with_place(self.unsettled[index], wire, |_, place, _| place.is_unsettled = false);
+        }
+        self.unsettled.clear();
+        while let Some(qpn) = self.overrun.pop() {
+            self.with(qpn, wire, Qp::fail_fatally);
+        }
+    }
+
+    #[inline]
+    fn serve(&mut self, qpn: Qpn, wire: &mut dyn Wire) -> u32 {
+        let serve = |qp: &mut Qp, place: &mut Place, cx: &mut Cx<'_>| {
+            place.is_to_be_served = false;
+            qp.serve(cx)
+        };
+        self.with_place(qpn, wire, serve).unwrap_or(0)
+    }
+
+    /// Lets the next QP of a path send, if the peer's window allows.
+    #[inline]
+    fn give_turn(&mut self, index: usize, wire: &mut dyn Wire) -> Option<(u32, bool)> {
+        let path = &mut self.paths[index].path;
+        let (class, qpn, grant) = loop {
+            let (class, qpn) = match path.front(self.now) {
+                Ok(front) => front,
+                Err(until) => return self.wait(index, until),
+            };
+            let entry = self
+                .qps
+                .get_mut(&qpn)
+                .filter(|entry| entry.1.path == index && entry.1.in_class[class as usize]);
+            match entry.map(|entry| &mut **entry) {
+                Some((qp, _)) if qp.class() == Some(class) => {
+                    break (class, qpn, path.take(class, qp.demand(), self.now));
+                }
+                Some((_, place)) => place.in_class[class as usize] = false,
+                None => {}
+            }
+            path.pop(class);
+        };
+        let grant = match grant {
+            Ok(grant) => grant,
+            Err(until) => {
+                self.paths.block(index);
+                return self.wait(index, until);
+            }
+        };
+        path.pop(class);
+        if path.has_qps() {
+            self.paths.offer(index)
+        } else {
+            path.leave_line()
+        }
+        self.with_place(qpn, wire, |qp, place, cx| {
+            place.in_class[class as usize] = false;
+            // Its ACKs go first, so that no reply overtakes them.
+            let answers = if place.is_to_be_served { qp.serve(cx) } else { 0 };
+            let (route, receiver) = (qp.context().route, qp.context().attr.dest_qpn);
+            let (steps, is_whole_turn) = qp.send(&grant, cx);
+            if let Some(flight) = grant.ping {
+                cx.out.send_mad(
+                    cx.wire,
+                    &route,
+                    &Ping { is_reply: false, sender: qpn, receiver, flight }.mad(),
+                );
+            }
+            (answers + steps, is_whole_turn)
+        })
+    }
+
+    /// The path cannot send before `until`, unless it is woken.
+    fn wait<T>(&mut self, index: usize, until: Instant) -> Option<T> {
+        if until < self.paths[index].timer {
+            self.paths[index].timer = until;
+            self.timers.push(Reverse((until, Timer::Path(index))));
+        }
+        self.paths.pass_on_wake_ups(index);
+        None
+    }
+
+    /// Lets `work` at a QP, and then schedules whatever that QP has to do.
+    #[inline]
+    pub(super) fn with<R>(
+        &mut self,
+        qpn: Qpn,
+        wire: &mut dyn Wire,
+        work: impl FnOnce(&mut Qp, &mut Cx<'_>) -> R,
+    ) -> Option<R> {
+        self.with_place(qpn, wire, |qp, _, cx| work(qp, cx))
+    }
+
+    #[inline]
+    fn with_place<R>(
+        &mut self,
+        qpn: Qpn,
+        wire: &mut dyn Wire,
+        work: impl FnOnce(&mut Qp, &mut Place, &mut Cx<'_>) -> R,
+    ) -> Option<R> {
+        let (qp, place) = &mut **self.qps.get_mut(&qpn)?;
+        let path = &mut self.paths[place.path].path;
+        let cx = &mut Cx { now: self.now, keys: &mut self.keys, out: &mut self.out, wire, path };
+        let result = work(qp, place, cx);
+
+        let wants = qp.settle(cx);
+        if wants.service && !std::mem::replace(&mut place.is_to_be_served, true) {
+            self.to_serve.push_back(qpn);
+        }
+        if let Some(class) = wants.turn.filter(|&class| !place.in_class[class as usize]) {
+            place.in_class[class as usize] = true;
+            path.enqueue(class, qpn);
+            // A probe may be due even though the window is still full.
+            if class == Class::Requests { self.paths.offer(place.path) } else { self.paths.wake(place.path) }
+        }
+        if wants.deadline < place.timer {
+            place.timer = wants.deadline;
+            self.timers.push(Reverse((wants.deadline, Timer::Qp(qpn))));
+        }
+        self.paths.pass_on_wake_ups(place.path);
+        Some(result)
+    }
+
+    /// Puts a QP whose attributes have changed on the path to its peer.
+    pub(super) fn choose_path(&mut self, qpn: Qpn, wire: &mut dyn Wire) {
+        let Some(entry) = self.qps.get(&qpn) else { return };
+        let (qp, old) = (entry.0.context(), entry.1.path);
+        let (state, timeout) = (qp.attr.state, qp.timeout());
+        let has_peer = qp.kind.is_reliable() && matches!(state, QpState::Rtr | QpState::Rts | QpState::Sqd);
+        let peer = has_peer.then(|| PeerId::of(qp.route.destination, qp.attr.dest_qpn));
+        let new = if peer == self.paths[old].peer { old } else { self.paths.attach(peer) };
+        if new != old {
+            self.with(qpn, wire, Qp::leave_path);
+            self.qps
+                .entry(qpn)
+                .and_modify(|entry| (entry.1.path, entry.1.in_class) = (new, Default::default()));
+            self.paths.detach(old);
+            self.with(qpn, wire, |_, _| ());
+        }
+        if self.paths[new].path.note_timeout(timeout) {
+            self.paths.wake(new);
+        }
+    }
+
+    /// Acts on the deadlines up to `until`. The caller has handed over every packet that had come by then.
+    pub fn expire(&mut self, until: Instant, wire: &mut dyn Wire) {
+        self.settle(wire);
+        self.set_time(until);
+        while let Some(&Reverse((at, timer))) = self.timers.peek()
+            && at <= until
+        {
+            self.timers.pop();
+            match timer {
+                Timer::Qp(qpn) => {
+                    self.with_place(qpn, wire, |qp, place, cx| {
+                        if place.timer == at {
+                            place.timer = Instant::NEVER;
+                            qp.expire(until, cx);
+                        }
+                    });
+                }
+                Timer::Path(index) => {
+                    if let Some(entry) = self.paths.get_mut(index).filter(|entry| entry.timer == at) {
+                        entry.timer = Instant::NEVER;
+                        self.paths.wake(index);
+                    }
+                }
+            }
+        }
+        self.moderated.extract_if(..=(until, usize::MAX), |_, _| true).for_each(|(_, cq)| cq.expire());
+    }
+
+    /// Whether [`Self::transmit`] or [`Self::publish`] has something to do now.
+    #[inline]
+    pub fn is_due(&self) -> bool {
+        self.has_packets()
+            || self.has_outcomes()
+            || !(self.unsettled.is_empty() && self.out.persists.is_empty())
+    }
+
+    /// When [`Self::expire`] is next needed.
+    #[inline]
+    pub fn timer(&self) -> Instant {
+        let timer = self.timers.peek().map_or(Instant::NEVER, |Reverse((at, _))| *at);
+        self.moderated.first_key_value().map_or(timer, |((at, _), _)| timer.min(*at))
+    }
+}

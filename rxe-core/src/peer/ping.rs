@@ -1,0 +1,102 @@
+//! Asking a peer process whether it lives, without any of its QPs.
+//!
+//! When nothing is answered, either the process does not run, or all that was sent was for QPs that
+//! are gone. A *ping* tells which. It is a disconnect request for a connection that does not exist,
+//! which every connection manager answers with a disconnect reply, changing nothing. Its communication
+//! ids hold a QP number of each side, which takes it to the right process on a shared port.
+
+use zerocopy::network_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::FlightId;
+use crate::Qpn;
+use crate::cm::Mad;
+
+/// Base version 1, the CM class, its version 2, and the method Send.
+const CM_SEND: [u8; 4] = [1, 0x07, 2, 0x03];
+const DREQ: u16 = 0x15;
+const DREP: u16 = 0x16;
+/// The top of both ids, and of the transaction id, whose rest is the ping's flight.
+const ID_MARK: u32 = 0xff00_0000;
+const TRANSACTION_MARK: u64 = 0xffff << 48;
+
+/// The start of a DREQ or DREP. All the rest is zero.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Head {
+    class_and_method: [u8; 4],
+    status: U32,
+    transaction: U64,
+    attribute: U16,
+    reserved: [u8; 6],
+    sender: U32,
+    receiver: U32,
+    /// In a DREQ, the receiver's QP. No connection has QP 0.
+    qpn: U32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ping {
+    pub is_reply: bool,
+    pub sender: Qpn,
+    pub receiver: Qpn,
+    pub(crate) flight: FlightId,
+}
+
+impl Ping {
+    /// None for any other management datagram.
+    pub fn parse(mad: &[u8]) -> Option<Self> {
+        let (head, _) = Head::ref_from_prefix(mad).ok()?;
+        let ping = Self {
+            is_reply: head.attribute == DREP,
+            sender: Qpn::new(head.sender.get()),
+            receiver: Qpn::new(head.receiver.get()),
+            flight: FlightId(head.transaction.get() & !TRANSACTION_MARK),
+        };
+        (ping.head().as_bytes() == head.as_bytes()).then_some(ping)
+    }
+
+    pub fn reply(self) -> Self {
+        Self { is_reply: true, sender: self.receiver, receiver: self.sender, ..self }
+    }
+
+    pub fn mad(self) -> Mad {
+        let mut mad = [0; size_of::<Mad>()];
+        mad[..size_of::<Head>()].copy_from_slice(self.head().as_bytes());
+        mad
+    }
+
+    fn head(self) -> Head {
+        Head {
+            class_and_method: CM_SEND,
+            status: U32::ZERO,
+            transaction: (TRANSACTION_MARK | self.flight.0).into(),
+            attribute: if self.is_reply { DREP } else { DREQ }.into(),
+            reserved: [0; 6],
+            sender: (ID_MARK | self.sender.get()).into(),
+            receiver: (ID_MARK | self.receiver.get()).into(),
+            qpn: U32::ZERO,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cm::Manager;
+    use crate::{Instant, Mtu};
+
+    #[test]
+    fn a_connection_manager_that_knows_nothing_of_pings_answers_one() {
+        let ping = Ping {
+            is_reply: false,
+            sender: Qpn::new(0x4001),
+            receiver: Qpn::new(0x8002),
+            flight: FlightId(7),
+        };
+        let mut manager = Manager::new(1, Mtu::Mtu1024, 0x8000..0xc000, 1);
+        manager.handle_mad(Instant::default(), [192, 0, 2, 2].into(), [192, 0, 2, 1].into(), &ping.mad());
+        assert_eq!(Ping::parse(&manager.poll_transmit().unwrap().mad), Some(ping.reply()));
+        assert!(manager.poll_event().is_none());
+    }
+}

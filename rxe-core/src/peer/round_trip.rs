@@ -1,0 +1,56 @@
+//! The round trip to a peer, estimated as TCP does (RFC 6298), and the waits that follow from it.
+
+use std::time::Duration;
+
+use crate::Instant;
+
+const LEAST_RTO: Duration = Duration::from_micros(200);
+/// The wait before a probe where nothing has been lost. Silence there more likely means that the
+/// peer is not running just now.
+const CLEAN_PROBE_DELAY: Duration = Duration::from_millis(30);
+/// How long a path counts as lossy after a loss.
+const LOSS_MEMORY: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct RoundTrip {
+    /// In nanoseconds, and zero before the first sample.
+    srtt: u64,
+    rttvar: u64,
+    lossy_until: Instant,
+}
+
+impl RoundTrip {
+    #[inline]
+    pub(super) fn sample(&mut self, sample: Duration) {
+        let sample = sample.as_nanos() as u64;
+        (self.srtt, self.rttvar) = match self.srtt {
+            0 => (sample, sample / 2),
+            srtt => ((srtt * 7 + sample) / 8, (self.rttvar * 3 + srtt.abs_diff(sample)) / 4),
+        };
+    }
+
+    pub(super) fn note_loss(&mut self, now: Instant) {
+        self.lossy_until = now + LOSS_MEMORY;
+    }
+
+    pub fn smoothed(&self) -> Duration {
+        Duration::from_nanos(self.srtt)
+    }
+
+    #[inline]
+    pub fn is_lossy(&self, now: Instant) -> bool {
+        now < self.lossy_until
+    }
+
+    /// The longest that an answer should take.
+    #[inline]
+    pub fn rto(&self) -> Duration {
+        Duration::from_nanos(self.srtt + self.srtt.max(4 * self.rttvar)).max(LEAST_RTO)
+    }
+
+    /// How long a silence makes a probe worthwhile, for a QP with this `timeout`.
+    #[inline]
+    pub fn probe_delay(&self, now: Instant, timeout: Duration) -> Duration {
+        if self.is_lossy(now) { self.rto() } else { self.rto().max(CLEAN_PROBE_DELAY.min(timeout / 2)) }
+    }
+}

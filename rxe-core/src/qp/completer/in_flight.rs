@@ -1,0 +1,58 @@
+//! The flights of one QP that await their answers, and what those answers tell the peer's window.
+
+use std::collections::VecDeque;
+
+use crate::Instant;
+use crate::peer::{FlightId, Peer};
+
+pub(super) struct Flight {
+    pub id: FlightId,
+    /// It is answered once all PSNs before this are.
+    pub end: u64,
+    pub cost: u32,
+    pub sent_at: Instant,
+    /// Whether an answer could be that of an earlier copy.
+    pub is_ambiguous: bool,
+}
+
+#[derive(Default)]
+pub(super) struct InFlight(VecDeque<Flight>);
+
+impl InFlight {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    #[inline]
+    pub fn push(&mut self, flight: Flight) {
+        self.0.push_back(flight);
+    }
+
+    /// Frees the room of the flights before `unacked`.
+    #[inline]
+    pub fn acknowledge(&mut self, unacked: u64, now: Instant, peer: &mut Peer) {
+        let (mut cost, mut sent_at) = (0, None);
+        while let Some(flight) = self.0.pop_front_if(|flight| flight.end <= unacked) {
+            if flight.is_ambiguous {
+                peer.release(flight.id)
+            } else {
+                peer.has_read(flight.id)
+            }
+            cost += u64::from(flight.cost);
+            // Karn's rule: the round trip of a packet that was sent twice is unknown.
+            sent_at = (!flight.is_ambiguous).then_some(flight.sent_at);
+        }
+        peer.acknowledged(cost, sent_at.map(|sent_at| now - sent_at));
+    }
+
+    /// The peer has refused the oldest flight or found a gap in it, and will drop the later ones.
+    pub fn abandon(&mut self, peer: &mut Peer) {
+        self.0.front().filter(|flight| !flight.is_ambiguous).inspect(|flight| peer.has_read(flight.id));
+        self.0.drain(..).for_each(|flight| peer.release(flight.id));
+    }
+
+    pub fn disown(&mut self, peer: &mut Peer) {
+        self.0.drain(..).for_each(|flight| peer.disown(flight.id));
+    }
+}

@@ -1,0 +1,97 @@
+//! Showing a QP's outcomes to the program. Every completion takes this way.
+
+use std::iter::once;
+use std::sync::Arc;
+
+use super::responder::{ReceiveSource, Receives};
+use crate::outbox::{Finished, Outcome, WorkQueue};
+use crate::queue::{Published, QpEvents, Slots, Tickets};
+use crate::{Cq, EventHandler};
+
+pub(super) struct Reporter {
+    send_cq: Option<Arc<Cq>>,
+    recv_cq: Option<Arc<Cq>>,
+    events: Arc<QpEvents>,
+    /// Of the completions of its own queues: those that wait for room, and those that failed.
+    waiting: Tickets,
+    failed: Tickets,
+}
+
+impl Reporter {
+    pub fn new(send_cq: Option<Arc<Cq>>, recv_cq: Option<Arc<Cq>>, events: EventHandler) -> Self {
+        Self {
+            send_cq,
+            recv_cq,
+            events: QpEvents::new(events),
+            waiting: Tickets::default(),
+            failed: Tickets::default(),
+        }
+    }
+
+    /// The send CQ and the receive CQ.
+    pub fn cqs(&self) -> [Option<&Arc<Cq>>; 2] {
+        [self.send_cq.as_ref(), self.recv_cq.as_ref()]
+    }
+
+    pub fn waits_for_room(&self) -> bool {
+        self.events.waiting() > 0
+    }
+
+    #[inline]
+    pub fn publish(
+        &mut self,
+        outcome: Outcome,
+        more: impl Iterator<Item = Finished>,
+        send_slots: &Arc<Slots>,
+        receives: &Receives,
+    ) -> Published {
+        let mut discarded = 0;
+        match outcome {
+            Outcome::Finished(first) => {
+                return self.complete(first, more, send_slots, receives).unwrap_or_default();
+            }
+            Outcome::Event(event) => self.events.raise(event),
+            Outcome::LastWqe => self.events.owe_last_wqe(),
+            Outcome::Reset => {
+                self.events.cancel_last_wqe();
+                discarded = self.waiting.take_back(Cq::withdraw);
+            }
+            // Cards clear a QP's completions on reset, so programs take any failure that they poll on
+            // a new connection to be that connection's.
+            Outcome::Connected => discarded = self.failed.take_back(Cq::discard),
+        }
+        Published { discarded, ..Published::default() }
+    }
+
+    #[inline]
+    fn complete(
+        &mut self,
+        first: Finished,
+        more: impl Iterator<Item = Finished>,
+        send_slots: &Arc<Slots>,
+        receives: &Receives,
+    ) -> Option<Published> {
+        let queue = first.queue.clone();
+        let (cq, slots, srq) = match (&queue, &receives.source) {
+            (WorkQueue::Send, _) => (&self.send_cq, send_slots, None),
+            (WorkQueue::Xrc(srq), _) => (&srq.cq, &srq.slots, Some(srq)),
+            (WorkQueue::Receive, ReceiveSource::Shared(srq)) => (&self.recv_cq, &srq.slots, Some(srq)),
+            (WorkQueue::Receive, ReceiveSource::Own(queue)) => (&self.recv_cq, &queue.slots, None),
+            (WorkQueue::Receive, _) => return None,
+        };
+        let cq = cq.as_ref()?;
+        let (published, entered) = cq.publish(once(first).chain(more), slots, &self.events);
+        match srq {
+            // An SRQ's buffers must come back to the program, so nothing that the QP does discards these.
+            Some(srq) => srq.note_waiting(cq, entered.waiting, entered.first_waiting),
+            None => {
+                self.waiting.note(cq, entered.waiting, entered.first_waiting);
+                entered
+                    .failed
+                    .into_iter()
+                    .for_each(|ticket| self.failed.note(cq, ticket..ticket + 1, entered.first));
+            }
+        }
+        Some(published)
+    }
+}

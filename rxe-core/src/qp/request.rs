@@ -1,0 +1,94 @@
+//! Making one request packet from a work request.
+
+use std::ops::Range;
+
+use super::{Cx, QpContext, QpType};
+use crate::memory::Violation;
+use crate::queue::{SendQueue, SendWqe};
+use crate::wire::{Body, Header, Position, Reth, Service};
+use crate::{Extra, Operation, Payload, Psn, RemoteAddress, Route, SendFlags, Target};
+
+/// A Q_Key with this bit stands for the sending QP's own.
+const CONTROLLED_QKEY: u32 = 1 << 31;
+
+/// The packet's AckReq bit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ask {
+    Nothing,
+    Ack,
+}
+
+/// Sends one packet of a SEND or an RDMA WRITE.
+#[inline]
+pub(super) fn send_data(
+    wqe: &SendWqe,
+    psn: u64,
+    ask: Ask,
+    qp: &QpContext,
+    sq: &SendQueue,
+    cx: &mut Cx<'_>,
+) -> Result<(), Violation> {
+    let mtu = qp.attr.path_mtu.bytes();
+    if qp.kind == QpType::Ud && wqe.length > mtu {
+        // InfiniBand asks for neither a packet nor an error here.
+        tracing::warn!("QP {} drops a datagram of {} bytes: the MTU is {mtu}", qp.qpn, wqe.length);
+        return Ok(());
+    }
+    let offset = (psn - wqe.psns.start) as u32 * mtu;
+    let len = mtu.min(wqe.length - offset) as usize;
+    let position = Position::new(psn == wqe.psns.start, psn + 1 == wqe.psns.end);
+    let body = match wqe.operation {
+        Operation::Write(remote, immediate) => {
+            let reth = position.starts().then_some(Reth { remote, length: wqe.length });
+            Body::Write(position, reth, immediate.filter(|_| position.ends()))
+        }
+        Operation::Send(extra) if position.ends() => Body::Send(position, extra),
+        _ => Body::Send(position, Extra::None),
+    };
+    let (route, mut header) = address(wqe, psn, body, qp);
+    header.ack_request = ask == Ask::Ack;
+    header.solicited =
+        position.ends() && wqe.flags.contains(SendFlags::SOLICITED) && wqe.operation.takes_receive();
+    cx.out.send(cx.wire, qp.qpn, route, &header, len, |room| match sq.data(wqe) {
+        Payload::Sges(sges) => cx.keys.gather(qp.accessor(), sges, offset, room),
+        Payload::Inline(bytes) => {
+            room.copy_from_slice(&bytes[offset as usize..][..len]);
+            Ok(())
+        }
+    })
+}
+
+/// Sends the one packet that asks for the responses `psns`.
+pub(super) fn send_for_responses(wqe: &SendWqe, psns: Range<u64>, qp: &QpContext, cx: &mut Cx<'_>) {
+    let (body, payload) = match &wqe.operation {
+        &Operation::Read(RemoteAddress { addr, rkey }) => {
+            let byte = |psn: u64| {
+                ((psn - wqe.psns.start) * u64::from(qp.attr.path_mtu.bytes())).min(wqe.length.into())
+            };
+            let remote = RemoteAddress { addr: addr.wrapping_add(byte(psns.start)), rkey };
+            (Body::ReadRequest(Reth { remote, length: (byte(psns.end) - byte(psns.start)) as u32 }), &[][..])
+        }
+        &Operation::Atomic(remote, atomic) => (Body::Atomic(remote, atomic), &[][..]),
+        &Operation::Flush(remote, flush) => (Body::Flush(remote, flush), &[][..]),
+        Operation::AtomicWrite(remote, bytes) => {
+            (Body::AtomicWrite(Reth { remote: *remote, length: 8 }), &bytes[..])
+        }
+        _ => return,
+    };
+    let (route, header) = address(wqe, psns.start, body, qp);
+    cx.out.send_bytes(cx.wire, qp.qpn, route, &Header { ack_request: true, ..header }, payload);
+}
+
+#[inline]
+fn address<'a>(wqe: &'a SendWqe, psn: u64, body: Body, qp: &'a QpContext) -> (&'a Route, Header) {
+    let (route, dest_qp, service) = match &wqe.target {
+        Target::Datagram(to) => {
+            let qkey = if to.qkey & CONTROLLED_QKEY == 0 { to.qkey } else { qp.attr.qkey };
+            (&to.route, to.qpn, Service::Ud { qkey, source_qp: qp.qpn })
+        }
+        &Target::Srq(srq) => (&qp.route, qp.attr.dest_qpn, Service::Xrc { srq }),
+        Target::Peer if qp.kind == QpType::Uc => (&qp.route, qp.attr.dest_qpn, Service::Uc),
+        Target::Peer => (&qp.route, qp.attr.dest_qpn, Service::Rc),
+    };
+    (route, Header::new(service, dest_qp, Psn::new(psn as u32), body))
+}

@@ -1,0 +1,89 @@
+//! Where a responder's receives come from, and the one that a message is filling.
+
+use std::sync::Arc;
+
+use crate::memory::PdId;
+use crate::outbox::{Finished, WorkQueue};
+use crate::queue::{RecvQueue, RecvWqe};
+use crate::{Completion, CompletionKind, Instant, Qpn, Sge, Srq, Status, Xrcd};
+
+pub(in crate::qp) enum ReceiveSource {
+    None,
+    Own(RecvQueue),
+    Shared(Arc<Srq>),
+    Xrc(Arc<Xrcd>),
+}
+
+pub(in crate::qp) struct Receives {
+    pub source: ReceiveSource,
+    /// The receive in use, with its SRQ on XRC, and its scatter list.
+    current: Option<(RecvWqe, Option<Arc<Srq>>)>,
+    sges: Vec<Sge>,
+}
+
+impl Receives {
+    pub fn new(source: ReceiveSource) -> Self {
+        Self { source, current: None, sges: Vec::new() }
+    }
+
+    pub fn is_shared(&self) -> bool {
+        matches!(self.source, ReceiveSource::Shared(_) | ReceiveSource::Xrc(_))
+    }
+
+    /// The receive in use, or else the next one, with the PD of its SRQ if it has one.
+    #[inline]
+    pub(super) fn take(&mut self, xrc_srq: Option<Arc<Srq>>) -> Option<(RecvWqe, Option<PdId>)> {
+        if self.current.is_none() {
+            let wqe = match &mut self.source {
+                ReceiveSource::Own(queue) => queue.pop(&mut self.sges),
+                ReceiveSource::Shared(srq) => srq.pop(&mut self.sges),
+                ReceiveSource::Xrc(_) | ReceiveSource::None => xrc_srq.as_ref()?.pop(&mut self.sges),
+            };
+            self.current = Some((wqe?, xrc_srq));
+        }
+        let (wqe, xrc_srq) = self.current.as_ref()?;
+        Some((*wqe, self.srq().or(xrc_srq.as_ref()).map(|srq| srq.pd)))
+    }
+
+    #[inline]
+    pub fn srq(&self) -> Option<&Arc<Srq>> {
+        if let ReceiveSource::Shared(srq) = &self.source { Some(srq) } else { None }
+    }
+
+    /// Those of the receive in use.
+    #[inline]
+    pub(super) fn sges(&self) -> &[Sge] {
+        &self.sges
+    }
+
+    /// Ends the receive in use with the completion that `describe` gives for its `wr_id`.
+    #[inline]
+    pub(super) fn finish(
+        &mut self,
+        solicited: bool,
+        describe: impl FnOnce(u64) -> Completion,
+    ) -> Option<Finished> {
+        let (wqe, xrc_srq) = self.current.take()?;
+        let queue = xrc_srq.map_or(WorkQueue::Receive, WorkQueue::Xrc);
+        Some(Finished { completion: describe(wqe.wr_id), solicited, queue, receipt: None })
+    }
+
+    pub fn fail_current(&mut self, status: Status, qpn: Qpn, now: Instant) -> Option<Finished> {
+        self.finish(false, |wr_id| Completion::new(wr_id, status, CompletionKind::Receive, qpn, now))
+    }
+
+    /// Flushes the receive in use, or else the next of the QP's own queue. An SRQ keeps the rest of its own.
+    pub fn flush_next(&mut self, qpn: Qpn, now: Instant) -> Option<Finished> {
+        if !self.is_shared() {
+            self.take(None);
+        }
+        self.fail_current(Status::Flushed, qpn, now)
+    }
+
+    /// The `wr_id` of an unfinished receive of the QP's whose scatter list `matches`.
+    pub fn find(&self, matches: impl Fn(&[Sge]) -> bool) -> Option<u64> {
+        let filling = self.current.as_ref().filter(|_| matches(&self.sges)).map(|(wqe, _)| wqe.wr_id);
+        filling
+            .or_else(|| if let ReceiveSource::Own(queue) = &self.source { queue.find(matches) } else { None })
+    }
+}
