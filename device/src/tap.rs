@@ -117,7 +117,9 @@ impl Tap {
 
     /// Sends all packets that are held back: they are on their way, even if the device closes.
     pub fn drain(&self) {
-        self.lock().flush(Instant::NEVER);
+        while !self.lock().flush(Instant::NEVER) {
+            std::thread::yield_now();
+        }
     }
 
     /// Gives `show` what has befallen the port, under the lock, so that two threads cannot mix up the order.

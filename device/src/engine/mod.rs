@@ -51,9 +51,6 @@ use crate::tap::Tap;
 use crate::verbs::events::{AsyncEvent, EventQueue};
 use crate::{Config, Error, Result};
 
-/// More in flight than this gains nothing on a LAN, and makes each loss dearer.
-const MOST_WINDOW: usize = 1 << 20;
-
 pub(crate) struct Engine {
     pub hca: Hca,
     pub port: Arc<Port>,
@@ -98,8 +95,7 @@ impl Engine {
         let settings = Settings {
             seed: u128::from_ne_bytes(seed),
             udp_port,
-            // The peer's buffer is likely as large as ours, and the kernel's overhead counts against it too.
-            window: (port.receive_buffer() / 3).min(MOST_WINDOW) as u64,
+            window: Settings::window_for(port.receive_buffer()),
             lanes: std::thread::available_parallelism().map_or(1, usize::from).saturating_mul(2).min(16),
             limits,
         };

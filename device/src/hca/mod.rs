@@ -46,6 +46,15 @@ pub struct Settings {
     pub limits: Limits,
 }
 
+impl Settings {
+    /// The window for a device whose own socket buffer has `bytes`. The peer's is likely as large,
+    /// and the kernel's overhead counts against it too.
+    pub fn window_for(bytes: usize) -> u64 {
+        // More in flight gains nothing on a LAN, and makes each loss dearer.
+        (bytes as u64 / 3).min(1 << 20)
+    }
+}
+
 /// A QP of an [`Hca`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QpId {

@@ -319,3 +319,41 @@ fn a_read_of_changing_memory_has_a_right_icrc() {
     // Memory that faults is an error for the peer, and no more.
     assert_eq!(a.perform(Operation::Write(remote, None), 8), RemoteAccessError);
 }
+
+#[test]
+fn an_aligned_word_that_lies_across_two_packets_lands_in_one_piece() {
+    for (start, kind) in (0..8).flat_map(|start| (0..3).map(move |kind| (start, kind))) {
+        let (_, a, b) = pair(RC);
+        a.memory.write(0, &noise(1, 2050));
+        let place = [b.memory.sge(start, 2050)];
+        b.qp.post_recv(RecvWr { wr_id: 0, sges: &place }).unwrap();
+        if kind == 2 {
+            b.qp.post_send(SendWr::new(0, a.read_at(0), &place)).unwrap();
+            assert_eq!(b.sent(1), [(0, Success)]);
+        } else {
+            assert_eq!(a.perform(if kind == 0 { SEND } else { b.write_at(start) }, 2050), Success);
+        }
+        let writes = b.memory.bytes.writes();
+        assert!(
+            writes.windows(2).all(|pair| pair[0].end == pair[1].start && pair[0].end % 8 == 0),
+            "{writes:?}"
+        );
+        assert_eq!(b.memory.read(start as usize, 2050), noise(1, 2050));
+    }
+}
+
+#[test]
+fn the_timestamps_in_a_cq_never_go_back() {
+    let net = Net::seeded(2, 2, false);
+    let cq = net.host(0).cq(4);
+    // Their send CQs put them in two lanes, and the second is told an earlier time.
+    for nanos in [2000, 1000] {
+        let mut end = End::with(&net, 0, RC, [&net.host(0).cq(1), &cq], None);
+        end.connect(net.host(1).ip, end.qp.qpn());
+        end.receive(0);
+        let port = rxe_core::PortView { gids: &[], mtu: Mtu::Mtu4096 };
+        let now = rxe_core::Instant::from_nanos(nanos);
+        end.host.hca.modify_qp(end.qp.id, &QpChange::to(QpState::Error), port, now).unwrap();
+    }
+    assert_eq!(Vec::from_iter(poll(&cq, 2).iter().map(|completion| completion.timestamp)), [2000; 2]);
+}

@@ -193,3 +193,27 @@ fn a_connected_qp_hears_only_its_peers_address_and_its_own_transport() {
     net.settle();
     assert_eq!((b.memory.read(0, 1), b.host.counters().stray_pkts), (vec![0], 2));
 }
+
+#[test]
+fn the_local_key_of_a_read_or_atomic_is_checked_when_the_response_lands() {
+    for (offset, status) in [(0, LocalProtectionError), (1 << 16, RemoteAccessError)] {
+        for is_read in [false, true] {
+            let (_, a, b) = pair(RC);
+            let add = Operation::Atomic(b.memory.remote(offset), Atomic::FetchAdd(1));
+            let operation = if is_read { b.read_at(offset) } else { add };
+            a.qp.post_send(SendWr::new(1, operation, &[a.memory.sge(1 << 16, 8)])).unwrap();
+            assert_eq!(a.sent(1), [(1, status)]);
+        }
+    }
+}
+
+#[test]
+fn a_local_error_is_reported_as_soon_as_the_request_before_it_can_be_acknowledged() {
+    for len in [8, 3000] {
+        let (net, a, b) = pair(RC);
+        a.qp.gather(SendWr::new(1, b.write_at(0), &[a.memory.sge(0, len)])).unwrap();
+        a.qp.post_send(SendWr::new(2, b.write_at(0), &[a.memory.sge(1 << 16, len)])).unwrap();
+        net.run(3 * crate::network::LATENCY);
+        assert_eq!(drain(&a.send_cq), [(1, Success), (2, LocalProtectionError)]);
+    }
+}

@@ -1,6 +1,7 @@
 //! The protocol in a simulator: devices joined in memory, on a virtual clock.
 
 mod contract;
+mod crowds;
 mod datagrams;
 mod errors;
 mod fuzz;
@@ -12,9 +13,12 @@ mod packets;
 mod pitfalls;
 mod random;
 mod recovery;
+mod reordering;
 mod rig;
+mod scaling;
 #[path = "../shared/mod.rs"]
 mod shared;
+mod socket;
 mod srq;
 mod states;
 mod threads;

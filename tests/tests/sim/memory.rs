@@ -1,5 +1,6 @@
 //! Memory that panics when the device touches what it must not.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rxe_core::{Fault, Memory};
@@ -9,14 +10,14 @@ pub struct Bytes(Mutex<State>);
 
 struct State {
     bytes: Vec<u8>,
-    /// Where the device's latest write ended.
-    written_to: usize,
+    /// The device's writes, in order.
+    writes: Vec<Range<usize>>,
     taken_back: bool,
 }
 
 impl Bytes {
     pub fn new(bytes: Vec<u8>) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(State { bytes, written_to: 0, taken_back: false })))
+        Arc::new(Self(Mutex::new(State { bytes, writes: Vec::new(), taken_back: false })))
     }
 
     /// The program's own access.
@@ -25,7 +26,11 @@ impl Bytes {
     }
 
     pub fn written_to(&self) -> usize {
-        self.0.lock().written_to
+        self.0.lock().writes.last().map_or(0, |write| write.end)
+    }
+
+    pub fn writes(&self) -> Vec<Range<usize>> {
+        self.0.lock().writes.clone()
     }
 
     /// From now on it is the program's alone.
@@ -38,7 +43,7 @@ impl Bytes {
         assert!(!state.taken_back, "the device touches memory that the program has taken back");
         assert!(start + len <= state.bytes.len(), "the device touches memory outside its region");
         if writes {
-            state.written_to = start + len;
+            state.writes.push(start..start + len);
         }
         touch(&mut state.bytes[start..][..len])
     }

@@ -9,16 +9,20 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rxe_core::wire::{Envelope, Header, Room, Wire, icrc};
-use rxe_core::{Instant, Qpn, Route};
-use urxe::internal::hca::{self, Hca};
+use rxe_core::{Instant, Limits, Qpn, Route};
+use urxe::internal::hca::{self, Hca, Settings};
 use urxe::internal::sync::Mutex;
 
 use crate::rig::Host;
+use crate::socket::Socket;
 
 pub const UDP_PORT: u16 = 4791;
 pub const LATENCY: Duration = Duration::from_micros(10);
 /// How long anything may take before it counts as hung.
-const PATIENCE: Duration = Duration::from_secs(120);
+const HANG_LIMIT: Duration = Duration::from_secs(120);
+
+/// How many packets a host takes from its socket before it does anything else.
+const READ_AT_ONCE: usize = 32;
 
 /// A packet that has been handed to the link.
 #[derive(Clone)]
@@ -201,6 +205,7 @@ pub struct Net(Rc<Inner>);
 
 struct Inner {
     hosts: Vec<Host>,
+    sockets: RefCell<Vec<Socket>>,
     clock: Rc<Cell<Instant>>,
     flushed: Flushed,
     link: RefCell<Link>,
@@ -214,15 +219,35 @@ impl Net {
         Self::seeded(0, 2, false)
     }
 
+    /// Its socket buffers are large. With one seed in two, the QPs have to take turns at the smallest window.
     pub fn seeded(seed: u64, hosts: u8, ipv6: bool) -> Self {
+        let window = if seed.is_multiple_of(2) { 1 << 20 } else { 0 };
+        Self::build(seed, hosts, ipv6, (8 << 20, window), Limits::default())
+    }
+
+    /// Its hosts have socket buffers of `bytes`, and the window that a real device chooses for that.
+    pub fn with_buffers(seed: u64, hosts: u8, bytes: usize) -> Self {
+        Self::build(seed, hosts, false, (bytes, Settings::window_for(bytes)), Limits::default())
+    }
+
+    pub fn with_limits(limits: Limits) -> Self {
+        Self::build(0, 2, false, (8 << 20, 1 << 20), limits)
+    }
+
+    fn build(seed: u64, hosts: u8, ipv6: bool, (buffer, window): (usize, u64), limits: Limits) -> Self {
         let (rng, clock, flushed) = (Rng::with_seed(!seed), Rc::default(), Flushed::default());
         let address = |number: u8| match ipv6 {
             true => Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, number.into()).into(),
             false => Ipv4Addr::new(192, 0, 2, number).into(),
         };
-        let hosts = (1..=hosts).map(|n| Host::new(address(n), n, seed, &clock, &flushed)).collect();
+        let settings = |number: u8| {
+            let (seed, lanes) = (u128::from(seed) << 8 | u128::from(number), 1 + seed as usize % 3);
+            Settings { seed, udp_port: UDP_PORT, window, lanes, limits }
+        };
+        let sockets = RefCell::new((0..hosts).map(|_| Socket::new(buffer)).collect());
+        let hosts = (1..=hosts).map(|n| Host::new(address(n), n, settings(n), &clock, &flushed)).collect();
         let link = RefCell::new(Link { rng, ..Link::default() });
-        Self(Rc::new(Inner { hosts, clock, flushed, link, idle_steps: Cell::new(0) }))
+        Self(Rc::new(Inner { hosts, sockets, clock, flushed, link, idle_steps: Cell::new(0) }))
     }
 
     pub fn host(&self, index: usize) -> &Host {
@@ -269,6 +294,16 @@ impl Net {
         });
     }
 
+    /// The host's device does not run for `time`, while its socket goes on filling.
+    pub fn stall(&self, host: usize, time: Duration) {
+        self.0.sockets.borrow_mut()[host].stalled_until = self.now() + time;
+    }
+
+    /// How many packets have found the host's socket full.
+    pub fn dropped(&self, host: usize) -> u64 {
+        self.0.sockets.borrow()[host].dropped
+    }
+
     pub fn cut(&self) {
         self.filter(|_| false);
     }
@@ -291,14 +326,25 @@ impl Net {
     /// Goes on to the next arrival or deadline. If none comes by `limit`, goes there and gives false.
     pub fn step(&self, limit: Instant) -> bool {
         let arrival = self.link().flying.first_key_value().map_or(Instant::NEVER, |((at, _), _)| *at);
-        let next = self.0.hosts.iter().map(|host| host.hca.deadline()).fold(arrival, Instant::min);
+        let sockets = &mut *self.0.sockets.borrow_mut();
+        let due = |(host, socket): (&Host, &Socket)| {
+            socket.stalled_until.max(if socket.is_empty() { host.hca.deadline() } else { Instant::default() })
+        };
+        let next = self.0.hosts.iter().zip(&*sockets).map(due).fold(arrival, Instant::min);
         let now = next.min(limit).max(self.now());
         let idle_steps = if self.0.clock.replace(now) == now { self.0.idle_steps.get() + 1 } else { 0 };
         assert!(idle_steps < 10_000 || next > limit, "a device spins");
         self.0.idle_steps.set(idle_steps);
         let arrived: Vec<_> =
             self.link().flying.extract_if(..=(now, u64::MAX), |_, _| true).map(|(_, frame)| frame).collect();
-        self.0.hosts.iter().for_each(|host| serve(host, &arrived, now));
+        for (host, socket) in self.0.hosts.iter().zip(sockets) {
+            let is_ours =
+                |frame: &&Frame| frame.route.destination == host.ip || frame.route.destination.is_multicast();
+            arrived.iter().filter(is_ours).for_each(|frame| socket.push(frame));
+            if socket.stalled_until <= now {
+                serve(host, socket, now);
+            }
+        }
         next <= limit
     }
 
@@ -314,17 +360,15 @@ impl Net {
 
     #[track_caller]
     pub fn until(&self, mut condition: impl FnMut() -> bool) {
-        let end = self.now() + PATIENCE;
+        let end = self.now() + HANG_LIMIT;
         while !condition() {
             assert!(self.step(end), "it hangs");
         }
     }
 }
 
-fn serve(host: &Host, arrived: &[Frame], now: Instant) {
-    let is_ours =
-        |frame: &&Frame| frame.route.destination == host.ip || frame.route.destination.is_multicast();
-    let ours: Vec<_> = arrived.iter().filter(is_ours).collect();
+fn serve(host: &Host, socket: &mut Socket, now: Instant) {
+    let ours = socket.read(READ_AT_ONCE);
     // Some go by way of the backlogs, as when several threads poll.
     let (sorted, direct) = ours.split_at((now.as_nanos() / 7) as usize % (ours.len() + 1));
     for (frames, begin) in [(sorted, Hca::sorting as fn(_, _) -> _), (direct, Hca::receiving)] {
@@ -335,6 +379,8 @@ fn serve(host: &Host, arrived: &[Frame], now: Instant) {
             host.mads.borrow_mut().extend(mad.map(|mad| (mad.route, mad.bytes.to_vec())));
         }
     }
-    host.hca.caught_up(now);
+    if socket.is_empty() {
+        host.hca.caught_up(now);
+    }
     host.hca.progress(now);
 }

@@ -17,7 +17,7 @@ use urxe::internal::sync::Mutex;
 
 use crate::memory::Bytes;
 pub use crate::network::Net;
-use crate::network::{Bottleneck, Faults, Flushed, Tap, UDP_PORT};
+use crate::network::{Bottleneck, Faults, Flushed, Tap};
 use crate::random::for_seeds;
 
 pub const PD: PdId = PdId(1);
@@ -42,7 +42,9 @@ pub struct Node {
     pub ip: IpAddr,
     pub hca: Hca,
     pub xrcd: Arc<Xrcd>,
+    /// Its first range of QP numbers, and how many it has taken.
     pub qp_numbers: Range<u32>,
+    ranges: Cell<u32>,
     /// What has come for QP 1.
     pub mads: RefCell<Vec<(Route, Vec<u8>)>>,
     pub flushed: Flushed,
@@ -59,16 +61,18 @@ impl Deref for Host {
 }
 
 impl Host {
-    pub fn new(ip: IpAddr, number: u8, seed: u64, clock: &Rc<Cell<Instant>>, flushed: &Flushed) -> Self {
-        // With one seed in two, the QPs have to take turns at the smallest window.
-        let (window, lanes) = (if seed.is_multiple_of(2) { 1 << 20 } else { 0 }, 1 + seed as usize % 3);
-        let seed = u128::from(seed) << 8 | u128::from(number);
-        let settings = Settings { seed, udp_port: UDP_PORT, window, lanes, limits: Limits::default() };
+    pub fn new(
+        ip: IpAddr,
+        number: u8,
+        settings: Settings,
+        clock: &Rc<Cell<Instant>>,
+        flushed: &Flushed,
+    ) -> Self {
         let hca = Hca::new(settings, || Box::new(Tap::new(flushed)));
-        let (first, (mads, events)) = (u32::from(number) << 14, Default::default());
+        let (first, (ranges, mads, events)) = (u32::from(number) << 14, Default::default());
         let (xrcd, qp_numbers) = (hca.create_xrcd(), first..first + (1 << 14));
         let (clock, flushed) = (clock.clone(), flushed.clone());
-        Self(Rc::new(Node { ip, hca, xrcd, qp_numbers, mads, flushed, clock, events }))
+        Self(Rc::new(Node { ip, hca, xrcd, qp_numbers, ranges, mads, flushed, clock, events }))
     }
 
     pub fn counters(&self) -> Counters {
@@ -127,7 +131,11 @@ impl Host {
         let (srq, xrcd, events) = (srq.cloned(), Some(self.xrcd.clone()), self.handler(tag));
         let parts =
             QpParts { kind, pd: PD, send_cq, recv_cq, srq, xrcd, capacity, signal_all: false, events };
-        Ok(Qp { id: self.hca.create_qp(parts, || Ok(self.qp_numbers.clone()))?, host: self.clone() })
+        let more_numbers = || {
+            let offset = self.ranges.replace(self.ranges.get() + 1) << 19;
+            Ok(self.qp_numbers.start + offset..self.qp_numbers.end + offset)
+        };
+        Ok(Qp { id: self.hca.create_qp(parts, more_numbers)?, host: self.clone() })
     }
 
     /// Registers `len` zeros.

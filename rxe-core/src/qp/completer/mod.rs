@@ -100,12 +100,13 @@ impl Completer {
             return Ok(());
         }
         // Only its own response completes a READ or an atomic. An answer beyond it is an implied NAK.
+        let reach = end.min(missing / 2);
+        if reach > self.unacked {
+            self.advance(reach, requests, cx)?;
+        }
         if place > missing {
             self.reorder.keep(place, missing, packet, cx);
             return Ok(());
-        }
-        if end > self.unacked {
-            self.advance(end, requests, cx)?;
         }
         match body {
             Body::Ack(Aeth { syndrome: Syndrome::Ack, .. }) => Ok(()),

@@ -1,5 +1,7 @@
 //! What a program may do next.
 
+use std::time::Duration;
+
 use rxe_core::Instant;
 
 use super::model::{Armed, Life};
@@ -16,7 +18,8 @@ impl World {
                 // A post may fail the QP, and Last WQE Reached does not cover what is posted after it.
                 self.take_events();
             }),
-            25..45 => self.receive(end),
+            25..44 => self.receive(end),
+            44 => self.stall(end),
             45..68 => (0..self.rng.u8(1..4)).for_each(|_| _ = self.net.step(limit)),
             68..85 => {
                 let most = pick(&mut self.rng, &[1, 2, 3, 100]);
@@ -40,6 +43,15 @@ impl World {
                 self.spoil(end, &mut request);
             }
             self.post_send(end, request);
+        }
+    }
+
+    /// A stall would call for probes, so a faultless run has none.
+    fn stall(&mut self, end: usize) {
+        if self.net.is_faulty() {
+            let (host, time) = (self.ends[end].host, Duration::from_micros(self.rng.u64(..20_000)));
+            trace!(self, "host {host} stalls for {time:?}");
+            self.net.stall(host, time);
         }
     }
 

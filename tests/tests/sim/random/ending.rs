@@ -9,7 +9,7 @@ use crate::network::Faults;
 use crate::shared::fixture::*;
 
 /// Several times as long as the slowest timer.
-const PATIENCE: Duration = Duration::from_secs(60);
+const HANG_LIMIT: Duration = Duration::from_secs(60);
 
 impl World {
     pub fn finish(&mut self) {
@@ -31,7 +31,7 @@ impl World {
         mut is_done: impl FnMut(&mut Self) -> bool,
     ) {
         trace!(self, "waiting until {what}");
-        let limit = self.net.now() + PATIENCE;
+        let limit = self.net.now() + HANG_LIMIT;
         loop {
             self.serve_managers();
             for cq in (0..self.cqs.len()).filter(|&cq| Some(cq) != neglected) {
@@ -105,7 +105,7 @@ impl World {
         let (reliable, unreliable): (Vec<_>, Vec<_>) = healthy.partition(|&end| self.ends[end].is_reliable());
         reliable.into_iter().for_each(|end| self.send_a_last_message(end));
         // No straggler may take the receive of a message that is not sent again.
-        self.net.run(Duration::from_millis(60));
+        self.net.run(Duration::from_millis(80));
         unreliable.into_iter().for_each(|end| self.send_a_last_message(end));
     }
 

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 pub use connecting::offer;
 use world::World;
+pub use world::pick;
 
 const STEPS: usize = 250;
 /// Shorter than any QP's retries last, so that faults alone never break a connection.

@@ -1,0 +1,86 @@
+//! Reordering is not loss.
+
+use std::time::Duration;
+
+use rxe_core::wire::{Body, Header, Nak, Position, Service, Syndrome};
+
+use crate::network::{Bottleneck, Faults, Frame};
+use crate::packets::syndromes;
+use crate::shared::fixture::*;
+use crate::shared::forge::packet;
+
+const BULK: Setup = Setup { mtu: Mtu::Mtu4096, memory: 8 << 20, rd_atomic: 16, ..RC };
+
+/// Has `b` hear a write of `len` bytes at offset `number`, each of them `number` + 1.
+fn inject(b: &End, number: u32, len: usize) {
+    let body = Body::Write(Position::Only, Some(b.reth(number.into(), len as u32)), None);
+    let header = Header { ack_request: true, ..Header::new(Service::Rc, b.qp.qpn(), b.psn(number), body) };
+    b.net.inject(Frame::sealed(b.route_from_peer(), packet(&header, &vec![(number + 1) as u8; len])));
+}
+
+/// How many packets both ends send to move 8 MiB.
+fn packets_for(reads: bool, faults: Faults) -> u64 {
+    let (net, a, b) = pair(BULK);
+    net.set_bottleneck(Bottleneck::SLOW);
+    net.set_faults(faults);
+    let (source, target) = if reads { (&b, &a) } else { (&a, &b) };
+    source.memory.write(0, &noise(1, 8 << 20));
+    assert_eq!(a.perform(if reads { b.read_at(0) } else { b.write_at(0) }, 8 << 20), Success);
+    assert!(target.memory.read(0, 8 << 20) == noise(1, 8 << 20));
+    source.host.counters().sent_pkts
+}
+
+#[test]
+fn requests_and_responses_that_overtake_each_other_are_not_sent_again() {
+    for reads in [false, true] {
+        assert_eq!(packets_for(reads, Faults { reordering: 0.5, ..Faults::default() }), 2048);
+    }
+}
+
+#[test]
+fn early_requests_are_executed_in_order_and_not_before_their_turn() {
+    let (net, _a, b) = pair(RC);
+    [2, 1].into_iter().for_each(|number| inject(&b, number, 2));
+    net.run(Duration::from_micros(50));
+    assert_eq!((b.memory.read(0, 4), b.packets()), (vec![0; 4], vec![]));
+    inject(&b, 0, 2);
+    net.settle();
+    assert_eq!((b.memory.read(0, 4), syndromes(&b.packets())), (vec![1, 2, 3, 3], vec![(2, Syndrome::Ack)]));
+}
+
+#[test]
+fn a_nak_that_proves_needless_makes_the_responder_wait_longer() {
+    let (net, _a, b) = pair(RC);
+    for late in [0, 2, 4] {
+        inject(&b, late + 1, 1);
+        net.run(Duration::from_millis(1));
+        // The late packet, and then the copy that a NAK would have asked for.
+        (0..2).for_each(|_| inject(&b, late, 1));
+        net.settle();
+    }
+    let naks = syndromes(&b.packets()).into_iter().filter(|(_, syndrome)| *syndrome != Syndrome::Ack);
+    assert_eq!(Vec::from_iter(naks), [(0, Syndrome::Nak(Nak::Sequence))]);
+}
+
+#[test]
+fn an_early_request_is_forgotten_after_a_moment() {
+    let (net, _a, b) = pair(RC);
+    inject(&b, 1, 1);
+    net.run(Duration::from_millis(20));
+    inject(&b, 0, 1);
+    net.settle();
+    assert_eq!((b.memory.read(0, 2), b.host.hca.deadline()), (vec![1, 0], rxe_core::Instant::NEVER));
+}
+
+#[test]
+fn early_requests_take_bounded_memory_and_give_it_back() {
+    let (net, _a, b) = pair(BULK);
+    let mut next = 0;
+    for _ in 0..2 {
+        (next + 1..next + 1000).chain([next]).for_each(|number| inject(&b, number, 4096));
+        net.settle();
+        let kept = b.qp.query().unwrap().rq_psn.since(b.psn(next)) as u32;
+        assert!((400..=512).contains(&kept), "{kept} were kept");
+        next += kept;
+    }
+}
