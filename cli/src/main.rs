@@ -3,6 +3,7 @@
 #![allow(clippy::print_stdout)]
 
 mod bench;
+mod columns;
 mod demo;
 mod doctor;
 mod env;

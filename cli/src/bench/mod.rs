@@ -9,6 +9,7 @@ mod job;
 mod launch;
 mod line;
 mod output;
+mod plot;
 mod process;
 mod procfs;
 mod ratio;
@@ -34,7 +35,9 @@ use case::Subject;
 use host::Host;
 use job::MAX_SECONDS;
 use remote::Peer;
+use report::Report;
 use rounds::{Bench, Plan};
+use vm::Guests;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -71,9 +74,13 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
 
-    /// Run everything inside a QEMU guest that has kernel rxe
+    /// Run everything in QEMU guests that have kernel rxe: in one, and then between two
     #[arg(long, conflicts_with_all = ["netdev", "port"])]
     vm: bool,
+
+    /// Run only in one guest, or only between two
+    #[arg(long, value_name = "1|2", requires = "vm", value_parser = value_parser!(u8).range(1..=2))]
+    guests: Option<u8>,
 
     /// The guest's kernel [default: an installed one that has rxe, or else Debian's, fetched once]
     #[arg(long, value_name = "VMLINUZ", requires = "vm")]
@@ -159,7 +166,7 @@ fn measure(args: &Args, host: Host) -> Result<ExitCode> {
             .with_context(|| format!("cannot write {path:?}"))?;
     }
     let report = if args.vm {
-        vm::run(&plan, args.kernel.as_deref())?
+        in_guests(args, &plan)?
     } else {
         let peer = args.peer.as_ref().map(|peer| Peer::connect(peer, args.port)).transpose()?;
         Bench::new(host, peer)?.run(&plan)?
@@ -169,9 +176,22 @@ fn measure(args: &Args, host: Host) -> Result<ExitCode> {
         fs::write(path, serde_json::to_string_pretty(&report)? + "\n")?;
     }
     if let Some(path) = &args.html {
-        fs::write(path, html::page(&report))?;
+        fs::write(path, html::page(&report)?)?;
     }
-    println!("{}", table::text(&report));
-    let failed = report.results.iter().any(|result| result.error.is_some());
+    println!("{}", Vec::from_iter(report.parts().map(table::text)).join("\n\n"));
+    let failed = report.parts().flat_map(|part| &part.results).any(|result| result.error.is_some());
     Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn in_guests(args: &Args, plan: &Plan) -> Result<Report> {
+    let guests =
+        Guests { kernel: args.kernel.as_deref(), baseline: args.baseline.as_deref(), port: args.port };
+    match args.guests {
+        Some(1) => guests.one(plan),
+        Some(_) => guests.two(plan),
+        None => {
+            let one = guests.one(plan)?;
+            Ok(Report { two_guests: Some(guests.two(plan)?.into()), ..one })
+        }
+    }
 }

@@ -18,6 +18,8 @@ pub struct Report {
     pub notes: Vec<String>,
     pub results: Vec<Measurement>,
     pub ratios: Vec<Ratio>,
+    /// With `--vm`, the same run again with each end in a guest of its own.
+    pub two_guests: Option<Box<Report>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -32,16 +34,22 @@ pub struct Measurement {
 }
 
 impl Report {
+    /// This report, and the one that it holds.
+    pub fn parts(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(self.two_guests.as_deref())
+    }
+
     /// Where and how it ran, as labelled lines.
     pub fn details(&self) -> Vec<(&'static str, String)> {
         let describe = |Machine { cpu, cores, linux, netdev, mtu, urxe }: &Machine| {
             format!("{cpu}, {cores} cores, Linux {linux}, {netdev} with MTU {mtu}, urxe {urxe}")
         };
         let rounds = self.results.iter().map(|result| result.rounds.len()).max().unwrap_or(0);
+        let guests = if self.peer.is_some() { "Two guests" } else { "One guest" };
         let details = [
             ("Machine", Some(describe(&self.machine))),
             ("Peer", self.peer.as_ref().map(describe)),
-            ("Guest", self.guest.as_ref().map(|guest| format!("{guest}. Only the ratios mean anything."))),
+            (guests, self.guest.as_ref().map(|guest| format!("{guest}. Only the ratios mean anything."))),
             ("Rounds", Some(format!("{rounds}, of {} s a run", self.seconds))),
         ];
         details.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()

@@ -78,6 +78,7 @@ impl Bench {
             machine: self.inventory.machine.clone(),
             peer: self.peer.as_ref().map(|peer| peer.inventory.machine.clone()),
             guest: None,
+            two_guests: None,
             seconds: plan.seconds,
             notes: notes.into_iter().collect(),
             ratios: ratios.into_iter().map(|ratio| ratio.evaluate(median)).collect(),

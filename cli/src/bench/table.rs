@@ -4,6 +4,7 @@ use super::ratio::{Measure, Ratio};
 use super::report::{Measurement, Report};
 use super::row::{KIB, Row};
 use super::sample::Sample;
+use crate::columns;
 
 const ABSENT: &str = "-";
 pub const HOLDS: &str = "holds";
@@ -19,16 +20,9 @@ pub struct Table {
 
 impl Table {
     fn text(&self) -> String {
-        let headings: Vec<_> = self.headings.iter().map(|&heading| heading.to_owned()).collect();
-        let lines = || [&headings].into_iter().chain(&self.lines);
-        let width = |column: usize| lines().map(|line| line[column].chars().count()).max().unwrap_or(0);
-        let widths: Vec<_> = (0..headings.len()).map(width).collect();
-        let align = |(column, (cell, &width)): (usize, (&String, &usize))| match column < self.labels {
-            true => format!("{cell:<width$}  "),
-            false => format!("{cell:>width$}  "),
-        };
-        let line = |cells: &Vec<String>| cells.iter().zip(&widths).enumerate().map(align).collect::<String>();
-        lines().fold(format!("\n{}\n", self.title), |text, cells| text + line(cells).trim_end() + "\n")
+        let headings = self.headings.iter().map(ToString::to_string).collect();
+        let lines = columns::align([&headings].into_iter().chain(&self.lines), self.labels);
+        format!("\n{}\n{}\n", self.title, lines.join("\n"))
     }
 }
 

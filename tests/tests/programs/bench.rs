@@ -48,6 +48,31 @@ fn the_rows_that_perftest_cannot_do_are_measured_beside_their_baselines() {
     assert_eq!(measured(&report(&host)), rows.map(|row| format!("{row}/urxe")));
 }
 
+/// On loopback, of a host that has the other interface which libfabric needs.
+#[test]
+fn each_program_runs_on_urxe_and_on_its_own_tcp_transport() {
+    let (host, _other) = Link::default().hosts();
+    let rows =
+        ["ucx-lat-8", "fabric-lat-64", "qperf-lat-2", "iscsi-read-4K", "epoll-write-1", "epoll-send-3"];
+    bench(&host, &format!("{} --on urxe,tcp", rows.join(" "))).succeeds();
+    let cases = rows.map(|row| [format!("{row}/urxe"), format!("{row}/tcp")]);
+    assert_eq!(measured(&report(&host)), cases.concat());
+}
+
+#[test]
+fn a_baseline_runs_a_row_under_its_own_library_and_with_the_rows_faults() {
+    let host = Host::alone();
+    let script = r#"#!/bin/sh\necho "$1 $URXE_FAULT" >> calls; exec urxe "$@"\n"#;
+    host.configure(&format!("printf '{script}' > old; chmod 755 old"));
+    bench(&host, "write-bw-4K-delay --on urxe --baseline ./old").succeeds();
+
+    let report = report(&host);
+    assert_eq!(measured(&report), ["write-bw-4K-delay/urxe", "write-bw-4K-delay/baseline"]);
+    assert_eq!(report["ratios"][0]["against"]["on"], "baseline");
+    let calls = fs::read_to_string(host.home().join("calls")).unwrap();
+    assert_eq!(calls, "--version \nrun delay=1ms\nrun delay=1ms\n");
+}
+
 #[test]
 fn a_missing_peer_is_named_and_has_no_figure() {
     let host = Host::alone();
@@ -77,6 +102,8 @@ fn bad_input_is_refused_in_one_line_before_anything_runs() {
         ("--json absent/report.json", "cannot write"),
         ("--peer 127.0.0.1 --netdev lo", "urxe bench --server"),
         ("cq-16 --on tcp", "nothing to run"),
+        ("cq-16 --on baseline", "give --baseline"),
+        ("--baseline /bin/true", "not a urxe executable"),
     ] {
         let Output { status, stderr, .. } = host.command(&format!("urxe bench {arguments}")).output();
         assert!(
