@@ -91,13 +91,13 @@ fn comparison(report: &Report, row: Row) -> Result<Option<Plot>> {
 
     let svg = draw(22 * bars.len() as u32, |area| {
         // The labels stand left of zero, and the figures beyond the longest bar.
-        let mut chart = ChartBuilder::on(area).build_cartesian_2d(-0.8..1.8, bars.len() as f64..0.0)?;
+        let mut chart = ChartBuilder::on(area).build_cartesian_2d(-0.9..2.1, bars.len() as f64..0.0)?;
         for (index, bar @ &(case, median)) in bars.iter().enumerate() {
             let (top, end, on) = (index as f64 + 0.1, length(bar) / longest, case.on);
             let label =
                 if on == Subject::Urxe && case.row != row { case.row.to_string() } else { on.to_string() };
             chart.draw_series([Rectangle::new([(0.0, top), (end, top + 0.8)], colour(on).filled())])?;
-            let texts = [(label, -0.8), (headline(case.row, median), end + 0.04)];
+            let texts = [(label, -0.9), (headline(case.row, median), end + 0.04)];
             chart.draw_series(texts.map(|(text, x)| Text::new(text, (x, top + 0.15), FONT)))?;
         }
         Ok(())
