@@ -7,7 +7,7 @@ use urxe::verbs::{
 };
 
 use crate::ah::Ah;
-use crate::boundary::{Error, Required, Result, Status, array, ensure};
+use crate::boundary::{Error, Required, Result, Status, array, ensure, packed_array};
 use crate::handle::Handle;
 use crate::mr::Mw;
 use crate::post::{MOST_INLINE, bind, datagram, remote};
@@ -246,7 +246,7 @@ functions! {
 
     fn wr_set_sge_list(qp, count: usize, sges: *const Sge) {
         // SAFETY: the program has `count` entries there.
-        edit(qp, |batch| batch.set_sges(unsafe { array(sges, count) }?))
+        edit(qp, |batch| batch.set_sges(&unsafe { packed_array(sges, count) }?))
     }
 
     fn wr_set_inline_data(qp, addr: *const u8, length: usize) {
@@ -255,6 +255,6 @@ functions! {
 
     fn wr_set_inline_data_list(qp, count: usize, pieces: *const ibv_data_buf) {
         // SAFETY: the program has `count` entries there.
-        edit(qp, |batch| batch.set_inline(unsafe { array(pieces, count) }?))
+        edit(qp, |batch| batch.set_inline(&unsafe { packed_array(pieces, count) }?))
     }
 }

@@ -101,6 +101,26 @@ pub unsafe fn array<'a, T>(start: *const T, length: impl TryInto<usize>) -> Resu
     Ok(unsafe { std::slice::from_raw_parts(start, length) })
 }
 
+/// As [`array`], but copies one that is not aligned. libiscsi keeps its SGEs in packed structures.
+///
+/// # Safety
+/// As for [`array`].
+#[inline]
+pub unsafe fn packed_array<'a, T: Copy>(
+    start: *const T,
+    length: impl TryInto<usize>,
+) -> Result<Cow<'a, [T]>> {
+    #[repr(C, packed)]
+    struct Packed<T>(T);
+
+    Ok(match start.is_aligned() {
+        // SAFETY: the caller's promise.
+        true => unsafe { array(start, length) }?.into(),
+        // SAFETY: as above, and a `Packed<T>` is a `T` at any address.
+        false => unsafe { array(start.cast::<Packed<T>>(), length) }?.iter().map(|value| value.0).collect(),
+    })
+}
+
 /// How a C function reports its outcome. Every failure also sets `errno`.
 pub trait Convention {
     type Value;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use urxe::verbs::{Access, MemoryRegion, MemoryWindow, Sge, WindowType};
 
-use crate::boundary::{Error, Required, Result, Status, array, call, ensure, ensure_known, has};
+use crate::boundary::{Error, Required, Result, Status, call, ensure, ensure_known, has, packed_array};
 use crate::buf::Buf;
 use crate::context::Context;
 use crate::dm::Dm;
@@ -155,7 +155,7 @@ callbacks! {
         let for_writing = advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE;
         let fault_in = advice != IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT;
         // SAFETY: the program has `count` entries there.
-        let (pd, sges) = (&pd.get()?.pd, unsafe { array(sges, count) }?);
+        let (pd, sges) = (&pd.get()?.pd, &*unsafe { packed_array(sges, count) }?);
         Ok(sges.iter().try_for_each(|sge| pd.prefetch(sge, for_writing, fault_in))?)
     }
 

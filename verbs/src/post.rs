@@ -6,7 +6,7 @@ use urxe::verbs::{
 };
 
 use crate::ah::Ah;
-use crate::boundary::{Error, Required, Result, Status, array, ensure};
+use crate::boundary::{Error, Required, Result, Status, array, ensure, packed_array};
 use crate::handle::Handle;
 use crate::mr::{self, Mr, Mw};
 use crate::qp::Qp;
@@ -45,7 +45,7 @@ fn post_receives(
         bad.unwrap_or(&mut std::ptr::null()),
         |wr| {
             // SAFETY: the request has that many entries.
-            post(RecvWr { wr_id: wr.wr_id, sges: unsafe { array(wr.sg_list, wr.num_sge) }? })
+            post(RecvWr { wr_id: wr.wr_id, sges: &unsafe { packed_array(wr.sg_list, wr.num_sge) }? })
         },
     )
 }
@@ -130,7 +130,7 @@ fn translate(
 ) -> Result<()> {
     let has_data = !matches!(wr.opcode, IBV_WR_LOCAL_INV | IBV_WR_BIND_MW);
     // SAFETY: the request has that many entries.
-    let sges = if has_data { unsafe { array(wr.sg_list, wr.num_sge) }? } else { &[] };
+    let sges = &*unsafe { packed_array(wr.sg_list, if has_data { wr.num_sge } else { 0 }) }?;
     let target = match kind {
         QpType::Ud => {
             // SAFETY: a datagram's request sets this member of the union.
