@@ -164,10 +164,10 @@ struct TappedWire {
 
 impl Wire for TappedWire {
     fn reserve(&mut self, route: &Route, _: Qpn, len: usize, sender: Qpn) -> Room<'_> {
-        let port = self.tap.port.udp_port();
-        let envelope = Envelope { route: *route, source_port: port, destination_port: port };
+        let source_port = self.tap.lock().wire.source_port(route, len, sender);
+        let envelope = Envelope { route: *route, source_port, destination_port: self.tap.port.udp_port() };
         let parcel = self.reserved.insert(Parcel::new(envelope, 0, sender, vec![0; len]));
-        Room { bytes: &mut parcel.bytes, identification: 0, source_port: port }
+        Room { bytes: &mut parcel.bytes, identification: 0, source_port }
     }
 
     fn commit(&mut self) {

@@ -122,7 +122,8 @@ impl End {
 
     fn send(&mut self, qp: u32, count: usize, len: usize) {
         for _ in 0..count {
-            let (room, _) = self.sender.reserve(&Route::new(LOCALHOST, LOCALHOST), qp, len, 0);
+            let urxe_net::Room { bytes: room, .. } =
+                self.sender.reserve(&Route::new(LOCALHOST, LOCALHOST), qp, len, 0);
             room.fill(1);
             room[4..8].copy_from_slice(&qp.to_be_bytes());
             self.sender.commit();

@@ -13,6 +13,7 @@ use crate::link::Survey;
 use crate::netlink::Monitor;
 use crate::sharing::{Members, Service, ServiceClaim};
 use crate::socket::UdpSocket;
+use crate::spread::Spread;
 use crate::timer::Timer;
 use crate::{Config, Error, Link, Notice, Receiver, Route, Sender, lock};
 
@@ -26,12 +27,24 @@ pub(crate) struct View {
 
 impl View {
     #[inline]
-    pub fn socket_for(&self, route: &Route) -> io::Result<&UdpSocket> {
+    pub fn socket_for(&self, route: &Route, source_port: u16) -> io::Result<&UdpSocket> {
         if !self.reaches(route.destination) {
             return Err(io::Error::from_raw_os_error(libc::ENETUNREACH));
         }
-        let socket = self.sockets.iter().find(|socket| socket.local.ip() == route.source);
-        socket.map(Arc::as_ref).ok_or_else(|| io::Error::from_raw_os_error(libc::EADDRNOTAVAIL))
+        let socket = self.socket_of(route.source).and_then(|socket| socket.at_port(source_port));
+        socket.ok_or_else(|| io::Error::from_raw_os_error(libc::EADDRNOTAVAIL))
+    }
+
+    #[inline]
+    pub fn socket_of(&self, address: IpAddr) -> Option<&UdpSocket> {
+        self.sockets.iter().map(Arc::as_ref).find(|socket| socket.local.ip() == address)
+    }
+
+    /// Whether `destination` is one other host.
+    #[inline]
+    pub fn is_remote(&self, destination: IpAddr) -> bool {
+        let is_local = self.link.loopback_only || self.link.addresses.contains(&destination);
+        !is_local && !destination.is_multicast()
     }
 
     /// Loopback has no route for IPv6 multicast, so that goes from member to member instead.
@@ -71,6 +84,7 @@ pub struct Port {
     /// that this port has gone find its places empty.
     state: Mutex<State>,
     pub(crate) members: Members,
+    pub(crate) spread: Spread,
     pub(crate) alarm: Arc<Alarm>,
     pub(crate) monitor: Monitor,
     pub(crate) timer: Timer,
@@ -100,6 +114,7 @@ impl Port {
             version: 0.into(),
             state: Mutex::new(State { view, unicast, groups: HashMap::new() }),
             members,
+            spread: Spread::new(),
             alarm,
             monitor,
             timer: Timer::new().map_err(Error::during("make a timerfd"))?,

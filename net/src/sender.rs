@@ -7,19 +7,22 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::port::{Port, View};
-use crate::socket::UdpSocket;
+use crate::socket::{SOURCE_PORTS, UdpSocket};
+use crate::spread::GSI;
 use crate::sys::{self, Outgoing, Parcel};
 use crate::{Datagrams, QP_RANGE, Route};
 
 /// Four full batches, so that one system call takes a QP's whole turn. With half that, reads were slower.
-const STAGING: usize = 264 << 10;
+const FLUSH_BYTES: usize = 264 << 10;
+/// With room for an open batch on each source port. Its pages become resident only as they are used.
+const STAGING: usize = FLUSH_BYTES + SOURCE_PORTS * MAX_BATCH_BYTES;
 /// The largest UDP payload that older kernels take on both IPv4 and IPv6.
 const MAX_BATCH_BYTES: usize = 65_535 - 40 - 8;
 const MAX_SEGMENTS: usize = 64;
 const MAX_BATCHES: usize = 64;
 const MAX_OVERSIZED: usize = 1024;
 /// How far the staging buffer grows while the send buffer is full. Past that, what it holds is lost.
-const MAX_STAGING: usize = 8 * STAGING;
+const MAX_STAGING: usize = 3 * STAGING;
 /// How long datagrams are kept while the send buffer takes none.
 const SEND_BUFFER_WAIT: Duration = Duration::from_millis(5);
 
@@ -27,46 +30,76 @@ const SEND_BUFFER_WAIT: Duration = Duration::from_millis(5);
 #[derive(Clone)]
 struct Batch {
     route: Route,
-    /// The receiving process's QP range, if more datagrams may join. A batch is steered whole.
-    open_to: Option<u32>,
+    source_port: u16,
+    /// The QPs at the ends of its first datagram.
+    source_qp: u32,
+    dest_qp: u32,
     segment_size: usize,
+    count: u16,
     bytes: Range<usize>,
-    tags: Range<usize>,
+    /// How far in the staging buffer it may grow.
+    limit: usize,
 }
 
 impl Batch {
+    /// A batch is steered whole, so all of it must be for one process.
     #[inline]
-    fn admits(&self, route: &Route, range: u32, len: usize) -> bool {
-        self.open_to == Some(range)
+    fn admits(&self, route: &Route, dest_qp: u32, len: usize) -> bool {
+        self.bytes.end + len <= self.limit
             && (1..=self.segment_size).contains(&len)
-            && self.tags.len() < MAX_SEGMENTS
-            && self.bytes.len() + len <= MAX_BATCH_BYTES
+            && dest_qp != GSI
+            && dest_qp / QP_RANGE == self.dest_qp / QP_RANGE
             && self.route == *route
     }
 
     #[inline]
+    fn close(&mut self) {
+        self.limit = self.bytes.end;
+    }
+
+    #[inline]
     fn parcel(&self, socket: &UdpSocket) -> Parcel {
-        let segment_size = (self.tags.len() > 1).then_some(self.segment_size as u16);
+        let segment_size = (self.count > 1).then_some(self.segment_size as u16);
         (socket.envelope(&self.route, segment_size), self.bytes.clone())
     }
 }
 
 /// A datagram that is being written.
 struct Reserved {
-    len: usize,
-    tag: u32,
-    /// `None` if it joins the last batch.
-    starts: Option<Batch>,
+    bytes: Range<usize>,
+    source_qp: u32,
+    place: Place,
 }
 
-/// Sends datagrams in order. What is not flushed when it is dropped is lost.
+enum Place {
+    /// In the batch with this index.
+    Joins(usize),
+    Starts(Batch),
+}
+
+/// Where to write a datagram, and the fields of its headers that the ICRC covers and the sender chooses.
+pub struct Room<'a> {
+    /// Holds old bytes.
+    pub bytes: &'a mut [u8],
+    /// Zero on IPv6.
+    pub identification: u16,
+    pub source_port: u16,
+}
+
+/// Sends each QP's datagrams in order, and a MAD in order with all. What is not flushed when it is dropped is lost.
 pub struct Sender {
     view: Arc<View>,
     port: Arc<Port>,
     staging: Vec<u8>,
+    /// Where in the staging buffer the newest batch starts.
     used: usize,
+    /// The bytes committed since the last flush.
+    queued: usize,
     batches: Vec<Batch>,
-    tags: Vec<u32>,
+    /// Where each datagram starts in the staging buffer, and the QP that sends it.
+    datagrams: Vec<(usize, u32)>,
+    /// The index of the source port that its QPs share.
+    shared_port: usize,
     reserved: Option<Reserved>,
     outgoing: Outgoing,
     /// The batches of one system call that did not go, counted from its first.
@@ -80,11 +113,13 @@ impl Sender {
     pub(crate) fn new(port: Arc<Port>) -> Sender {
         Sender {
             view: port.view(),
+            shared_port: port.spread.next_shared(),
             port,
             staging: Vec::new(),
             used: 0,
+            queued: 0,
             batches: Vec::new(),
-            tags: Vec::new(),
+            datagrams: Vec::new(),
             reserved: None,
             outgoing: Outgoing::default(),
             failures: Vec::new(),
@@ -93,35 +128,67 @@ impl Sender {
         }
     }
 
-    /// Room for one datagram of `len` bytes, and the IPv4 identification that it will carry. The
-    /// room holds old bytes. Flushes first if the staging buffer is full.
+    /// Room for one datagram of `len` bytes. Flushes first if the staging buffer is full.
     #[inline]
-    pub fn reserve(&mut self, route: &Route, dest_qp: u32, len: usize, tag: u32) -> (&mut [u8], u16) {
-        let range = dest_qp / QP_RANGE;
-        let open = self.batches.last().filter(|batch| dest_qp != 1 && batch.admits(route, range, len));
-        let (id, starts) = match open {
-            Some(batch) if self.used + len <= self.staging.len() => (batch.tags.len() as u16, None),
-            _ => (0, Some(self.start_batch(route, dest_qp, len))),
+    pub fn reserve(&mut self, route: &Route, dest_qp: u32, len: usize, source_qp: u32) -> Room<'_> {
+        let source_port = match self.batches.last() {
+            Some(last) if last.source_qp == source_qp && last.route == *route => last.source_port,
+            _ => self.source_port(route, len, source_qp),
         };
-        self.reserved = Some(Reserved { len, tag, starts });
-        (&mut self.staging[self.used..][..len], if route.destination.is_ipv4() { id } else { 0 })
+        // It may pass what leaves from other ports, but not a MAD.
+        let cannot_pass = |batch: &Batch| batch.source_port == source_port || batch.dest_qp == GSI;
+        let (start, count, place) =
+            match self.batches.iter().enumerate().rfind(|(_, batch)| cannot_pass(batch)) {
+                Some((index, batch)) if batch.admits(route, dest_qp, len) => {
+                    (batch.bytes.end, batch.count, Place::Joins(index))
+                }
+                _ => {
+                    let batch = self.start_batch(route, source_port, source_qp, dest_qp, len);
+                    (batch.bytes.start, 0, Place::Starts(batch))
+                }
+            };
+        self.reserved = Some(Reserved { bytes: start..start + len, source_qp, place });
+        let identification = if route.destination.is_ipv4() { count } else { 0 };
+        Room { bytes: &mut self.staging[start..][..len], identification, source_port }
+    }
+
+    /// The port from which `source_qp` sends, when its next datagram has `len` bytes.
+    #[inline]
+    pub fn source_port(&mut self, route: &Route, len: usize, source_qp: u32) -> u16 {
+        self.port.update(&mut self.view);
+        let socket = self.view.is_remote(route.destination).then(|| self.view.socket_of(route.source));
+        match socket.flatten() {
+            Some(socket) => socket.source_port(self.port.spread.index(source_qp, len, self.shared_port)),
+            None => self.port.udp_port(),
+        }
     }
 
     #[inline]
-    fn start_batch(&mut self, route: &Route, dest_qp: u32, len: usize) -> Batch {
+    fn start_batch(
+        &mut self,
+        route: &Route,
+        source_port: u16,
+        source_qp: u32,
+        dest_qp: u32,
+        len: usize,
+    ) -> Batch {
         // Each batch is given room to grow to its full size, since short ones cost as much to send.
-        let room = len.saturating_mul(MAX_SEGMENTS).min(MAX_BATCH_BYTES).max(len);
-        if self.used + room > self.staging.len() || self.batches.len() == MAX_BATCHES {
+        let may_grow = dest_qp != GSI && !route.destination.is_multicast() && self.port.has_gso();
+        let room =
+            if may_grow { len.saturating_mul(MAX_SEGMENTS).min(MAX_BATCH_BYTES).max(len) } else { len };
+        // It keeps that room until the next batch from its port, since QPs of several ports send in turn.
+        if let Some(last) = self.batches.last_mut() {
+            if last.source_port == source_port {
+                last.close();
+            }
+            self.used = last.limit;
+        }
+        let is_full = self.queued + room > FLUSH_BYTES || self.batches.len() == MAX_BATCHES;
+        if is_full || self.used + room > self.staging.len() {
             self.make_room(room);
         }
-        let may_grow = dest_qp != 1 && !route.destination.is_multicast() && self.port.has_gso();
-        Batch {
-            route: *route,
-            open_to: may_grow.then_some(dest_qp / QP_RANGE),
-            segment_size: len,
-            bytes: self.used..self.used + len,
-            tags: self.tags.len()..self.tags.len() + 1,
-        }
+        let (bytes, limit) = (self.used..self.used + len, self.used + room);
+        Batch { route: *route, source_port, source_qp, dest_qp, segment_size: len, count: 1, bytes, limit }
     }
 
     fn make_room(&mut self, room: usize) {
@@ -138,16 +205,17 @@ impl Sender {
     /// Queues the datagram last reserved. Without this, the next `reserve` or `flush` discards it.
     #[inline]
     pub fn commit(&mut self) {
-        let Some(Reserved { len, tag, starts }) = self.reserved.take() else { return };
-        self.used += len;
-        self.tags.push(tag);
-        if let Some(batch) = starts {
-            self.batches.push(batch);
-        } else if let Some(batch) = self.batches.last_mut() {
-            batch.bytes.end = self.used;
-            batch.tags.end += 1;
-            if len < batch.segment_size {
-                batch.open_to = None;
+        let Some(Reserved { bytes, source_qp, place }) = self.reserved.take() else { return };
+        self.queued += bytes.len();
+        self.datagrams.push((bytes.start, source_qp));
+        match place {
+            Place::Starts(batch) => self.batches.push(batch),
+            Place::Joins(index) => {
+                let batch = &mut self.batches[index];
+                (batch.bytes.end, batch.count) = (bytes.end, batch.count + 1);
+                if bytes.len() < batch.segment_size {
+                    batch.close();
+                }
             }
         }
     }
@@ -169,7 +237,7 @@ impl Sender {
         }
     }
 
-    /// The tag of a datagram that was too large for the path MTU.
+    /// The QP of a datagram that was too large for the path MTU.
     #[inline]
     pub fn take_oversized(&mut self) -> Option<u32> {
         self.oversized.pop_front()
@@ -177,6 +245,7 @@ impl Sender {
 
     fn send_all(&mut self) -> bool {
         self.port.update(&mut self.view);
+        self.queued = 0;
         let (mut next, mut failures) = (0, std::mem::take(&mut self.failures));
         let mut blocked = Vec::new();
         while next < self.batches.len() && blocked.is_empty() {
@@ -203,7 +272,7 @@ impl Sender {
 
     fn clear(&mut self) {
         self.batches.clear();
-        self.tags.clear();
+        self.datagrams.clear();
         if self.blocked_since.take().is_some() {
             self.staging.truncate(STAGING);
         }
@@ -214,9 +283,11 @@ impl Sender {
     fn keep(&mut self, is_unsent: impl Fn(usize) -> bool) {
         let (before, mut places) = (self.batches.len(), 0..);
         self.batches.retain_mut(|batch| {
-            batch.open_to = None;
+            batch.close();
             places.next().is_some_and(&is_unsent)
         });
+        self.used = self.batches.last().map_or(0, |last| last.limit);
+        self.datagrams.retain(|&(start, _)| start < self.used);
         if self.batches.len() < before {
             self.blocked_since = None;
         }
@@ -233,14 +304,15 @@ impl Sender {
 
     /// Tries the batches from `first` on that share its socket, and counts them.
     fn send_from(&mut self, first: usize, failures: &mut Vec<(usize, io::Error)>) -> io::Result<usize> {
-        let (view, route) = (&*self.view, self.batches[first].route);
+        let (view, Batch { route, source_port, .. }) = (&*self.view, &self.batches[first]);
         if view.relays(route.destination) {
             return self.relay(&self.batches[first]).map(|()| 1);
         }
-        let socket = view.socket_for(&route)?;
-        let run = self.batches[first..]
-            .iter()
-            .take_while(|batch| batch.route.source == route.source && view.reaches(batch.route.destination));
+        let socket = view.socket_for(route, *source_port)?;
+        let run = self.batches[first..].iter().take_while(|batch| {
+            (batch.route.source, batch.source_port) == (route.source, *source_port)
+                && view.reaches(batch.route.destination)
+        });
         let parcels = run.take(MAX_BATCHES).map(|batch| batch.parcel(socket));
         Ok(self.outgoing.send(socket.raw(), &self.staging, parcels, failures))
     }
@@ -266,7 +338,7 @@ impl Sender {
 
     #[cold]
     fn wait_for_room(&self) {
-        if let Ok(socket) = self.view.socket_for(&self.batches[0].route) {
+        if let Ok(socket) = self.view.socket_for(&self.batches[0].route, self.batches[0].source_port) {
             let mut fds = [libc::pollfd { fd: socket.raw(), events: libc::POLLOUT, revents: 0 }];
             sys::poll(&mut fds, Some(SEND_BUFFER_WAIT));
         }
@@ -275,7 +347,7 @@ impl Sender {
     #[cold]
     fn refused(&mut self, batch: usize, mut error: io::Error) {
         let batch = self.batches[batch].clone();
-        if batch.tags.len() > 1 && matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EIO)) {
+        if batch.count > 1 && matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EIO)) {
             // On older kernels a segment over the MTU is EINVAL too. The first datagram, whose
             // identification is 0 either way, tells the causes apart.
             match self.send_first_alone(&batch) {
@@ -285,19 +357,19 @@ impl Sender {
         }
         if error.raw_os_error() == Some(libc::EMSGSIZE) {
             // A shorter last datagram may have fitted.
-            let full = batch.bytes.len() / batch.segment_size.max(1);
-            for &tag in &self.tags[batch.tags.clone()][..full] {
-                if self.oversized.len() < MAX_OVERSIZED && !self.oversized.contains(&tag) {
-                    self.oversized.push_back(tag);
+            let full = batch.bytes.start..batch.bytes.end - batch.bytes.len() % batch.segment_size.max(1);
+            for (_, qp) in self.datagrams.iter().filter(|(start, _)| full.contains(start)) {
+                if self.oversized.len() < MAX_OVERSIZED && !self.oversized.contains(qp) {
+                    self.oversized.push_back(*qp);
                 }
             }
         }
         let Route { source, destination, .. } = batch.route;
-        tracing::debug!(%source, %destination, count = batch.tags.len(), %error, "datagrams not sent");
+        tracing::debug!(%source, %destination, count = batch.count, %error, "datagrams not sent");
     }
 
     fn send_first_alone(&self, batch: &Batch) -> io::Result<()> {
-        let socket = self.view.socket_for(&batch.route)?;
+        let socket = self.view.socket_for(&batch.route, batch.source_port)?;
         socket
             .envelope(&batch.route, None)
             .send(socket.raw(), &self.staging[batch.bytes.start..][..batch.segment_size])

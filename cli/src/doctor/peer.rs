@@ -179,11 +179,11 @@ fn send(sender: &mut Sender, transmit: &Transmit, port: u16) {
     let mut headers = [0; Header::MOST_BYTES];
     let len = Header::new(service, Qpn::GSI, Psn::default(), body).write(transmit.mad.len(), &mut headers);
     let packet = [&headers[..len], &transmit.mad, &[0; icrc::ICRC_LEN]].concat();
-    let (room, identification) =
+    let urxe_net::Room { bytes: room, identification, source_port } =
         sender.reserve(&urxe_net::Route::new(transmit.local, transmit.remote), 1, packet.len(), 1);
     room.copy_from_slice(&packet);
     let route = Route::new(transmit.local, transmit.remote);
-    icrc::seal(&Envelope { route, source_port: port, destination_port: port }, identification, room);
+    icrc::seal(&Envelope { route, source_port, destination_port: port }, identification, room);
     sender.commit();
     sender.flush();
 }

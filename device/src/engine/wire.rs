@@ -10,19 +10,24 @@ use crate::hca::Link;
 
 pub(crate) struct SocketWire {
     sender: Sender,
-    udp_port: u16,
 }
 
 impl SocketWire {
     pub fn new(port: &Arc<Port>) -> Self {
-        Self { sender: port.sender(), udp_port: port.udp_port() }
+        Self { sender: port.sender() }
+    }
+
+    /// The port that [`Wire::reserve`] will give for this packet.
+    pub fn source_port(&mut self, route: &Route, len: usize, sender: Qpn) -> u16 {
+        self.sender.source_port(route, len, sender.get())
     }
 }
 
 impl Wire for SocketWire {
     fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> Room<'_> {
-        let (bytes, identification) = self.sender.reserve(route, dest_qp.get(), len, sender.get());
-        Room { bytes, identification, source_port: self.udp_port }
+        let urxe_net::Room { bytes, identification, source_port } =
+            self.sender.reserve(route, dest_qp.get(), len, sender.get());
+        Room { bytes, identification, source_port }
     }
 
     fn commit(&mut self) {

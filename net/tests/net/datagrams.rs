@@ -125,10 +125,11 @@ fn the_wire_carries_the_promised_identifications() {
         let mut near = Node::on(Some("near"), Io::Sockets);
         warm_up(&mut near, &mut far);
         let route = Route::new(NEAR_V4, FAR_V4);
-        let ids: Vec<_> = (0..70).map(|i| near.queue(route, &packet(far.qp, i, 200))).collect();
+        let ids: Vec<_> = (0..70).map(|i| near.queue(route, &packet(far.qp, 100 + i, 200))).collect();
         near.sender.flush();
         assert_eq!(ids, (0..64).chain(0..6).collect::<Vec<_>>());
 
+        let source_port = u32::from(near.sender.source_port(&route, 200, 0));
         capture.set_read_timeout(Some(LIMIT)).unwrap();
         let frames = std::iter::repeat_with(|| {
             let mut frame = vec![0; 2000];
@@ -139,7 +140,7 @@ fn the_wire_carries_the_promised_identifications() {
         for (id, frame) in ids.into_iter().zip(frames.filter(|frame| frame.len() == 228)) {
             let dont_fragment = 0x4000;
             assert_eq!(word(&frame, 4), u32::from(id) << 16 | dont_fragment);
-            assert_eq!((frame[1], frame[8], word(&frame, 20)), (2, 64, u32::from(PORT) * 0x10001));
+            assert_eq!((frame[1], frame[8], word(&frame, 20)), (2, 64, source_port << 16 | u32::from(PORT)));
         }
     });
 }

@@ -187,10 +187,11 @@ impl Node {
 
     /// Returns the identification that the datagram will carry.
     pub fn queue(&mut self, route: Route, bytes: &[u8]) -> u16 {
-        let (room, id) = self.sender.reserve(&route, word(bytes, 4), bytes.len(), word(bytes, 8));
-        room.copy_from_slice(bytes);
+        let room = self.sender.reserve(&route, word(bytes, 4), bytes.len(), word(bytes, 8));
+        room.bytes.copy_from_slice(bytes);
+        let identification = room.identification;
         self.sender.commit();
-        id
+        identification
     }
 
     pub fn send(&mut self, route: Route, bytes: &[u8]) {

@@ -105,7 +105,7 @@ fn the_default_device_serves_the_hosts_addresses_to_the_host_alone() {
             for (qp, steered_as) in [(node.qp, node.qp), (witness.qp, witness.qp), (node.qp, witness.qp)] {
                 far.sender
                     .reserve(&Route::new(far_ip, near_ip), steered_as, 16, 0)
-                    .0
+                    .bytes
                     .copy_from_slice(&packet(qp, 1, 16));
                 far.sender.commit();
             }

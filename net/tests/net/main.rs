@@ -7,4 +7,5 @@ mod links;
 mod neighbour;
 mod process;
 mod sharing;
+mod source_ports;
 mod waiting;

@@ -24,7 +24,7 @@ fn in_a_child(work: impl FnOnce()) {
     }
 }
 
-fn use_up_descriptors() -> Vec<File> {
+pub fn use_up_descriptors() -> Vec<File> {
     use rustix::process::{Resource::Nofile, Rlimit, getrlimit, setrlimit};
     setrlimit(Nofile, Rlimit { current: Some(128), ..getrlimit(Nofile) }).unwrap();
     std::iter::from_fn(|| File::open("/dev/null").ok()).collect()

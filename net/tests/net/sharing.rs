@@ -75,7 +75,7 @@ fn a_batch_for_two_members_is_split() {
         let qps = [node.qp, neighbour.qp, neighbour.qp, node.qp];
         for (serial, qp) in (0..).zip(qps) {
             let datagram = from(node.qp, packet(qp, serial, 32));
-            node.sender.reserve(&local(), node.qp, 32, 0).0.copy_from_slice(&datagram);
+            node.sender.reserve(&local(), node.qp, 32, 0).bytes.copy_from_slice(&datagram);
             node.sender.commit();
         }
         node.sender.flush();

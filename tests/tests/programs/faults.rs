@@ -103,6 +103,24 @@ fn tshark_finds_no_fault_in_a_capture_of_either_family() {
 }
 
 #[test]
+fn qps_keep_their_source_ports_and_right_icrcs_whichever_end_records() {
+    let (a, b) = Link::default().hosts();
+    let recording = "--pcap x.pcap --fault delay=100us";
+    for (host, options) in [(&a, [recording, ""]), (&b, ["", recording])] {
+        converse([&a, &b], options, "ib_write_bw -F -x 1 -q 16 -n 5 -s 2001");
+        let packets = dissect(host, "ip.src infiniband.bth.destqp udp.srcport");
+        assert_eq!(icrc_verdict(host), [packets.len(), 0]);
+
+        let writer = format!("{}\t", b.ipv4());
+        let flows = BTreeSet::from_iter(
+            packets.iter().filter_map(|packet| packet.strip_prefix(&writer)?.split_once('\t')),
+        );
+        let ports = BTreeSet::from_iter(flows.iter().map(|(_, port)| port.parse::<u16>().unwrap()));
+        assert!(flows.len() == 16 && ports.len() > 1 && ports.first() >= Some(&0xc000), "{flows:?}");
+    }
+}
+
+#[test]
 fn a_capture_shows_the_faults_as_the_wire_has_them() {
     let host = Host::alone();
     let options = "--pcap x.pcap --fault corrupt=10% --seed 1 --log rxe_core::fault=debug";

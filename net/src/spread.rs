@@ -1,0 +1,54 @@
+//! Which source port a QP sends from.
+//!
+//! Switches, bonds and NIC queues tell flows apart by their ports, so QPs are spread over several. But one GSO send
+//! has one port, and small messages are fast only because many QPs share a send. So a QP's first packet decides:
+//! after a large one its number chooses the port, and after a small one it has the port of its [`Sender`].
+//!
+//! [`Sender`]: crate::Sender
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicUsize};
+
+use crate::QP_RANGE;
+use crate::socket::SOURCE_PORTS;
+
+/// Shorter datagrams are small. A full packet on ordinary Ethernet is not.
+const LARGE: usize = 1024;
+/// The QP of the connection manager, whose MADs go through any sender.
+pub(crate) const GSI: u32 = 1;
+
+const UNDECIDED: u8 = 0;
+const SHARES: u8 = 1;
+const SPREADS: u8 = 2;
+
+pub(crate) struct Spread {
+    /// By QP number within its range. An entry never changes, so QPs that come to share one still keep their ports.
+    decisions: Box<[AtomicU8]>,
+    senders: AtomicUsize,
+}
+
+impl Spread {
+    pub fn new() -> Spread {
+        Spread { decisions: (0..QP_RANGE).map(|_| UNDECIDED.into()).collect(), senders: 0.into() }
+    }
+
+    /// The index of the port that a new sender's QPs share. Senders take them in turn.
+    pub fn next_shared(&self) -> usize {
+        self.senders.fetch_add(1, Relaxed) % SOURCE_PORTS
+    }
+
+    /// The index of the port of `qp`, which is about to send `len` bytes.
+    #[inline]
+    pub fn index(&self, qp: u32, len: usize, shared: usize) -> usize {
+        let entry = &self.decisions[(qp % QP_RANGE) as usize];
+        if entry.load(Relaxed) == UNDECIDED {
+            _ = entry.compare_exchange(
+                UNDECIDED,
+                if len < LARGE && qp != GSI { SHARES } else { SPREADS },
+                Relaxed,
+                Relaxed,
+            );
+        }
+        if entry.load(Relaxed) == SHARES { shared } else { qp as usize % SOURCE_PORTS }
+    }
+}
