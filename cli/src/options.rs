@@ -12,7 +12,7 @@ use urxe::Config;
 #[derive(clap::Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Device options")]
 pub struct DeviceOptions {
-    /// Put a device on this network interface instead of loopback; may be repeated [env: URXE_NETDEV]
+    /// Put a device on this network interface instead of loopback, or with auto on the default route's; may be repeated [env: URXE_NETDEV]
     #[arg(long, value_name = "NAME")]
     pub netdev: Vec<String>,
 

@@ -11,6 +11,8 @@ pub enum Error {
          or choose another with --netdev"
     )]
     NoAddress { name: String },
+    #[error("there is no default route for --netdev auto to follow: give --netdev an interface's name")]
+    NoDefaultRoute,
     #[error(
         "UDP port {port} on {address} is held by kernel rxe, another user or another program: \
          free it, or choose another on both ends with --udp-port"
@@ -37,7 +39,7 @@ pub enum Error {
 impl Error {
     pub fn errno(&self) -> i32 {
         match self {
-            Error::UnknownInterface { .. } => libc::ENODEV,
+            Error::UnknownInterface { .. } | Error::NoDefaultRoute => libc::ENODEV,
             Error::NoAddress { .. } | Error::ServiceInUse { wildcard: true, .. } => libc::EADDRNOTAVAIL,
             Error::PortHeld { .. } | Error::ServiceInUse { .. } => libc::EADDRINUSE,
             Error::PortForbidden { .. } => libc::EACCES,

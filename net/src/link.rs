@@ -1,12 +1,18 @@
 //! The interface under a device, and its GID table.
 
 use std::net::IpAddr;
+use std::time::{Duration, Instant};
 
 use crate::Error;
 use crate::netlink::{self, Address, Interface};
 
 /// Each address costs a socket, and some hosts have thousands.
 const MAX_ADDRESSES: usize = 64;
+/// The kernel may take a second to act on a new carrier, and two more to check a link-local address.
+const IPV6_WAIT: Duration = Duration::from_millis(3500);
+const IPV6_WAIT_STEP: Duration = Duration::from_millis(20);
+/// Stands for the interface of the default route, unless one has this name.
+const AUTO: &str = "auto";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Link {
@@ -26,7 +32,12 @@ pub struct Link {
 impl Link {
     /// Describes `netdev`, or the default device. Binds nothing.
     pub fn query(netdev: Option<&str>) -> Result<Link, Error> {
-        Survey::take(netdev)?.with_an_address().map(|survey| survey.link)
+        Survey::settled(netdev)?.with_an_address().map(|survey| survey.link)
+    }
+
+    /// Whether `netdev` asks for the interface of the default route.
+    pub fn is_auto(netdev: &str) -> bool {
+        netdev.trim().eq_ignore_ascii_case(AUTO)
     }
 }
 
@@ -34,14 +45,40 @@ impl Link {
 pub(crate) struct Survey {
     pub link: Link,
     pub addresses: Vec<Address>,
+    /// The link has just come up, and a link-local address may yet take GID 0 from the IPv4 one.
+    pub awaits_ipv6: bool,
 }
 
 impl Survey {
+    /// As [`Self::take`], after waiting for a new link's GID 0 to get its lasting family.
+    pub fn settled(netdev: Option<&str>) -> Result<Survey, Error> {
+        let start = Instant::now();
+        loop {
+            let survey = Survey::take(netdev)?;
+            if !survey.awaits_ipv6 || start.elapsed() >= IPV6_WAIT {
+                return Ok(survey);
+            }
+            std::thread::sleep(IPV6_WAIT_STEP);
+        }
+    }
+
+    /// For a link whose interface has been deleted.
+    pub fn of_lost(link: &Link) -> Survey {
+        Survey { link: Link { up: false, ..link.clone() }, addresses: Vec::new(), awaits_ipv6: false }
+    }
+
     pub fn take(netdev: Option<&str>) -> Result<Survey, Error> {
         let interfaces = netlink::interfaces().map_err(Error::during("list the network interfaces"))?;
         let chosen = choose(&interfaces, netdev)?;
         let enabled = |index| interfaces.iter().any(|other| other.index == index && other.is_enabled());
-        let mut addresses = netlink::addresses().map_err(Error::during("list the host's addresses"))?;
+        let (mut addresses, tentative) =
+            netlink::addresses().map_err(Error::during("list the host's addresses"))?;
+        let own = |list: &[Address], wanted: fn(IpAddr) -> bool| {
+            list.iter().any(|address| address.interface == chosen.index && wanted(address.ip))
+        };
+        let awaits_ipv6 = chosen.is_up()
+            && !own(&addresses, |ip| ip.is_ipv6())
+            && (chosen.is_coming_up() || own(&tentative, is_link_local));
         addresses.retain(|address| {
             address.interface == chosen.index || (netdev.is_none() && enabled(address.interface))
         });
@@ -58,7 +95,7 @@ impl Survey {
             loopback_only: chosen.is_loopback(),
             addresses: Vec::new(),
         };
-        let mut survey = Survey { link, addresses };
+        let mut survey = Survey { link, addresses, awaits_ipv6 };
         let mut seen = Vec::new();
         survey.retain(|address| {
             let keep = seen.len() < MAX_ADDRESSES && !seen.contains(&address.ip);
@@ -92,6 +129,13 @@ fn choose<'a>(interfaces: &'a [Interface], netdev: Option<&str>) -> Result<&'a I
         Some(name) => (interfaces.iter().find(|interface| interface.name == name))
             .or_else(|| interfaces.iter().find(|interface| interface.name.eq_ignore_ascii_case(name))),
     };
+    if found.is_none() && netdev.is_some_and(Link::is_auto) {
+        let index = netlink::default_route().map_err(Error::during("list the routes"))?;
+        return interfaces
+            .iter()
+            .find(|interface| Some(interface.index) == index)
+            .ok_or(Error::NoDefaultRoute);
+    }
     found.ok_or_else(|| Error::UnknownInterface {
         name: netdev.unwrap_or("lo").to_owned(),
         known: interfaces.iter().map(|interface| interface.name.clone()).collect(),

@@ -13,6 +13,7 @@ use crate::descriptor::Private;
 const MESSAGE_HEADER: usize = 16;
 const LINK_HEADER: usize = 16;
 const ADDRESS_HEADER: usize = 8;
+const ROUTE_HEADER: usize = 12;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Interface {
@@ -20,6 +21,8 @@ pub(crate) struct Interface {
     pub index: u32,
     pub mtu: u32,
     pub mac: [u8; 6],
+    /// The operational state is "down", which follows the carrier with a delay.
+    is_marked_down: bool,
     flags: u32,
 }
 
@@ -37,6 +40,11 @@ impl Interface {
         self.is_enabled() && self.has(libc::IFF_RUNNING | libc::IFF_LOWER_UP)
     }
 
+    /// The carrier is there, and the rest of the kernel has yet to hear of it.
+    pub fn is_coming_up(&self) -> bool {
+        self.has(libc::IFF_LOWER_UP) && self.is_marked_down
+    }
+
     fn has(&self, flags: i32) -> bool {
         self.flags & flags as u32 != 0
     }
@@ -48,6 +56,11 @@ impl Interface {
                 libc::IFLA_IFNAME => {
                     interface.name = String::from_utf8_lossy(value).trim_end_matches('\0').to_owned();
                 }
+                libc::IFLA_OPERSTATE => {
+                    let state = i32::from(*value.first()?);
+                    interface.is_marked_down =
+                        [libc::IF_OPER_DOWN, libc::IF_OPER_LOWERLAYERDOWN].contains(&state);
+                }
                 libc::IFLA_MTU => interface.mtu = word(value, 0)?,
                 libc::IFLA_ADDRESS => interface.mac = value.try_into().unwrap_or_default(),
                 _ => {}
@@ -57,7 +70,7 @@ impl Interface {
     }
 }
 
-/// An address of this host that can be bound.
+/// An address of this host.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Address {
     pub ip: IpAddr,
@@ -65,9 +78,10 @@ pub(crate) struct Address {
 }
 
 impl Address {
-    fn parse(body: &[u8]) -> Option<Address> {
+    /// Also says whether it is tentative.
+    fn parse(body: &[u8]) -> Option<(Address, bool)> {
         let flags = u32::from(*body.get(2)?);
-        if flags & (libc::IFA_F_TENTATIVE | libc::IFA_F_DADFAILED) != 0 {
+        if flags & libc::IFA_F_DADFAILED != 0 {
             return None;
         }
         let find = |wanted| attributes(body.get(ADDRESS_HEADER..)?).find(|&(kind, _)| kind == wanted);
@@ -78,7 +92,8 @@ impl Address {
             libc::AF_INET6 => IpAddr::from(<[u8; 16]>::try_from(value).ok()?),
             _ => return None,
         };
-        (!ip.is_multicast()).then_some(Address { ip, interface: word(body, 4)? })
+        (!ip.is_multicast())
+            .then_some((Address { ip, interface: word(body, 4)? }, flags & libc::IFA_F_TENTATIVE != 0))
     }
 }
 
@@ -86,8 +101,24 @@ pub(crate) fn interfaces() -> io::Result<Vec<Interface>> {
     dump(libc::RTM_GETLINK, LINK_HEADER, Interface::parse)
 }
 
-pub(crate) fn addresses() -> io::Result<Vec<Address>> {
-    dump(libc::RTM_GETADDR, ADDRESS_HEADER, Address::parse)
+/// Those that can be bound, and those that are still checked for duplicates.
+pub(crate) fn addresses() -> io::Result<(Vec<Address>, Vec<Address>)> {
+    let all = dump(libc::RTM_GETADDR, ADDRESS_HEADER, Address::parse)?;
+    let those = |wanted| all.iter().filter(|(_, tentative)| *tentative == wanted).map(|it| it.0).collect();
+    Ok((those(false), those(true)))
+}
+
+/// The interface of the main table's default route: IPv4 before IPv6, then the lowest metric.
+pub(crate) fn default_route() -> io::Result<Option<u32>> {
+    fn parse(body: &[u8]) -> Option<(u8, u32, u32)> {
+        let &[family, 0, _, _, libc::RT_TABLE_MAIN, _, _, libc::RTN_UNICAST] = body.first_chunk()? else {
+            return None;
+        };
+        let find = |wanted, at| word(attributes(body.get(ROUTE_HEADER..)?).find(|it| it.0 == wanted)?.1, at);
+        let interface = find(libc::RTA_OIF, 0).or_else(|| find(libc::RTA_MULTIPATH, 4))?;
+        Some((family, find(libc::RTA_PRIORITY, 0).unwrap_or(0), interface))
+    }
+    Ok(dump(libc::RTM_GETROUTE, ROUTE_HEADER, parse)?.into_iter().min().map(|(.., interface)| interface))
 }
 
 /// Becomes readable when any interface or address changes.

@@ -99,14 +99,14 @@ impl Port {
         }
         // Opened first, so that no change after the survey is missed.
         let monitor = Monitor::open().map_err(Error::during("watch the network interfaces"))?;
-        let mut survey = Survey::take(config.netdev.as_deref())?.with_an_address()?;
+        let mut survey = Survey::settled(config.netdev.as_deref())?.with_an_address()?;
         let alarm = Arc::new(Alarm::new().map_err(Error::during("make an eventfd"))?);
         let members = Members::join(config.udp_port, survey.link.loopback_only, alarm.clone())?;
         let (unicast, failure) = bind(&mut survey, &[], config.udp_port);
         failure.map_or(Ok(()), Err)?;
         let link = Arc::new(survey.with_an_address()?.link);
         let view = Arc::new(View { version: 0, link, sockets: unicast.clone() });
-        members.seat(&unicast);
+        members.set_sockets(&unicast);
         let port = Arc::new(Port {
             config: config.clone(),
             receive_buffer: unicast[0].receive_buffer().map_err(Error::during("read SO_RCVBUF"))?,
@@ -240,18 +240,18 @@ impl Port {
         let before = state.view.link.clone();
         let mut survey = match Survey::take(self.config.netdev.as_deref()) {
             Ok(survey) => survey,
-            Err(Error::UnknownInterface { .. }) => {
-                Survey { link: Link { up: false, ..Link::clone(&before) }, addresses: Vec::new() }
-            }
+            Err(Error::UnknownInterface { .. }) => Survey::of_lost(&before),
             Err(error) => return tracing::warn!(%error, "missed a change of the link"),
         };
+        // A port that comes up is active only once its GID table has its lasting form.
+        survey.link.up &= before.up || !survey.awaits_ipv6;
         let (unicast, failure) = bind(&mut survey, &state.unicast, self.udp_port());
         if let Some(error) = failure {
             tracing::warn!(%error, "an address is left out of the GID table");
         }
         let after = Arc::new(survey.link);
         if after != before || !unicast.iter().map(Arc::as_ptr).eq(state.unicast.iter().map(Arc::as_ptr)) {
-            self.members.seat(&unicast);
+            self.members.set_sockets(&unicast);
             state.unicast = unicast;
             self.publish(&mut state, after.clone());
         }

@@ -28,6 +28,7 @@ mod preload;
 mod qp;
 mod qp_attr;
 mod query;
+mod rate;
 mod rdmacm;
 mod session;
 mod srq;

@@ -10,6 +10,7 @@ use crate::boundary::{Count, Error, MinusOne, Required, Result, Status, ensure, 
 use crate::context::Context;
 use crate::device::c_string;
 use crate::handle::Handle;
+use crate::rate::Rate;
 use crate::sys::*;
 
 pub const PORT: u8 = 1;
@@ -28,10 +29,6 @@ const CAPABILITIES: u32 = IBV_DEVICE_CURR_QP_STATE_MOD
     | IBV_DEVICE_MEM_MGT_EXTENSIONS
     | IBV_DEVICE_XRC;
 
-/// InfiniBand's codes for four lanes of 25 Gb/s. The figure is nominal.
-const WIDTH_4X: u8 = 2;
-const SPEED_EDR: u8 = 32;
-const SPEED_IN_100_MBPS: u64 = 1000;
 const PHYSICAL_DISABLED: u8 = 3;
 const PHYSICAL_LINK_UP: u8 = 5;
 
@@ -131,6 +128,7 @@ fn device_attr_ex(context: &Context) -> ibv_device_attr_ex {
 
 fn port_attr(context: Handle<Context>, number: u8) -> Result<ibv_port_attr> {
     let port = port(context, number)?;
+    let rate = Rate::of(&port.netdev);
     Ok(ibv_port_attr {
         state: if port.active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
         phys_state: if port.active { PHYSICAL_LINK_UP } else { PHYSICAL_DISABLED },
@@ -141,8 +139,8 @@ fn port_attr(context: Handle<Context>, number: u8) -> Result<ibv_port_attr> {
         max_msg_sz: context.get_for_query()?.context.limits().message,
         pkey_tbl_len: 1,
         max_vl_num: 1,
-        active_width: WIDTH_4X,
-        active_speed: SPEED_EDR,
+        active_width: rate.width,
+        active_speed: rate.speed,
         link_layer: IBV_LINK_LAYER_ETHERNET,
         flags: IBV_QPF_GRH_REQUIRED,
         ..Default::default()
@@ -177,7 +175,9 @@ exports! {
     }
 
     fn ibv_query_port_speed(context: Handle<Context>, number: u32, speed: Option<&mut u64>) -> Status {
-        *speed.required()? = if port(context, number)?.active { SPEED_IN_100_MBPS } else { 0 };
+        let port = port(context, number)?;
+        // The unit is 100 Mb/s.
+        *speed.required()? = if port.active { Rate::of(&port.netdev).megabits.div_ceil(100).into() } else { 0 };
         Ok(())
     }
 

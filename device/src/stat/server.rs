@@ -18,9 +18,9 @@ use crate::engine::{Engine, spawn};
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 32;
 /// How long a reader may leave its report unread, and how long a lack of descriptors is sat out.
-const PATIENCE: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+const READER_WAIT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 /// How long to try for locks that the program holds.
-const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+const LOCK_WAIT: Duration = Duration::from_millis(500);
 const LOCK_INTERVAL: Duration = Duration::from_micros(20);
 
 /// Answers until it is dropped.
@@ -71,7 +71,7 @@ impl Service {
                 Ok(reader) => {
                     self.answer(&reader).unwrap_or_else(|error| tracing::debug!("no report: {error}"));
                 }
-                Err(_) => drop(self.wait(listener, PollFlags::empty(), Some(&PATIENCE))?),
+                Err(_) => drop(self.wait(listener, PollFlags::empty(), Some(&READER_WAIT))?),
             }
         }
     }
@@ -104,7 +104,7 @@ impl Service {
         let start = Instant::now();
         let snapshot = hca.inspect(census, self.engine.now(), || {
             std::thread::sleep(LOCK_INTERVAL);
-            start.elapsed() < LOCK_PATIENCE
+            start.elapsed() < LOCK_WAIT
         });
         let (link, injector) = (port.link(), &tap.lock().injector);
         let faults = (!injector.faults().is_empty()).then(|| FaultReport {
@@ -136,7 +136,8 @@ impl Write for Reader<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         loop {
             match net::send(self.socket, bytes, SendFlags::NOSIGNAL) {
-                Err(Errno::AGAIN) if self.service.wait(self.socket, PollFlags::OUT, Some(&PATIENCE))? => {}
+                Err(Errno::AGAIN)
+                    if self.service.wait(self.socket, PollFlags::OUT, Some(&READER_WAIT))? => {}
                 sent => return Ok(sent?),
             }
         }

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::claims::{self, Bytes, ServiceLocks};
-use super::inbox::Inbox;
-use super::mesh::{Event, Heard, Mesh, Neighbour};
+use super::forwarded::Forwarded;
+use super::mesh::{Event, Mesh, Neighbour, Received};
 use super::message::{self, Message};
 use super::probe::Prober;
-use super::profile::{Member, Profile, Seat, Service};
+use super::profile::{GroupSocket, Member, Profile, Service};
 use super::steering::{self, Addressee, STEERED_SERVICES};
 use crate::alarm::Alarm;
 use crate::descriptor::Private;
@@ -20,7 +20,7 @@ use crate::{Datagrams, Error, Link, Notice, QP_RANGE};
 
 /// Milliseconds between repairs after a change, for as long as an index is in doubt. A killed
 /// process's io_uring keeps its sockets for a while after its neighbours hear it hang up.
-const FOLLOW_UPS: [u64; 12] = [5, 5, 5, 5, 10, 10, 20, 40, 100, 200, 600, 2000];
+const REPAIR_DELAYS: [u64; 12] = [5, 5, 5, 5, 10, 10, 20, 40, 100, 200, 600, 2000];
 /// The least time between repairs that traffic or claims ask for.
 const REPAIR_INTERVAL: Duration = Duration::from_millis(20);
 const BACKLOG_RETRY: Duration = Duration::from_millis(100);
@@ -28,7 +28,7 @@ const BACKLOG_RETRY: Duration = Duration::from_millis(100);
 const FORWARDS_AT_A_TIME: usize = 64;
 
 pub(super) struct Group {
-    /// In the order of `me.profile.seats`. First, so that the sockets close before the mesh does.
+    /// In the order of `me.profile.sockets`. First, so that the sockets close before the mesh does.
     probers: Vec<Prober>,
     me: Member,
     udp_port: u16,
@@ -37,14 +37,14 @@ pub(super) struct Group {
     mesh: Mesh,
     /// Multicast groups whose datagrams come over the mesh.
     pub relayed: HashSet<IpAddr>,
-    inbox: Arc<Inbox>,
+    forwarded: Arc<Forwarded>,
     alarm: Arc<Alarm>,
     incoming: Vec<u8>,
     outgoing: Vec<u8>,
     announced: Profile,
-    follow_ups: usize,
+    repairs_since_change: usize,
     last_repair: Instant,
-    /// A datagram went astray since the last repair, so every index is in doubt.
+    /// A datagram went to the wrong member since the last repair, so every index is in doubt.
     misdelivered: bool,
     /// False where the kernel takes no program, and everything is forwarded.
     steers: bool,
@@ -54,11 +54,11 @@ impl Group {
     pub fn join(
         udp_port: u16,
         loopback_only: bool,
-        inbox: Arc<Inbox>,
+        forwarded: Arc<Forwarded>,
         alarm: Arc<Alarm>,
     ) -> Result<Group, Error> {
         let (range, listener) = claims::claim_range(udp_port)?;
-        let profile = Profile { loopback_only, ranges: vec![range], seats: Vec::new() };
+        let profile = Profile { loopback_only, ranges: vec![range], sockets: Vec::new() };
         let me = Member { profile: profile.clone(), services: Vec::new() };
         Ok(Group {
             probers: Vec::new(),
@@ -69,12 +69,12 @@ impl Group {
             more_ranges: Vec::new(),
             locks: ServiceLocks::open(udp_port),
             relayed: HashSet::new(),
-            inbox,
+            forwarded,
             alarm,
             incoming: vec![0; message::MAX_LEN],
             outgoing: Vec::new(),
             announced: profile,
-            follow_ups: 0,
+            repairs_since_change: 0,
             last_repair: Instant::now(),
             misdelivered: false,
             steers: true,
@@ -89,12 +89,12 @@ impl Group {
         self.me.profile.ranges[0]
     }
 
-    pub fn has_heard_everyone(&self) -> bool {
-        self.mesh.neighbours.iter().all(|neighbour| neighbour.has_spoken)
+    pub fn is_everyone_introduced(&self) -> bool {
+        self.mesh.neighbours.iter().all(|neighbour| neighbour.is_introduced)
     }
 
     pub fn is_settled(&self) -> bool {
-        !self.steers || self.me.profile.seats.iter().all(|seat| seat.index.is_some())
+        !self.steers || self.me.profile.sockets.iter().all(|socket| socket.index.is_some())
     }
 
     /// `claimed` runs before any packet is steered here.
@@ -139,16 +139,16 @@ impl Group {
         }
     }
 
-    pub fn seat(&mut self, sockets: &[Arc<UdpSocket>]) {
-        let mut old: Vec<_> = self.probers.drain(..).zip(self.me.profile.seats.drain(..)).collect();
+    pub fn set_sockets(&mut self, sockets: &[Arc<UdpSocket>]) {
+        let mut old: Vec<_> = self.probers.drain(..).zip(self.me.profile.sockets.drain(..)).collect();
         for socket in sockets {
-            let (prober, seat) = match old.iter().position(|(prober, _)| Arc::ptr_eq(&prober.socket, socket))
-            {
-                Some(position) => old.swap_remove(position),
-                None => (Prober::new(socket.clone()), Seat { address: socket.local, index: None }),
-            };
+            let (prober, socket) =
+                match old.iter().position(|(prober, _)| Arc::ptr_eq(&prober.socket, socket)) {
+                    Some(position) => old.swap_remove(position),
+                    None => (Prober::new(socket.clone()), GroupSocket { address: socket.local, index: None }),
+                };
             self.probers.push(prober);
-            self.me.profile.seats.push(seat);
+            self.me.profile.sockets.push(socket);
         }
         self.start_repairs();
     }
@@ -160,7 +160,9 @@ impl Group {
             match event {
                 Event::Timer => due = true,
                 Event::Callers => changed |= self.accept_callers(),
-                Event::Neighbour(token) => changed |= self.mesh.attend(token).is_some_and(|at| self.hear(at)),
+                Event::Neighbour(token) => {
+                    changed |= self.mesh.flush_and_find(token).is_some_and(|at| self.read_messages(at))
+                }
             }
         }
         if due && self.mesh.has_backlog {
@@ -178,29 +180,31 @@ impl Group {
         let (known, had_backlog) = (self.mesh.neighbours.len(), self.mesh.has_backlog);
         self.mesh.accept_callers(&self.me);
         if self.mesh.has_backlog {
-            self.mesh.remind(BACKLOG_RETRY);
+            self.mesh.set_timer_within(BACKLOG_RETRY);
         }
-        (known..self.mesh.neighbours.len()).rev().fold(had_backlog, |changed, at| self.hear(at) | changed)
+        (known..self.mesh.neighbours.len())
+            .rev()
+            .fold(had_backlog, |changed, at| self.read_messages(at) | changed)
     }
 
     /// Reads what a neighbour has sent. Says whether the program has to change.
-    fn hear(&mut self, position: usize) -> bool {
-        let (mut changed, mut forwards, mut astray) = (false, 0, false);
+    fn read_messages(&mut self, position: usize) -> bool {
+        let (mut changed, mut forwards, mut was_forwarded) = (false, 0, false);
         while forwards < FORWARDS_AT_A_TIME {
             let neighbour = &mut self.mesh.neighbours[position];
-            let message = match neighbour.listen(&mut self.incoming) {
-                Heard::Message(bytes) => Message::decode(bytes),
-                Heard::Nothing => break,
-                Heard::HangUp => {
-                    self.mourn(position);
+            let message = match neighbour.receive(&mut self.incoming) {
+                Received::Message(bytes) => Message::decode(bytes),
+                Received::Nothing => break,
+                Received::HangUp => {
+                    self.on_hang_up(position);
                     return true;
                 }
             };
             let member = &mut neighbour.member;
             match message {
                 Some(Message::Profile(profile)) => {
-                    changed |= !(member.profile.seats.is_empty() && profile.seats.is_empty());
-                    (member.profile, neighbour.has_spoken) = (profile, true);
+                    changed |= !(member.profile.sockets.is_empty() && profile.sockets.is_empty());
+                    (member.profile, neighbour.is_introduced) = (profile, true);
                 }
                 Some(Message::Claim(services)) => member.services.extend(services),
                 Some(Message::Release(service)) => member.services.retain(|claim| *claim != service),
@@ -208,20 +212,20 @@ impl Group {
                 Some(Message::Forward(datagrams)) => {
                     let unicast = !datagrams.destination.is_multicast();
                     if unicast || self.relayed.contains(&datagrams.destination) {
-                        self.inbox.push(datagrams);
+                        self.forwarded.push(datagrams);
                     }
-                    (forwards, astray) = (forwards + 1, astray | unicast);
+                    (forwards, was_forwarded) = (forwards + 1, was_forwarded | unicast);
                 }
                 None => {}
             }
         }
-        if astray {
+        if was_forwarded {
             self.misdelivery();
         }
         changed
     }
 
-    fn mourn(&mut self, position: usize) {
+    fn on_hang_up(&mut self, position: usize) {
         let gone = self.mesh.remove(position);
         if self.mesh.neighbours.iter().all(|neighbour| neighbour.member.name() != gone.name()) {
             for range in gone.profile.ranges {
@@ -230,26 +234,26 @@ impl Group {
         }
     }
 
-    pub fn hear_probe(&mut self, address: SocketAddr, probe: &[u8]) {
-        let mut seats = self.me.profile.seats.iter_mut().zip(&mut self.probers);
-        if let Some((seat, prober)) = seats.find(|(seat, _)| seat.address == address)
-            && let Some(index) = prober.hear(probe)
-            && seat.index.replace(index) != Some(index)
+    pub fn on_probe(&mut self, address: SocketAddr, probe: &[u8]) {
+        let mut sockets = self.me.profile.sockets.iter_mut().zip(&mut self.probers);
+        if let Some((socket, prober)) = sockets.find(|(socket, _)| socket.address == address)
+            && let Some(index) = prober.index_from(probe)
+            && socket.index.replace(index) != Some(index)
         {
             tracing::debug!(%address, index, "found the socket's place in its group");
-            self.mesh.remind(Duration::ZERO);
+            self.mesh.set_timer_within(Duration::ZERO);
         }
     }
 
     /// Passes on datagrams that arrived at `address`, and says whether this member takes them too.
-    /// It takes what is nobody's, so as to count or reject it.
+    /// It takes those that have no owner, so as to count or reject them.
     pub fn forward(&mut self, addressee: Addressee, address: SocketAddr, datagrams: Datagrams<'_>) -> bool {
         if let Addressee::Service(service) = addressee
             && self.me.claims(service, address) == Some(true)
         {
             return true;
         }
-        // A claim is announced before it is used, so it is waiting to be read.
+        // The owner announced its claim before any packet was sent to it, but that may be unread.
         self.serve();
         Message::Forward(datagrams).encode(&mut self.outgoing);
         let keep = self.pass_on(addressee, address, datagrams.source.ip());
@@ -266,16 +270,15 @@ impl Group {
         let local = self.me.profile.loopback_only
             || source.is_loopback()
             || (source.is_ipv4() && source == address.ip());
-        let mut eligible =
-            self.mesh.neighbours.iter().filter(|neighbour| {
-                local || (neighbour.has_spoken && !neighbour.member.profile.loopback_only)
-            });
+        let mut eligible = self.mesh.neighbours.iter().filter(|neighbour| {
+            local || (neighbour.is_introduced && !neighbour.member.profile.loopback_only)
+        });
         let owner = match addressee {
             Addressee::Range(range) => {
                 let owns = |neighbour: &&Neighbour| neighbour.member.profile.ranges.contains(&range);
                 let owner = eligible.find(owns);
                 // To answer for a stopped owner would tell its peers that it has died.
-                if owner.is_none() && self.mesh.neighbours.iter().filter(owns).any(|it| !it.has_spoken) {
+                if owner.is_none() && self.mesh.neighbours.iter().filter(owns).any(|it| !it.is_introduced) {
                     return false;
                 }
                 owner
@@ -284,15 +287,15 @@ impl Group {
                 let claim = |neighbour: &&Neighbour| neighbour.member.claims(service, address);
                 let best =
                     eligible.max_by_key(claim).filter(|best| claim(best) > self.me.claims(service, address));
-                if best.is_none() && self.is_claimed_in_silence(service, address) {
+                if best.is_none() && self.may_have_stopped_listener(service, address) {
                     return false;
                 }
                 best
             }
             Addressee::Everyone => {
-                let seated =
-                    self.mesh.distinct().filter(|neighbour| neighbour.member.seat(address).is_some());
-                seated
+                let indexed =
+                    self.mesh.distinct().filter(|neighbour| neighbour.member.socket(address).is_some());
+                indexed
                     .filter(|neighbour| local || !neighbour.member.profile.loopback_only)
                     .for_each(|to| self.send(to));
                 None
@@ -303,24 +306,24 @@ impl Group {
     }
 
     /// A request for a stopped listener is better lost, and sent again, than rejected.
-    fn is_claimed_in_silence(&self, service: u32, address: SocketAddr) -> bool {
+    fn may_have_stopped_listener(&self, service: u32, address: SocketAddr) -> bool {
         let service = Service { id: service, address: Some(address.ip()) };
-        (self.mesh.has_backlog || !self.has_heard_everyone())
+        (self.mesh.has_backlog || !self.is_everyone_introduced())
             && self.locks.held_by_another(&self.locks.bytes(service, None)).unwrap_or(false)
     }
 
     /// Gives a multicast datagram to each loopback device that has joined its group.
     pub fn relay(&mut self, datagrams: Datagrams<'_>) {
-        // A newcomer's call may be waiting.
+        // A new member's connection may wait to be accepted.
         self.serve();
         Message::Forward(datagrams).encode(&mut self.outgoing);
         for neighbour in self.mesh.distinct().filter(|neighbour| neighbour.member.profile.loopback_only) {
             self.send(neighbour);
         }
         if self.relayed.contains(&datagrams.destination) {
-            self.inbox.push(datagrams);
+            self.forwarded.push(datagrams);
         }
-        if !self.inbox.is_empty() {
+        if !self.forwarded.is_empty() {
             self.alarm.ring();
         }
     }
@@ -334,20 +337,20 @@ impl Group {
     fn misdelivery(&mut self) {
         if self.steers {
             self.misdelivered = true;
-            self.mesh.remind(REPAIR_INTERVAL.saturating_sub(self.last_repair.elapsed()));
+            self.mesh.set_timer_within(REPAIR_INTERVAL.saturating_sub(self.last_repair.elapsed()));
         }
     }
 
     fn repair_soon(&mut self) {
         match REPAIR_INTERVAL.checked_sub(self.last_repair.elapsed()) {
-            Some(delay) => self.mesh.remind(delay),
+            Some(delay) => self.mesh.set_timer_within(delay),
             None => self.start_repairs(),
         }
     }
 
     /// Repairs now and at least once more, in case a neighbour that knew less overwrites the program.
     pub fn start_repairs(&mut self) {
-        self.follow_ups = 0;
+        self.repairs_since_change = 0;
         self.repair();
     }
 
@@ -359,37 +362,40 @@ impl Group {
         }
         self.last_repair = Instant::now();
         if self.mesh.has_backlog {
-            // A program that leaves out the callers would undo theirs.
-            return self.mesh.remind(BACKLOG_RETRY);
+            // A steering program without the members that wait to be accepted would replace their better one.
+            return self.mesh.set_timer_within(BACKLOG_RETRY);
         }
         let others = self.mesh.distinct().map(|neighbour| &neighbour.member);
         let members: Vec<&Member> = [&self.me].into_iter().chain(others).collect();
         let (misdelivered, mut doubts) = (std::mem::take(&mut self.misdelivered), false);
-        for (prober, seat) in self.probers.iter_mut().zip(&self.me.profile.seats) {
-            let attach = |services| prober.socket.steer(&steering::program(&members, seat.address, services));
+        for (prober, socket) in self.probers.iter_mut().zip(&self.me.profile.sockets) {
+            let attach =
+                |services| prober.socket.steer(&steering::program(&members, socket.address, services));
             let attached = attach(STEERED_SERVICES).or_else(|_| attach(0));
             if let (Err(error), true) = (&attached, self.steers) {
                 tracing::info!(%error, "the kernel does not steer packets: they are forwarded instead");
             }
             self.steers = attached.is_ok();
-            if self.steers && (misdelivered || is_in_doubt(seat, &members)) {
-                prober.send(members.len().max(seat.index.unwrap_or(0).into()) + 1);
+            if self.steers && (misdelivered || is_in_doubt(socket, &members)) {
+                prober.send(members.len().max(socket.index.unwrap_or(0).into()) + 1);
                 doubts = true;
             }
         }
-        if let Some(&delay) = FOLLOW_UPS.get(self.follow_ups).filter(|_| doubts || self.follow_ups == 0) {
-            self.follow_ups += 1;
-            self.mesh.remind(Duration::from_millis(delay));
+        if let Some(&delay) =
+            REPAIR_DELAYS.get(self.repairs_since_change).filter(|_| doubts || self.repairs_since_change == 0)
+        {
+            self.repairs_since_change += 1;
+            self.mesh.set_timer_within(Duration::from_millis(delay));
         }
     }
 }
 
-/// When a socket closes, the group's last one takes its index. That one then thinks itself beyond
-/// the end of the group, or where a newcomer is. No other moves.
-fn is_in_doubt(seat: &Seat, members: &[&Member]) -> bool {
-    let seats = members.iter().filter_map(|member| member.seat(seat.address));
-    seat.index.is_none_or(|index| {
-        usize::from(index) >= seats.clone().count()
-            || seats.filter(|other| other.index == seat.index).count() > 1
+/// When a socket closes, the kernel gives its index to the group's last socket, and moves no other.
+/// The index that this one has on record is then past the end of the group, or equal to a newcomer's.
+fn is_in_doubt(socket: &GroupSocket, members: &[&Member]) -> bool {
+    let sockets = members.iter().filter_map(|member| member.socket(socket.address));
+    socket.index.is_none_or(|index| {
+        usize::from(index) >= sockets.clone().count()
+            || sockets.filter(|other| other.index == socket.index).count() > 1
     })
 }

@@ -30,11 +30,11 @@ pub(super) struct Neighbour {
     token: u64,
     outbox: VecDeque<Vec<u8>>,
     pub member: Member,
-    /// One that is stopped or slow has not, and at most its first range is known.
-    pub has_spoken: bool,
+    /// Whether its profile has come. Of a stopped or slow member at most the first range is known.
+    pub is_introduced: bool,
 }
 
-pub(super) enum Heard<'a> {
+pub(super) enum Received<'a> {
     Message(&'a [u8]),
     Nothing,
     HangUp,
@@ -47,14 +47,14 @@ impl Neighbour {
         Ok(())
     }
 
-    pub fn listen<'a>(&self, buffer: &'a mut [u8]) -> Heard<'a> {
+    pub fn receive<'a>(&self, buffer: &'a mut [u8]) -> Received<'a> {
         loop {
             return match net::recv(&self.socket, &mut *buffer, RecvFlags::empty()) {
                 // A reset is reported ahead of the last messages.
                 Err(Errno::CONNRESET) => continue,
-                Err(Errno::AGAIN) => Heard::Nothing,
-                Ok((0, _)) | Err(_) => Heard::HangUp,
-                Ok((len, _)) => Heard::Message(&buffer[..len]),
+                Err(Errno::AGAIN) => Received::Nothing,
+                Ok((0, _)) | Err(_) => Received::HangUp,
+                Ok((len, _)) => Received::Message(&buffer[..len]),
             };
         }
     }
@@ -99,7 +99,7 @@ pub(super) struct Mesh {
 }
 
 impl Mesh {
-    /// Listens before it calls, so that of two members that join at once at least one finds the other.
+    /// Listens before it connects, so that of two members that join at once at least one finds the other.
     pub fn join(udp_port: u16, listener: Private<OwnedFd>, me: &Member) -> io::Result<Mesh> {
         let epoll = Private::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))?;
         let timer = Timer::new()?;
@@ -119,7 +119,7 @@ impl Mesh {
             neighbours,
             has_backlog: false,
         };
-        mesh.call_strangers(me)?;
+        mesh.connect_to_unknown_members(me)?;
         Ok(mesh)
     }
 
@@ -142,7 +142,7 @@ impl Mesh {
     }
 
     /// Has an [`Event::Timer`] come after `delay`, unless one is due sooner.
-    pub fn remind(&mut self, delay: Duration) {
+    pub fn set_timer_within(&mut self, delay: Duration) {
         if self.due.is_none_or(|due| Instant::now() + delay < due) {
             self.set_timer(Some(delay));
         }
@@ -154,7 +154,7 @@ impl Mesh {
     }
 
     /// The position of the neighbour that an event was for, after sending it what had to wait.
-    pub fn attend(&mut self, token: u64) -> Option<usize> {
+    pub fn flush_and_find(&mut self, token: u64) -> Option<usize> {
         let position = self.neighbours.iter().position(|neighbour| neighbour.token == token)?;
         let neighbour = &mut self.neighbours[position];
         neighbour.flush(&self.epoll, !neighbour.outbox.is_empty());
@@ -207,13 +207,13 @@ impl Mesh {
         }
         // So many gather only while this process is stopped, and later ones may have been turned away.
         if callers >= BACKLOG
-            && let Err(error) = self.call_strangers(me)
+            && let Err(error) = self.connect_to_unknown_members(me)
         {
             tracing::warn!(%error, "cannot look for neighbours");
         }
     }
 
-    fn call_strangers(&mut self, me: &Member) -> io::Result<()> {
+    fn connect_to_unknown_members(&mut self, me: &Member) -> io::Result<()> {
         let mut socket = unix_socket()?;
         for range in RANGES {
             let mut names = self.neighbours.iter().map(|neighbour| neighbour.member.name());
@@ -239,14 +239,15 @@ impl Mesh {
         epoll::add(&self.epoll, &socket, EventData::new_u64(token), EventFlags::IN)?;
         let profile = Profile { ranges: name.into_iter().collect(), ..Profile::default() };
         let member = Member { profile, services: Vec::new() };
-        let mut neighbour = Neighbour { socket, token, outbox: introduction(me), member, has_spoken: false };
+        let mut neighbour =
+            Neighbour { socket, token, outbox: introduction(me), member, is_introduced: false };
         neighbour.flush(&self.epoll, false);
         self.neighbours.push(neighbour);
         Ok(())
     }
 }
 
-/// All there is to know of `me`. The profile comes last, since it counts as having spoken.
+/// The whole state of `me`. The profile comes last, since its arrival marks the introduction as complete.
 fn introduction(me: &Member) -> VecDeque<Vec<u8>> {
     let claims = me.services.chunks(SERVICES_A_MESSAGE).map(|services| Message::Claim(services.to_vec()));
     let messages =

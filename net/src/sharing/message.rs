@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
-use super::profile::{Profile, Seat, Service};
+use super::profile::{GroupSocket, Profile, Service};
 use crate::Datagrams;
 
 /// Holds the largest message: a forwarded GRO batch.
@@ -96,9 +96,9 @@ impl Writer<'_> {
         for &range in &profile.ranges {
             self.u16(range);
         }
-        self.u16(profile.seats.len() as u16);
-        for seat in &profile.seats {
-            self.address(seat.address).u16(seat.index.unwrap_or(NO_INDEX));
+        self.u16(profile.sockets.len() as u16);
+        for socket in &profile.sockets {
+            self.address(socket.address).u16(socket.index.unwrap_or(NO_INDEX));
         }
         self
     }
@@ -147,15 +147,18 @@ impl<'a> Reader<'a> {
         Some(Service { id: self.u32()?, address: self.ip()? })
     }
 
-    fn seat(&mut self) -> Option<Seat> {
-        Some(Seat { address: self.address()?, index: Some(self.u16()?).filter(|&index| index != NO_INDEX) })
+    fn socket(&mut self) -> Option<GroupSocket> {
+        Some(GroupSocket {
+            address: self.address()?,
+            index: Some(self.u16()?).filter(|&index| index != NO_INDEX),
+        })
     }
 
     fn profile(&mut self) -> Option<Profile> {
         Some(Profile {
             loopback_only: self.take()? != [0],
             ranges: (0..self.u16()?).map(|_| self.u16()).collect::<Option<_>>()?,
-            seats: (0..self.u16()?).map(|_| self.seat()).collect::<Option<_>>()?,
+            sockets: (0..self.u16()?).map(|_| self.socket()).collect::<Option<_>>()?,
         })
     }
 

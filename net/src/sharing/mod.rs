@@ -1,8 +1,8 @@
 //! Many processes on one address and port, with no daemon. `docs/port-sharing.md` tells how.
 
 mod claims;
+mod forwarded;
 mod group;
-mod inbox;
 mod mesh;
 mod message;
 mod probe;
@@ -18,8 +18,8 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use claims::{Bytes, RANGE_COUNT};
+use forwarded::Forwarded;
 use group::Group;
-use inbox::Inbox;
 pub(crate) use profile::Service;
 use steering::Addressee;
 
@@ -28,7 +28,7 @@ use crate::socket::UdpSocket;
 use crate::{Datagrams, Error, Link, QP_RANGE, Receiver, Sink, lock, sys};
 
 /// How long a newcomer waits for its neighbours to introduce themselves. A stopped one never does.
-const PATIENCE: Duration = Duration::from_millis(100);
+const INTRODUCTION_WAIT: Duration = Duration::from_millis(100);
 const SETTLING_ROUNDS: usize = 8;
 
 /// A claim on a CM service. It ends when this is dropped, the port closes or the process dies.
@@ -54,22 +54,24 @@ pub(crate) struct Members {
     first_range: u16,
     /// Lets this member's own packets pass without the lock.
     owned: [AtomicBool; RANGE_COUNT],
-    inbox: Arc<Inbox>,
+    forwarded: Arc<Forwarded>,
 }
 
 impl Members {
     /// Claims a first range and meets the neighbours. Comes before any UDP socket is bound, so that
     /// this member knows whose packets it may get.
     pub fn join(udp_port: u16, loopback_only: bool, alarm: Arc<Alarm>) -> Result<Members, Error> {
-        let inbox = Arc::<Inbox>::default();
-        let mut group = Group::join(udp_port, loopback_only, inbox.clone(), alarm)?;
+        let forwarded = Arc::<Forwarded>::default();
+        let mut group = Group::join(udp_port, loopback_only, forwarded.clone(), alarm)?;
         let (fd, first_range, start) = (group.raw(), group.first_range(), Instant::now());
-        while let Some(left) = PATIENCE.checked_sub(start.elapsed()).filter(|_| !group.has_heard_everyone()) {
+        while let Some(left) =
+            INTRODUCTION_WAIT.checked_sub(start.elapsed()).filter(|_| !group.is_everyone_introduced())
+        {
             sys::poll(&mut [sys::readable(fd)], Some(left));
             group.serve();
         }
         let owned = std::array::from_fn(|range| (range == usize::from(first_range)).into());
-        Ok(Members { group: Arc::new(Mutex::new(group)), fd, first_range, owned, inbox })
+        Ok(Members { group: Arc::new(Mutex::new(group)), fd, first_range, owned, forwarded })
     }
 
     /// Readable when [`serve`](Members::serve) has work.
@@ -98,8 +100,8 @@ impl Members {
     }
 
     /// Makes these the member's sockets, and starts to probe the new ones.
-    pub fn seat(&self, sockets: &[Arc<UdpSocket>]) {
-        lock(&self.group).seat(sockets);
+    pub fn set_sockets(&self, sockets: &[Arc<UdpSocket>]) {
+        lock(&self.group).set_sockets(sockets);
     }
 
     /// Receives until the first probes are back, and keeps other datagrams for later.
@@ -113,7 +115,7 @@ impl Members {
             }
         }
         lock(&self.group).start_repairs();
-        early.into_iter().for_each(|message| self.inbox.push_encoded(message));
+        early.into_iter().for_each(|message| self.forwarded.push_encoded(message));
     }
 
     pub fn set_relayed(&self, group: IpAddr, joined: bool) {
@@ -131,12 +133,12 @@ impl Members {
 
     #[inline]
     pub fn has_forwarded(&self) -> bool {
-        !self.inbox.is_empty()
+        !self.forwarded.is_empty()
     }
 
     #[inline]
     pub fn deliver_forwarded(&self, sink: &mut impl Sink) -> usize {
-        if self.has_forwarded() { self.inbox.deliver(sink) } else { 0 }
+        if self.has_forwarded() { self.forwarded.deliver(sink) } else { 0 }
     }
 
     /// Gives `sink` this member's share of what `socket` received, and forwards the rest. Returns
@@ -168,7 +170,7 @@ impl Members {
             rest.bytes = later;
             if addressee == Addressee::Prober {
                 let mut group = lock(&self.group);
-                run.segments().for_each(|probe| group.hear_probe(socket.local, probe));
+                run.segments().for_each(|probe| group.on_probe(socket.local, probe));
             } else if addressee == Addressee::Anyone
                 || self.owns(addressee)
                 || lock(&self.group).forward(addressee, socket.local, run)

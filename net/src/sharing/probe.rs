@@ -51,7 +51,7 @@ impl Prober {
     }
 
     /// The socket's index, if `probe` is the first of its round to come back.
-    pub fn hear(&mut self, probe: &[u8]) -> Option<u16> {
+    pub fn index_from(&mut self, probe: &[u8]) -> Option<u16> {
         let round = word(probe, ROUND)?;
         if word(probe, SECRET)? != self.secret || round <= self.answered || round > self.sent {
             return None;

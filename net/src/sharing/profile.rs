@@ -28,7 +28,7 @@ impl Service {
 
 /// A member's socket in the `SO_REUSEPORT` group of one address.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Seat {
+pub(super) struct GroupSocket {
     pub address: SocketAddr,
     /// The socket's place in the group, once a probe has found it.
     pub index: Option<u16>,
@@ -39,7 +39,7 @@ pub(super) struct Profile {
     pub loopback_only: bool,
     /// QP numbers divided by `QP_RANGE`. The first names the member.
     pub ranges: Vec<u16>,
-    pub seats: Vec<Seat>,
+    pub sockets: Vec<GroupSocket>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -54,18 +54,18 @@ impl Member {
         self.profile.ranges.first().copied()
     }
 
-    pub fn seat(&self, address: SocketAddr) -> Option<&Seat> {
-        self.profile.seats.iter().find(|seat| seat.address == address)
+    pub fn socket(&self, address: SocketAddr) -> Option<&GroupSocket> {
+        self.profile.sockets.iter().find(|socket| socket.address == address)
     }
 
     pub fn index(&self, address: SocketAddr) -> Option<u16> {
-        self.seat(address)?.index
+        self.socket(address)?.index
     }
 
     /// `None` if a request for `service` at `address` is not for this member, and otherwise whether
     /// its claim is for that very address.
     pub fn claims(&self, service: u32, address: SocketAddr) -> Option<bool> {
-        self.seat(address)?;
+        self.socket(address)?;
         self.services.iter().filter(|claim| claim.id == service).map(|claim| claim.covers(address.ip())).max()
     }
 }

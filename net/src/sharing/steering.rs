@@ -73,44 +73,44 @@ pub(super) fn word(datagram: &[u8], at: usize) -> Option<u32> {
 }
 
 /// A member, and the index of its socket.
-type Seated<'a> = (&'a Member, u32);
+type Indexed<'a> = (&'a Member, u32);
 
 /// The program for the group at `address`, with up to `services` services of each member.
 pub(super) fn program(members: &[&Member], address: SocketAddr, services: usize) -> Program {
-    let seated: Vec<Seated> =
+    let indexed: Vec<Indexed> =
         members.iter().filter_map(|&member| Some((member, member.index(address)?.into()))).collect();
     // A member that has not told its index most likely has the first that nobody else has. Where
     // there is no such socket, the kernel picks one by hash.
-    let vacant = (0..).find(|index| seated.iter().all(|(_, taken)| taken != index)).unwrap_or(0);
-    let among = |seated: &[Seated]| by_owner(seated, address, services, vacant);
+    let vacant = (0..).find(|index| indexed.iter().all(|(_, taken)| taken != index)).unwrap_or(0);
+    let among = |indexed: &[Indexed]| by_owner(indexed, address, services, vacant);
 
     let probes = Program::default().load(PROBE_INDEX).answer_loaded();
     let start = Program::default().load(DEST_QP).and(QP_MASK).when(&[0], probes);
-    let open: Vec<Seated> =
-        seated.iter().copied().filter(|(member, _)| !member.profile.loopback_only).collect();
-    if open.len() == seated.len() {
-        start.then(among(&seated))
+    let open: Vec<Indexed> =
+        indexed.iter().copied().filter(|(member, _)| !member.profile.loopback_only).collect();
+    if open.len() == indexed.len() {
+        start.then(among(&indexed))
     } else {
         // A default device's socket would drop what comes from outside, even for a newcomer.
-        start.when_local(among(&seated)).then(among(&open))
+        start.when_local(among(&indexed)).then(among(&open))
     }
 }
 
-fn by_owner(seated: &[Seated], address: SocketAddr, services: usize, vacant: u32) -> Program {
-    let claims = seated.iter().flat_map(|&(member, index)| {
+fn by_owner(indexed: &[Indexed], address: SocketAddr, services: usize, vacant: u32) -> Program {
+    let claims = indexed.iter().flat_map(|&(member, index)| {
         let steered = member.services.iter().take(services).filter(|service| service.covers(address.ip()));
         steered.map(move |service| (service.id, index))
     });
-    let ranges = seated.iter().flat_map(|&(member, index)| {
+    let ranges = indexed.iter().flat_map(|&(member, index)| {
         member.profile.ranges.iter().map(move |&range| (u32::from(range) * QP_RANGE, index))
     });
-    let request = Program::default().load(SERVICE).look_up(claims).then(to_a_running_member(seated, vacant));
+    let request = Program::default().load(SERVICE).look_up(claims).then(to_a_running_member(indexed, vacant));
     // Unless it answers, this leaves the receiver's id loaded, to be looked up like a QP number.
     let mad = (Program::default().load(ATTRIBUTE).and(ATTRIBUTE_MASK))
         .when(&[REQ, SIDR_REQ], request)
         .when(&[SIDR_REP], Program::default().load(LOCAL_ID).skip(1))
         .load(REMOTE_ID)
-        .when(&[0], to_a_running_member(seated, vacant));
+        .when(&[0], to_a_running_member(indexed, vacant));
     Program::default()
         .load(DEST_QP)
         .and(QP_MASK)
@@ -120,13 +120,14 @@ fn by_owner(seated: &[Seated], address: SocketAddr, services: usize, vacant: u32
         .answer(vacant)
 }
 
-/// A member that has just sent is not stopped. Failing that, chance gets a retry past one that is.
-fn to_a_running_member(seated: &[Seated], vacant: u32) -> Program {
+/// Picks the sender if it is a member, since that is not stopped. Otherwise it picks at random, so that
+/// a repeated request gets past a stopped member.
+fn to_a_running_member(indexed: &[Indexed], vacant: u32) -> Program {
     let senders =
-        seated.iter().filter_map(|&(member, index)| Some((u32::from(member.name()?) * QP_RANGE, index)));
+        indexed.iter().filter_map(|&(member, index)| Some((u32::from(member.name()?) * QP_RANGE, index)));
     Program::default()
         .when_local(Program::default().load(LOCAL_ID).and(RANGE_MASK).look_up(senders))
-        .load_random_below(seated.len().max(1) as u32)
-        .look_up((0..).zip(seated.iter().map(|&(_, index)| index)))
+        .load_random_below(indexed.len().max(1) as u32)
+        .look_up((0..).zip(indexed.iter().map(|&(_, index)| index)))
         .answer(vacant)
 }

@@ -41,6 +41,7 @@ void every_way_of_reading_finds_them(void)
 	for (int i = 0; i < 3; i++)
 		free(names[i]);
 	free(names);
+	CHECK(!strcmp(realpath(DEVICE, (char[4096]){ 0 }), "/sys/devices/virtual/infiniband/rxe0"));
 	CHECK(!glob("/sys/class/infiniband/*/ports/*", 0, NULL, &matches) && !strcmp(matches.gl_pathv[0], PORT));
 	globfree(&matches);
 }

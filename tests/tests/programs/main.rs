@@ -8,6 +8,7 @@ mod dropping_in;
 mod exports;
 mod faults;
 mod install;
+mod links;
 mod middleware;
 mod network;
 mod other_rdma_core;

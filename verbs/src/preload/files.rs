@@ -51,6 +51,25 @@ fn redirect(path: Text, writes: bool) -> Option<CString> {
     CString::new(moved.into_os_string().into_vec()).ok()
 }
 
+/// Takes the tree's own directory off a resolved path.
+///
+/// # Safety
+/// `resolved` must be null or a writable C string.
+unsafe fn strip_tree(resolved: Pointer) {
+    if resolved.is_null() {
+        return;
+    }
+    // SAFETY: the caller's promise. The string only gets shorter.
+    unsafe {
+        let path = CStr::from_ptr(resolved.cast()).to_bytes_with_nul();
+        let starts_a_root =
+            |&at: &usize| sysfs::ROOTS.iter().any(|root| path[at..].starts_with(root.as_bytes()));
+        if let Some((start, len)) = (0..path.len()).rfind(starts_a_root).map(|at| (at, path.len() - at)) {
+            resolved.copy_from(resolved.byte_add(start), len);
+        }
+    }
+}
+
 fn flags_write(flags: c_int) -> bool {
     flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) != 0
 }
@@ -63,13 +82,13 @@ fn mode_writes(mode: Text) -> bool {
 
 /// Exports each name as the next function of that name, with the argument in brackets redirected.
 macro_rules! redirected {
-    ($($($name:ident)|+: $arguments:tt -> $result:ty $(, writes if $writes:expr)?;)*) => {$(
-        redirected!(@each $($name)+, $arguments, $result, false $(|| $writes)?);
+    ($($($name:ident)|+: $arguments:tt -> $result:ty $(, writes if $writes:expr)? $(, then $then:ident)?;)*) => {$(
+        redirected!(@each $($name)+, $arguments, $result, false $(|| $writes)?, [$($then)?]);
     )*};
-    (@each $($name:ident)+, $arguments:tt, $result:ty, $writes:expr) => {$(
-        redirected!(@one $name, $arguments, $result, $writes);
+    (@each $($name:ident)+, $arguments:tt, $result:ty, $writes:expr, $then:tt) => {$(
+        redirected!(@one $name, $arguments, $result, $writes, $then);
     )+};
-    (@one $name:ident, ($($before:ident: $b:ty,)* [$path:ident] $(, $after:ident: $a:ty)*), $result:ty, $writes:expr) => {
+    (@one $name:ident, ($($before:ident: $b:ty,)* [$path:ident] $(, $after:ident: $a:ty)*), $result:ty, $writes:expr, [$($then:ident)?]) => {
         // Some are cancellation points, from which a thread unwinds.
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name($($before: $b,)* $path: Text $(, $after: $a)*) -> $result {
@@ -80,7 +99,9 @@ macro_rules! redirected {
                     return missing();
                 };
                 if is_rdma_path($path) && let Some(moved) = redirect($path, $writes) {
-                    return next($($before,)* moved.as_ptr() $(, $after)*);
+                    let result = next($($before,)* moved.as_ptr() $(, $after)*);
+                    $($then(result);)?
+                    return result;
                 }
                 next($($before,)* $path $(, $after)*)
             }
@@ -108,8 +129,9 @@ redirected! {
     faccessat: (at: c_int, [path], mode: c_int, flags: c_int) -> c_int;
     readlink: ([path], target: Pointer, size: usize) -> Length;
     readlinkat: (at: c_int, [path], target: Pointer, size: usize) -> Length;
-    realpath: ([path], resolved: Pointer) -> Pointer;
-    __realpath_chk: ([path], resolved: Pointer, size: usize) -> Pointer;
+    realpath: ([path], resolved: Pointer) -> Pointer, then strip_tree;
+    canonicalize_file_name: ([path]) -> Pointer, then strip_tree;
+    __realpath_chk: ([path], resolved: Pointer, size: usize) -> Pointer, then strip_tree;
     getxattr | lgetxattr: ([path], name: Text, value: Pointer, size: usize) -> Length;
     listxattr | llistxattr: ([path], names: Pointer, size: usize) -> Length;
 }

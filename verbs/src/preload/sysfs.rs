@@ -7,31 +7,36 @@ use urxe_net::Link;
 use super::tree::{Description, Entry};
 use crate::context::Context;
 use crate::device::{self, Device};
+use crate::rate::Rate;
 use crate::sys::ibv_gid;
 
 const CLASS: &str = "/sys/class/infiniband";
+/// Where the entries of `CLASS` lead. Programs tell a software device from a card by this.
+const VIRTUAL: &str = "/sys/devices/virtual/infiniband";
 const VERBS_CLASS: &str = "/sys/class/infiniband_verbs";
 const NODES: &str = "/dev/infiniband";
-pub const ROOTS: [&str; 3] = [CLASS, VERBS_CLASS, NODES];
+pub const ROOTS: [&str; 4] = [CLASS, VIRTUAL, VERBS_CLASS, NODES];
 
 /// Programs only check that a node is a character device which they may read and write.
-const NODE: Entry = Entry::Link("/dev/null");
+const NODE: &str = "/dev/null";
 
 /// The files as they are now. Without devices there are none.
 pub fn describe() -> Option<Description> {
     let mut files = Description::new();
     add_lines(&mut files, VERBS_CLASS, [("abi_version", "6")]);
-    files.insert(format!("{NODES}/rdma_cm"), NODE);
+    files.insert(format!("{NODES}/rdma_cm"), Entry::Link(NODE.into()));
     for (index, listed @ Device { device, .. }) in device::all().ok()?.iter().enumerate() {
         let (name, port) = (device.name(), Port::of(listed));
-        files.insert(format!("{NODES}/uverbs{index}"), NODE);
+        files.insert(format!("{NODES}/uverbs{index}"), Entry::Link(NODE.into()));
         add_lines(
             &mut files,
             &format!("{VERBS_CLASS}/uverbs{index}"),
             [("ibdev", name), ("abi_version", "2")],
         );
-        add_node(&mut files, &format!("{CLASS}/{name}"), device.guid(), &port.netdev);
-        add_port(&mut files, &format!("{CLASS}/{name}/ports/1"), &port);
+        let from_class = VIRTUAL.replacen("/sys", "../..", 1);
+        files.insert(format!("{CLASS}/{name}"), Entry::Link(format!("{from_class}/{name}")));
+        add_node(&mut files, &format!("{VIRTUAL}/{name}"), device.guid(), &port.netdev);
+        add_port(&mut files, &format!("{VIRTUAL}/{name}/ports/1"), &port);
     }
     Some(files)
 }
@@ -77,7 +82,7 @@ fn add_port(files: &mut Description, directory: &str, port: &Port) {
         ("state", if port.active { "4: ACTIVE" } else { "1: DOWN" }),
         ("phys_state", if port.active { "5: LinkUp" } else { "3: Disabled" }),
         ("link_layer", "Ethernet"),
-        ("rate", "100 Gb/sec (4X EDR)"),
+        ("rate", Rate::of(&port.netdev).text),
         ("cap_mask", "0x04010000"),
         ("lid", "0x0"),
         ("lid_mask_count", "0"),

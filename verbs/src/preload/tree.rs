@@ -21,7 +21,7 @@ const KEPT: usize = 32;
 #[derive(Hash)]
 pub enum Entry {
     Line(String),
-    Link(&'static str),
+    Link(String),
     Directory,
 }
 
@@ -62,9 +62,9 @@ fn prune(store: &Path) -> io::Result<()> {
     let mut trees: Vec<_> = fs::read_dir(store)?.flatten().collect();
     trees.sort_by_cached_key(|tree| cmp::Reverse(tree.metadata().and_then(|tree| tree.modified()).ok()));
     for tree in trees.iter().skip(KEPT - 1) {
-        // It takes its name away first, so that nobody finds half a tree. Another process may be quicker.
-        let doomed = spare_name(&tree.path());
-        let _ = fs::rename(tree.path(), &doomed).and_then(|()| fs::remove_dir_all(&doomed));
+        // A tree is renamed before its removal, so that nobody finds half of one. Another process may be quicker.
+        let renamed = spare_name(&tree.path());
+        let _ = fs::rename(tree.path(), &renamed).and_then(|()| fs::remove_dir_all(&renamed));
     }
     Ok(())
 }

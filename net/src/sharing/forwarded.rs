@@ -13,13 +13,13 @@ const CAPACITY: usize = 2 << 20;
 const AT_A_TIME: usize = 64;
 
 #[derive(Default)]
-pub(super) struct Inbox {
+pub(super) struct Forwarded {
     messages: Mutex<VecDeque<Vec<u8>>>,
     /// Changed only with `messages` locked.
     bytes: AtomicUsize,
 }
 
-impl Inbox {
+impl Forwarded {
     pub fn push(&self, datagrams: Datagrams<'_>) {
         self.push_encoded(Message::Forward(datagrams).to_vec());
     }
