@@ -61,6 +61,8 @@ pub(crate) struct Outbox {
     gsi_psn: Psn,
     /// Published only once the packets before them have been sent: cause before effect.
     pub outcomes: Vec<(Qpn, Outcome)>,
+    /// Whether a receive may complete before its ACK, if its message has asked for none.
+    pub delays_acks: bool,
     pub persists: Vec<Persist>,
     pub counters: Counters,
 }

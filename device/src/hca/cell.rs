@@ -144,6 +144,15 @@ impl Locked<'_> {
         self.publish();
     }
 
+    /// For a process that is ending. It publishes nothing, since a CQ may be locked for ever.
+    pub fn send_last(&mut self) {
+        self.with_link(|lane, link| {
+            lane.stop_delaying_acks(link);
+            lane.transmit(link);
+        });
+        self.flush();
+    }
+
     /// Gives whether all has gone to the kernel.
     #[inline]
     fn flush(&mut self) -> bool {

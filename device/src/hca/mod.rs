@@ -41,7 +41,7 @@ pub struct Settings {
     pub udp_port: u16,
     /// The most bytes in flight to one peer.
     pub window: u64,
-    /// From 1 to 32.
+    /// From 1 to 31, beside QP 1's.
     pub lanes: usize,
     pub limits: Limits,
 }
@@ -90,7 +90,7 @@ impl Hca {
         let peers = Mutex::share(Peers::new(window, Mutex::share)).into();
         let adapter = Adapter { keys: keys.clone(), peers, limits, udp_port };
         // Strict mode's checks look at all QPs.
-        let numbers = 0..if limits.strict { 1 } else { lanes.clamp(1, 32) };
+        let numbers = 0..=if limits.strict { 1 } else { lanes.clamp(1, 31) };
         let backlogs: Arc<[_]> = numbers.clone().map(|_| SharedBacklog::default()).collect();
         let lanes = numbers
             .map(|number| LaneCell::new(Lane::new(number, adapter.clone()), link(), number, backlogs.clone()))
@@ -136,7 +136,7 @@ impl Hca {
         parts: QpParts,
         more_numbers: impl FnOnce() -> Result<Range<u32>>,
     ) -> Result<QpId> {
-        let next_lane = || self.lanes_given.fetch_add(1, Relaxed) % self.lanes.len();
+        let next_lane = || self.lanes_given.fetch_add(1, Relaxed) % self.gsi_lane();
         let lane = parts.send_cq.as_ref().map_or(0, |cq| *cq.lane.get_or_init(next_lane));
         parts.send_cq.iter().chain(&parts.recv_cq).for_each(|cq| _ = cq.lanes.fetch_or(1 << lane, Relaxed));
         let qpn = self.directory.write().add(lane, self.limits.qps, &self.secrets, more_numbers)?;
@@ -206,20 +206,22 @@ impl Hca {
 
     /// Sends a management datagram from QP 1 to QP 1.
     pub fn send_mad(&self, route: &Route, mad: &[u8]) {
-        // At an exit from a signal handler, the interrupted call keeps its lane for ever.
-        let mut lane = self.lanes.iter().find_map(LaneCell::try_lock).unwrap_or_else(|| self.lock(0));
+        let mut lane = self.lock(self.gsi_lane());
         lane.with_link(|lane, link| lane.send_mad(route, mad, link));
         lane.run();
     }
 
-    /// Sends the ACKs that responders have delayed. It only tries locks, and gives whether it got them all.
+    /// Sends the ACKs that responders have delayed, and the posts that were gathered. It only tries locks, and gives whether it got them all.
     pub fn send_owed_acks(&self) -> bool {
-        self.lanes.iter().filter(|cell| cell.try_lock().map(|mut lane| lane.run()).is_none()).count() == 0
+        self.lanes.iter().filter(|cell| cell.try_lock().map(|mut lane| lane.send_last()).is_none()).count()
+            == 0
     }
 
     /// Lets responders delay the ACKs that nobody asks for. The caller promises [`Self::send_owed_acks`]
     /// before the process exits.
-    pub fn allow_delayed_acks(&self) {}
+    pub fn allow_delayed_acks(&self) {
+        self.lanes.iter().for_each(|cell| cell.lock().delay_acks());
+    }
 
     /// Gives each lane a new link, once its old one has sent all that it holds.
     pub fn rewire(&self, mut link: impl FnMut() -> Box<dyn Link>) {
@@ -235,6 +237,11 @@ impl Hca {
     /// Counts what belongs to no QP.
     pub fn count(&self, count: impl FnOnce(&mut Counters)) {
         count(self.lock(0).counters());
+    }
+
+    /// QP 1 has the last lane to itself: at an exit from a signal handler, any other may stay locked for ever.
+    fn gsi_lane(&self) -> usize {
+        self.lanes.len() - 1
     }
 
     #[inline]

@@ -60,7 +60,9 @@ impl Hca {
     #[cold]
     fn on_ping(&self, route: &Route, ping: Ping, now: Instant) {
         let directory = self.directory.read();
-        let Some(lane) = directory.lane(ping.receiver).or(directory.has_range_of(ping.receiver).then_some(0))
+        let Some(lane) = directory
+            .lane(ping.receiver)
+            .or(directory.has_range_of(ping.receiver).then_some(self.gsi_lane()))
         else {
             return;
         };

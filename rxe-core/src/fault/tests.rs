@@ -8,7 +8,7 @@ use crate::wire::{Aeth, Body, Envelope, Header, Position, Service, Syndrome, icr
 use crate::{EventKind, Extra, Instant, Psn, QpChange, Qpn, Route};
 
 const SEND: Body = Body::Send(Position::Only, Extra::None);
-const ACK: Body = Body::Ack(Aeth { syndrome: Syndrome::Ack, msn: 0 });
+const ACK: Body = Body::Ack(Aeth::new(Syndrome::Ack, 0));
 
 /// One QP that talks to itself.
 struct Rig {

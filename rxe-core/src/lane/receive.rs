@@ -45,6 +45,27 @@ impl Lane {
         }
     }
 
+    /// Lets a receive complete before its ACK, if its message has asked for none, and tells peers so.
+    /// The caller promises [`Self::stop_delaying_acks`] before the process ends.
+    pub fn delay_acks(&mut self) {
+        self.out.delays_acks = true;
+    }
+
+    /// Puts every delayed ACK on `wire`.
+    pub fn stop_delaying_acks(&mut self, wire: &mut dyn Wire) {
+        self.out.delays_acks = false;
+        for (qp, place) in self.qps.values_mut().map(|entry| &mut **entry) {
+            let path = &mut self.paths[place.path].path;
+            qp.send_delayed_ack(&mut Cx {
+                now: self.now,
+                keys: &mut self.keys,
+                out: &mut self.out,
+                wire,
+                path,
+            });
+        }
+    }
+
     /// Sends a management datagram from QP 1 to QP 1.
     pub fn send_mad(&mut self, route: &Route, mad: &[u8], wire: &mut dyn Wire) {
         self.out.send_mad(wire, route, mad);

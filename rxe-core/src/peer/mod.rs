@@ -86,6 +86,8 @@ pub(crate) struct Grant {
     pub cost: u32,
     /// How much it may send. It may overshoot to end a message, and always gets one packet.
     pub turn: u32,
+    /// Whether the window is so full that an ACK is needed soon.
+    pub is_crowded: bool,
     /// A ping is to follow it.
     pub ping: Option<FlightId>,
 }
@@ -159,7 +161,14 @@ impl Peer {
         self.silence.sent(now, timeout);
         let cost = demand.cost.min(turn.into()) as u32;
         let flight = self.flights.add(cost, demand.load);
-        Ok(Grant { flight, cost, turn, ping: pings.then(|| self.flights.add(PING_COST, Load::Unclaimed)) })
+        let is_crowded = 2 * self.used() > size || !self.waiting.is_empty();
+        Ok(Grant {
+            flight,
+            cost,
+            turn,
+            is_crowded,
+            ping: pings.then(|| self.flights.add(PING_COST, Load::Unclaimed)),
+        })
     }
 
     #[inline]

@@ -58,13 +58,15 @@ pub(crate) struct Path {
     /// Whether the peer may be keeping a place in line or room for it.
     is_in_line: bool,
     pub reorder_window: ReorderWindow,
+    /// Whether the peer has said that it acknowledges messages which do not ask for it.
+    pub acks_unasked: bool,
     /// Paths of any lane that calls to the peer have found room for.
     pub woken: Vec<PathId>,
 }
 
 impl Path {
     pub fn new(id: PathId, peer: Option<Arc<dyn Shared<Peer>>>, reorder_window: ReorderWindow) -> Self {
-        let (round_trip, queues, retry_credits, is_in_line, woken) = Default::default();
+        let (round_trip, queues, retry_credits, is_in_line, acks_unasked, woken) = Default::default();
         let (timeout, last_class) = (LONGEST_TIMEOUT, Class::Requests);
         Self {
             id,
@@ -76,6 +78,7 @@ impl Path {
             retry_credits,
             is_in_line,
             reorder_window,
+            acks_unasked,
             woken,
         }
     }

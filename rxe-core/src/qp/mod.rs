@@ -24,7 +24,7 @@ pub(crate) use context::{Cx, QpContext};
 pub use parts::QpParts;
 pub(crate) use reorder::ReorderWindow;
 use reporter::Reporter;
-use requester::Requester;
+use requester::{Requester, Turn};
 use responder::{ReceiveSource, Responder};
 pub use transition::PortView;
 
@@ -73,7 +73,7 @@ impl Qp {
 
     #[inline]
     pub fn may_gather(&self) -> bool {
-        self.requester.may_gather(self.completer.unacked(), &self.sq)
+        self.requester.may_gather(self.completer.unacked(), &self.context, &self.sq)
     }
 
     /// The newest request fails once those before it have completed, and takes the QP with it.
@@ -110,7 +110,10 @@ impl Qp {
             body if body.is_response() => {
                 self.complete(cx, |completer, requests, cx| completer.receive(packet, requests, cx))
             }
-            _ => self.respond(cx, |responder, qp, cx| responder.receive(packet, qp, cx)),
+            _ => {
+                self.requester.end_burst();
+                self.respond(cx, |responder, qp, cx| responder.receive(packet, qp, cx));
+            }
         }
     }
 
@@ -241,7 +244,10 @@ impl Qp {
     pub fn serve(&mut self, cx: &mut Cx<'_>) -> u32 {
         let mut steps = self.respond(cx, Responder::respond);
         if self.requester.ready(&self.context, &self.sq).is_some_and(|wqe| wqe.operation.is_local()) {
-            steps += self.requester.send(0, self.completer.unacked(), &self.context, &mut self.sq, cx).steps;
+            steps += self
+                .requester
+                .send(Turn::LOCAL, self.completer.unacked(), &self.context, &mut self.sq, cx)
+                .steps;
             self.complete(cx, Completer::retire);
         }
         steps
@@ -253,8 +259,8 @@ impl Qp {
         let Self { context: qp, sq, requester, completer, .. } = self;
         let unacked = completer.unacked();
         let sent = match completer.next() {
-            Next::Requests => requester.send(grant.turn, unacked, qp, sq, cx),
-            Next::RnrRetry => requester.send(1, unacked, qp, sq, cx),
+            Next::Requests => requester.send(Turn::new(grant, qp, sq, cx), unacked, qp, sq, cx),
+            Next::RnrRetry => requester.send(Turn::ONE_PACKET, unacked, qp, sq, cx),
             Next::Probe(probe) => {
                 cx.out.counters.loss_probes += u64::from(probe != Probe::Retry);
                 let newest = sq.sound_end(requester.next()).saturating_sub(1).max(unacked);
@@ -268,6 +274,12 @@ impl Qp {
         }
         self.complete(cx, Completer::retire);
         (sent.steps, sent.cost >= grant.turn)
+    }
+
+    /// Sends the delayed ACK now, if there is one.
+    pub fn send_delayed_ack(&mut self, cx: &mut Cx<'_>) {
+        self.responder.end_ack_delay(Instant::NEVER, cx);
+        self.respond(cx, Responder::respond);
     }
 
     /// It is about to be given another path, whose window knows nothing of what it has in flight.

@@ -38,6 +38,10 @@ pub(super) fn send_data(
     let len = mtu.min(wqe.length - offset) as usize;
     let position = Position::new(psn == wqe.psns.start, psn + 1 == wqe.psns.end);
     let body = match wqe.operation {
+        Operation::Write(RemoteAddress { addr, rkey }, _) if wqe.is_split => {
+            let remote = RemoteAddress { addr: addr + u64::from(offset), rkey };
+            Body::Write(Position::Only, Some(Reth { remote, length: len as u32 }), None)
+        }
         Operation::Write(remote, immediate) => {
             let reth = position.starts().then_some(Reth { remote, length: wqe.length });
             Body::Write(position, reth, immediate.filter(|_| position.ends()))

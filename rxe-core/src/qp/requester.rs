@@ -4,17 +4,53 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::Duration;
 
 use super::request::{self, Ask};
 use super::{Cx, QpContext, QpState};
 use crate::memory::Violation;
-use crate::peer::{Demand, Load};
+use crate::peer::{Demand, Grant, Load};
 use crate::queue::{SendQueue, SendWqe};
-use crate::{Access, Operation, Psn, SendFlags, Status};
+use crate::{Access, Instant, Operation, Psn, SendFlags, Status};
 
 /// How much a program may post before it is sent without waiting for the next poll.
 const GATHER_BYTES: u32 = 32 << 10;
 const GATHER_REQUESTS: u64 = 64;
+
+/// From this many messages in a row, with none from the peer between them, a QP is streaming and
+/// not exchanging requests and replies. A longer pause than this ends the row too.
+const BURST: u32 = 4;
+const BURST_PAUSE: Duration = Duration::from_millis(1);
+/// The longest READ that is asked for two packets at a time, and the longest round trip at which
+/// the read slots which that takes are not missed.
+const PAIRED_READ_PACKETS: u64 = 32;
+const PAIRED_READ_ROUND_TRIP: Duration = Duration::from_micros(500);
+
+#[derive(Clone, Copy)]
+pub(super) struct Turn {
+    /// About how much of the window it may use.
+    size: u32,
+    /// Whether it must end by asking for an ACK, even if no request is signaled.
+    needs_ack: bool,
+}
+
+impl Turn {
+    /// Only local requests are carried out.
+    pub const LOCAL: Self = Self { size: 0, needs_ack: true };
+    pub const ONE_PACKET: Self = Self { size: 1, needs_ack: true };
+
+    /// An ACK costs the peer a system call, so none is asked for if a delayed one will do.
+    #[inline]
+    pub fn new(grant: &Grant, qp: &QpContext, sq: &SendQueue, cx: &Cx<'_>) -> Self {
+        let needs_ack = !cx.path.acks_unasked
+            || grant.is_crowded
+            || cx.path.round_trip().is_lossy(cx.now)
+            || 2 * sq.slots.used() >= qp.attr.capacity.max_send_wr
+            // Such a request has no packet of its own to ask with, and completes behind those before it.
+            || sq.has_had_local_requests();
+        Self { size: grant.turn, needs_ack }
+    }
+}
 
 /// What one turn has sent.
 #[derive(Clone, Copy, Default)]
@@ -25,6 +61,8 @@ pub(super) struct Sent {
     pub cost: u32,
     /// Whether its last packet has been sent before.
     pub is_repeat: bool,
+    /// Whether its last packet asks for an answer.
+    pub asks: bool,
 }
 
 #[derive(Default)]
@@ -38,6 +76,10 @@ pub(super) struct Requester {
     begun: u64,
     /// The end of the PSNs for which an answer has been asked.
     asked: u64,
+    /// Whether a signaled request has been sent since then.
+    owes_ask: bool,
+    /// How many messages it has sent in a row, and when the last.
+    burst: (u32, Instant),
     /// The PSNs of each request packet that awaits responses. A retry keeps to these bounds, so that
     /// the responder sees each as wholly new or wholly a duplicate.
     awaited: VecDeque<Range<u64>>,
@@ -48,7 +90,7 @@ impl Requester {
     /// It starts with the next request to be posted.
     pub fn new(sq: &SendQueue) -> Self {
         let (psn, number) = (sq.end_psn(), sq.numbers().end);
-        Self { next: psn, cursor: number, unsent: psn, begun: number, asked: psn, awaited: VecDeque::new() }
+        Self { next: psn, cursor: number, unsent: psn, begun: number, asked: psn, ..Self::default() }
     }
 
     #[inline]
@@ -108,6 +150,12 @@ impl Requester {
             }
     }
 
+    /// A request has come from the peer.
+    #[inline]
+    pub fn end_burst(&mut self) {
+        self.burst.0 = 0;
+    }
+
     #[inline]
     pub fn demand(&self, sq: &SendQueue) -> Demand {
         let is_read = sq.get(self.cursor).is_some_and(|wqe| matches!(wqe.operation, Operation::Read(_)));
@@ -118,30 +166,33 @@ impl Requester {
     }
 
     /// Whether the newest request may wait for later ones, to share a system call with them: it is
-    /// small, and an answer is on its way.
+    /// small, and an answer is on its way. UD and UC get no answers, and gather while they stream.
     #[inline]
-    pub fn may_gather(&self, unacked: u64, sq: &SendQueue) -> bool {
+    pub fn may_gather(&self, unacked: u64, qp: &QpContext, sq: &SendQueue) -> bool {
         let unsent = sq.numbers().end - self.cursor;
         let length = sq.newest().map_or(0, |wqe| wqe.length);
-        unacked < self.asked && unsent < GATHER_REQUESTS && length < GATHER_BYTES / unsent.max(1) as u32
+        let is_streaming = if qp.kind.is_reliable() { unacked < self.asked } else { self.burst.0 >= BURST };
+        is_streaming && unsent < GATHER_REQUESTS && length < GATHER_BYTES / unsent.max(1) as u32
     }
 }
 
 /// Sending.
 impl Requester {
-    /// Sends about `turn` of the window's worth. With none, it still carries out local requests.
     pub fn send(
         &mut self,
-        turn: u32,
+        turn: Turn,
         unacked: u64,
         qp: &QpContext,
         sq: &mut SendQueue,
         cx: &mut Cx<'_>,
     ) -> Sent {
         let (mut sent, unsent) = (Sent::default(), self.unsent);
-        while let Some(wqe) = self.ready(qp, sq).filter(|wqe| sent.cost < turn || wqe.operation.is_local()) {
+        self.burst = (if cx.now - self.burst.1 < BURST_PAUSE { self.burst.0 } else { 0 }, cx.now);
+        while let Some(wqe) =
+            self.ready(qp, sq).filter(|wqe| sent.cost < turn.size || wqe.operation.is_local())
+        {
             let (start, cost) = (self.next, wqe.packet_cost);
-            let result = self.step(wqe, turn.saturating_sub(sent.cost), turn, qp, sq, cx);
+            let result = self.step(wqe, turn.size.saturating_sub(sent.cost), turn, qp, sq, cx);
             let packets = (self.next - start) as u32;
             (sent.steps, sent.cost) = (sent.steps + packets.max(1), sent.cost + packets * cost);
             if let Err((status, violation)) = result {
@@ -152,7 +203,7 @@ impl Requester {
                 }
             }
         }
-        Sent { is_repeat: self.next <= unsent, ..sent }
+        Sent { is_repeat: self.next <= unsent, asks: self.asked == self.next, ..sent }
     }
 
     /// Goes on with the request at the cursor, with `left` of a turn to go.
@@ -161,14 +212,14 @@ impl Requester {
         &mut self,
         wqe: &SendWqe,
         left: u32,
-        turn: u32,
+        turn: Turn,
         qp: &QpContext,
         sq: &SendQueue,
         cx: &mut Cx<'_>,
     ) -> Result<(), (Status, Violation)> {
         if self.cursor == self.begun {
             begin(wqe, qp, sq, cx)?;
-            self.begun += 1;
+            (self.begun, self.burst.0) = (self.begun + 1, self.burst.0.saturating_add(1));
         }
         if wqe.operation.wants_response() {
             self.ask_for_responses(wqe, turn, qp, cx);
@@ -179,16 +230,32 @@ impl Requester {
         Ok(())
     }
 
-    /// A long READ goes as several, so that the window paces its responses too.
-    fn ask_for_responses(&mut self, wqe: &SendWqe, turn: u32, qp: &QpContext, cx: &mut Cx<'_>) {
-        let (start, part) = (self.next, u64::from(turn / wqe.packet_cost).max(1));
+    fn ask_for_responses(&mut self, wqe: &SendWqe, turn: Turn, qp: &QpContext, cx: &mut Cx<'_>) {
+        let start = self.next;
         let end = self.end_of_awaited(start).unwrap_or_else(|| {
-            let end = if wqe.psns.end - start <= part * 3 / 2 { wqe.psns.end } else { start + part };
+            let end = start + self.read_part(wqe, turn, qp, cx);
             self.awaited.push_back(start..end);
             end
         });
         request::send_for_responses(wqe, start..end, qp, cx);
         self.note_sent(end, Ask::Ack, cx);
+    }
+
+    /// How many responses the next request packet asks for.
+    fn read_part(&self, wqe: &SendWqe, turn: Turn, qp: &QpContext, cx: &Cx<'_>) -> u64 {
+        let (rest, part) = (wqe.psns.end - self.next, u64::from(turn.size / wqe.packet_cost).max(1));
+        let free_slots = u64::from(qp.attr.max_rd_atomic).saturating_sub(self.awaited.len() as u64);
+        // Middle responses are shorter than the others, which cuts the peer's GSO sends. A pair has none.
+        let is_paired = wqe.psns.end - wqe.psns.start <= PAIRED_READ_PACKETS.min(2 * part)
+            && rest.div_ceil(2) <= free_slots
+            && self.awaited.len() > 1
+            && cx.path.round_trip().smoothed() <= PAIRED_READ_ROUND_TRIP;
+        match rest {
+            _ if is_paired => rest.min(2),
+            // A long READ goes as several, so that the window paces its responses too.
+            _ if rest > part * 3 / 2 => part,
+            _ => rest,
+        }
     }
 
     fn end_of_awaited(&self, psn: u64) -> Option<u64> {
@@ -200,7 +267,7 @@ impl Requester {
         &mut self,
         wqe: &SendWqe,
         left: u32,
-        turn: u32,
+        turn: Turn,
         qp: &QpContext,
         sq: &SendQueue,
         cx: &mut Cx<'_>,
@@ -209,14 +276,18 @@ impl Requester {
             (wqe.psns.end - self.next, sq.get(self.cursor + 1).filter(|next| follows_at_once(next, qp)));
         let cost = rest * u64::from(wqe.packet_cost);
         // Cutting a message takes one more GSO send, unless its rest can join the next message's packets.
-        let joins = matches!(wqe.operation, Operation::Send(_)) && follower.is_some();
-        let is_whole = cost <= (left + if joins { 0 } else { turn / 2 }).into();
+        let joins = (wqe.is_split || matches!(wqe.operation, Operation::Send(_))) && follower.is_some();
+        let is_whole = cost <= (left + if joins { 0 } else { turn.size / 2 }).into();
         let stop = self.next + if is_whole { rest } else { left.div_ceil(wqe.packet_cost).into() };
-        // One ACK serves a whole turn.
-        let ends_turn = cost >= left.into() || follower.is_none();
+        let is_signaled = wqe.flags.contains(SendFlags::SIGNALED);
+        self.owes_ask |= is_signaled;
+        // One ACK serves a whole turn. But the peer's receive waits for an ACK only if its own message asks.
+        let needs_ack = turn.needs_ack || self.owes_ask || self.burst.0 >= BURST || self.next < self.unsent;
+        let asks = cost >= left.into()
+            || follower.is_none() && needs_ack
+            || is_signaled && wqe.operation.takes_receive();
         for psn in self.next..stop {
-            let ask =
-                if qp.kind.is_reliable() && ends_turn && psn + 1 == stop { Ask::Ack } else { Ask::Nothing };
+            let ask = if asks && psn + 1 == stop && qp.kind.is_reliable() { Ask::Ack } else { Ask::Nothing };
             request::send_data(wqe, psn, ask, qp, sq, cx)?;
             self.note_sent(psn + 1, ask, cx);
         }
@@ -228,7 +299,7 @@ impl Requester {
         cx.out.counters.resent_pkts += u64::from(self.next < self.unsent);
         (self.next, self.unsent) = (end, self.unsent.max(end));
         if ask == Ask::Ack {
-            self.asked = end;
+            (self.asked, self.owes_ask) = (end, false);
         }
     }
 
@@ -244,7 +315,7 @@ impl Requester {
         }
         cx.out.counters.resent_pkts += 1;
         self.asked = self.asked.max(psn + 1);
-        Sent { steps, cost: steps * cost, is_repeat: true }
+        Sent { steps, cost: steps * cost, is_repeat: true, asks: true }
     }
 }
 

@@ -12,6 +12,7 @@ mod send_check;
 mod slots;
 mod srq;
 mod tickets;
+mod write_span;
 
 pub use cq::Cq;
 pub(crate) use cq::{Attention, Published};

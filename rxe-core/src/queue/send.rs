@@ -8,6 +8,7 @@ use std::sync::Arc;
 use super::Slots;
 use super::fifo::{Fifo, Span};
 use super::send_check::checked_length;
+use super::write_span::WriteSpan;
 use crate::outbox::{Finished, WorkQueue};
 use crate::peer::packet_cost;
 use crate::qp::QpContext;
@@ -27,6 +28,8 @@ pub(crate) struct SendWqe {
     pub length: u32,
     /// Its PSNs, extended to 64 bits so that they never wrap.
     pub psns: Range<u64>,
+    /// Whether it is a WRITE whose every packet is a message of its own.
+    pub is_split: bool,
     /// What each of its packets takes of the window.
     pub packet_cost: u32,
     /// The sum of that for all packets of earlier requests.
@@ -57,6 +60,8 @@ pub(crate) struct SendQueue {
     total_cost: u64,
     sges: Fifo<Sge>,
     inline: Fifo<u8>,
+    write_span: WriteSpan,
+    has_had_local_requests: bool,
     always: SendFlags,
     /// In strict mode.
     audit: Option<Box<Audit>>,
@@ -108,6 +113,13 @@ impl SendQueue {
             _ if qp.kind == QpType::Ud => 1,
             _ => u64::from(mtu.packets(length)),
         };
+        let is_split = match operation {
+            Operation::Write(remote, immediate) if packets > 1 && qp.kind == QpType::Rc => {
+                self.write_span.add(remote, length, self.numbers()) && immediate.is_none()
+            }
+            _ => false,
+        };
+        self.has_had_local_requests |= packets == 0;
         let stored = match payload {
             Payload::Sges(sges) => Stored::Sges(self.sges.store(sges)),
             Payload::Inline(bytes) => Stored::Inline(self.inline.store(bytes)),
@@ -123,6 +135,7 @@ impl SendQueue {
             target,
             length,
             psns,
+            is_split,
             packet_cost,
             cost_before,
             error: None,
@@ -137,6 +150,11 @@ impl SendQueue {
     #[inline]
     pub fn numbers(&self) -> Range<u64> {
         self.first..self.first + self.wqes.len() as u64
+    }
+
+    #[inline]
+    pub fn has_had_local_requests(&self) -> bool {
+        self.has_had_local_requests
     }
 
     pub fn end_psn(&self) -> u64 {

@@ -13,6 +13,10 @@ const SOLICITED: u8 = 0x80;
 const MIGRATED: u8 = 0x40;
 const ACK_REQUEST: u32 = 1 << 31;
 const BECN: u32 = 1 << 30;
+/// An ACK's credit codes for "no credits are kept" and for the most that there is, 32,768. Neither
+/// holds any requester back, so the choice between them can carry [`Aeth::acks_unasked`].
+const NO_CREDITS_KEPT: u8 = 0x1f;
+const MOST_CREDITS: u8 = 0x1e;
 
 /// The top three bits of an opcode give the service, and the other five the operation.
 mod opcode {
@@ -126,6 +130,14 @@ pub struct Aeth {
     pub syndrome: Syndrome,
     /// The count of messages that the responder has finished.
     pub msn: u32,
+    /// In an ACK: the responder also acknowledges, a little later, messages that do not ask for it.
+    pub acks_unasked: bool,
+}
+
+impl Aeth {
+    pub fn new(syndrome: Syndrome, msn: u32) -> Self {
+        Self { syndrome, msn, acks_unasked: false }
+    }
 }
 
 /// The operation, with its headers. Optional ones are there exactly when the position allows them.
@@ -358,7 +370,7 @@ impl Reader<'_> {
             (3, 3) => Syndrome::Nak(Nak::RemoteOperation),
             _ => return Err(Malformed::Syndrome(code)),
         };
-        Ok(Aeth { syndrome, msn: word & 0xff_ffff })
+        Ok(Aeth { syndrome, msn: word & 0xff_ffff, acks_unasked: code == MOST_CREDITS })
     }
 }
 
@@ -421,8 +433,8 @@ impl Writer<'_> {
 
     fn aeth(&mut self, aeth: Aeth) {
         let code = match aeth.syndrome {
-            // All ones: we keep no end-to-end credits.
-            Syndrome::Ack => 0x1f,
+            Syndrome::Ack if aeth.acks_unasked => MOST_CREDITS,
+            Syndrome::Ack => NO_CREDITS_KEPT,
             Syndrome::Rnr(timer) => 0x20 | timer & 0x1f,
             Syndrome::Nak(nak) => 0x60 | nak as u8,
         };

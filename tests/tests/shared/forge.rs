@@ -69,7 +69,7 @@ impl Forger {
         let nak = self.pick([Nak::Sequence, Nak::Sequence, Nak::InvalidRequest, Nak::RemoteAccess]);
         let syndrome =
             self.pick([Syndrome::Ack, Syndrome::Ack, Syndrome::Rnr(wild as u8), Syndrome::Nak(nak)]);
-        let aeth = Aeth { syndrome, msn: wild as u32 };
+        let aeth = Aeth::new(syndrome, wild as u32);
         let extra = self.pick([Extra::None, Extra::None, Extra::Immediate(1), Extra::Invalidate(word.rkey)]);
         let [global, persistent, whole_region, immediate] = [(); 4].map(|()| self.rng.bool());
         // A datagram's headers leave no room for an atomic's.

@@ -172,7 +172,7 @@ fn a_gap_gets_one_nak_and_a_duplicate_only_an_ack() {
 
 #[test]
 fn a_response_of_the_wrong_kind_or_length_is_a_bad_response() {
-    let aeth = Aeth { syndrome: Syndrome::Ack, msn: 1 };
+    let aeth = Aeth::new(Syndrome::Ack, 1);
     for (body, len) in [(Body::ReadResponse(Only, Some(aeth)), 12), (Body::AtomicAck(aeth, 0), 0)] {
         let (net, a, b) = pair(RC);
         net.cut();

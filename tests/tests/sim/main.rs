@@ -1,5 +1,7 @@
 //! The protocol in a simulator: devices joined in memory, on a virtual clock.
 
+mod acks;
+mod batching;
 mod contract;
 mod crowds;
 mod datagrams;

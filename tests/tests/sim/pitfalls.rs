@@ -116,7 +116,7 @@ fn a_fence_waits_for_earlier_reads_and_atomics_only() {
     a.try_post(2, b.read_at(0), 8, SendFlags::FENCE).unwrap();
     a.try_post(3, b.write_at(0), 8, SendFlags::FENCE).unwrap();
     assert_eq!(a.packets().len(), 2);
-    let answer = Body::ReadResponse(Only, Some(Aeth { syndrome: Syndrome::Ack, msn: 2 }));
+    let answer = Body::ReadResponse(Only, Some(Aeth::new(Syndrome::Ack, 2)));
     assert!(matches!(a.hear(1, answer, &[0; 8])[..], [(2, Body::Write(..)), ..]));
 }
 

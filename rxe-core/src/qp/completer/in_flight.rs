@@ -10,7 +10,8 @@ pub(super) struct Flight {
     /// It is answered once all PSNs before this are.
     pub end: u64,
     pub cost: u32,
-    pub sent_at: Instant,
+    /// If its answer gives the round trip.
+    pub sent_at: Option<Instant>,
     /// Whether an answer could be that of an earlier copy.
     pub is_ambiguous: bool,
 }
@@ -40,8 +41,7 @@ impl InFlight {
                 peer.has_read(flight.id)
             }
             cost += u64::from(flight.cost);
-            // Karn's rule: the round trip of a packet that was sent twice is unknown.
-            sent_at = (!flight.is_ambiguous).then_some(flight.sent_at);
+            sent_at = flight.sent_at;
         }
         peer.acknowledged(cost, sent_at.map(|sent_at| now - sent_at));
     }

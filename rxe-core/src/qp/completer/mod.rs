@@ -109,7 +109,10 @@ impl Completer {
             return Ok(());
         }
         match body {
-            Body::Ack(Aeth { syndrome: Syndrome::Ack, .. }) => Ok(()),
+            Body::Ack(Aeth { syndrome: Syndrome::Ack, acks_unasked, .. }) => {
+                cx.path.acks_unasked = acks_unasked;
+                Ok(())
+            }
             Body::Ack(Aeth { syndrome: Syndrome::Rnr(timer), .. }) => self.on_rnr_nak(timer, requests, cx),
             Body::Ack(Aeth { syndrome: Syndrome::Nak(nak), .. }) => self.on_nak(nak, requests, cx),
             Body::AtomicAck(_, original) => self.on_response(true, &original.to_ne_bytes(), requests, cx),
@@ -300,7 +303,9 @@ impl Completer {
         }
         // The copy before an RNR retry has had its answer.
         let is_ambiguous = sent.is_repeat && !matches!(self.next(), Next::RnrRetry);
-        self.in_flight.push(Flight { id: grant.flight, end, cost: sent.cost, sent_at: cx.now, is_ambiguous });
+        // Karn's rule: the round trip of a packet that was sent twice is unknown. So is that of a delayed ACK.
+        let sent_at = (sent.asks && !is_ambiguous).then_some(cx.now);
+        self.in_flight.push(Flight { id: grant.flight, end, cost: sent.cost, sent_at, is_ambiguous });
         self.start_timers(qp, cx);
     }
 

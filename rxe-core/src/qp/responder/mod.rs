@@ -18,6 +18,9 @@ use crate::{EventKind, Instant, Psn, Status};
 /// The least time between two congestion notifications of one QP.
 const CNP_INTERVAL: Duration = Duration::from_micros(50);
 
+/// How long the ACK of a message that has asked for none waits for others to cover.
+const ACK_DELAY: Duration = Duration::from_millis(2);
+
 /// What has become of the request with the expected PSN.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Expected {
@@ -37,6 +40,8 @@ pub(super) struct Responder {
     reorder: Reorder,
     executor: Executor,
     responses: Responses,
+    /// When the delayed ACK is due.
+    ack_at: Option<Instant>,
     is_established: bool,
     next_cnp: Instant,
 }
@@ -44,13 +49,14 @@ pub(super) struct Responder {
 /// Requests.
 impl Responder {
     pub fn new(receives: Receives) -> Self {
-        let (psn, expected, reorder, responses, is_established, next_cnp) = Default::default();
+        let (psn, expected, reorder, responses, ack_at, is_established, next_cnp) = Default::default();
         Self {
             psn,
             expected,
             reorder,
             executor: Executor::new(receives),
             responses,
+            ack_at,
             is_established,
             next_cnp,
         }
@@ -133,14 +139,20 @@ impl Responder {
             Err(refusal) => return self.refuse(refusal, qp, cx),
         };
         let msn = self.executor.msn();
+        // Any answer covers the messages before it.
+        let ack_at = self.ack_at.take();
         match executed {
-            // A request that asks for an ACK gets one, and a receive completes only behind its ACK.
-            Executed::Placed(finished) => {
-                let is_acknowledged = packet.header.ack_request || finished.is_some();
+            // A request that asks for an ACK gets one, and its receive completes only behind that.
+            Executed::Placed(finished)
+                if packet.header.ack_request || finished.is_some() && !self.may_delay(cx) =>
+            {
                 finished.into_iter().for_each(|finished| self.responses.hold(finished));
-                if is_acknowledged {
-                    self.responses.acknowledge(psn, Syndrome::Ack, msn, cx);
-                }
+                self.responses.acknowledge(psn, Syndrome::Ack, msn, cx);
+            }
+            // The responder may acknowledge any other message when it likes.
+            Executed::Placed(finished) => {
+                finished.into_iter().for_each(|finished| cx.out.complete(finished));
+                self.ack_at = ack_at.or_else(|| (!self.executor.is_in_message()).then(|| cx.now + ACK_DELAY));
             }
             // A READ takes one PSN for each response, and must not see what a later request changes.
             Executed::Read(reth, by) => {
@@ -152,7 +164,7 @@ impl Responder {
             Executed::Empty => self.responses.empty(psn, msn),
             // Requests behind a FLUSH wait for it.
             Executed::Persist(persist) => {
-                self.expected = Expected::Persisting;
+                (self.expected, self.ack_at) = (Expected::Persisting, ack_at);
                 cx.out.persists.push(persist);
                 return Ok(());
             }
@@ -161,10 +173,16 @@ impl Responder {
         Ok(())
     }
 
+    /// A receive must not overtake those that wait for their ACKs.
+    #[inline]
+    fn may_delay(&self, cx: &Cx<'_>) -> bool {
+        cx.out.delays_acks && !self.responses.holds_receives()
+    }
+
     #[cold]
     fn refuse(&mut self, refusal: Refusal, qp: &QpContext, cx: &mut Cx<'_>) -> Result<(), Failed> {
         let (psn, msn) = (self.expected_psn(), self.executor.msn());
-        self.reorder = Reorder::default();
+        (self.reorder, self.ack_at) = Default::default();
         match refusal {
             // With no receive posted, the answer is an RNR NAK with the QP's timer, and nothing changes.
             Refusal::NotReady => {
@@ -306,12 +324,30 @@ impl Responder {
 
     #[inline]
     pub fn deadline(&self) -> Instant {
+        self.gap_deadline().min(self.ack_at.unwrap_or(Instant::NEVER))
+    }
+
+    #[inline]
+    fn gap_deadline(&self) -> Instant {
         if self.expected == Expected::Persisting { Instant::NEVER } else { self.reorder.deadline() }
     }
 
-    /// A gap in the PSNs gets one sequence error NAK, which names the expected PSN.
+    /// Queues the delayed ACK, if it is due by `until`.
+    pub fn end_ack_delay(&mut self, until: Instant, cx: &mut Cx<'_>) {
+        if self.ack_at.take_if(|at| *at <= until).is_some() {
+            self.responses.acknowledge(
+                self.expected_psn().previous(),
+                Syndrome::Ack,
+                self.executor.msn(),
+                cx,
+            );
+        }
+    }
+
     pub fn expire(&mut self, until: Instant, cx: &mut Cx<'_>) {
-        if self.deadline() <= until && self.reorder.expire(until, cx) && !self.responses.is_closed() {
+        self.end_ack_delay(until, cx);
+        // A gap in the PSNs gets one sequence error NAK, which names the expected PSN.
+        if self.gap_deadline() <= until && self.reorder.expire(until, cx) && !self.responses.is_closed() {
             self.responses.acknowledge(
                 self.expected_psn(),
                 Syndrome::Nak(Nak::Sequence),
@@ -349,6 +385,7 @@ impl Responder {
 
     /// Sends the answers that are owed, apart from the rest of any READ, and executes no more.
     pub fn stop(&mut self, qp: &QpContext, cx: &mut Cx<'_>) {
+        self.end_ack_delay(Instant::NEVER, cx);
         self.responses.send_last(qp, cx);
         (self.reorder, self.expected) = Default::default();
     }

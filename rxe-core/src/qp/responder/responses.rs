@@ -59,6 +59,11 @@ impl Responses {
         self.queue.len() >= MOST_QUEUED || matches!(self.queue.back(), Some(Response::Failure(_)))
     }
 
+    #[inline]
+    pub fn holds_receives(&self) -> bool {
+        !self.held.is_empty()
+    }
+
     /// Keeps a receive until the next packet to be queued has been sent.
     #[inline]
     pub fn hold(&mut self, finished: Finished) {
@@ -76,15 +81,15 @@ impl Responses {
             cx.out.counters.ack_deferred += 1;
             self.uncovered += receives;
         }
-        self.push(psn, Body::Ack(Aeth { syndrome, msn }));
+        self.push(psn, Body::Ack(Aeth { syndrome, msn, acks_unasked: cx.out.delays_acks }));
     }
 
     pub fn atomic(&mut self, psn: Psn, original: u64, msn: u32) {
-        self.push(psn, Body::AtomicAck(Aeth { syndrome: Syndrome::Ack, msn }, original));
+        self.push(psn, Body::AtomicAck(Aeth::new(Syndrome::Ack, msn), original));
     }
 
     pub fn empty(&mut self, psn: Psn, msn: u32) {
-        self.push(psn, Body::ReadResponse(Position::Only, Some(Aeth { syndrome: Syndrome::Ack, msn })));
+        self.push(psn, Body::ReadResponse(Position::Only, Some(Aeth::new(Syndrome::Ack, msn))));
     }
 
     #[inline]
@@ -172,7 +177,7 @@ impl Responses {
             Ok(false) => self.queue.push_front(Response::Read(read)),
             // The R_Key must stay valid for as long as its READ is being answered.
             Err(violation) => {
-                let nak = Aeth { syndrome: Syndrome::Nak(Nak::RemoteAccess), msn: read.msn };
+                let nak = Aeth::new(Syndrome::Nak(Nak::RemoteAccess), read.msn);
                 self.send_packet(read.psn, Body::Ack(nak), 0, qp, cx);
                 // A stray duplicate may well outlive its region, and must not break the connection.
                 if !read.is_duplicate {
@@ -191,8 +196,7 @@ impl Read {
             let Reth { remote, length } = self.reth;
             let len = length.min(qp.attr.path_mtu.bytes());
             let position = Position::new(!self.is_started, len == length);
-            let aeth =
-                (position != Position::Middle).then_some(Aeth { syndrome: Syndrome::Ack, msn: self.msn });
+            let aeth = (position != Position::Middle).then_some(Aeth::new(Syndrome::Ack, self.msn));
             let header = header(self.psn, Body::ReadResponse(position, aeth), qp);
             cx.out.send(cx.wire, qp.qpn, &qp.route, &header, len as usize, |room| {
                 cx.keys

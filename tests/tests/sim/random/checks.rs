@@ -217,7 +217,8 @@ impl World {
             "end {index} does not get send {number} of end {sender}"
         );
         let is_answered = answered.is_some_and(|psn| psn.since(request.last_psn) >= 0);
-        assert!(is_answered, "a receive of end {index} completes before its ACK has left");
+        let may_be_delayed = self.delays_acks && !request.flags.contains(SendFlags::SIGNALED);
+        assert!(is_answered || may_be_delayed, "a receive of end {index} completes before its ACK has left");
         request.received_by.push(index);
         let solicited = request.flags.contains(SendFlags::SOLICITED);
         if completion.kind == CompletionKind::ReceiveWrite {

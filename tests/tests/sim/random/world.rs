@@ -23,6 +23,7 @@ pub struct World {
     pub longest: usize,
     /// The chance that an action which breaks something is carried out.
     pub malice: f32,
+    pub delays_acks: bool,
     pub last_wr_id: u64,
     /// How much of the link's record has been read.
     pub record_read: usize,
@@ -64,6 +65,7 @@ impl World {
             group: if ipv6 { "ff0e::1" } else { "239.0.0.1" }.parse().unwrap(),
             longest: pick(&mut rng, &[64, 600, 600, 3000, 3000, 9000, 20_000]),
             malice: pick(&mut rng, &[0.0, 0.1, 0.5]),
+            delays_acks: rng.bool(),
             last_wr_id: 0,
             record_read: 0,
             is_traced: std::env::var_os("SIM_TRACE").is_some(),
@@ -79,6 +81,9 @@ impl World {
     /// Gives a host its CQs, an SRQ and two XRC SRQs.
     fn equip(&mut self, index: usize) {
         let host = self.net.host(index).clone();
+        if self.delays_acks {
+            host.hca.allow_delayed_acks();
+        }
         for _ in 0..self.rng.usize(1..=3) {
             let capacity = pick(&mut self.rng, &[1, 1, 2, 5, 64]);
             self.cqs.push(Watched { cq: host.cq(capacity), host: index, capacity, arms: 0, armed: None });

@@ -1,0 +1,112 @@
+//! An ACK is asked for only when one is needed.
+
+use std::time::Duration;
+
+use rxe_core::wire::{Body, Syndrome};
+
+use crate::network::LATENCY;
+use crate::packets::syndromes;
+use crate::shared::fixture::*;
+
+const DEEP: Setup = Setup { depth: 256, timeout: 12, ..RC };
+const UNSIGNALED: SendFlags = SendFlags::empty();
+
+/// Both ends have had an ACK, and so know that the other delays them.
+fn delaying(setup: Setup) -> (Net, End, End) {
+    let (net, a, b) = pair(setup);
+    [&a, &b].iter().for_each(|end| end.host.hca.allow_delayed_acks());
+    assert_eq!([a.perform(b.write_at(0), 8), b.perform(a.write_at(0), 8)], [Success; 2]);
+    (net, a, b)
+}
+
+fn deliver(from: &End, to: &End, flags: SendFlags) {
+    to.receive(0);
+    from.try_post(0, SEND, 8, flags).unwrap();
+    assert_eq!(to.received(1), [(0, Success)]);
+}
+
+fn acks(end: &End) -> usize {
+    syndromes(&end.packets()).len()
+}
+
+fn resends(end: &End) -> u64 {
+    end.host.counters().resent_pkts
+}
+
+#[test]
+fn unsignaled_requests_and_replies_take_one_packet_each_and_never_wait_for_company() {
+    let (net, a, b) = delaying(DEEP);
+    for _ in 0..1000 {
+        b.receive(0);
+        let mut posting = a.host.hca.posting(a.qp.id);
+        posting.send(SendWr { flags: UNSIGNALED, ..SendWr::new(0, SEND, &[]) }).unwrap();
+        let before = net.record().len();
+        posting.ring(true, || net.now());
+        drop(posting);
+        assert_eq!(net.record().len(), before + 1);
+ assert_eq!(b.received(1), [(0, Success)]);
+        deliver(&b, &a, UNSIGNALED);
+    }
+    net.run(Duration::from_secs(1));
+    assert!(acks(&a) + acks(&b) < 100 && resends(&a) + resends(&b) == 0, "{} ACKs", acks(&b));
+}
+
+#[test]
+fn a_signaled_request_has_its_ack_before_its_receive_completes() {
+    let (_, a, b) = delaying(DEEP);
+    deliver(&a, &b, SendFlags::SIGNALED);
+    assert_eq!(syndromes(&b.packets()).last(), Some(&(1, Syndrome::Ack)));
+}
+
+#[test]
+fn a_delayed_ack_leaves_by_itself_and_before_its_qp_or_its_process_ends() {
+    let endings: [fn(End) -> Option<End>; 5] = [
+        |b| (b.net.run(Duration::from_millis(2)), Some(b)).1,
+        |_| None,
+        |b| (b.move_to(QpState::Error), Some(b)).1,
+        |b| (b.move_to(QpState::Reset), Some(b)).1,
+        |b| b.host.hca.send_owed_acks().then_some(b),
+    ];
+    for end in endings {
+        let (net, a, b) = delaying(DEEP);
+        deliver(&a, &b, UNSIGNALED);
+        let (before, qpn) = (net.record().len(), b.qp.qpn());
+        assert_eq!(acks(&b), 1);
+        let _kept = end(b);
+        let sent = &net.record()[before..];
+        assert!(
+            matches!(sent, [ack] if ack.sender == qpn && ack.header.psn == a.psn(1) && matches!(ack.header.body, Body::Ack(_)))
+        );
+    }
+}
+
+#[test]
+fn a_program_that_never_signals_gets_its_slots_back_without_waiting_for_a_delayed_ack() {
+    for depth in [1, 2, 5, 64] {
+        let (net, a, b) = delaying(Setup { depth, ..DEEP });
+        let start = net.now();
+        (0..200).for_each(|_| {
+            [(&a, &b), (&b, &a)].into_iter().for_each(|(from, to)| deliver(from, to, UNSIGNALED))
+        });
+        assert_eq!(net.now() - start, 400 * LATENCY);
+    }
+}
+
+#[test]
+fn a_peer_that_does_not_say_that_it_delays_acks_is_always_asked() {
+    let (net, a, b) = pair(DEEP);
+    a.host.hca.allow_delayed_acks();
+    (0..20)
+        .for_each(|_| [(&a, &b), (&b, &a)].into_iter().for_each(|(from, to)| deliver(from, to, UNSIGNALED)));
+    net.run(Duration::from_secs(1));
+    let mut sends = a.headers().into_iter().filter(|header| matches!(header.body, Body::Send(..)));
+    assert!(sends.all(|header| header.ack_request) && resends(&a) + resends(&b) == 0);
+}
+
+#[test]
+fn a_lost_request_that_asked_for_no_ack_is_sent_again() {
+    let (net, a, b) = delaying(DEEP);
+    net.lose(1, |header| !header.ack_request);
+    deliver(&a, &b, UNSIGNALED);
+    assert_eq!(resends(&a), 1);
+}

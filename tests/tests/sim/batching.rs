@@ -1,0 +1,90 @@
+//! Packets of equal size share a GSO send, so streams are sent in forms that have such packets.
+
+use rxe_core::Mapping;
+use rxe_core::wire::{Body, Position};
+
+use crate::rig::{IOVA, PD};
+use crate::shared::fixture::*;
+
+fn positions(end: &End) -> Vec<Position> {
+    let position =
+        |(_, body)| if let Body::Write(at, ..) | Body::ReadResponse(at, _) = body { Some(at) } else { None };
+    end.packets().into_iter().filter_map(position).collect()
+}
+
+#[test]
+fn a_write_within_the_span_of_those_ahead_of_it_goes_as_one_message_a_packet() {
+    let (_, a, b) = pair(RC);
+    a.memory.write(0, &noise(1, 2000));
+    (0..).zip([0, 8000, 4000]).for_each(|(wr_id, offset)| a.post(wr_id, b.write_at(offset), 2000));
+    assert_eq!(
+        (a.sent(3), b.memory.read(4000, 2001)),
+        (all(0..3, Success), [noise(1, 2000), vec![0]].concat())
+    );
+    assert_eq!(
+        positions(&a),
+        [Position::First, Position::Last, Position::First, Position::Last, Position::Only, Position::Only]
+    );
+}
+
+#[test]
+fn a_write_with_immediate_data_reports_its_whole_length() {
+    let (_, a, b) = pair(RC);
+    for wr_id in 0..2 {
+        b.receive(wr_id);
+        a.post(wr_id, Operation::Write(b.memory.remote(0), Some(1)), 3000);
+    }
+    assert!(b.wait(&b.recv_cq, 2).iter().all(|completion| completion.byte_len == 3000));
+}
+
+#[test]
+fn a_refused_write_places_no_byte_even_behind_good_ones() {
+    let ((_, a, b), last) = (pair(RC), (1 << 16) - 2048);
+    a.memory.write(2048, &[1; 3000]);
+    (0..2).for_each(|wr_id| a.post(wr_id, b.write_at(last), 2048));
+    a.qp.post_send(SendWr::new(2, b.write_at(last), &[a.memory.sge(2048, 3000)])).unwrap();
+    assert_eq!((a.sent(3)[2], b.memory.read(last as usize, 2048)), ((2, RemoteAccessError), vec![0; 2048]));
+}
+
+#[test]
+fn a_refused_write_places_no_byte_after_its_key_has_got_smaller_bounds() {
+    let (_, a, b) = pair(RC);
+    (0..2).for_each(|wr_id| a.post(wr_id, b.write_at(0), 3000));
+    assert_eq!(a.sent(2), all(0..2, Success));
+    let smaller = b.host.region(2048, ALL_RIGHTS);
+    b.host
+        .hca
+        .reregister(b.memory.key, PD, Mapping::new(smaller.bytes.clone(), IOVA, ALL_RIGHTS).unwrap())
+        .unwrap();
+    a.memory.write(0, &[1; 3000]);
+    assert_eq!((a.perform(b.write_at(0), 3000), smaller.read(0, 2048)), (RemoteAccessError, vec![0; 2048]));
+}
+
+#[test]
+fn a_stream_of_short_reads_gets_no_middle_responses_while_read_slots_are_free() {
+    let (_, a, b) = pair(Setup { rd_atomic: 16, ..RC });
+    b.memory.write(0, &noise(1, 5000));
+    (0..6).for_each(|wr_id| a.post(wr_id, b.read_at(0), 5000));
+    assert_eq!((a.sent(6), a.memory.read(0, 5000)), (all(0..6, Success), noise(1, 5000)));
+    assert!(positions(&b).len() == 30 && !positions(&b)[10..].contains(&Position::Middle));
+}
+
+#[test]
+fn datagrams_gather_in_a_stream_and_not_in_an_exchange() {
+    for setup in [UD, UC] {
+        let (net, a, b) = pair(setup);
+        let leaves_at_once = || {
+            let (mut posting, before) = (a.host.hca.posting(a.qp.id), a.packets().len());
+            posting.send(SendWr { target: a.target, ..SendWr::new(0, SEND, &[]) }).unwrap();
+            posting.ring(true, || net.now());
+            a.packets().len() > before
+        };
+        for _ in 0..10 {
+            assert!(leaves_at_once());
+            a.receive(0);
+            b.send(0, 8);
+            a.received(1);
+        }
+        assert_eq!([(); 6].map(|()| leaves_at_once()), [true, true, true, true, false, false]);
+    }
+}
