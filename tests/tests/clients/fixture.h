@@ -111,7 +111,7 @@ static inline struct ibv_ah_attr this_host(struct node *node)
 	return path;
 }
 
-static uint8_t retry_count = 7;
+static uint8_t retry_count = 7, ack_timeout = 17;
 
 /* Takes an RC or UD queue pair to RTS. */
 static inline void connect_to(struct node *node, uint32_t peer)
@@ -125,7 +125,7 @@ static inline void connect_to(struct node *node, uint32_t peer)
 	struct ibv_qp_attr attr = {
 		.port_num = 1, .qp_access_flags = ALL_ACCESS, .qkey = QKEY, .ah_attr = this_host(node),
 		.path_mtu = IBV_MTU_1024, .dest_qp_num = peer, .max_dest_rd_atomic = 4, .max_rd_atomic = 4,
-		.min_rnr_timer = 1, .timeout = 17, .retry_cnt = retry_count, .rnr_retry = 7,
+		.min_rnr_timer = 1, .timeout = ack_timeout, .retry_cnt = retry_count, .rnr_retry = 7,
 	};
 	for (int step = 0; step < 3; step++) {
 		attr.qp_state = IBV_QPS_INIT + step;

@@ -74,6 +74,10 @@ clients! {
         a_stopped_sleeper_reads_its_answer_before_it_times_out,
         a_stopped_poller_reads_its_answer_before_it_times_out,
     }
+    crowds {
+        a_hundred_thousand_qps_outlast_loss_and_a_stopped_peer,
+        many_threads_with_many_qps_outlast_loss_and_a_stopped_peer,
+    }
     processes {
         a_child_of_a_busy_parent_queries_cleans_up_and_opens_afresh,
         an_executed_program_inherits_the_device_but_no_descriptor,
