@@ -95,7 +95,7 @@ impl Connection {
         if let Some(completion) = self.poll()? {
             return Ok(Some(completion));
         }
-        while self.channel.next_event().is_ok() {}
+        self.channel.clear();
         self.posted.arm()?;
         // What came before the CQ was armed raises no event.
         self.poll()

@@ -37,8 +37,15 @@ impl Engine {
     /// For a poll that has found its CQ empty.
     #[inline]
     pub fn poll(&self, cq: &Cq) {
-        let has_received = self.claim_as_poller() && self.round(cq);
-        share_cpu(has_received);
+        if self.claim_as_poller() {
+            return share_cpu(self.round(cq));
+        }
+        // The background thread would send what has been gathered, but may be waiting for this very CPU.
+        if self.hca.deadline() == Instant::default() && !self.has_unread_events() {
+            self.hca.progress(self.now());
+            self.wake_if_due();
+        }
+        share_cpu(false);
     }
 
     /// For a poll that has found completions. A program that always does must not starve the rest.

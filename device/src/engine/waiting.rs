@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
+use rxe_core::Instant;
 use urxe_net::{Doorbell, Port, Readiness};
 
 use super::doorbells::Deferral;
@@ -52,7 +53,7 @@ impl Waits {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Departure {
     Now,
-    /// With this thread's next poll or wait, if more are likely to follow.
+    /// With the next round of any thread, if more posts are likely to follow.
     Gathered,
     /// With the background thread's next round, together with the replies to other events.
     Background,
@@ -62,6 +63,10 @@ pub(crate) enum Departure {
 pub(crate) struct Wait<'a> {
     engine: &'a Engine,
     serving: MutexGuard<'a, (Readiness, Spin)>,
+    doorbell: &'a Arc<Doorbell>,
+    now: Instant,
+    /// When the next round is due if no packet comes.
+    due: Instant,
 }
 
 impl Engine {
@@ -85,13 +90,24 @@ impl Engine {
         match self.ownership.owner() {
             Owner::Callers(Role::Poller) => Departure::Gathered,
             Owner::Callers(Role::Waiter) if self.waits.are_this_threads() => Departure::Gathered,
-            Owner::Background if self.waits.unread.load(Relaxed) > 0 => Departure::Background,
+            Owner::Background if self.has_unread_events() => Departure::Background,
+            Owner::Background if !self.schedule.is_asleep.load(Relaxed) => Departure::Gathered,
             _ => Departure::Now,
         }
     }
 
+    #[inline]
+    pub(super) fn has_unread_events(&self) -> bool {
+        self.waits.unread.load(Relaxed) > 0
+    }
+
+    /// Whether this thread has the sockets from its earlier waits.
+    pub fn is_waiter(&self) -> bool {
+        self.ownership.owner() == Owner::Callers(Role::Waiter) && self.waits.are_this_threads()
+    }
+
     /// This thread is about to block until an event. If it gets no [`Wait`], the background thread serves.
-    pub fn begin_wait(&self) -> Option<Wait<'_>> {
+    pub fn begin_wait<'a>(&'a self, doorbell: &'a Arc<Doorbell>) -> Option<Wait<'a>> {
         let (Waits { thread, count, last_at, serving, .. }, now) = (&*self.waits, self.now());
         let is_quick = now - last_at.swap(now, Relaxed) < LONGEST_WAIT;
         let is_same = thread.swap(this_thread().get(), Relaxed) == this_thread().get();
@@ -100,54 +116,63 @@ impl Engine {
         self.polls.reset();
         let serving = if streak >= WAITS_TO_CLAIM { serving.try_lock() } else { None };
         self.apply(if serving.is_some() { Input::Claim(Role::Waiter) } else { Input::Release });
-        Some(Wait { engine: self, serving: serving? })
+        let mut serving = serving?;
+        serving.1.resume(now);
+        Some(Wait { engine: self, serving, doorbell, now, due: now })
     }
 }
 
+/// Its rounds give true if they have raised an event for its doorbell and not rung it: that event is
+/// the caller's to take.
 impl Wait<'_> {
-    /// Serves the sockets until `has_event`, or for a short while and at most `limit`.
-    ///
-    /// Gives true if this thread raised an event for `doorbell`, and has not rung it: that event is the
-    /// caller's to take. Otherwise the caller may sleep on the doorbell.
-    pub fn serve(mut self, doorbell: &Arc<Doorbell>, has_event: impl Fn() -> bool, limit: Duration) -> bool {
-        let (engine, deferral) = (self.engine, Deferral::begin());
-        let (sockets, spin) = &mut *self.serving;
-        let mut now = engine.now();
-        let end = now + limit.min(LONGEST_WAIT);
-        let mut wake_at = now;
-        spin.resume(now);
-        while now < end && engine.ownership.owner() != Owner::Background {
-            if has_event() {
-                return false;
-            }
-            let sleeps = !spin.is_on() && now < wake_at;
-            if sleeps {
-                sockets.wait(doorbell.as_fd(), wake_at - now);
-            }
-            let mut arrivals = Arrivals::new(engine);
-            let received = engine.ownership.try_read().map(|mut receiver| match sleeps {
-                true => receiver.read_ready(sockets, &mut arrivals),
-                false => receiver.poll(&mut arrivals),
-            });
-            now = arrivals.finish();
-            engine.catch_up(now, || engine.ownership.try_read());
-            engine.hca.progress(now);
-            wake_at = engine.end_round(now).min(engine.hca.deadline()).min(end);
-            spin.note(now, received > Some(0));
+    /// One round, which does not sleep.
+    pub fn look(&mut self) -> bool {
+        self.round(false)
+    }
 
-            let mut is_raised = false;
-            deferral.take(|rung| match !is_raised && Arc::ptr_eq(&rung, doorbell) {
-                true => is_raised = true,
-                false => rung.ring(),
-            });
-            if is_raised {
-                return true;
+    /// Serves the sockets until `has_event`, or for a short while and at most `limit`. After false, the
+    /// caller may sleep on the doorbell.
+    pub fn serve(mut self, has_event: impl Fn() -> bool, limit: Duration) -> bool {
+        let (engine, end) = (self.engine, self.now + limit.min(LONGEST_WAIT));
+        while !has_event() {
+            let owner = engine.ownership.owner();
+            if self.now >= end || owner == Owner::Background {
+                engine.apply(Input::Release);
+                break;
             }
-            if received.is_none() || spin.should_yield() || engine.waits_for_a_lane(now) {
+            let (sockets, spin) = &mut *self.serving;
+            if spin.should_yield() || !owner.is_callers() || engine.waits_for_a_lane(self.now) {
                 std::thread::yield_now();
             }
+            let sleeps = !spin.is_on() && owner.is_callers() && self.now < self.due;
+            if sleeps {
+                sockets.wait(self.doorbell.as_fd(), self.due.min(end) - self.now);
+            }
+            if self.round(sleeps) {
+                return true;
+            }
         }
-        engine.apply(Input::Release);
         false
+    }
+
+    fn round(&mut self, has_slept: bool) -> bool {
+        let (engine, (sockets, spin), deferral) = (self.engine, &mut *self.serving, Deferral::begin());
+        let mut arrivals = Arrivals::new(engine);
+        let received = engine.ownership.try_read().map_or(0, |mut receiver| match has_slept {
+            true => receiver.read_ready(sockets, &mut arrivals),
+            false => receiver.poll(&mut arrivals),
+        });
+        self.now = arrivals.finish();
+        engine.catch_up(self.now, || engine.ownership.try_read());
+        engine.hca.progress(self.now);
+        self.due = engine.end_round(self.now).min(engine.hca.deadline());
+        spin.note(self.now, received > 0);
+
+        let mut is_raised = false;
+        deferral.take(|rung| match !is_raised && Arc::ptr_eq(&rung, self.doorbell) {
+            true => is_raised = true,
+            false => rung.ring(),
+        });
+        is_raised
     }
 }

@@ -73,13 +73,22 @@ impl CompletionChannel {
     #[doc(hidden)]
     pub fn receive_event(&self) -> io::Result<Option<u64>> {
         let engine = self.context.engine().map_err(|error| io::Error::from_raw_os_error(error.errno()))?;
+        let doorbell = &self.events.doorbell;
         if !self.events.is_empty() {
             engine.note_event_read();
-        } else if !self.events.doorbell.is_blocking() {
+            return Ok(None);
+        }
+        // A packet that has come already is taken without the system calls that a wait needs.
+        let mut begun = engine.is_waiter().then(|| engine.begin_wait(doorbell));
+        if begun.iter_mut().flatten().any(|wait| wait.look()) {
+            return Ok(self.events.pop());
+        }
+        if !doorbell.is_blocking() {
             return Err(io::Error::from_raw_os_error(libc::EAGAIN));
-        } else if let Some(wait) = engine.begin_wait() {
+        }
+        if let Some(wait) = begun.unwrap_or_else(|| engine.begin_wait(doorbell)) {
             let signals = BlockedSignals::new();
-            if wait.serve(&self.events.doorbell, || !self.events.is_empty(), Duration::MAX) {
+            if wait.serve(|| !self.events.is_empty(), Duration::MAX) {
                 return Ok(self.events.pop());
             }
             if self.events.is_empty() && signals.would_interrupt() {
@@ -95,10 +104,15 @@ impl CompletionChannel {
         self.events.next()
     }
 
+    /// Drops the events that wait. The descriptor must be non-blocking.
+    pub(crate) fn clear(&self) {
+        while !self.events.is_empty() && self.next_event().is_ok() {}
+    }
+
     /// Sleeps until an event waits or has been taken, or for `timeout` at most. It may end early.
     pub(crate) fn wait(&self, timeout: Duration) -> Result<()> {
-        if let Some(wait) = self.context.engine()?.begin_wait() {
-            if wait.serve(&self.events.doorbell, || !self.events.is_empty(), timeout) {
+        if let Some(wait) = self.context.engine()?.begin_wait(&self.events.doorbell) {
+            if wait.serve(|| !self.events.is_empty(), timeout) {
                 self.events.pop();
             }
             return Ok(());
