@@ -75,6 +75,39 @@ fn a_busy_socket_does_not_starve_another() {
 }
 
 #[test]
+fn a_full_send_buffer_keeps_datagrams_for_later_and_not_the_thread() {
+    on_each_back_end(|io| {
+        let (mut far, mut near) = (far_host(io), Node::on(Some("near"), io));
+        warm_up(&mut near, &mut far);
+        let (route, qp) = (urxe_net::Route::new(NEAR_V4, FAR_V4), far.qp);
+        // Gives the serial number of the first datagram that the kernel does not take.
+        let fill = |near: &mut Node| {
+            shell("tc qdisc add dev near root tbf rate 8bit burst 2k limit 100m");
+            let is_kept = |&serial: &u32| {
+                near.queue(route, &packet(qp, serial, 1000));
+                !near.sender.try_flush()
+            };
+            (0..100_000).find(is_kept).expect("the send buffer fills")
+        };
+        let kept = fill(&mut near);
+        (1..4).for_each(|later| _ = near.queue(route, &packet(qp, kept + later, 1000)));
+        // This drops what the kernel has queued.
+        shell("tc qdisc del dev near root");
+        assert!(near.sender.try_flush());
+        let serials = std::iter::repeat_with(|| far.next().serial()).skip_while(|&serial| serial < kept);
+        assert!(serials.take(4).eq(kept..kept + 4));
+
+        // On a link that stays full they are given up, so that nothing waits for ever.
+        fill(&mut near);
+        let start = Instant::now();
+        while !near.sender.try_flush() {
+            assert!(start.elapsed() < LIMIT);
+        }
+        shell("ip link delete near");
+    });
+}
+
+#[test]
 fn sockets_stand_in_where_io_uring_is_refused() {
     isolated(|| {
         refuse(libc::SYS_io_uring_setup, None);

@@ -214,6 +214,21 @@ void an_event_that_is_being_raised_goes_with_its_cq(void)
 	}
 }
 
+void a_post_leaves_though_an_event_is_never_read(void)
+{
+	PAIR(a, b);
+	for (char round = 1; round < 50; round++) {
+		EQUAL(ibv_req_notify_cq(a->cq, 0), 0);
+		a->memory[63] = round;
+		post_receive(b);
+		post_send(a, 0);
+		UNTIL(*(volatile char *)&b->memory[63] == round);
+		EQUAL(readable(a->channel->fd, -1), 1);
+		success(a);
+		success(b);
+	}
+}
+
 static void wait_until_stopped(pid_t child)
 {
 	int status;

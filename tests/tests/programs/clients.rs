@@ -71,6 +71,7 @@ clients! {
         a_thread_whose_events_keep_coming_can_be_cancelled,
         threads_that_share_a_channel_miss_no_event,
         an_event_that_is_being_raised_goes_with_its_cq,
+        a_post_leaves_though_an_event_is_never_read,
         a_stopped_sleeper_reads_its_answer_before_it_times_out,
         a_stopped_poller_reads_its_answer_before_it_times_out,
     }
