@@ -1,8 +1,9 @@
-//! The detour that packets take while faults or a capture are on.
+//! Shows each packet to the faults and the capture, while either is on.
 //!
 //! The capture is next to the sockets, so it shows what is on the wire: sent packets after their
 //! faults, and received ones before.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -32,7 +33,7 @@ pub(crate) struct Tap {
 pub(crate) struct State {
     pub injector: Injector,
     capture: Option<Capture>,
-    /// All lanes share it, so that packets that were held back keep their order with the rest.
+    /// For packets that were held back. All lanes share it, so that those keep their order.
     wire: SocketWire,
 }
 
@@ -77,7 +78,7 @@ impl Tap {
         let mut state = self.lock();
         let result = work(&mut state, Instant::default() + self.started.elapsed());
         let deadline = state.injector.deadline().as_nanos();
-        if deadline < self.deadline.swap(deadline, SeqCst) {
+        if deadline != self.deadline.load(Relaxed) && deadline < self.deadline.swap(deadline, SeqCst) {
             self.port.wake();
         }
         result
@@ -94,19 +95,31 @@ impl Tap {
     /// A wire for a lane. While the tap is off, that is the sockets' own.
     pub fn wire(self: &Arc<Self>) -> Box<dyn Link> {
         match self.is_on() {
-            true => Box::new(TappedWire { tap: self.clone(), reserved: None }),
+            true => {
+                Box::new(TappedWire { tap: self.clone(), wire: SocketWire::new(&self.port), reserved: None })
+            }
             false => Box::new(SocketWire::new(&self.port)),
         }
     }
 
-    /// Takes packets that have arrived, and gives those that are due to be delivered.
-    pub fn receive(&self, parcels: impl IntoIterator<Item = Parcel>) -> Vec<Parcel> {
+    /// Takes packets that have arrived, and gives all that is now to be delivered.
+    pub fn receive<'a>(&self, parcels: impl Iterator<Item = Parcel<&'a [u8]>>) -> Vec<Parcel<Cow<'a, [u8]>>> {
+        let owned = |mut parcel: Parcel| {
+            parcel.finish(parcel.identification);
+            Parcel::new(parcel.envelope, parcel.identification, parcel.sender, parcel.bytes.into())
+        };
         self.with(|State { injector, capture, .. }, now| {
+            let (mut delivered, mut behind) = (Vec::with_capacity(parcels.size_hint().0), Vec::new());
             for parcel in parcels {
                 capture.iter_mut().for_each(|capture| capture.received(&parcel));
-                injector.admit(Direction::In, parcel, now);
+                if injector.admit(Direction::In, &parcel, now, &mut behind) {
+                    let Parcel { envelope, identification, sender, bytes, .. } = parcel;
+                    delivered.push(Parcel::new(envelope, identification, sender, bytes.into()));
+                }
+                delivered.extend(behind.drain(..).map(owned));
             }
-            std::iter::from_fn(|| injector.release(Direction::In, now)).collect()
+            delivered.extend(std::iter::from_fn(|| injector.release(Direction::In, now)).map(owned));
+            delivered
         })
     }
 
@@ -136,55 +149,58 @@ impl Tap {
 }
 
 impl State {
-    fn send_due(&mut self, now: Instant) {
-        while let Some(mut parcel) = self.injector.release(Direction::Out, now) {
-            let Room { bytes: room, identification, .. } = self.wire.reserve(
-                &parcel.envelope.route,
-                parcel.dest_qp(),
-                parcel.bytes.len(),
-                parcel.sender,
-            );
-            room.copy_from_slice(parcel.finish(identification));
-            // Before it can arrive, so that its receiver finds it in the file.
-            self.capture.iter_mut().for_each(|capture| capture.sent(&parcel));
-            self.wire.commit();
-        }
-    }
-
     fn flush(&mut self, now: Instant) -> bool {
-        self.send_due(now);
+        while let Some(parcel) = self.injector.release(Direction::Out, now) {
+            send(parcel, &mut self.wire, &mut self.capture);
+        }
         self.wire.flush()
     }
 }
 
+fn send(mut parcel: Parcel, wire: &mut SocketWire, capture: &mut Option<Capture>) {
+    let room = wire.reserve(&parcel.envelope.route, parcel.dest_qp(), parcel.bytes.len(), parcel.sender);
+    room.bytes.copy_from_slice(parcel.finish(room.identification));
+    // Before it can arrive, so that its receiver finds it in the file.
+    capture.iter_mut().for_each(|capture| capture.sent(&parcel.borrowed()));
+    wire.commit();
+}
+
+/// A packet is written where it would be without the tap, and copied only if a fault befalls it.
 struct TappedWire {
     tap: Arc<Tap>,
-    reserved: Option<Parcel>,
+    wire: SocketWire,
+    reserved: Option<(Envelope, u16, Qpn)>,
 }
 
 impl Wire for TappedWire {
-    fn reserve(&mut self, route: &Route, _: Qpn, len: usize, sender: Qpn) -> Room<'_> {
-        let source_port = self.tap.lock().wire.source_port(route, len, sender);
-        let envelope = Envelope { route: *route, source_port, destination_port: self.tap.port.udp_port() };
-        let parcel = self.reserved.insert(Parcel::new(envelope, 0, sender, vec![0; len]));
-        Room { bytes: &mut parcel.bytes, identification: 0, source_port }
+    fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> Room<'_> {
+        let room = self.wire.reserve(route, dest_qp, len, sender);
+        let (source_port, destination_port) = (room.source_port, self.tap.port.udp_port());
+        self.reserved =
+            Some((Envelope { route: *route, source_port, destination_port }, room.identification, sender));
+        room
     }
 
     fn commit(&mut self) {
-        let Some(parcel) = self.reserved.take() else { return };
-        self.tap.with(|state, now| {
-            state.injector.admit(Direction::Out, parcel, now);
-            state.send_due(now);
+        let Some((envelope, identification, sender)) = self.reserved.take() else { return };
+        self.tap.with(|State { injector, capture, .. }, now| {
+            let (parcel, mut behind) =
+                (Parcel::new(envelope, identification, sender, self.wire.reserved()), Vec::new());
+            if injector.admit(Direction::Out, &parcel, now, &mut behind) {
+                capture.iter_mut().for_each(|capture| capture.sent(&parcel));
+                self.wire.commit();
+            }
+            behind.into_iter().for_each(|parcel| send(parcel, &mut self.wire, capture));
         });
     }
 }
 
 impl Link for TappedWire {
     fn flush(&mut self) -> bool {
-        self.tap.flush()
+        self.wire.flush() & self.tap.flush()
     }
 
     fn take_oversized(&mut self) -> Option<Qpn> {
-        self.tap.lock().wire.take_oversized()
+        self.wire.take_oversized().or_else(|| self.tap.lock().wire.take_oversized())
     }
 }

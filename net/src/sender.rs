@@ -202,6 +202,11 @@ impl Sender {
         }
     }
 
+    /// The datagram last reserved, as it has been written.
+    pub fn reserved(&self) -> &[u8] {
+        self.reserved.as_ref().map_or(&[], |reserved| &self.staging[reserved.bytes.clone()])
+    }
+
     /// Queues the datagram last reserved. Without this, the next `reserve` or `flush` discards it.
     #[inline]
     pub fn commit(&mut self) {

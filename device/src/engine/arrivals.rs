@@ -58,11 +58,9 @@ impl<'a> Arrivals<'a> {
     }
 
     /// Passes `arrivals` to the tap, and delivers what is due to come out of it.
-    #[cold]
-    pub fn deliver_tapped(&mut self, arrivals: impl IntoIterator<Item = Parcel>) {
-        for mut parcel in self.engine.tap.receive(arrivals) {
-            let Parcel { envelope, identification, .. } = parcel;
-            self.deliver(&envelope, [(identification, parcel.finish(identification))]);
+    pub fn deliver_tapped<'p>(&mut self, arrivals: impl Iterator<Item = Parcel<&'p [u8]>>) {
+        for parcel in self.engine.tap.receive(arrivals) {
+            self.deliver(&parcel.envelope, [(parcel.identification, &*parcel.bytes)]);
         }
     }
 }
@@ -79,9 +77,8 @@ impl Sink for Arrivals<'_> {
         // GSO numbers a batch's segments from zero.
         let packets = (0..=u16::MAX).zip(datagrams.segments());
         if self.engine.tap.is_on() {
-            let parcel = |(identification, bytes): (u16, &[u8])| {
-                Parcel::new(envelope, identification, Qpn::default(), bytes.to_vec())
-            };
+            let parcel =
+                |(identification, bytes)| Parcel::new(envelope, identification, Qpn::default(), bytes);
             return self.deliver_tapped(packets.map(parcel));
         }
         self.deliver(&envelope, packets);

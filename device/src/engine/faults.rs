@@ -21,7 +21,7 @@ impl Engine {
         self.tap.flush();
         let mut arrivals = Arrivals::new(self);
         let receiver = self.ownership.read();
-        arrivals.deliver_tapped([]);
+        arrivals.deliver_tapped(std::iter::empty());
         drop(receiver);
         arrivals.finish();
         self.show_happenings();

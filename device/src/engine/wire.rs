@@ -17,9 +17,8 @@ impl SocketWire {
         Self { sender: port.sender() }
     }
 
-    /// The port that [`Wire::reserve`] will give for this packet.
-    pub fn source_port(&mut self, route: &Route, len: usize, sender: Qpn) -> u16 {
-        self.sender.source_port(route, len, sender.get())
+    pub fn reserved(&self) -> &[u8] {
+        self.sender.reserved()
     }
 }
 

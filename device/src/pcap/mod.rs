@@ -69,23 +69,23 @@ impl Capture {
         Ok(Self { file: Some(file), path: path.into(), sent: Sent::after(len), record: Vec::new() })
     }
 
-    pub fn sent(&mut self, parcel: &Parcel) {
+    pub fn sent(&mut self, parcel: &Parcel<&[u8]>) {
         self.write(Direction::Out, parcel, parcel.identification);
     }
 
-    pub fn received(&mut self, parcel: &Parcel) {
+    pub fn received(&mut self, parcel: &Parcel<&[u8]>) {
         let Some(file) = self.file.as_deref() else { return };
-        if !self.sent.contains(file, &parcel.bytes) {
+        if !self.sent.contains(file, parcel.bytes) {
             // A socket does not show the identification, but the ICRC gives it away.
-            let identification = icrc::check(&parcel.envelope, parcel.identification, &parcel.bytes);
+            let identification = icrc::check(&parcel.envelope, parcel.identification, parcel.bytes);
             self.write(Direction::In, parcel, identification.unwrap_or(parcel.identification));
         }
     }
 
-    fn write(&mut self, direction: Direction, parcel: &Parcel, identification: u16) {
+    fn write(&mut self, direction: Direction, parcel: &Parcel<&[u8]>, identification: u16) {
         let Some(mut file) = self.file.as_deref() else { return };
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        record::build(&mut self.record, now, direction, &parcel.envelope, identification, &parcel.bytes);
+        record::build(&mut self.record, now, direction, &parcel.envelope, identification, parcel.bytes);
         if let Err(error) = file.write_all(&self.record) {
             tracing::warn!("the capture in {:?} ends here: {error}", self.path);
             self.file = None;

@@ -22,7 +22,7 @@ pub struct Injected {
     pub corrupted: u64,
 }
 
-/// The faults of one device. Packets go in by [`Self::admit`], and those that survive come out by [`Self::release`].
+/// The faults of one device. Packets are shown to [`Self::admit`], and those that it holds back come out by [`Self::release`].
 pub struct Injector {
     faults: Faults,
     seed: u64,
@@ -50,7 +50,8 @@ impl Fate {
         let [lost, duplicated, reordered, corrupted] =
             chances.map(|Chance(odds)| u64::from(dice.u32(..)) < odds);
         let (damage, (least, most)) = (corrupted.then_some(dice.u32(..)), faults.delay);
-        Self { lost, duplicated, reordered, damage, delay: least + (most - least).mul_f64(dice.f64()) }
+        let jitter = if least < most { (most - least).mul_f64(dice.f64()) } else { Duration::ZERO };
+        Self { lost, duplicated, reordered, damage, delay: least + jitter }
     }
 }
 
@@ -98,15 +99,19 @@ impl Injector {
             .any(|failure| failure.after == before && failure.qp.is_none_or(|qp| qp == serial))
     }
 
-    pub fn admit(&mut self, direction: Direction, mut parcel: Parcel, now: Instant) {
+    /// Gives whether the packet goes on as it is. What goes on at once behind it, or in its place, is added to `behind`.
+    pub fn admit(
+        &mut self,
+        direction: Direction,
+        parcel: &Parcel<&[u8]>,
+        now: Instant,
+        behind: &mut Vec<Parcel>,
+    ) -> bool {
         if self.schedule.is_cut(now) || self.lines[direction as usize].is_full() {
             self.injected.dropped += 1;
-            return;
+            return false;
         }
-        let Some((place, kind)) = self.identify(direction, &parcel) else {
-            self.lines[direction as usize].push(parcel, now);
-            return;
-        };
+        let Some((place, kind)) = self.identify(direction, parcel) else { return true };
         let fate = Fate::draw(&self.faults, place.dice(self.seed));
         let is_target = !place.is_resend() && self.count(direction, kind, now);
         let note = |happens: bool, count: &mut u64, what: &str| {
@@ -117,28 +122,36 @@ impl Injector {
             happens
         };
         if note(fate.lost || is_target, &mut self.injected.dropped, "drop") {
-            return;
+            return false;
         }
         note(fate.reordered, &mut self.injected.reordered, "reorder");
         note(fate.damage.is_some(), &mut self.injected.corrupted, "corrupt");
-        parcel.damage = fate.damage;
-        let copy = note(fate.duplicated, &mut self.injected.duplicated, "duplicate").then(|| parcel.clone());
+        note(fate.duplicated, &mut self.injected.duplicated, "duplicate");
+
         let (line, due) = (&mut self.lines[direction as usize], now + fate.delay);
-        line.push_in(place.stream, parcel, due, fate.reordered);
-        if let Some(copy) = copy {
-            line.push(copy, due);
+        let overtaken = line.take_yielding(place.stream);
+        let (yields, is_delayed) = (fate.reordered && overtaken.is_none(), !fate.delay.is_zero());
+        let passes = !(yields || is_delayed || fate.damage.is_some());
+        if yields {
+            line.push_yielding(place.stream, parcel.copy(fate.damage), due);
         }
+        let copy = |is_needed: bool| is_needed.then(|| parcel.copy(fate.damage));
+        let mut follow = |next| if is_delayed { _ = line.push(next, due) } else { behind.push(next) };
+        copy(!(passes || yields)).into_iter().for_each(&mut follow);
+        overtaken.into_iter().for_each(&mut follow);
+        copy(fate.duplicated).into_iter().for_each(follow);
+        passes
     }
 
     /// `None` if the faults are not for this packet.
-    fn identify(&mut self, direction: Direction, parcel: &Parcel) -> Option<(Place, Kind)> {
+    fn identify(&mut self, direction: Direction, parcel: &Parcel<&[u8]>) -> Option<(Place, Kind)> {
         let qpn = match (direction, self.faults.directions) {
             _ if self.faults.is_empty() => return None,
             (Direction::Out, Directions::In) | (Direction::In, Directions::Out) => return None,
             (Direction::Out, _) => parcel.sender,
             (Direction::In, _) => parcel.dest_qp(),
         };
-        let (header, payload) = Header::parse(&parcel.bytes).ok()?;
+        let (header, payload) = Header::parse(parcel.bytes).ok()?;
         let kind = Kind::of(&header, payload);
         Some((self.streams.place(qpn, direction, &header, kind), kind))
     }

@@ -4,40 +4,50 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::stream::StreamId;
-use crate::wire::{Envelope, icrc};
+use crate::wire::{Envelope, Header, icrc};
 use crate::{Instant, Qpn};
 
 /// How long a reordered packet waits for one to overtake it.
-const REORDER_PATIENCE: Duration = Duration::from_millis(2);
+const OVERTAKE_WAIT: Duration = Duration::from_millis(2);
 /// Beyond these the line drops packets, as a router's queue would.
 const MOST_BYTES: usize = 32 << 20;
 const MOST_PACKETS: usize = 1 << 16;
 const BTH_LEN: usize = 12;
 
-/// A packet, with all that it takes to send or deliver it later.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Parcel {
+/// A packet, with all that it takes to send or deliver it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Parcel<Bytes = Vec<u8>> {
     pub envelope: Envelope,
     /// The IPv4 identification that its ICRC is for.
     pub identification: u16,
     /// The local QP that sends it. One that arrives needs none.
     pub sender: Qpn,
-    pub bytes: Vec<u8>,
+    pub bytes: Bytes,
     /// Chooses the bit to flip.
     pub(super) damage: Option<u32>,
 }
 
-impl Parcel {
-    pub fn new(envelope: Envelope, identification: u16, sender: Qpn, bytes: Vec<u8>) -> Self {
+impl<Bytes: AsRef<[u8]>> Parcel<Bytes> {
+    pub fn new(envelope: Envelope, identification: u16, sender: Qpn, bytes: Bytes) -> Self {
         Self { envelope, identification, sender, bytes, damage: None }
     }
 
     /// The QP that it is for.
     pub fn dest_qp(&self) -> Qpn {
-        let word = self.bytes.get(4..).and_then(|rest| rest.first_chunk());
-        Qpn::new(word.map_or(0, |&word| u32::from_be_bytes(word)))
+        Header::peek_dest_qp(self.bytes.as_ref()).unwrap_or_default()
     }
 
+    pub fn borrowed(&self) -> Parcel<&[u8]> {
+        Parcel::new(self.envelope, self.identification, self.sender, self.bytes.as_ref())
+    }
+
+    pub(super) fn copy(&self, damage: Option<u32>) -> Parcel {
+        let bytes = self.bytes.as_ref().to_vec();
+        Parcel { damage, ..Parcel::new(self.envelope, self.identification, self.sender, bytes) }
+    }
+}
+
+impl Parcel {
     /// Its bytes as they are to travel under `identification`. Damage comes last, since the ICRC depends on that.
     pub fn finish(&mut self, identification: u16) -> &[u8] {
         if std::mem::replace(&mut self.identification, identification) != identification {
@@ -67,7 +77,7 @@ impl Parcel {
 /// When a packet is due, and its number to break ties.
 type Turn = (Instant, u64);
 
-/// The packets that go one way, in the order in which they are to leave.
+/// The packets that are held back on one way, in the order in which they are to leave.
 #[derive(Default)]
 pub(super) struct Line {
     parcels: BTreeMap<Turn, Parcel>,
@@ -89,20 +99,17 @@ impl Line {
         (due, self.numbered)
     }
 
-    /// Adds a packet of `stream`, which changes places with the next one if it `yields`.
-    pub fn push_in(&mut self, stream: StreamId, parcel: Parcel, due: Instant, yields: bool) {
-        let overtaken = self.yielding.iter().position(|&(other, _)| other == stream);
-        match overtaken.map(|index| self.yielding.swap_remove(index)).and_then(|(_, turn)| self.take(turn)) {
-            Some(overtaken) => {
-                self.push(parcel, due);
-                self.push(overtaken, due);
-            }
-            None if yields => {
-                let turn = self.push(parcel, due + REORDER_PATIENCE);
-                self.yielding.push((stream, turn));
-            }
-            None => drop(self.push(parcel, due)),
-        }
+    /// Adds a packet that waits for the next of its stream.
+    pub fn push_yielding(&mut self, stream: StreamId, parcel: Parcel, due: Instant) {
+        let turn = self.push(parcel, due + OVERTAKE_WAIT);
+        self.yielding.push((stream, turn));
+    }
+
+    /// Takes out the packet of `stream` that waits to be overtaken.
+    pub fn take_yielding(&mut self, stream: StreamId) -> Option<Parcel> {
+        let index = self.yielding.iter().position(|&(other, _)| other == stream)?;
+        let (_, turn) = self.yielding.swap_remove(index);
+        self.take(turn)
     }
 
     pub fn deadline(&self) -> Instant {

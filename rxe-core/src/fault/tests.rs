@@ -43,10 +43,15 @@ impl Rig {
 
     /// The positions of the packets that come out.
     fn pass(&mut self, direction: Direction, body: Body, positions: Range<u32>) -> Vec<u32> {
+        let (mut passed, mut behind) = (Vec::new(), Vec::new());
         for position in positions {
-            self.injector.admit(direction, self.parcel(body, position, 0), self.now);
+            let parcel = self.parcel(body, position, 0);
+            if self.injector.admit(direction, &parcel.borrowed(), self.now, &mut behind) {
+                passed.push(parcel);
+            }
+            passed.append(&mut behind);
         }
-        std::iter::from_fn(|| self.injector.release(direction, self.now))
+        (passed.into_iter().chain(std::iter::from_fn(|| self.injector.release(direction, self.now))))
             .map(|parcel| Header::parse(&parcel.bytes).unwrap().0.psn.since(self.first) as u32)
             .collect()
     }

@@ -135,7 +135,7 @@ pub struct Aeth {
 }
 
 impl Aeth {
-    pub fn new(syndrome: Syndrome, msn: u32) -> Self {
+    pub const fn new(syndrome: Syndrome, msn: u32) -> Self {
         Self { syndrome, msn, acks_unasked: false }
     }
 }

@@ -16,7 +16,7 @@ use crate::isolation::isolated;
 use crate::shared::fixture::{End, Status, drain};
 
 /// How long anything may take before it counts as hung.
-const PATIENCE: Duration = Duration::from_secs(100);
+const HANG_TIMEOUT: Duration = Duration::from_secs(100);
 
 pub fn scenario(test: impl Fn(&Net)) {
     isolated(|| test(&Net::new()));
@@ -53,7 +53,7 @@ impl Net {
     pub fn until(&self, mut condition: impl FnMut() -> bool) {
         let start = Instant::now();
         while !condition() {
-            assert!(start.elapsed() < PATIENCE, "it hangs");
+            assert!(start.elapsed() < HANG_TIMEOUT, "it hangs");
             std::hint::spin_loop();
         }
     }

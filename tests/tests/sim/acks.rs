@@ -44,7 +44,7 @@ fn unsignaled_requests_and_replies_take_one_packet_each_and_never_wait_for_compa
         posting.ring(true, || net.now());
         drop(posting);
         assert_eq!(net.record().len(), before + 1);
- assert_eq!(b.received(1), [(0, Success)]);
+        assert_eq!(b.received(1), [(0, Success)]);
         deliver(&b, &a, UNSIGNALED);
     }
     net.run(Duration::from_secs(1));
