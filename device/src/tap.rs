@@ -105,7 +105,7 @@ impl Tap {
     /// Takes packets that have arrived, and gives all that is now to be delivered.
     pub fn receive<'a>(&self, parcels: impl Iterator<Item = Parcel<&'a [u8]>>) -> Vec<Parcel<Cow<'a, [u8]>>> {
         let owned = |mut parcel: Parcel| {
-            parcel.finish(parcel.identification);
+            parcel.finish(parcel.envelope.source_port, parcel.identification);
             Parcel::new(parcel.envelope, parcel.identification, parcel.sender, parcel.bytes.into())
         };
         self.with(|State { injector, capture, .. }, now| {
@@ -159,7 +159,7 @@ impl State {
 
 fn send(mut parcel: Parcel, wire: &mut SocketWire, capture: &mut Option<Capture>) {
     let room = wire.reserve(&parcel.envelope.route, parcel.dest_qp(), parcel.bytes.len(), parcel.sender);
-    room.bytes.copy_from_slice(parcel.finish(room.identification));
+    room.bytes.copy_from_slice(parcel.finish(room.source_port, room.identification));
     // Before it can arrive, so that its receiver finds it in the file.
     capture.iter_mut().for_each(|capture| capture.sent(&parcel.borrowed()));
     wire.commit();

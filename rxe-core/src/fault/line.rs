@@ -48,9 +48,10 @@ impl<Bytes: AsRef<[u8]>> Parcel<Bytes> {
 }
 
 impl Parcel {
-    /// Its bytes as they are to travel under `identification`. Damage comes last, since the ICRC depends on that.
-    pub fn finish(&mut self, identification: u16) -> &[u8] {
-        if std::mem::replace(&mut self.identification, identification) != identification {
+    /// Its bytes as they are to travel with these fields. Damage comes last, since the ICRC depends on them.
+    pub fn finish(&mut self, source_port: u16, identification: u16) -> &[u8] {
+        if (self.envelope.source_port, self.identification) != (source_port, identification) {
+            (self.envelope.source_port, self.identification) = (source_port, identification);
             icrc::seal(&self.envelope, identification, &mut self.bytes);
         }
         if let Some(choice) = self.damage.take() {

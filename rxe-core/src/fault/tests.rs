@@ -118,7 +118,7 @@ fn corruption_never_passes_the_icrc_under_any_identification() {
     let rig = Rig::new("");
     let assert_caught = |intact: &Parcel, bit: usize| {
         let mut parcel = Parcel { damage: Some(bit as u32), ..intact.clone() };
-        assert_eq!(icrc::check(&intact.envelope, 0, parcel.finish(bit as u16 % 64)), None);
+        assert_eq!(icrc::check(&intact.envelope, 0, parcel.finish(1, bit as u16 % 64)), None);
     };
     for len in [0, 4, 256, 1024, 4096] {
         let intact = rig.parcel(SEND, 0, len);
@@ -136,7 +136,7 @@ fn corruption_never_passes_the_icrc_under_any_identification() {
 #[test]
 fn a_packet_is_sealed_for_the_identification_that_it_leaves_with() {
     let mut parcel = Rig::new("").parcel(SEND, 0, 64);
-    assert_eq!(icrc::check(&parcel.envelope.clone(), 0, parcel.finish(9)), Some(9));
+    assert_eq!(icrc::check(&parcel.envelope.clone(), 0, parcel.finish(1, 9)), Some(9));
 }
 
 #[test]
