@@ -17,6 +17,7 @@ mod stat;
 #[allow(dead_code, unsafe_code, unused_imports)]
 mod sys;
 mod top;
+mod verdict;
 
 use std::process::ExitCode;
 

@@ -1,7 +1,8 @@
-//! `urxe run`: becomes the program, so that its exit status and signals need no passing on.
+//! `urxe run`: becomes the program, so that its exit status and signals need no passing on. Only
+//! for a [`verdict`] does it stay, as the program's parent.
 
-use std::ffi::OsString;
-use std::io::ErrorKind;
+use std::ffi::{OsStr, OsString};
+use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
@@ -9,12 +10,16 @@ use urxe::Config;
 use urxe::verbs::Device;
 
 use crate::options::DeviceOptions;
+use crate::verdict;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
+
+    #[command(flatten)]
+    verdict: verdict::Options,
 
     #[command(flatten)]
     device: DeviceOptions,
@@ -27,17 +32,25 @@ pub fn try_devices(wanted: Config) -> urxe::Result<()> {
     Device::list(&config)?.iter().try_for_each(|device| device.open().map(drop))
 }
 
-pub fn main(args: Args) -> anyhow::Result<ExitCode> {
-    try_devices(args.device.config()?)?;
-    let program = &args.command[0];
-    let error = Command::new(program).args(&args.command[1..]).envs(args.device.environment()?).exec();
+pub fn main(mut args: Args) -> anyhow::Result<ExitCode> {
+    args.device.strict |= args.verdict.needs_strict();
+    let config = args.device.config()?;
+    try_devices(config.clone())?;
+    let mut command = Command::new(&args.command[0]);
+    command.args(&args.command[1..]).envs(args.device.environment()?);
+    if args.verdict.is_wanted() {
+        return verdict::run(command, &args.verdict, config.strict);
+    }
+    Ok(cannot_start(&args.command[0], &command.exec()))
+}
 
-    // The statuses are those of a shell.
+/// Says why, and gives the status that a shell would.
+pub fn cannot_start(program: &OsStr, error: &io::Error) -> ExitCode {
     if error.kind() == ErrorKind::NotFound {
         eprintln!("urxe: program {program:?} not found: install it, or give its full path");
-        Ok(ExitCode::from(127))
+        ExitCode::from(127)
     } else {
         eprintln!("urxe: cannot run {program:?}: {error}; check that it is an executable file");
-        Ok(ExitCode::from(126))
+        ExitCode::from(126)
     }
 }

@@ -105,6 +105,10 @@ impl<T, H> Cq<T, H> {
         self.lock().notification.arm(arm);
     }
 
+    pub fn is_armed(&self) -> bool {
+        self.lock().notification.is_armed()
+    }
+
     /// Takes back [`Self::arm`], and any wake-up that moderation holds.
     pub fn disarm(&self) {
         self.lock().notification.disarm();

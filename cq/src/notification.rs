@@ -34,6 +34,10 @@ impl Notification {
         self.armed = self.armed.max(Some(arm));
     }
 
+    pub(crate) fn is_armed(&self) -> bool {
+        self.armed.is_some()
+    }
+
     pub(crate) fn moderate(&mut self, count: u32) {
         self.moderation = count;
     }

@@ -28,12 +28,14 @@ pub struct Config {
     pub seed: Option<u64>,
     /// A capture file to add every packet to.
     pub pcap: Option<PathBuf>,
+    /// Where to leave counts for `urxe run --summary`.
+    pub(crate) journal: Option<PathBuf>,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        let (netdevs, io, guard_memory, strict, fault, seed, pcap) = Default::default();
-        Self { netdevs, udp_port: 4791, io, guard_memory, strict, fault, seed, pcap }
+        let (netdevs, io, guard_memory, strict, fault, seed, pcap, journal) = Default::default();
+        Self { netdevs, udp_port: 4791, io, guard_memory, strict, fault, seed, pcap, journal }
     }
 }
 
@@ -67,6 +69,7 @@ impl Config {
             fault: variables.text("URXE_FAULT").parse()?,
             seed: variables.parse("URXE_SEED", "a whole number below 2^64", |text| text.parse().ok())?,
             pcap: variables.path("URXE_PCAP"),
+            journal: variables.path(crate::journal::VARIABLE),
         })
     }
 }

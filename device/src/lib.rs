@@ -39,6 +39,7 @@ mod exit;
 mod gsi;
 #[allow(missing_docs, missing_debug_implementations)]
 mod hca;
+mod journal;
 mod memory;
 mod pcap;
 mod quota;
@@ -69,6 +70,14 @@ pub mod internal {
 
     pub mod hca {
         pub use crate::hca::*;
+    }
+
+    pub mod journal {
+        pub use crate::journal::*;
+    }
+
+    pub mod pins {
+        pub use crate::memory::pins::{after_munlock, release_for_discard};
     }
 
     pub mod sync {

@@ -41,6 +41,8 @@ impl Drop for Ticket {
 
 pub(crate) struct Quotas {
     pub pds: Quota,
+    /// Those that librdmacm makes for its ids, which are not the program's to destroy.
+    pub default_pds: Quota,
     pub cqs: Quota,
     pub srqs: Quota,
     pub regions: Quota,
@@ -50,9 +52,9 @@ pub(crate) struct Quotas {
 }
 
 impl Quotas {
-    /// How much there is of each kind of which there is any.
+    /// How much the program has of each kind of which it has any.
     pub fn in_use(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        let Self { pds, cqs, srqs, regions, windows, address_handles, device_memory } = self;
+        let Self { pds, cqs, srqs, regions, windows, address_handles, device_memory, .. } = self;
         let all = [cqs, srqs, regions, windows, address_handles, pds, device_memory];
         all.into_iter().map(|quota| (quota.what, quota.used.load(Relaxed))).filter(|&(_, used)| used > 0)
     }
@@ -60,6 +62,7 @@ impl Quotas {
     pub fn new(limits: &Limits) -> Self {
         Self {
             pds: Quota::new("protection domains", limits.pds),
+            default_pds: Quota::new("default protection domains", limits.pds),
             cqs: Quota::new("CQs", limits.cqs),
             srqs: Quota::new("SRQs", limits.srqs),
             regions: Quota::new("memory regions", limits.regions),

@@ -16,6 +16,7 @@ use urxe_net::Port;
 
 use crate::engine::SocketWire;
 use crate::hca::Link;
+use crate::journal::Slot;
 use crate::pcap::Capture;
 use crate::{Config, Faults, Result};
 
@@ -35,6 +36,7 @@ pub(crate) struct State {
     capture: Option<Capture>,
     /// For packets that were held back. All lanes share it, so that those keep their order.
     wire: SocketWire,
+    journal: Option<Slot>,
 }
 
 impl Tap {
@@ -42,7 +44,8 @@ impl Tap {
     pub fn new(config: &Config, port: &Arc<Port>, started: std::time::Instant) -> Result<Arc<Self>> {
         let seed = config.seed.unwrap_or_else(|| fastrand::u32(..).into());
         let capture = config.pcap.as_deref().map(Capture::open).transpose()?;
-        let state = State { injector: Injector::new(seed), capture, wire: SocketWire::new(port) };
+        let state =
+            State { injector: Injector::new(seed), capture, wire: SocketWire::new(port), journal: None };
         Ok(Arc::new(Self {
             state: Mutex::new(state),
             seed,
@@ -77,11 +80,24 @@ impl Tap {
     fn with<R>(&self, work: impl FnOnce(&mut State, Instant) -> R) -> R {
         let mut state = self.lock();
         let result = work(&mut state, Instant::default() + self.started.elapsed());
+        state.update_journal();
         let deadline = state.injector.deadline().as_nanos();
         if deadline != self.deadline.load(Relaxed) && deadline < self.deadline.swap(deadline, SeqCst) {
             self.port.wake();
         }
         result
+    }
+
+    pub fn set_journal(&self, slot: Slot) {
+        self.lock().journal = Some(slot);
+    }
+
+    /// Counts a send request, and gives whether it is to fail.
+    pub fn posted(&self, qpn: Qpn) -> bool {
+        let mut state = self.lock();
+        let fails = state.injector.posted(qpn);
+        state.update_journal();
+        fails
     }
 
     /// Afterwards each lane must be given a new [`Self::wire`].
@@ -139,6 +155,7 @@ impl Tap {
     pub fn show_happenings(&self, mut show: impl FnMut(Happening)) {
         self.with(|state, now| {
             while let Some(happening) = state.injector.next_happening(now) {
+                state.update_journal();
                 if !matches!(happening, Happening::Event(_)) {
                     self.link_is_cut.store(happening == Happening::LinkDown, SeqCst);
                 }
@@ -149,6 +166,11 @@ impl Tap {
 }
 
 impl State {
+    #[inline]
+    fn update_journal(&self) {
+        self.journal.inspect(|journal| journal.store(self.injector.injected().words()));
+    }
+
     fn flush(&mut self, now: Instant) -> bool {
         while let Some(parcel) = self.injector.release(Direction::Out, now) {
             send(parcel, &mut self.wire, &mut self.capture);

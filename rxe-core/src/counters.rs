@@ -1,23 +1,25 @@
 //! What a device has done so far.
 
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute_mut, transmute_ref};
+
+use crate::Totals;
+
 macro_rules! counters {
     ($($(#[$doc:meta])* $name:ident,)+) => {
         /// Event counts of one device. Those that kernel rxe has go by its names.
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+        #[repr(C)]
         #[non_exhaustive]
         pub struct Counters {
             $($(#[$doc])* pub $name: u64,)+
+            #[doc(hidden)]
+            pub totals: Totals,
         }
 
         impl Counters {
             /// Every counter with its name.
             pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
                 [$((stringify!($name), self.$name)),+].into_iter()
-            }
-
-            #[doc(hidden)]
-            pub fn add(&mut self, other: &Self) {
-                $(self.$name += other.$name;)+
             }
         }
     };
@@ -74,4 +76,23 @@ counters! {
     cq_stalls,
     /// Work requests discarded by a reset or destroy.
     discarded_wrs,
+}
+
+#[doc(hidden)]
+impl Counters {
+    pub const WORDS: usize = size_of::<Self>() / size_of::<u64>();
+
+    #[inline]
+    pub fn words(&self) -> &[u64; Self::WORDS] {
+        transmute_ref!(self)
+    }
+
+    pub fn add_words(&mut self, words: &[u64]) {
+        let own: &mut [u64; Self::WORDS] = transmute_mut!(self);
+        own.iter_mut().zip(words).for_each(|(own, word)| *own = own.wrapping_add(*word));
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.add_words(other.words());
+    }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Completion, CompletionKind, Cq, Instant, Qpn, Srq, Status};
+use crate::{Completion, CompletionKind, Cq, Instant, Qpn, Srq, Status, Totals};
 
 /// How many `wr_id`s of one work queue a snapshot names.
 const WR_IDS: usize = 16;
@@ -19,9 +19,44 @@ pub struct Snapshot {
     /// A thread has kept a lock, so its QPs and their share of the counters are missing.
     pub incomplete: bool,
     pub counters: BTreeMap<String, u64>,
+    pub work: Work,
     pub qps: Vec<QpSnapshot>,
     pub cqs: Vec<CqSnapshot>,
     pub srqs: Vec<SrqSnapshot>,
+}
+
+/// [`Totals`], by name.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Work {
+    pub operations: BTreeMap<String, Operations>,
+    pub served_bytes: u64,
+    pub error_completions: BTreeMap<String, u64>,
+    pub flushes: u64,
+    pub sent_bytes: u64,
+    pub rcvd_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Operations {
+    pub count: u64,
+    pub bytes: u64,
+}
+
+impl From<Totals> for Work {
+    fn from(totals: Totals) -> Self {
+        Self {
+            operations: totals
+                .operations()
+                .map(|(kind, count, bytes)| (kind.into(), Operations { count, bytes }))
+                .collect(),
+            served_bytes: totals.served_bytes,
+            error_completions: totals.errors().map(|(status, count)| (status.into(), count)).collect(),
+            flushes: totals.flushes(),
+            sent_bytes: totals.sent_bytes,
+            rcvd_bytes: totals.rcvd_bytes,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -85,6 +120,12 @@ pub struct CqSnapshot {
     pub id: u64,
     #[serde(flatten)]
     pub slots: Use,
+    /// How many QPs and XRC SRQs complete on it. None if the snapshot is incomplete.
+    #[serde(default)]
+    pub users: Option<u64>,
+    /// Whether it is armed, or has been polled in vain since the last snapshot.
+    #[serde(default)]
+    pub awaited: bool,
     /// Those that a poll would give.
     pub entries: Vec<Completions>,
     /// Those that wait for room.
@@ -149,7 +190,21 @@ impl Snapshot {
         };
         add_qps(&mut snapshot, &ids);
         snapshot.qps.sort_unstable_by_key(|qp| qp.qpn);
+        if !snapshot.incomplete {
+            snapshot.count_users();
+        }
         snapshot
+    }
+
+    fn count_users(&mut self) {
+        let of_qps =
+            self.qps.iter().flat_map(|qp| [qp.send_cq, qp.recv_cq.filter(|&cq| Some(cq) != qp.send_cq)]);
+        let mut users = HashMap::<u64, u64>::new();
+        of_qps
+            .chain(self.srqs.iter().map(|srq| srq.cq))
+            .flatten()
+            .for_each(|cq| *users.entry(cq).or_default() += 1);
+        self.cqs.iter_mut().for_each(|cq| cq.users = Some(users.get(&cq.id).copied().unwrap_or(0)));
     }
 }
 
@@ -160,7 +215,7 @@ impl CqSnapshot {
             (Completions::by_queue(ready, now), Completions::by_queue(waiting, now))
         });
         let used = entries.iter().map(|queue| queue.count as u32).sum();
-        Self { id, slots: Use { used, capacity }, entries, waiting }
+        Self { id, slots: Use { used, capacity }, users: None, awaited: cq.take_awaited(), entries, waiting }
     }
 }
 

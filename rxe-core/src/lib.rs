@@ -25,8 +25,9 @@ mod queue;
 mod route;
 mod secret;
 mod shared;
-mod strict;
+pub mod strict;
 mod time;
+mod totals;
 mod weak_map;
 pub mod wire;
 mod work;
@@ -47,6 +48,7 @@ pub use route::AddressVector;
 pub use secret::Secrets;
 pub use shared::{Share, Shared};
 pub use time::Instant;
+pub use totals::Totals;
 pub use urxe_route::Route;
 pub use weak_map::WeakMap;
 pub use work::{

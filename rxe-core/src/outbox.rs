@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::strict::Receipt;
 use crate::wire::icrc::{ICRC_LEN, Icrc};
 use crate::wire::{Body, Envelope, GSI_QKEY, Header, Position, Room, Service, Wire};
-use crate::{Completion, Counters, EventKind, Extra, Persist, Psn, Qpn, Route, Srq};
+use crate::{Completion, Counters, EventKind, Extra, Persist, Psn, Qpn, Route, Srq, Status};
 
 #[derive(Clone)]
 pub(crate) enum WorkQueue {
@@ -74,6 +74,9 @@ impl Outbox {
 
     #[inline]
     pub fn complete(&mut self, finished: Finished) {
+        if finished.completion.status != Status::Success {
+            self.counters.totals.count_failure(finished.completion.status);
+        }
         self.outcomes.push((finished.completion.qpn, Outcome::Finished(finished)));
     }
 
@@ -106,6 +109,7 @@ impl Outbox {
         self.icrc.seal(&envelope, identification, packet);
         wire.commit();
         self.counters.sent_pkts += 1;
+        self.counters.totals.sent_bytes += (end + ICRC_LEN) as u64;
         tracing::trace!("QP {sender} sends {header:?} with {len} bytes");
         Ok(())
     }

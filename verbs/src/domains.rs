@@ -50,6 +50,12 @@ impl Object for Xrcd {
 }
 
 impl Pd {
+    /// For librdmacm's ids.
+    pub fn publish_default(context: Arc<Context>) -> Result<*mut ibv_pd> {
+        let pd = context.context.create_default_pd()?;
+        Ok(Self::publish(context, pd, None))
+    }
+
     fn publish(
         context: Arc<Context>,
         pd: verbs::Pd,

@@ -202,7 +202,8 @@ exports! {
     ) -> Status {
         ensure(flags == 0, "there are no flags")?;
         let found = gid_entry(context, number, index)?;
-        let found = found.ok_or_else(|| Error::new(libc::ENODATA, "that GID index is empty"))?;
+        // Programs scan the table, so an empty entry is an answer, and nothing for the log.
+        let found = found.ok_or_else(|| Error::new(libc::ENODATA, ""))?;
         // SAFETY: `size` is the size of the program's struct.
         unsafe { write_sized(&found, entry, size) }
     }

@@ -1,5 +1,6 @@
 //! `urxe stat`: this user's devices and their queues, once.
 
+mod prometheus;
 mod stalls;
 mod table;
 mod view;
@@ -9,7 +10,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use urxe::internal::stat::{self, Report};
-pub use view::{Line, Rates, View};
+pub use view::{Line, Rates, View, printable};
 
 pub const NO_DEVICES: &str = "No program of yours has a device open in this network namespace.";
 
@@ -18,6 +19,10 @@ pub struct Args {
     /// Print everything as JSON
     #[arg(long)]
     json: bool,
+
+    /// Print the counters in Prometheus' text format
+    #[arg(long, conflicts_with = "json")]
+    prometheus: bool,
 
     #[command(flatten)]
     selection: Selection,
@@ -68,6 +73,8 @@ fn print(args: &Args, reports: &[Report]) -> io::Result<()> {
     if args.json {
         serde_json::to_writer_pretty(&mut out, &Json { devices: reports })?;
         writeln!(out)?;
+    } else if args.prometheus {
+        write!(out, "{}", prometheus::Metrics::of(reports))?;
     } else {
         let view = View { all: args.selection.all, rates: None };
         view.lines(reports).iter().try_for_each(|line| writeln!(out, "{}", line.text()))?;

@@ -1,6 +1,6 @@
 //! What is stuck, in words.
 
-use urxe::internal::stat::{Completions, CqSnapshot, QpSnapshot, Queue, Stall};
+use urxe::internal::stat::{Completions, CqSnapshot, QpSnapshot, Queue, Snapshot, Stall};
 use urxe::verbs::Qpn;
 
 /// A completion older than this is not about to be polled.
@@ -11,9 +11,23 @@ pub fn of_cq(cq: &CqSnapshot) -> Option<String> {
     let (id, used, capacity, seconds) =
         (cq.id, cq.slots.used, cq.slots.capacity, cq.entries.first()?.seconds);
     let state = if used >= capacity { "full" } else { "in use" };
-    (seconds >= UNPOLLED_SECONDS || !cq.waiting.is_empty()).then(|| {
+    (cq.users != Some(0) && (seconds >= UNPOLLED_SECONDS || !cq.waiting.is_empty())).then(|| {
         format!("CQ {id} is {state} ({used}/{capacity}), and its oldest entry has not been polled for {seconds:.1} s")
     })
+}
+
+/// Completions that no QP is left to be held up by.
+pub fn leak(cq: &CqSnapshot) -> Option<String> {
+    let (id, used) = (cq.id, cq.slots.used);
+    let is_left = cq.users == Some(0) && cq.entries.first()?.seconds >= UNPOLLED_SECONDS;
+    is_left.then(|| {
+        format!("CQ {id} looks like a leak: no QP uses it, and it still holds {used} of their completions")
+    })
+}
+
+pub fn of_datagrams(snapshot: &Snapshot) -> Option<String> {
+    let count = snapshot.counters.get("out_of_buffer").filter(|&&count| count > 0)?;
+    Some(format!("datagrams or UC messages were dropped, as no receive was posted for them: {count} so far"))
 }
 
 pub fn holds(completions: &Completions) -> String {

@@ -22,13 +22,17 @@ pub enum Line {
 }
 
 impl Line {
-    /// Programs choose their own names, so nothing that a terminal would act on gets through.
     pub fn text(&self) -> String {
         let (Self::Title(text) | Self::Heading(text) | Self::Stall(text) | Self::Plain(text)) = self;
-        let escape =
-            |c: char| if matches!(c, '\'' | '"' | '\\') { c.into() } else { c.escape_debug().to_string() };
-        text.chars().map(escape).collect()
+        printable(text)
     }
+}
+
+/// Programs choose their own names, so nothing that a terminal would act on gets through.
+pub fn printable(text: &str) -> String {
+    let escape =
+        |c: char| if matches!(c, '\'' | '"' | '\\') { c.into() } else { c.escape_debug().to_string() };
+    text.chars().map(escape).collect()
 }
 
 /// An earlier look, to take rates from.
@@ -92,11 +96,10 @@ impl Page<'_> {
         let strict = if details.strict { ", strict" } else { "" };
         self.lines.push(Line::Title(format!("{title} on {netdev}, UDP port {udp_port}, {io}{strict}")));
         if let Some(faults) = &details.faults {
-            let (spec, seed, so_far) = (&faults.spec, faults.seed, faults.injected);
-            self.plain(format!(
-                "faults {spec} with seed {seed}: {} dropped, {} duplicated, {} reordered, {} corrupted",
-                so_far.dropped, so_far.duplicated, so_far.reordered, so_far.corrupted
-            ));
+            let so_far: Vec<_> =
+                faults.injected.described().map(|(count, what)| format!("{count} {what}")).collect();
+            let so_far = if so_far.is_empty() { "nothing yet".into() } else { so_far.join(", ") };
+            self.plain(format!("faults {} with seed {}: {so_far}", faults.spec, faults.seed));
         }
         self.stalls(details);
         self.counters(&snapshot.counters);
@@ -139,6 +142,11 @@ impl Page<'_> {
         if snapshot.incomplete {
             self.stall("a thread is stuck in a post, so some QPs and counts are missing here");
         }
+        stalls::of_datagrams(snapshot).into_iter().for_each(|drops| self.stall(drops));
+        let leaks: Vec<_> = snapshot.cqs.iter().filter_map(stalls::leak).collect();
+        self.some(&leaks, MOST_ROWS / 4, "such CQs", |page, leaks| {
+            leaks.iter().for_each(|leak| page.plain(leak))
+        });
         let mut cqs: Vec<_> = snapshot.cqs.iter().filter_map(|cq| Some((cq, stalls::of_cq(cq)?))).collect();
         cqs.sort_by_key(|(cq, _)| cq.waiting.is_empty());
         self.some(&cqs, MOST_ROWS / 4, "such CQs", |page, cqs| {

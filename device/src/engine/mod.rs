@@ -45,6 +45,7 @@ pub(crate) use wire::SocketWire;
 
 use crate::gsi::Gsi;
 use crate::hca::{Census, Hca, Settings};
+use crate::journal::Journal;
 use crate::quota::Quotas;
 use crate::sync::{Mutex, MutexGuard};
 use crate::tap::Tap;
@@ -59,6 +60,7 @@ pub(crate) struct Engine {
     pub gsi: Gsi,
     pub tap: Arc<Tap>,
     pub census: Census,
+    journal: Option<Journal>,
     /// Makes the atomics on guarded memory atomic.
     pub atomics: Arc<Mutex<()>>,
     ownership: Ownership<Receiver>,
@@ -83,7 +85,7 @@ pub(crate) fn os_error(doing: &str, error: impl Into<std::io::Error>) -> Error {
 }
 
 impl Engine {
-    fn new(config: &Config, netdev: Option<&str>, commands: Sender<Command>) -> Result<Self> {
+    fn new(name: &str, config: &Config, netdev: Option<&str>, commands: Sender<Command>) -> Result<Self> {
         let (udp_port, io) = (config.udp_port, config.io);
         let (port, receiver) =
             Port::open(&urxe_net::Config { netdev: netdev.map(String::from), udp_port, io })
@@ -101,8 +103,15 @@ impl Engine {
         };
         let started = std::time::Instant::now();
         let tap = Tap::new(config, &port, started)?;
+        let hca = Hca::new(settings, || tap.wire());
+        let journal = config.journal.as_deref().and_then(|directory| Journal::open(directory, name));
+        if let Some(journal) = &journal {
+            hca.set_journal(journal.lanes());
+            tap.set_journal(journal.faults());
+        }
         Ok(Self {
-            hca: Hca::new(settings, || tap.wire()),
+            hca,
+            journal,
             tap,
             census: Census::default(),
             config: config.clone(),
@@ -196,5 +205,11 @@ impl Engine {
             }
         }
         self.gsi.notice(self, notice);
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.journal.take().into_iter().for_each(Journal::close);
     }
 }

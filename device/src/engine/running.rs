@@ -22,7 +22,7 @@ pub(crate) struct Running {
 impl Running {
     pub fn start(name: &str, config: &Config, netdev: Option<&str>) -> Result<Self> {
         let (sender, commands) = crossbeam_channel::unbounded();
-        let engine = Arc::new(Engine::new(config, netdev, sender)?);
+        let engine = Arc::new(Engine::new(name, config, netdev, sender)?);
         let (report, started) = crossbeam_channel::bounded(1);
         let theirs = engine.clone();
         let thread = spawn("urxe", move || {

@@ -1,5 +1,7 @@
 //! In strict mode, what a program has not destroyed is reported as it exits.
 
+use rxe_core::strict::Misuse;
+
 use crate::engine::Engine;
 
 pub(super) fn report(engine: &Engine) {
@@ -9,6 +11,6 @@ pub(super) fn report(engine: &Engine) {
     leaked.extend((qpns.len() > MOST_NAMED).then(|| format!("{} more QPs", qpns.len() - MOST_NAMED)));
     leaked.extend(engine.quotas.in_use().map(|(what, count)| format!("{what}: {count}")));
     if !leaked.is_empty() {
-        tracing::warn!("strict: not destroyed at exit: {}", leaked.join(", "));
+        Misuse::Leak.report(format_args!("not destroyed at exit: {}", leaked.join(", ")));
     }
 }

@@ -12,6 +12,7 @@ use rxe_core::{Instant, Lane};
 
 use super::Link;
 use super::backlog::{Backlog, SharedBacklog};
+use crate::journal::Slot;
 use crate::sync::{Mutex, MutexGuard};
 
 /// The most packets that one run sends, so that the lock is soon free and answers are soon read.
@@ -26,6 +27,8 @@ struct Inside {
     flush_at: Option<Instant>,
     /// Empty, to swap for a full one.
     spare: Backlog,
+    /// Where a copy of the counters is kept, for another process to read.
+    journal: Option<Slot>,
 }
 
 pub(super) struct LaneCell {
@@ -43,7 +46,9 @@ pub(super) struct LaneCell {
 
 impl LaneCell {
     pub fn new(lane: Lane, link: Box<dyn Link>, number: usize, backlogs: Arc<[SharedBacklog]>) -> Self {
-        let inside = Mutex::new(Inside { lane, link, flush_at: None, spare: Backlog::default() }).into();
+        let inside =
+            Mutex::new(Inside { lane, link, flush_at: None, spare: Backlog::default(), journal: None })
+                .into();
         let [deadline, timer] = [(); 2].map(|()| Instant::NEVER.as_nanos().into());
         Self { inside, deadline, timer, backlogs, number, attendant: CachePadded::default() }
     }
@@ -142,6 +147,29 @@ impl Locked<'_> {
     pub fn run_now(&mut self) {
         self.run();
         self.publish();
+    }
+
+    /// The journal comes first, since a program may be killed as soon as it has seen a completion.
+    #[inline]
+    fn publish(&mut self) {
+        let Inside { lane, journal, .. } = &mut *self.guard;
+        let Some(journal) = journal else { return lane.publish() };
+        journal.store(lane.counters().words());
+        let stalls = lane.counters().cq_stalls;
+        lane.publish();
+        if lane.counters().cq_stalls != stalls {
+            journal.store(lane.counters().words());
+        }
+    }
+
+    pub fn set_journal(&mut self, slot: Slot) {
+        self.guard.journal = Some(slot);
+    }
+
+    /// For counts that have changed outside [`Self::run`].
+    pub fn update_journal(&mut self) {
+        let Inside { lane, journal, .. } = &mut *self.guard;
+        journal.inspect(|journal| journal.store(lane.counters().words()));
     }
 
     /// For a process that is ending. It publishes nothing, since a CQ may be locked for ever.

@@ -54,6 +54,7 @@ impl Hca {
                 }
             }
             snapshot.counters = counters.iter().map(|(name, count)| (name.into(), count)).collect();
+            snapshot.work = counters.totals.into();
         })
     }
 }

@@ -33,6 +33,7 @@ use rxe_core::{
     ensure,
 };
 
+use crate::journal::Slot;
 use crate::sync::{Mutex, RwLock};
 
 pub struct Settings {
@@ -140,7 +141,10 @@ impl Hca {
         let lane = parts.send_cq.as_ref().map_or(0, |cq| *cq.lane.get_or_init(next_lane));
         parts.send_cq.iter().chain(&parts.recv_cq).for_each(|cq| _ = cq.lanes.fetch_or(1 << lane, Relaxed));
         let qpn = self.directory.write().add(lane, self.limits.qps, &self.secrets, more_numbers)?;
-        let created = self.lock(lane).create_qp(qpn, parts);
+        let mut locked = self.lock(lane);
+        let created = locked.create_qp(qpn, parts);
+        locked.update_journal();
+        drop(locked);
         created.inspect_err(|_| drop(self.directory.write().remove(qpn)))?;
         Ok(QpId { qpn, lane })
     }
@@ -236,7 +240,14 @@ impl Hca {
 
     /// Counts what belongs to no QP.
     pub fn count(&self, count: impl FnOnce(&mut Counters)) {
-        count(self.lock(0).counters());
+        let mut lane = self.lock(0);
+        count(lane.counters());
+        lane.update_journal();
+    }
+
+    /// Has each lane keep a copy of its counters in one of `slots`.
+    pub fn set_journal(&self, slots: impl Iterator<Item = Slot>) {
+        self.lanes.iter().zip(slots).for_each(|(cell, slot)| cell.lock().set_journal(slot));
     }
 
     /// QP 1 has the last lane to itself: at an exit from a signal handler, any other may stay locked for ever.

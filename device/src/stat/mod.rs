@@ -12,7 +12,9 @@ use std::net::IpAddr;
 
 pub use client::reports;
 use rxe_core::fault::Injected;
-pub use rxe_core::inspect::{Completions, CqSnapshot, QpSnapshot, Queue, Snapshot, SrqSnapshot, Stall, Use};
+pub use rxe_core::inspect::{
+    Completions, CqSnapshot, QpSnapshot, Queue, Snapshot, SrqSnapshot, Stall, Use, Work,
+};
 use serde::{Deserialize, Serialize};
 pub(crate) use server::Server;
 
@@ -68,7 +70,7 @@ fn name_prefix() -> String {
 }
 
 /// The name of a process, which is its own to choose.
-fn program(process: impl std::fmt::Display) -> String {
+pub(crate) fn program(process: impl std::fmt::Display) -> String {
     let name = std::fs::read(format!("/proc/{process}/comm")).unwrap_or_default();
     String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned()
 }

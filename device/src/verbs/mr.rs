@@ -1,12 +1,12 @@
 //! Memory regions and windows.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rxe_core::{Memory, ensure};
 
 use super::{Access, Buffer, Lkey, Mapping, Operation, Pd, RemoteAddress, Rkey, Sge, WindowType};
 use crate::Result;
-use crate::memory::UserMemory;
+use crate::memory::{PinnedMemory, UserMemory};
 use crate::quota::Ticket;
 
 /// An entry in the device's table of keys, removed when dropped.
@@ -28,6 +28,8 @@ impl Drop for Key {
 pub struct MemoryRegion {
     key: Key,
     iova: u64,
+    /// In strict mode.
+    pinned: Weak<PinnedMemory>,
 }
 
 /// A region that gets its memory from a work request, and loses it to an invalidation.
@@ -58,14 +60,22 @@ impl Pd {
         access: Access,
     ) -> Result<MemoryRegion> {
         // SAFETY: the caller's promise is the same.
-        self.insert(unsafe { self.map(addr, len, iova, access) }?)
+        let (mapping, pinned) = unsafe { self.map(addr, len, iova, access, &Weak::new()) }?;
+        self.insert(mapping).map(|region| MemoryRegion { pinned, ..region })
     }
 
     /// # Safety
     ///
     /// As for [`Self::register_raw`].
     #[allow(unsafe_code)]
-    unsafe fn map(&self, addr: *mut u8, len: usize, iova: u64, access: Access) -> Result<Mapping> {
+    unsafe fn map(
+        &self,
+        addr: *mut u8,
+        len: usize,
+        iova: u64,
+        access: Access,
+        replaced: &Weak<PinnedMemory>,
+    ) -> Result<(Mapping, Weak<PinnedMemory>)> {
         let engine = self.context().engine()?;
         let (base, on_demand) = (addr.expose_provenance(), access.contains(Access::ON_DEMAND));
         ensure!(base.checked_add(len).is_some(), EINVAL, "{len} bytes at {addr:p} pass the last address");
@@ -77,7 +87,11 @@ impl Pd {
         let usable = on_demand || len == 0 || memory.prefetch(0, len as u64, for_writing).is_ok();
         let need = if for_writing { "writable" } else { "readable" };
         ensure!(usable, EFAULT, "the {len} bytes at {addr:p} are not all mapped and {need}");
-        Ok(mapping)
+        if !engine.config.strict || on_demand || len == 0 {
+            return Ok((mapping, Weak::new()));
+        }
+        let pinned = Arc::new(PinnedMemory::new(memory, base, replaced.upgrade().as_deref()));
+        Ok((Mapping::new(pinned.clone(), iova, access)?, Arc::downgrade(&pinned)))
     }
 
     /// Registers every address, for local work requests only.
@@ -96,7 +110,7 @@ impl Pd {
         let engine = self.context().engine()?;
         let (ticket, iova) = (engine.quotas.regions.take(1)?, mapping.iova());
         let Lkey(value) = engine.hca.keys().register(self.id(), mapping);
-        Ok(MemoryRegion { key: Key { value, pd: self.clone(), _ticket: ticket }, iova })
+        Ok(MemoryRegion { key: Key { value, pd: self.clone(), _ticket: ticket }, iova, pinned: Weak::new() })
     }
 
     /// Makes a region for fast registration.
@@ -176,10 +190,10 @@ impl MemoryRegion {
     ) -> Result<()> {
         self.key.pd.context().ensure_same(pd.context(), "protection domain")?;
         // SAFETY: the caller's promise is the same.
-        let mapping = unsafe { pd.map(addr, len, iova, access) }?;
+        let (mapping, pinned) = unsafe { pd.map(addr, len, iova, access, &self.pinned) }?;
         let iova = mapping.iova();
         pd.context().engine()?.hca.reregister(self.lkey(), pd.id(), mapping)?;
-        (self.key.pd, self.iova) = (pd.clone(), iova);
+        (self.key.pd, self.iova, self.pinned) = (pd.clone(), iova, pinned);
         Ok(())
     }
 }

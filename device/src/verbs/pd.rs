@@ -22,9 +22,18 @@ struct Inner {
 impl Context {
     /// Makes a protection domain.
     pub fn create_pd(&self) -> Result<Pd> {
+        self.new_pd(self.engine()?.quotas.pds.take(1)?)
+    }
+
+    /// Makes the one that librdmacm's ids share, which is no leak at an exit.
+    #[doc(hidden)]
+    pub fn create_default_pd(&self) -> Result<Pd> {
+        self.new_pd(self.engine()?.quotas.default_pds.take(1)?)
+    }
+
+    fn new_pd(&self, ticket: Ticket) -> Result<Pd> {
         // Zero is for what has no PD.
         static NEXT: AtomicU64 = AtomicU64::new(1);
-        let ticket = self.engine()?.quotas.pds.take(1)?;
         Ok(Pd(Arc::new(Inner {
             id: PdId(NEXT.fetch_add(1, Relaxed)),
             context: self.clone(),

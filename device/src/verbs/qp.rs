@@ -207,7 +207,7 @@ impl SendQueue<'_> {
     pub fn post(&mut self, wr: SendWr<'_>) -> Result<()> {
         self.posting.send(wr)?;
         if self.wake.0.tap.is_on() {
-            self.posting.inject_failure(|qpn| self.wake.0.tap.lock().injector.posted(qpn));
+            self.posting.inject_failure(|qpn| self.wake.0.tap.posted(qpn));
         }
         Ok(())
     }

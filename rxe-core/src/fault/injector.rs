@@ -2,25 +2,14 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::kind::Kind;
 use super::line::Line;
 use super::schedule::Schedule;
-use super::spec::{Chance, Directions};
+use super::spec::{Chance, Directions, Failure};
 use super::stream::{Place, Streams};
-use super::{Direction, Faults, Happening, Parcel};
+use super::{Direction, Faults, Happening, Injected, Parcel};
 use crate::wire::Header;
 use crate::{Instant, QpChange, Qpn};
-
-/// How many packets each fault has befallen.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Injected {
-    pub dropped: u64,
-    pub duplicated: u64,
-    pub reordered: u64,
-    pub corrupted: u64,
-}
 
 /// The faults of one device. Packets are shown to [`Self::admit`], and those that it holds back come out by [`Self::release`].
 pub struct Injector {
@@ -93,10 +82,10 @@ impl Injector {
     /// Counts a send request, and gives whether it is to fail.
     pub fn posted(&mut self, qpn: Qpn) -> bool {
         let Some((serial, before)) = self.streams.count_post(qpn) else { return false };
-        self.faults
-            .failures
-            .iter()
-            .any(|failure| failure.after == before && failure.qp.is_none_or(|qp| qp == serial))
+        let aims = |failure: &Failure| failure.after == before && failure.qp.is_none_or(|qp| qp == serial);
+        let fails = self.faults.failures.iter().any(aims);
+        self.injected.failed_qps += u64::from(fails);
+        fails
     }
 
     /// Gives whether the packet goes on as it is. What goes on at once behind it, or in its place, is added to `behind`.
@@ -127,6 +116,7 @@ impl Injector {
         note(fate.reordered, &mut self.injected.reordered, "reorder");
         note(fate.damage.is_some(), &mut self.injected.corrupted, "corrupt");
         note(fate.duplicated, &mut self.injected.duplicated, "duplicate");
+        self.injected.delayed += u64::from(!fate.delay.is_zero());
 
         let (line, due) = (&mut self.lines[direction as usize], now + fate.delay);
         let overtaken = line.take_yielding(place.stream);
@@ -176,7 +166,11 @@ impl Injector {
 
     /// The next thing that is due to befall the port.
     pub fn next_happening(&mut self, now: Instant) -> Option<Happening> {
-        self.schedule.next(now)
+        self.schedule.next(now).inspect(|happening| match happening {
+            Happening::LinkDown => self.injected.cuts += 1,
+            Happening::Event(_) => self.injected.events += 1,
+            Happening::LinkUp => {}
+        })
     }
 
     /// When a packet or a happening is next due.

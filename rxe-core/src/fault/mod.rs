@@ -3,6 +3,7 @@
 //! A packet's fate follows from the seed and from its [`stream::Place`], which holds nothing that
 //! differs between two runs of one program.
 
+mod injected;
 mod injector;
 mod kind;
 mod line;
@@ -12,7 +13,8 @@ mod stream;
 #[cfg(test)]
 mod tests;
 
-pub use injector::{Injected, Injector};
+pub use injected::Injected;
+pub use injector::Injector;
 pub use line::Parcel;
 pub use schedule::Happening;
 pub use spec::Faults;

@@ -74,7 +74,7 @@ impl Rig {
 fn each_fault_comes_at_its_rate() {
     let mut rig = Rig::new("loss=1%, duplicate=2%, reorder=3%, corrupt=4%");
     (0..100).for_each(|round| drop(rig.send(round * 1000..(round + 1) * 1000)));
-    let Injected { dropped, duplicated, reordered, corrupted } = rig.injector.injected();
+    let Injected { dropped, duplicated, reordered, corrupted, .. } = rig.injector.injected();
     for (count, expected) in [(dropped, 1000), (duplicated, 1980), (reordered, 2970), (corrupted, 3960)] {
         assert!(count.abs_diff(expected) < expected / 10, "{count} is far from {expected}");
     }

@@ -22,7 +22,7 @@ use crate::memory::KeyCache;
 use crate::number_map::NumberMap;
 use crate::outbox::Outbox;
 use crate::qp::{PortView, Qp};
-use crate::strict::Uses;
+use crate::strict::{Misuse, Uses};
 use crate::wire::Wire;
 use crate::wire::icrc::Icrc;
 use crate::{
@@ -98,6 +98,7 @@ impl Lane {
         let qp = parts.assemble(qpn, &self.limits, &self.keys)?;
         self.uses.iter_mut().for_each(|uses| uses.add(&qp));
         self.qps.insert(qpn, Box::new((qp, Place::default())));
+        self.out.counters.totals.qps += 1;
         Ok(())
     }
 
@@ -158,10 +159,10 @@ impl Lane {
             qp.request_using(key).or_else(|| qp.srq().filter(|_| !qp.has_failed())?.request_using(key))
         };
         if let Some((qpn, wr_id)) = suspects.into_iter().find_map(|qpn| Some((qpn, in_use(self.qp(qpn)?)?))) {
-            tracing::warn!(
-                "strict: QP {qpn} wr_id {wr_id}: its region {:#010x} was deregistered while in use",
+            Misuse::DeregisteredInUse.report(format_args!(
+                "QP {qpn} wr_id {wr_id}: its region {:#010x} was deregistered while in use",
                 key.0
-            );
+            ));
         }
     }
 

@@ -37,7 +37,10 @@ impl Lane {
 
     /// Answers a ping that has come by `route`, or takes the answer to one of its own.
     pub fn on_ping(&mut self, route: &Route, ping: Ping, wire: &mut dyn Wire) {
-        if !ping.is_reply {
+        if ping.read_depth > 0 {
+            let qp = self.qp(ping.receiver).filter(|_| !ping.is_reply);
+            qp.inspect(|qp| qp.check_read_depth(route, ping));
+        } else if !ping.is_reply {
             self.send_mad(&Route::new(route.destination, route.source), &ping.reply().mad(), wire);
         } else if let Some(index) = self.paths.find(PeerId::of(route.source, ping.sender)) {
             self.paths[index].path.with_peer(|peer| peer.ping_answered(ping.flight, self.now));

@@ -134,13 +134,12 @@ impl Lane {
             // Its ACKs go first, so that no reply overtakes them.
             let answers = if place.is_to_be_served { qp.serve(cx) } else { 0 };
             let (route, receiver) = (qp.context().route, qp.context().attr.dest_qpn);
+            if let Some(depth) = qp.take_read_depth() {
+                cx.out.send_mad(cx.wire, &route, &Ping::of_read_depth(qpn, receiver, depth).mad());
+            }
             let (steps, is_whole_turn) = qp.send(&grant, cx);
             if let Some(flight) = grant.ping {
-                cx.out.send_mad(
-                    cx.wire,
-                    &route,
-                    &Ping { is_reply: false, sender: qpn, receiver, flight }.mad(),
-                );
+                cx.out.send_mad(cx.wire, &route, &Ping::new(qpn, receiver, flight).mad());
             }
             (answers + steps, is_whole_turn)
         })

@@ -4,6 +4,8 @@
 //! are gone. A *ping* tells which. It is a disconnect request for a connection that does not exist,
 //! which every connection manager answers with a disconnect reply, changing nothing. Its communication
 //! ids hold a QP number of each side, which takes it to the right process on a shared port.
+//!
+//! In strict mode a ping also tells a responder how many READs and atomics its requester has in flight.
 
 use zerocopy::network_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -16,7 +18,8 @@ use crate::cm::Mad;
 const CM_SEND: [u8; 4] = [1, 0x07, 2, 0x03];
 const DREQ: u16 = 0x15;
 const DREP: u16 = 0x16;
-/// The top of both ids, and of the transaction id, whose rest is the ping's flight.
+/// The top of both ids, and of the transaction id, whose rest is the ping's flight. A read depth is
+/// subtracted from the transaction's mark.
 const ID_MARK: u32 = 0xff00_0000;
 const TRANSACTION_MARK: u64 = 0xffff << 48;
 
@@ -41,9 +44,19 @@ pub struct Ping {
     pub sender: Qpn,
     pub receiver: Qpn,
     pub(crate) flight: FlightId,
+    /// Unless it is zero, the ping is sent for this alone.
+    pub(crate) read_depth: u8,
 }
 
 impl Ping {
+    pub(crate) fn new(sender: Qpn, receiver: Qpn, flight: FlightId) -> Self {
+        Self { is_reply: false, sender, receiver, flight, read_depth: 0 }
+    }
+
+    pub(crate) fn of_read_depth(sender: Qpn, receiver: Qpn, read_depth: u8) -> Self {
+        Self { read_depth, ..Self::new(sender, receiver, FlightId(0)) }
+    }
+
     /// None for any other management datagram.
     pub fn parse(mad: &[u8]) -> Option<Self> {
         let (head, _) = Head::ref_from_prefix(mad).ok()?;
@@ -52,6 +65,7 @@ impl Ping {
             sender: Qpn::new(head.sender.get()),
             receiver: Qpn::new(head.receiver.get()),
             flight: FlightId(head.transaction.get() & !TRANSACTION_MARK),
+            read_depth: !(head.transaction.get() >> 48) as u8,
         };
         (ping.head().as_bytes() == head.as_bytes()).then_some(ping)
     }
@@ -70,7 +84,7 @@ impl Ping {
         Head {
             class_and_method: CM_SEND,
             status: U32::ZERO,
-            transaction: (TRANSACTION_MARK | self.flight.0).into(),
+            transaction: ((TRANSACTION_MARK - (u64::from(self.read_depth) << 48)) | self.flight.0).into(),
             attribute: if self.is_reply { DREP } else { DREQ }.into(),
             reserved: [0; 6],
             sender: (ID_MARK | self.sender.get()).into(),
@@ -88,12 +102,7 @@ mod tests {
 
     #[test]
     fn a_connection_manager_that_knows_nothing_of_pings_answers_one() {
-        let ping = Ping {
-            is_reply: false,
-            sender: Qpn::new(0x4001),
-            receiver: Qpn::new(0x8002),
-            flight: FlightId(7),
-        };
+        let ping = Ping::new(Qpn::new(0x4001), Qpn::new(0x8002), FlightId(7));
         let mut manager = Manager::new(1, Mtu::Mtu1024, 0x8000..0xc000, 1);
         manager.handle_mad(Instant::default(), [192, 0, 2, 2].into(), [192, 0, 2, 1].into(), &ping.mad());
         assert_eq!(Ping::parse(&manager.poll_transmit().unwrap().mad), Some(ping.reply()));

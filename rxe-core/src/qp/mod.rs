@@ -5,6 +5,7 @@
 mod attr;
 mod completer;
 mod context;
+mod flush_log;
 mod inspect;
 mod parts;
 mod reorder;
@@ -14,6 +15,7 @@ mod requester;
 mod responder;
 mod transition;
 
+use std::iter::from_fn;
 use std::sync::Arc;
 
 pub use attr::{QpAttr, QpCapacity, QpChange, QpState, QpType};
@@ -21,6 +23,7 @@ use completer::{Completer, Next, Probe, Requests};
 use context::Failed;
 pub use context::Packet;
 pub(crate) use context::{Cx, QpContext};
+use flush_log::{FlushLog, Flushed};
 pub use parts::QpParts;
 pub(crate) use reorder::ReorderWindow;
 use reporter::Reporter;
@@ -31,9 +34,11 @@ pub use transition::PortView;
 use crate::outbox::{Finished, Outcome};
 use crate::peer::{Class, Demand, Grant, Load};
 use crate::queue::{Published, SendQueue};
+use crate::strict::Misuse;
 use crate::wire::{Body, Service};
 use crate::{
-    Cq, Error, EventKind, Instant, Limits, Lkey, Psn, RecvWr, Result, SendWr, Sge, Srq, Status, ensure,
+    Cq, Error, EventKind, Instant, Limits, Lkey, Ping, Psn, RecvWr, Result, Route, SendWr, Sge, Srq, Status,
+    ensure,
 };
 
 pub(crate) struct Qp {
@@ -43,6 +48,7 @@ pub(crate) struct Qp {
     completer: Completer,
     responder: Responder,
     reporter: Reporter,
+    flush_log: FlushLog,
 }
 
 /// Posts.
@@ -101,6 +107,7 @@ impl Qp {
             return tracing::debug!("QP {qpn} drops a packet from {}: {reason}", packet.route.source);
         }
         cx.out.counters.rcvd_pkts += 1;
+        cx.out.counters.totals.rcvd_bytes += packet.len as u64;
         tracing::trace!("QP {qpn} gets {:?} with {} bytes", packet.header, packet.payload.len());
         match packet.header.body {
             Body::Cnp => {
@@ -340,12 +347,16 @@ impl Qp {
             (_, QpState::Reset) => self.reset(cx),
             (QpState::Init, QpState::Rtr) => {
                 self.responder.start(self.context.attr.rq_psn);
+                cx.out.counters.totals.connections += u64::from(self.context.kind != QpType::Ud);
                 cx.out.outcomes.push((self.context.qpn, Outcome::Connected));
             }
             (QpState::Rtr, QpState::Rts) => self.start_send_queue(self.context.attr.sq_psn.first()),
             _ => {}
         }
         self.context.attr.state = to;
+        if !self.has_failed() {
+            self.flush_log = FlushLog::default();
+        }
         Ok(())
     }
 
@@ -389,21 +400,13 @@ impl Qp {
     #[cold]
     fn flush(&mut self, cx: &mut Cx<'_>) {
         let (qpn, state) = (self.context.qpn, self.state());
-        let mut report = |finished: Finished, queue| {
-            tracing::info!(
-                "QP {qpn} {queue} {} is flushed: the QP is in {state:?}",
-                finished.completion.wr_id
-            );
-            cx.out.complete(finished);
-        };
-        while let Some(finished) = self.sq.finish_oldest(Status::Flushed, qpn, cx.now) {
-            report(finished, "send");
-        }
-        while state == QpState::Error
-            && let Some(finished) = self.responder.receives_mut().flush_next(qpn, cx.now)
-        {
-            report(finished, "receive");
-        }
+        let sends = from_fn(|| self.sq.finish_oldest(Status::Flushed, qpn, cx.now));
+        let sends = Flushed::complete("send", sends, cx.out);
+        let receives = from_fn(|| {
+            (state == QpState::Error).then(|| self.responder.receives_mut().flush_next(qpn, cx.now))?
+        });
+        let receives = Flushed::complete("receive", receives, cx.out);
+        self.flush_log.note([sends, receives], qpn, state);
         self.start_send_queue(self.requester.unsent());
     }
 
@@ -444,6 +447,23 @@ impl Qp {
 
     pub fn srq(&self) -> Option<&Arc<Srq>> {
         self.responder.receives().srq()
+    }
+
+    #[inline]
+    pub fn take_read_depth(&mut self) -> Option<u8> {
+        self.sq.take_read_depth()
+    }
+
+    /// In strict mode, reports a peer that has more READs and atomics in flight than this QP allows.
+    pub fn check_read_depth(&self, route: &Route, Ping { sender, read_depth, .. }: Ping) {
+        let QpContext { qpn, attr, is_strict, .. } = &self.context;
+        let is_from_peer = route.source == self.context.route.destination && sender == attr.dest_qpn;
+        let most = attr.max_dest_rd_atomic;
+        if *is_strict && is_from_peer && read_depth > most {
+            Misuse::ReadDepth.report(format_args!(
+                "QP {qpn}: its peer has {read_depth} READs and atomics in flight, and its max_dest_rd_atomic is {most}; lower the peer's max_rd_atomic"
+            ));
+        }
     }
 
     /// The `wr_id` of an unfinished request of its own that uses the region `key`.

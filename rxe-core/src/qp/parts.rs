@@ -58,6 +58,7 @@ impl QpParts {
             completer: Completer::default(),
             responder: Responder::new(Receives::new(source)),
             reporter: Reporter::new(send_cq, recv_cq, events),
+            flush_log: Default::default(),
         };
         qp.start_send_queue(Psn::default().first());
         Ok(qp)

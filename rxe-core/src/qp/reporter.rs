@@ -95,3 +95,9 @@ impl Reporter {
         Some(published)
     }
 }
+
+impl Drop for Reporter {
+    fn drop(&mut self) {
+        self.events.note_destroyed();
+    }
+}

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::{Cx, QpContext, QpType};
 use crate::memory::Violation;
 use crate::queue::{SendQueue, SendWqe};
+use crate::strict::Misuse;
 use crate::wire::{Body, Header, Position, Reth, Service};
 use crate::{Extra, Operation, Payload, Psn, RemoteAddress, Route, SendFlags, Target};
 
@@ -31,7 +32,10 @@ pub(super) fn send_data(
     let mtu = qp.attr.path_mtu.bytes();
     if qp.kind == QpType::Ud && wqe.length > mtu {
         // InfiniBand asks for neither a packet nor an error here.
-        tracing::warn!("QP {} drops a datagram of {} bytes: the MTU is {mtu}", qp.qpn, wqe.length);
+        Misuse::OversizedDatagram.report_or_warn(
+            qp.is_strict,
+            format_args!("QP {} drops a datagram of {} bytes: the MTU is {mtu}", qp.qpn, wqe.length),
+        );
         return Ok(());
     }
     let offset = (psn - wqe.psns.start) as u32 * mtu;

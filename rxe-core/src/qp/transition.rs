@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use super::attr::Mask;
 use super::{QpChange, QpContext, QpState, QpType};
+use crate::strict::Misuse;
 use crate::{Error, Limits, Mtu, Result, Route, ensure};
 
 /// What a change of attributes needs to know of the port.
@@ -65,7 +66,10 @@ pub(super) fn apply(
         ("min_rnr_timer", &mut attr.min_rnr_timer, 31),
     ] {
         if *value > most {
-            tracing::warn!("{name} of QP {} is {value}, and the most is {most}: using {most}", qp.qpn);
+            Misuse::ClampedAttribute.report_or_warn(
+                qp.is_strict,
+                format_args!("{name} of QP {} is {value}, and the most is {most}: using {most}", qp.qpn),
+            );
             *value = most;
         }
     }

@@ -10,8 +10,8 @@ use urxe_cq::{Arm, Ticket, TooSmall, Wake};
 
 use super::slots::Hold;
 use super::{QpEvents, Slots};
-use crate::outbox::Finished;
-use crate::strict::Receipt;
+use crate::outbox::{Finished, WorkQueue};
+use crate::strict::{Misuse, Receipt};
 use crate::{Completion, Error, EventHandler, EventKind, Limits, Result, Status, ensure};
 
 type Entries<'i, 'a> = &'i mut dyn Iterator<Item = &'a Completion>;
@@ -34,6 +34,8 @@ pub struct Cq {
     events: OnceLock<EventHandler>,
     moderation_nanos: AtomicU64,
     has_been_full: AtomicBool,
+    /// Whether a poll has found it empty since the last inspection.
+    was_polled_in_vain: AtomicBool,
     latest_timestamp: AtomicU64,
     /// The lane of the QPs that send through it.
     pub lane: OnceLock<usize>,
@@ -86,6 +88,7 @@ impl Cq {
             events,
             moderation_nanos,
             has_been_full,
+            was_polled_in_vain: false.into(),
             latest_timestamp,
             lane,
             lanes,
@@ -105,11 +108,19 @@ impl Cq {
     #[inline]
     pub fn poll(&self, most: usize, mut take: impl FnMut(Completion)) -> usize {
         let (count, wake) = self.queue.poll(most, |(completion, receipt)| {
-            receipt.into_iter().for_each(|receipt| receipt.polled());
+            receipt.into_iter().for_each(|receipt| receipt.polled(&completion));
             take(completion);
         });
         self.wake(wake);
+        if count == 0 && !self.was_polled_in_vain.load(Relaxed) {
+            self.was_polled_in_vain.store(true, Relaxed);
+        }
         count
+    }
+
+    /// Whether the program waits for a completion: it has armed the CQ, or polled in vain since the last call.
+    pub(crate) fn take_awaited(&self) -> bool {
+        self.was_polled_in_vain.swap(false, Relaxed) | self.queue.is_armed()
     }
 
     pub fn resize(&self, capacity: u32, limits: &Limits) -> Result<()> {
@@ -168,7 +179,7 @@ impl Cq {
         let mut producer = self.queue.producer();
         // Lanes read the clock apart, and a receive may have waited for its ACK.
         let mut timestamp = self.latest_timestamp.load(Relaxed);
-        for Finished { mut completion, solicited, mut receipt, .. } in run {
+        for Finished { mut completion, solicited, mut receipt, queue } in run {
             let (ticket, has_room) = (producer.next_ticket(), producer.has_room());
             match self.policy {
                 Policy::PushBack if has_room => freed += 1,
@@ -178,7 +189,9 @@ impl Cq {
                     without_room = without_room.or(Some(completion));
                 }
                 Policy::Strict => {
-                    receipt.get_or_insert_with(|| Receipt::for_receive(slots));
+                    // An XRC SRQ's completions belong to no QP of the program's.
+                    receipt.get_or_insert_with(|| Receipt::for_receive(slots)).qp =
+                        (!matches!(queue, WorkQueue::Xrc(_))).then(|| qp.clone());
                     if !has_room || self.has_been_full.load(Relaxed) {
                         without_room = without_room.or(Some(completion));
                         continue;
@@ -209,9 +222,9 @@ impl Cq {
         if !self.has_been_full.swap(true, Relaxed) {
             let capacity = self.capacity();
             if self.policy == Policy::Strict {
-                tracing::warn!(
-                    "strict: QP {qpn} wr_id {wr_id}: its CQ of {capacity} entries has overrun; poll sooner or enlarge it"
-                );
+                Misuse::CqOverrun.report(format_args!(
+                    "QP {qpn} wr_id {wr_id}: its CQ of {capacity} entries has overrun; poll sooner or enlarge it"
+                ));
                 self.events.get().inspect(|events| events(EventKind::CqError));
             } else {
                 tracing::warn!(

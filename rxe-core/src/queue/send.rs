@@ -106,7 +106,10 @@ impl SendQueue {
     #[inline]
     pub fn post(&mut self, wr: SendWr<'_>, qp: &QpContext, limits: &Limits) -> Result<()> {
         let (length, mtu) = (self.check(&wr, 0, qp, limits)?, qp.attr.path_mtu);
-        self.audit.iter_mut().for_each(|audit| audit.posted(&wr, qp.accessor()));
+        if let Some(audit) = &mut self.audit {
+            audit.posted(&wr, qp.accessor());
+            audit.read_depth.posted(&wr, self.slots.used(), qp.attr.max_rd_atomic);
+        }
         let SendWr { wr_id, operation, payload, flags, target } = wr;
         let packets = match operation {
             _ if operation.is_local() => 0,
@@ -155,6 +158,12 @@ impl SendQueue {
     #[inline]
     pub fn has_had_local_requests(&self) -> bool {
         self.has_had_local_requests
+    }
+
+    /// In strict mode, a number of READs and atomics in flight that the peer has yet to hear of.
+    #[inline]
+    pub fn take_read_depth(&mut self) -> Option<u8> {
+        self.audit.as_mut()?.read_depth.take_news()
     }
 
     pub fn end_psn(&self) -> u64 {

@@ -30,12 +30,23 @@ impl Slots {
 pub(crate) struct QpEvents {
     waiting: AtomicU32,
     owes_last_wqe: AtomicBool,
+    is_destroyed: AtomicBool,
     events: EventHandler,
 }
 
 impl QpEvents {
     pub fn new(events: EventHandler) -> Arc<Self> {
-        Arc::new(Self { waiting: AtomicU32::new(0), owes_last_wqe: AtomicBool::new(false), events })
+        let (waiting, owes_last_wqe, is_destroyed) = Default::default();
+        Arc::new(Self { waiting, owes_last_wqe, is_destroyed, events })
+    }
+
+    pub fn note_destroyed(&self) {
+        self.is_destroyed.store(true, Relaxed);
+    }
+
+    /// True for the first caller after the QP's destruction.
+    pub fn take_destroyed(&self) -> bool {
+        self.is_destroyed.swap(false, Relaxed)
     }
 
     pub fn raise(&self, event: EventKind) {

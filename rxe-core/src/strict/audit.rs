@@ -3,10 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::Misuse;
+use super::read_depth::ReadDepth;
 use crate::memory::{Accessor, Keys};
 use crate::qp::QpContext;
-use crate::queue::Slots;
-use crate::{Operation, Payload, SendWr, Sge};
+use crate::queue::{QpEvents, Slots};
+use crate::{Completion, Operation, Payload, SendWr, Sge};
 
 /// What a send buffer held when it was posted.
 struct Fingerprint {
@@ -34,10 +36,10 @@ impl Fingerprint {
     fn verify(self) {
         let Self { keys, by, wr_id, sges, crc: posted } = self;
         if crc(&keys, by, &sges).is_some_and(|now| now != posted) {
-            tracing::warn!(
-                "strict: QP {} wr_id {wr_id}: the send buffer was changed before its completion",
+            Misuse::BufferChanged.report(format_args!(
+                "QP {} wr_id {wr_id}: the send buffer was changed before its completion",
                 by.qpn
-            );
+            ));
         }
     }
 }
@@ -47,14 +49,21 @@ pub(crate) struct Receipt {
     slots: Arc<Slots>,
     count: u32,
     fingerprint: Option<Fingerprint>,
+    /// The QP whose destruction would take the completion out of a card's CQ.
+    pub qp: Option<Arc<QpEvents>>,
 }
 
 impl Receipt {
     pub fn for_receive(slots: &Arc<Slots>) -> Box<Self> {
-        Box::new(Self { slots: slots.clone(), count: 1, fingerprint: None })
+        Box::new(Self { slots: slots.clone(), count: 1, fingerprint: None, qp: None })
     }
 
-    pub fn polled(mut self) {
+    pub fn polled(mut self, Completion { qpn, wr_id, .. }: &Completion) {
+        if self.qp.as_ref().is_some_and(|qp| qp.take_destroyed()) {
+            Misuse::PolledAfterDestroy.report(format_args!(
+                "QP {qpn} wr_id {wr_id}: the completion was polled after the QP was destroyed, and a card discards it; poll first"
+            ));
+        }
         self.fingerprint.take().into_iter().for_each(Fingerprint::verify);
     }
 }
@@ -71,11 +80,12 @@ pub(crate) struct Audit {
     fingerprints: VecDeque<Option<Fingerprint>>,
     /// Finished unsignaled requests that no completion covers yet. They keep their slots.
     uncovered: u32,
+    pub read_depth: ReadDepth,
 }
 
 impl Audit {
     pub fn new(keys: Arc<Keys>) -> Self {
-        Self { keys, fingerprints: VecDeque::new(), uncovered: 0 }
+        Self { keys, fingerprints: VecDeque::new(), uncovered: 0, read_depth: ReadDepth::default() }
     }
 
     pub fn posted(&mut self, wr: &SendWr<'_>, by: Accessor) {
@@ -99,6 +109,7 @@ impl Audit {
             slots: slots.clone(),
             count,
             fingerprint: self.fingerprints.pop_front().flatten(),
+            qp: None,
         })
     }
 
@@ -112,15 +123,16 @@ impl Audit {
     pub fn refused(&self, unsignaled: usize, wr_id: u64, qp: &QpContext) {
         let (qpn, depth) = (qp.qpn, qp.attr.capacity.max_send_wr);
         if self.uncovered as usize + unsignaled >= depth.max(1) as usize {
-            tracing::warn!(
-                "strict: QP {qpn} wr_id {wr_id}: all {depth} sends in the queue are unsignaled, so no slot will ever be freed"
-            );
+            Misuse::UnsignaledQueue.report(format_args!(
+                "QP {qpn} wr_id {wr_id}: all {depth} sends in the queue are unsignaled, so no slot will ever be freed"
+            ));
         }
     }
 
     /// Gives how many slots it was keeping.
     pub fn clear(&mut self) -> u32 {
         self.fingerprints.clear();
+        self.read_depth = ReadDepth::default();
         std::mem::take(&mut self.uncovered)
     }
 }

@@ -1,4 +1,6 @@
 /* Programs that get away with it on a default device, and not under --strict. */
+#include <malloc.h>
+
 #include "fixture.h"
 
 static void name(struct node *node)
@@ -133,4 +135,157 @@ void limits(void)
 	attributes.cap.max_send_wr = device.max_qp_wr + 1;
 	REFUSED(ibv_create_qp_ex(node->context, &attributes), EINVAL);
 	close_node(node);
+}
+
+enum { MIB = 1 << 20 };
+
+static void register_twice(int access)
+{
+	struct node *node = node_with(IBV_QPT_RC);
+	char *memory = map(MIB, PROT_READ | PROT_WRITE);
+	/* Neither what has been deregistered counts, nor the old self of a region. */
+	struct ibv_mr *first = ibv_reg_mr(node->pd, memory, MIB, 0);
+	EQUAL(ibv_dereg_mr(first), 0);
+	CHECK(first = ibv_reg_mr(node->pd, memory, MIB, 0));
+	EQUAL(ibv_rereg_mr(first, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_LOCAL_WRITE), 0);
+	EQUAL(ibv_dereg_mr(ibv_reg_mr(node->pd, memory, MIB, access)), 0);
+	EQUAL(ibv_dereg_mr(first), 0);
+	close_node(node);
+}
+
+void pinned_twice(void)
+{
+	register_twice(0);
+}
+
+void pinned_once(void)
+{
+	register_twice(IBV_ACCESS_ON_DEMAND);
+}
+
+/* Writes into a region of the peer's after `meanwhile`. */
+static void write_after(void (*meanwhile)(struct node *, char *), enum ibv_wc_status status)
+{
+	PAIR(a, b);
+	char *memory = map(SIZE, PROT_READ | PROT_WRITE);
+	struct ibv_mr *mr = ibv_reg_mr(b->pd, memory, SIZE, ALL_ACCESS);
+	meanwhile(b, memory);
+	EQUAL(reach(a, IBV_WR_RDMA_WRITE, memory + SIZE / 2, mr->rkey), status);
+	EQUAL(ibv_dereg_mr(mr), 0);
+	close_node(a);
+	close_node(b);
+}
+
+#define WRITE_AFTER(name, status, steps) \
+	static void before_##name(struct node *node, char *memory) { (void)node; steps; } \
+	void name(void) { write_after(before_##name, status); }
+#define REMAP(length) CHECK(mmap(memory, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == memory)
+
+static struct ibv_mr *register_again(struct node *node, char *memory)
+{
+	return ibv_reg_mr(node->pd, memory, SIZE, ALL_ACCESS);
+}
+
+WRITE_AFTER(unmapped, IBV_WC_REM_ACCESS_ERR, EQUAL(munmap(memory + SIZE / 2, SIZE / 4), 0))
+WRITE_AFTER(remapped, IBV_WC_SUCCESS, REMAP(SIZE))
+WRITE_AFTER(remapped_and_registered, IBV_WC_SUCCESS, REMAP(SIZE); ibv_dereg_mr(register_again(node, memory)))
+WRITE_AFTER(discarded, IBV_WC_SUCCESS, EQUAL(madvise(memory, SIZE, MADV_DONTNEED), 0))
+WRITE_AFTER(remapped_elsewhere, IBV_WC_SUCCESS, REMAP(SIZE / 2))
+WRITE_AFTER(overlapped, IBV_WC_SUCCESS, ibv_dereg_mr(register_again(node, memory)))
+WRITE_AFTER(locked_and_unlocked, IBV_WC_SUCCESS, EQUAL(mlock(memory, SIZE), 0); EQUAL(munlock(memory, SIZE), 0))
+WRITE_AFTER(forked, IBV_WC_SUCCESS, (void)memory; fork() ? (void)wait(NULL) : _exit(0))
+
+/* What a registration cache gets wrong. No call that could be interposed tells of the change. */
+void freed_and_allocated_again(void)
+{
+	PAIR(a, b);
+	EQUAL(mallopt(M_MMAP_THRESHOLD, MIB / 4), 1);
+	char *memory = malloc(MIB / 2);
+	struct ibv_mr *mr = ibv_reg_mr(b->pd, memory, MIB / 2, ALL_ACCESS);
+	free(memory);
+	CHECK((memory = malloc(MIB / 2)) == mr->addr);
+	EQUAL(reach(a, IBV_WR_RDMA_READ, memory, mr->rkey), IBV_WC_SUCCESS);
+	EQUAL(ibv_dereg_mr(mr), 0);
+	close_node(a);
+	close_node(b);
+}
+
+/* The requester may have 4 in flight, and the responder allows 2. */
+static void read_in_bursts(int burst, int flags)
+{
+	PAIR(a, b);
+	name(b);
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_SQD, .max_dest_rd_atomic = 2 };
+	EQUAL(ibv_modify_qp(b->qp, &attr, IBV_QP_STATE), 0);
+	EQUAL(ibv_modify_qp(b->qp, &attr, IBV_QP_STATE | IBV_QP_MAX_DEST_RD_ATOMIC), 0);
+	struct ibv_send_wr read = { .opcode = IBV_WR_RDMA_READ, .send_flags = flags, .wr.rdma = { (uintptr_t)b->memory, b->mr->rkey } };
+	for (int round = 0; round < 3; round++) {
+		for (int posted = 0; posted < burst; posted++)
+			EQUAL(post(a, read, SIZE), 0);
+		for (int polled = 0; polled < burst; polled++)
+			success(a);
+	}
+	close_node(a);
+	close_node(b);
+}
+
+void three_reads(void)
+{
+	read_in_bursts(3, 0);
+}
+
+void two_reads(void)
+{
+	read_in_bursts(2, 0);
+}
+
+void fenced_reads(void)
+{
+	read_in_bursts(8, IBV_SEND_FENCE);
+}
+
+static void send_datagram(uint32_t length)
+{
+	struct node *node = node_with(IBV_QPT_UD);
+	name(node);
+	connect_to(node, 0);
+	struct ibv_ah_attr host = this_host(node);
+	struct ibv_ah *ah = ibv_create_ah(node->pd, &host);
+	EQUAL(post(node, (struct ibv_send_wr){ .opcode = IBV_WR_SEND, .wr.ud = { ah, node->qp->qp_num, QKEY } }, length), 0);
+	success(node);
+	EQUAL(ibv_destroy_ah(ah), 0);
+	close_node(node);
+}
+
+void over_the_mtu(void)
+{
+	send_datagram(4097);
+}
+
+void of_the_mtu(void)
+{
+	send_datagram(4096);
+}
+
+void clamped(void)
+{
+	retry_count = 8;
+	struct node *node = node_with(IBV_QPT_RC);
+	name(node);
+	connect_to(node, node->qp->qp_num);
+	close_node(node);
+}
+
+void polled_after_destroy(void)
+{
+	PAIR(a, b);
+	name(a);
+	EQUAL(ibv_req_notify_cq(a->cq, 0), 0);
+	EQUAL(write_to(a, b, 77, IBV_SEND_SIGNALED), 0);
+	EQUAL(readable(a->channel->fd, -1), 1);
+	EQUAL(ibv_destroy_qp(a->qp), 0);
+	EQUAL(success(a).wr_id, 77);
+	create_qp(a, qp_attributes(a, IBV_QPT_RC));
+	close_node(a);
+	close_node(b);
 }

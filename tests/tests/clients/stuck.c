@@ -58,6 +58,51 @@ void under_a_name_with_controls(void)
 	hang(a, b);
 }
 
+void under_a_name_with_quotes(void)
+{
+	EQUAL(prctl(PR_SET_NAME, "a\"} 1\n\\"), 0);
+	PAIR(a, b);
+	hang(a, b);
+}
+
+static void fail(struct node *node)
+{
+	EQUAL(ibv_modify_qp(node->qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE), 0);
+}
+
+void with_a_leaked_cq_and_no_receives(void)
+{
+	PAIR(gone, peer);
+	post_receive(gone);
+	fail(gone);
+	EQUAL(ibv_destroy_qp(gone->qp), 0);
+
+	struct node *a = node_with(IBV_QPT_UD), *b = node_with(IBV_QPT_UD);
+	join(a, b);
+	struct ibv_ah_attr host = this_host(a);
+	struct ibv_ah *ah = ibv_create_ah(a->pd, &host);
+	EQUAL(post(a, (struct ibv_send_wr){ .opcode = IBV_WR_SEND, .wr.ud = { ah, b->qp->qp_num, QKEY } }, 64), 0);
+	success(a);
+	hang(a, b);
+}
+
+void with_many_flushes(void)
+{
+	PAIR(a, b);
+	for (int index = 0; index < 256; index++)
+		ibv_query_gid_ex(a->context, 1, index, &(struct ibv_gid_entry){ 0 }, 0);
+	for (int posted = 0; posted < DEPTH; posted++)
+		post_receive(a);
+	fail(a);
+	for (int round = 0; round < 100; round++) {
+		EQUAL(completion(a).status, IBV_WC_WR_FLUSH_ERR);
+		post_receive(a);
+		if (round == 0)
+			for (int rest = 1; rest < DEPTH; rest++)
+				completion(a);
+	}
+}
+
 void after_closing_with_a_child_alive(void)
 {
 	PAIR(a, b);

@@ -18,4 +18,5 @@ mod strict;
 mod suite;
 mod tools;
 mod valgrind;
+mod verdict;
 mod wire;

@@ -40,7 +40,7 @@ fn once_refused(host: &Host, program: &mut Process, qpn: u32) -> Value {
 }
 
 #[track_caller]
-fn assert_says(text: &str, facts: &[&str]) {
+pub fn assert_says(text: &str, facts: &[&str]) {
     facts.iter().for_each(|fact| assert!(text.contains(fact), "{fact:?} is not in\n{text}"));
 }
 
@@ -84,6 +84,45 @@ fn an_empty_srq_is_named_as_the_cause() {
     );
     let cause = format!("QP {b:#08x}: a message from the peer waits, as SRQ 1 has no receive");
     assert_says(&host.command("urxe stat").succeeds().stdout, &[&cause]);
+}
+
+#[test]
+fn a_cq_without_qps_is_a_leak_and_dropped_datagrams_are_pointed_out() {
+    let host = host();
+    let (mut program, ..) = stuck(&host, "with_a_leaked_cq_and_no_receives");
+    let mut text = String::new();
+    program.wait_until(|| {
+        text = host.command("urxe stat").succeeds().stdout;
+        text.contains("CQ 1 looks like a leak")
+    });
+    let stalls: Vec<_> = text.lines().filter(|line| line.starts_with("  !")).collect();
+    assert_eq!(
+        stalls,
+        ["  ! datagrams or UC messages were dropped, as no receive was posted for them: 1 so far"]
+    );
+}
+
+#[test]
+fn prometheus_parses_the_metrics_and_gets_the_programs_name_back() {
+    let host = host();
+    let _programs = ["under_a_name_with_quotes", "on_a_full_cq"].map(|how| stuck(&host, how));
+    let script = "import subprocess
+from prometheus_client.parser import text_string_to_metric_families as parse
+text = subprocess.check_output(['urxe', 'stat', '--prometheus']).decode()
+samples = [(family.type, sample) for family in parse(text) for sample in family.samples]
+print(sorted(s.labels['program'] for _, s in samples if s.name == 'urxe_up'))
+print([(kind, s.value) for kind, s in samples if s.name == 'urxe_operation_bytes_total' and s.labels['kind'] == 'send'])";
+    let printed = host.command("/usr/bin/python3 -c").arg(script).succeeds().stdout;
+    assert_eq!(printed, "['a\"} 1\\n\\\\', 'stuck']\n[('counter', 384.0)]\n");
+}
+
+#[test]
+fn a_flushed_queue_takes_one_line_of_the_log_and_a_gid_scan_none() {
+    let log = host().urxe("stuck with_many_flushes").env("URXE_LOG", "info").succeeds().stderr;
+    let lines: Vec<_> = log.lines().collect();
+    assert_eq!(lines.len(), 2, "{log}");
+    assert_says(lines[0], &["16 receives from 0 on are flushed"]);
+    assert_says(lines[1], &["receive 0 is flushed, as later posts will be"]);
 }
 
 #[test]

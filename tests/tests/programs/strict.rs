@@ -2,13 +2,35 @@
 
 use urxe_tests::Host;
 
-/// What is reported, with `N` for the QP's number.
-fn reports(function: &str) -> Vec<String> {
+fn host() -> Host {
     let host = Host::alone();
     host.compile("strict", &["-rdynamic", "-libverbs"]);
-    let output = host.command("urxe run --strict -- strict").arg(function).succeeds();
+    host
+}
+
+/// What is reported, with `N` for the QP's number.
+fn reports_on(host: &Host, function: &str) -> Vec<String> {
+    let output =
+        host.command("prlimit --memlock=1572864 urxe run --strict -- strict").arg(function).succeeds();
     let reports = output.stderr.lines().filter_map(|line| line.split_once("strict: "));
     reports.map(|(_, report)| report.replace(&format!("QP {}", output.stdout), "QP N")).collect()
+}
+
+fn reports(function: &str) -> Vec<String> {
+    reports_on(&host(), function)
+}
+
+/// Each function gets one report with these words, or none.
+#[track_caller]
+fn assert_reports(cases: &[(&str, Option<&str>)]) {
+    let host = host();
+    for &(function, words) in cases {
+        match (&reports_on(&host, function)[..], words) {
+            ([], None) => {}
+            ([report], Some(words)) if report.contains(words) => {}
+            (reports, _) => panic!("{function}: {reports:?}"),
+        }
+    }
 }
 
 #[test]
@@ -62,4 +84,61 @@ fn what_is_left_at_exit_is_reported() {
         reports("leaked"),
         ["not destroyed at exit: QP N, CQs: 1, memory regions: 1, protection domains: 1"]
     );
+}
+
+#[test]
+fn registering_past_the_memlock_limit_is_reported() {
+    assert_reports(&[
+        ("pinned_twice", Some("2113536 bytes are registered, and RLIMIT_MEMLOCK is 1572864")),
+        ("pinned_once", None),
+    ]);
+}
+
+#[test]
+fn a_region_used_after_its_pages_have_gone_is_reported() {
+    let replaced = Some("used after its pages were replaced");
+    assert_reports(&[
+        ("unmapped", Some("used after its pages were unmapped")),
+        ("remapped", replaced),
+        ("remapped_and_registered", replaced),
+        ("discarded", replaced),
+        ("freed_and_allocated_again", replaced),
+        ("remapped_elsewhere", None),
+        ("overlapped", None),
+        ("locked_and_unlocked", None),
+        ("forked", None),
+    ]);
+}
+
+#[test]
+fn more_reads_in_flight_than_the_responder_allows_are_reported() {
+    assert_reports(&[
+        (
+            "three_reads",
+            Some("QP N: its peer has 3 READs and atomics in flight, and its max_dest_rd_atomic is 2"),
+        ),
+        ("two_reads", None),
+        ("fenced_reads", None),
+    ]);
+}
+
+#[test]
+fn what_a_card_would_drop_clamp_or_discard_is_reported() {
+    assert_reports(&[
+        ("over_the_mtu", Some("QP N drops a datagram of 4097 bytes")),
+        ("of_the_mtu", None),
+        ("clamped", Some("retry_cnt of QP N is 8, and the most is 7")),
+        ("polled_after_destroy", Some("QP N wr_id 77: the completion was polled after the QP was destroyed")),
+    ]);
+}
+
+#[test]
+fn a_clean_librdmacm_program_gets_no_report() {
+    let host = Host::alone();
+    let line =
+        |side| format!("urxe run --log info --fail-on misuse,no-traffic -- rping {side} -a 127.0.0.1 -C 3");
+    let mut server = host.command(&line("-s")).spawn();
+    server.wait_for("listening on");
+    host.command(&line("-c")).succeeds();
+    server.succeeds();
 }

@@ -9,6 +9,7 @@
 mod dlsym;
 mod files;
 mod loader;
+mod memory;
 mod process;
 mod sysfs;
 mod tree;

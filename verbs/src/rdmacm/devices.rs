@@ -8,10 +8,10 @@ use urxe::verbs;
 use urxe_net::ProcessStatic;
 
 use super::created;
-use crate::boundary::{Required, Result};
+use crate::boundary::{Required, Result, call};
 use crate::context::{Context, ibv_open_device};
 use crate::device;
-use crate::domains::{Pd, Xrcd, ibv_alloc_pd, ibv_open_xrcd};
+use crate::domains::{Pd, Xrcd, ibv_open_xrcd};
 use crate::handle::{Handle, Object};
 use crate::sys::*;
 
@@ -78,10 +78,10 @@ pub fn all() -> Result<Vec<verbs::Context>> {
 pub fn context_and_pd(device: &verbs::Context) -> Result<(*mut ibv_context, *mut ibv_pd, Use)> {
     let (_, lock) = shared(device.device().name())?;
     with_shared(device.device().name(), |shared, context| {
-        let context = context.as_c();
-        let pd = kept(&mut shared.pd, || ibv_alloc_pd(Handle::from_c(context)))?.as_c();
+        let pd =
+            kept(&mut shared.pd, || call("ibv_alloc_pd", || Pd::publish_default(context.clone())))?.as_c();
         shared.uses += 1;
-        Ok((context, pd, Use(lock)))
+        Ok((context.as_c(), pd, Use(lock)))
     })
 }
 

@@ -381,6 +381,9 @@ impl Completer {
         {
             status = wqe.error.unwrap_or(Status::Success);
             cx.out.counters.rdma_sends += u64::from(matches!(wqe.operation, Operation::Send(_)));
+            if status == Status::Success {
+                cx.out.counters.totals.count_success((&wqe.operation).into(), wqe.length);
+            }
             if let Some(finished) = sq.finish_oldest(status, qp.qpn, cx.now) {
                 cx.out.complete(finished);
             }

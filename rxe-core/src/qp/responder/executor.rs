@@ -212,6 +212,7 @@ impl Executor {
         }
         // Key: the R_Key must cover all of the message, so that a write past its region's end moves no byte.
         cx.keys.write_remote(by, reth, placed, packet.payload, &mut self.carry).map_err(Refusal::access)?;
+        cx.out.counters.totals.served_bytes += u64::from(len);
         self.message =
             if position.ends() { Message::None } else { Message::Write { reth, placed: placed + len } };
         Ok(match immediate {
@@ -241,6 +242,7 @@ impl Executor {
         cx.keys
             .remote(by, reth.remote, reth.length, Access::REMOTE_READ, |_, _| Ok(()))
             .map_err(Refusal::access)?;
+        cx.out.counters.totals.served_bytes += u64::from(reth.length);
         Ok(Executed::Read(reth, by))
     }
 
@@ -275,7 +277,8 @@ impl Executor {
             "the atomic's address {:#x} is no multiple of 8",
             remote.addr
         );
-        cx.keys.remote(by, remote, 8, need, |memory, at| memory.update(at, change)).map_err(Refusal::access)
+        let updated = cx.keys.remote(by, remote, 8, need, |memory, at| memory.update(at, change));
+        updated.inspect(|_| cx.out.counters.totals.served_bytes += 8).map_err(Refusal::access)
     }
 
     fn save_atomic(&mut self, psn: Psn, original: u64) {
@@ -329,6 +332,8 @@ impl Executor {
     ) -> Executed {
         self.message = Message::None;
         cx.out.counters.rdma_recvs += 1;
+        let grh = if matches!(packet.header.service, Service::Ud { .. }) { GRH_LEN as u32 } else { 0 };
+        cx.out.counters.totals.count_success(kind, byte_len - grh);
         let source_qpn =
             if let Service::Ud { source_qp, .. } = packet.header.service { Some(source_qp) } else { None };
         let ipv6 = packet.route.source.is_ipv6();

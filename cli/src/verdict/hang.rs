@@ -1,0 +1,101 @@
+//! Telling a run that hangs from one that is busy, or idle.
+
+use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+use std::time::Duration;
+
+use urxe::internal::journal::{self, Subject};
+use urxe::internal::stat::{self, Report, Snapshot, Stall};
+use urxe::verbs::Counters;
+
+use super::descendants::Descendants;
+
+/// The timeout is counted in looks, so that time for which the whole job is stopped does not count.
+const LOOKS: u32 = 10;
+
+#[derive(Default)]
+pub struct Watch {
+    interval: Duration,
+    /// A digest of the finished work. While that changes, no process is asked anything.
+    work: u64,
+    /// The same of the queues.
+    queues: Option<u64>,
+    /// The looks since the program began to wait with neither changing, and since it was last seen waiting.
+    waiting: u32,
+    not_seen: u32,
+}
+
+impl Watch {
+    pub fn new(timeout: Duration) -> Self {
+        Self { interval: timeout / LOOKS, ..Self::default() }
+    }
+
+    pub fn interval(&self) -> Duration {
+        self.interval
+    }
+
+    /// Gives the run's devices once it hangs.
+    pub fn look(&mut self, journal: &Path, descendants: &Descendants) -> Option<Vec<Report>> {
+        let work = finished_work(journal);
+        if std::mem::replace(&mut self.work, work) != work {
+            self.queues = None;
+            return None;
+        }
+        let pids: HashSet<_> = descendants.list().iter().map(|pid| pid.as_raw_pid() as u32).collect();
+        let mut reports = stat::reports().ok()?;
+        reports.retain(|report| pids.contains(&report.pid));
+        let snapshots = || reports.iter().filter_map(|report| Some(&report.details.as_ref()?.snapshot));
+        let queues = Some(digest(snapshots()));
+        if std::mem::replace(&mut self.queues, queues) != queues {
+            self.waiting = 0;
+            return None;
+        }
+        self.not_seen = if snapshots().any(waits) { 0 } else { self.not_seen.saturating_add(1) };
+        // A program may sleep between its polls.
+        let tolerance = if self.waiting == 0 { 0 } else { LOOKS / 2 };
+        self.waiting = if self.not_seen <= tolerance { self.waiting + 1 } else { 0 };
+        (self.waiting >= LOOKS && self.not_seen == 0).then_some(reports)
+    }
+}
+
+/// Packets are left out, since retries go on for ever.
+fn finished_work(journal: &Path) -> u64 {
+    let mut sum = Counters::default();
+    let entries = journal::read(journal).unwrap_or_default();
+    let of_devices = entries.iter().filter(|entry| matches!(entry.label.subject, Subject::Counters(_)));
+    of_devices.for_each(|entry| sum.add(&entry.counters()));
+    let totals = sum.totals;
+    let ended = totals.operations().map(|(_, count, _)| count).chain(totals.errors().map(|(_, count)| count));
+    ended.chain([totals.flushes(), totals.served_bytes, totals.connections]).fold(0, u64::wrapping_add)
+}
+
+/// It changes with each post, each poll that gives something, and each packet of a long message.
+fn digest<'a>(snapshots: impl Iterator<Item = &'a Snapshot>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for Snapshot { qps, cqs, .. } in snapshots {
+        for qp in qps.iter().filter(|qp| qp.state != "RESET") {
+            let slots = (qp.sq.used, qp.rq.map(|rq| rq.used));
+            (qp.qpn, &qp.state, qp.unacked_psn, qp.rq_psn, slots).hash(&mut hasher);
+        }
+        cqs.iter().filter(|cq| cq.slots.used > 0).for_each(|cq| (cq.id, cq.slots.used).hash(&mut hasher));
+    }
+    hasher.finish()
+}
+
+/// Whether work is outstanding. Programs post receives ahead and turn to other things, so those
+/// count only while the program waits on their CQ.
+fn waits(Snapshot { incomplete, qps, cqs, srqs, .. }: &Snapshot) -> bool {
+    let awaited: HashSet<_> = cqs.iter().filter(|cq| cq.awaited).map(|cq| Some(cq.id)).collect();
+    let filled: HashSet<_> = srqs.iter().filter(|srq| srq.slots.used > 0).map(|srq| Some(srq.id)).collect();
+    *incomplete
+        || srqs.iter().any(|srq| srq.slots.used > 0 && awaited.contains(&srq.cq))
+        || qps.iter().any(|qp| {
+            let has_receives = qp.rq.is_some_and(|rq| rq.used > 0) || filled.contains(&qp.srq);
+            let receives =
+                has_receives && !matches!(&*qp.state, "RESET" | "ERR") && awaited.contains(&qp.recv_cq);
+            let is_stalled =
+                qp.stalls.contains(&Stall::CqFull) || !qp.stalls.is_empty() && awaited.contains(&qp.send_cq);
+            receives || is_stalled || qp.oldest_wr_id.is_some()
+        })
+}

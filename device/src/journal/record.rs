@@ -1,0 +1,51 @@
+//! A file of a label and some numbers, which one process changes in memory and others read.
+
+#![allow(unsafe_code)]
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::{ptr, slice};
+
+use rustix::mm::{MapFlags, ProtFlags, mmap};
+
+use super::{Entry, Label};
+
+/// The numbers start at a multiple of this, so that slots do not share cache lines.
+pub(super) const LINE: usize = 64;
+
+/// Makes a record of `words` zeros. It stays mapped for the life of the process, and takes no descriptor.
+pub(super) fn create(directory: &Path, label: &Label, words: usize) -> io::Result<&'static [AtomicU64]> {
+    let mut contents = serde_json::to_vec(label)?;
+    let start = (contents.len() + 1).next_multiple_of(LINE);
+    contents.resize(start - 1, b' ');
+    contents.push(b'\n');
+    // The zeros are written, since a store to a hole in a full file system would raise SIGBUS.
+    contents.resize(start + words * size_of::<u64>(), 0);
+
+    let path = directory.join(format!("{}-{:x}", label.pid, fastrand::u64(..)));
+    let mut file = File::options().read(true).write(true).create_new(true).open(path)?;
+    // The reader may be another user, whatever the umask.
+    file.set_permissions(Permissions::from_mode(0o444))?;
+    file.write_all(&contents)?;
+    let rights = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the mapping is new, is never removed, and has `words` aligned numbers from `start` on.
+    unsafe {
+        let base = mmap(ptr::null_mut(), contents.len(), rights, MapFlags::SHARED, &file, 0)?;
+        Ok(slice::from_raw_parts(base.byte_add(start).cast(), words))
+    }
+}
+
+/// None if its writer has not got as far as the end of the label.
+pub(super) fn read(path: &Path) -> io::Result<Option<Entry>> {
+    if fs::metadata(path)?.len() == 0 {
+        return Ok(None);
+    }
+    let contents = fs::read(path)?;
+    let mut parts = contents.splitn(2, |&byte| byte == b'\n');
+    let label = parts.next().and_then(|label| serde_json::from_slice(label).ok());
+    let words = parts.next().unwrap_or_default().as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
+    Ok(label.map(|label| Entry { label, words: words.collect() }))
+}
