@@ -55,6 +55,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let command = Cli::parse().command;
+    urxe_net::Setting::name_as_options();
     // These two leave logging to the program's own copy of the device.
     if !matches!(command, Command::Run(_) | Command::Env(_)) {
         urxe_log::init();

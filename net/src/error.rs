@@ -1,28 +1,32 @@
 use std::io;
 use std::net::IpAddr;
 
+use crate::Setting::{Io, Netdev, UdpPort};
+
 /// Each message is one line with the cause and the way out.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("no network interface is named {name:?}: give --netdev one of {}", known.join(", "))]
+    #[error("no network interface is named {name:?}: give {} one of {}", Netdev, known.join(", "))]
     UnknownInterface { name: String, known: Vec<String> },
     #[error(
         "interface {name} has no usable IP address: bring it up (ip link set {name} up) and give it one, \
-         or choose another with --netdev"
+         or choose another with {}",
+        Netdev
     )]
     NoAddress { name: String },
-    #[error("there is no default route for --netdev auto to follow: give --netdev an interface's name")]
+    #[error("there is no default route for auto to follow: give {} an interface's name", Netdev)]
     NoDefaultRoute,
     #[error(
         "UDP port {port} on {address} is held by kernel rxe, another user or another program: \
-         free it, or choose another on both ends with --udp-port"
+         free it, or choose another on both ends with {}",
+        UdpPort
     )]
     PortHeld { address: IpAddr, port: u16 },
-    #[error("UDP port {port} cannot be used: choose one from 1024 to 65535 with --udp-port")]
+    #[error("UDP port {port} cannot be used: choose one from 1024 to 65535 with {}", UdpPort)]
     PortForbidden { port: u16 },
-    #[error("io_uring is not available ({0}): use --io sockets")]
+    #[error("io_uring is not available ({0}): set {setting} to sockets", setting = Io)]
     UringRefused(#[source] io::Error),
-    #[error("every range of QP numbers is taken: close some devices, or choose another --udp-port")]
+    #[error("every range of QP numbers is taken: close some devices, or choose another {}", UdpPort)]
     NoQpRange,
     #[error("RDMA port {} is in use: choose another, or stop the program that holds it", service & 0xffff)]
     ServiceInUse {

@@ -1,12 +1,15 @@
 //! Why a verb was refused.
 
 use std::borrow::Cow;
+use std::io::ErrorKind;
 
 /// A refused verb: the reason in one line, and the `errno` that libibverbs gives for it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{reason}")]
 pub struct Error {
     errno: i32,
+    /// Where `errno`, which libibverbs fixes, would mislead.
+    kind: Option<ErrorKind>,
     reason: Cow<'static, str>,
 }
 
@@ -20,18 +23,40 @@ impl Error {
     pub fn new(errno: i32, reason: impl Into<Cow<'static, str>>) -> Self {
         let reason = reason.into();
         tracing::info!("refused: {reason}");
-        Self { errno, reason }
+        Self { errno, kind: None, reason }
+    }
+
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_kind(self, kind: ErrorKind) -> Self {
+        Self { kind: Some(kind), ..self }
+    }
+
+    /// A post may succeed once a completion has been taken.
+    #[doc(hidden)]
+    pub fn queue_full(reason: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(libc::ENOMEM, reason).with_kind(ErrorKind::WouldBlock)
     }
 
     /// The error number, such as `EINVAL`, or `ENOMEM` for a full queue.
     pub fn errno(&self) -> i32 {
         self.errno
     }
+
+    /// Its kind as an [`std::io::Error`], such as `InvalidInput`, or `WouldBlock` for a full queue.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind.unwrap_or_else(|| match self.errno {
+            libc::ENODEV => ErrorKind::NotFound,
+            libc::EFAULT | libc::EISCONN => ErrorKind::InvalidInput,
+            libc::EBADF | libc::EIO => ErrorKind::Other,
+            errno => std::io::Error::from_raw_os_error(errno).kind(),
+        })
+    }
 }
 
 impl From<Error> for std::io::Error {
     fn from(error: Error) -> Self {
-        Self::new(Self::from_raw_os_error(error.errno).kind(), error)
+        Self::new(error.kind(), error)
     }
 }
 

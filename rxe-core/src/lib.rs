@@ -22,6 +22,7 @@ mod outbox;
 mod peer;
 mod qp;
 mod queue;
+mod remote_address;
 mod route;
 mod secret;
 mod shared;

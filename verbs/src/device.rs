@@ -25,6 +25,7 @@ pub fn all() -> Result<&'static [Device]> {
         return Ok(devices);
     }
     urxe_log::init();
+    urxe_net::Setting::name_as_options();
     let devices = Config::from_env().and_then(|config| verbs::Device::list(&config)).map_err(announce)?;
     Ok(DEVICES.get_or_init(|| devices.into_iter().enumerate().map(Device::new).collect()))
 }

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 
 use rxe_core::ensure;
-use urxe_net::Link;
+use urxe_net::{Link, Setting};
 
 use crate::engine::os_error;
 use crate::{Error, Result};
@@ -17,8 +17,11 @@ impl Links {
     /// The device that has a local address, and its own name for that address.
     pub fn locate(&self, address: SocketAddr) -> Result<(usize, IpAddr)> {
         self.find(address).ok_or_else(|| {
-            let reason =
-                format!("no device has the address {}: give its interface to --netdev", address.ip());
+            let reason = format!(
+                "no device has the address {}: give its interface to {}",
+                address.ip(),
+                Setting::Netdev
+            );
             Error::new(libc::ENODEV, reason)
         })
     }
@@ -45,7 +48,8 @@ impl Links {
         ensure!(
             !link.loopback_only || link.addresses.contains(&ip) || (ip.is_ipv4() && ip.is_multicast()),
             ENETUNREACH,
-            "{ip} is not on this host, and the device does not leave it: choose an interface with --netdev"
+            "{ip} is not on this host, and the device does not leave it: choose an interface with {}",
+            Setting::Netdev
         );
         Ok((device, source, ip))
     }

@@ -39,7 +39,10 @@ fn open(path: &Path, afresh: bool) -> Result<Private<File>> {
     options.read(true).append(true).create(true).mode(0o600).custom_flags(libc::O_NONBLOCK);
     let opened = Private::open(|| options.open(path)).and_then(|file| join(&file, afresh).map(|()| file));
     opened.map_err(|error| {
-        let reason = format!("cannot record packets in {path:?}: {error}; give --pcap another file");
+        let reason = format!(
+            "cannot record packets in {path:?}: {error}; give {} another file",
+            urxe_net::Setting::Pcap
+        );
         Error::new(error.raw_os_error().unwrap_or(libc::EINVAL), reason)
     })
 }

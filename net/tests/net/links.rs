@@ -66,10 +66,10 @@ fn refusals_name_the_way_out() {
         };
         let _kernel_rxe = UdpSocket::bind(("0.0.0.0", PORT)).unwrap();
         let (errno, text) = refusal(None, PORT);
-        assert!(errno == libc::EADDRINUSE && text.contains("--udp-port"), "{text}");
+        assert!(errno == libc::EADDRINUSE && text.contains("Config::udp_port"), "{text}");
         let (errno, text) = refusal(Some("eth9"), PORT);
         assert!(errno == libc::ENODEV && text.contains("eth9") && text.contains("one of lo"), "{text}");
-        assert!(refusal(None, 0).1.contains("--udp-port"));
+        assert!(refusal(None, 0).1.contains("Config::udp_port"));
         assert_eq!(" URing\r\n".parse(), Ok(Io::Uring));
         assert!("epoll".parse::<Io>().unwrap_err().to_string().contains("sockets"));
     });

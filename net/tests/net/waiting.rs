@@ -113,7 +113,7 @@ fn sockets_stand_in_where_io_uring_is_refused() {
         refuse(libc::SYS_io_uring_setup, None);
         assert_eq!(Node::open(Io::Auto).waiter.io(), Io::Sockets);
         let error = Waiter::new(open(None, Io::Uring).0).err().unwrap();
-        assert!(error.errno() == libc::EPERM && error.to_string().contains("--io sockets"), "{error}");
+        assert!(error.errno() == libc::EPERM && error.to_string().contains("to sockets"), "{error}");
     });
 }
 

@@ -42,7 +42,7 @@ impl RecvQueue {
             wr.wr_id
         );
         if self.slots.used() >= self.max_wr {
-            return Err(Error::new(libc::ENOMEM, "the receive queue is full; poll its CQ"));
+            return Err(Error::queue_full("the receive queue is full; poll its CQ"));
         }
         self.slots.take();
         self.wqes.push_back((wr.wr_id, self.sges.store(wr.sges)));

@@ -100,7 +100,7 @@ impl SendQueue {
                 self.wqes.iter().take_while(|wqe| !wqe.flags.contains(SendFlags::SIGNALED)).count();
             audit.refused(unsignaled, refused.wr_id, qp);
         }
-        Error::new(libc::ENOMEM, "the send queue is full; poll its CQ")
+        Error::queue_full("the send queue is full; poll its CQ")
     }
 
     #[inline]
