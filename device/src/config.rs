@@ -1,10 +1,12 @@
 //! Settings, from the program or from `URXE_*` variables.
 
 use std::ffi::{OsStr, OsString};
+use std::net::{Ipv4Addr, UdpSocket};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use crate::engine::os_error;
 use crate::{Error, Faults, Io, Result};
 
 /// Which devices there are, and how they work.
@@ -13,7 +15,8 @@ use crate::{Error, Faults, Io, Result};
 pub struct Config {
     /// One device for each of these network interfaces. With none, there is one on loopback.
     pub netdevs: Vec<String>,
-    /// The UDP port, which must be the same at both ends. RoCEv2's is 4791.
+    /// The UDP port, which must be the same at both ends. RoCEv2's is 4791. With 0 the devices take a
+    /// free one, which [`Context::udp_port`](crate::Context::udp_port) tells.
     pub udp_port: u16,
     /// How to do I/O.
     pub io: Io,
@@ -40,6 +43,16 @@ impl Default for Config {
 }
 
 impl Config {
+    /// The same, with a port that is free now in place of 0.
+    pub(crate) fn with_a_port(&self) -> Result<Self> {
+        let free = || UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?.local_addr();
+        let udp_port = match self.udp_port {
+            0 => free().map_err(|error| os_error("find a free UDP port", error))?.port(),
+            given => given,
+        };
+        Ok(Self { udp_port, ..self.clone() })
+    }
+
     /// The defaults, changed by the `URXE_*` variables that are set and not empty.
     pub fn from_env() -> Result<Self> {
         Self::from_variables(|name| std::env::var_os(name))

@@ -11,21 +11,23 @@
 //!
 //! A [`Connection`] owns each buffer from its post to its [`Completion`], so posting is safe. Memory
 //! that the peer may read or write at any time is a [`Buffer`], which is never lent as a slice.
-//! With the feature `tokio`, completions can be awaited.
 //!
-//! Two processes each make a connection and swap their [`Endpoint`]s:
+//! A server has a [`Listener`], and a client connects to its address. Either may be a C program, on any
+//! RoCEv2 device:
 //!
 //! ```no_run
+//! use std::time::Duration;
 //! use urxe::{Config, Connection, Context, Options};
 //!
 //! let context = Context::open(&Config::from_env()?)?;
-//! let mut connection = Connection::new(&context, Options::default())?;
-//! println!("{}", connection.endpoint());
-//! let mut line = String::new();
-//! std::io::stdin().read_line(&mut line)?;
-//! connection.connect(line.parse()?)?;
+//! let server = "127.0.0.1:7471".parse().unwrap();
+//! let mut connection = Connection::connect_to(&context, server, b"", Options::default())?;
+//! let sent = connection.send("hello")?;
+//! connection.wait_for(sent, Duration::MAX)?.bytes()?;
 //! # Ok::<(), std::io::Error>(())
 //! ```
+//!
+//! With the feature `tokio`, whatever waits can be awaited. `examples/key_value` is a whole server.
 //!
 //! Everything else that the device can do, such as datagrams, shared queues and windows, is in [`verbs`].
 
@@ -50,7 +52,9 @@ mod tap;
 pub mod verbs;
 
 pub use config::Config;
-pub use connection::{Completion, Connection, Endpoint, Options, Refused, Region, pair};
+pub use connection::{
+    Completion, ConnectError, Connection, Endpoint, Listener, Options, Refused, Region, Request, pair,
+};
 pub use rxe_core::fault::Faults;
 pub use rxe_core::{Error, Result};
 pub use urxe_net::Io;

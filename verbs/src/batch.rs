@@ -75,7 +75,7 @@ impl Batch {
 
     fn post(&mut self, qp: &Qp) -> Result<()> {
         self.error.take().map_or(Ok(()), Err)?;
-        let mut queue = qp.qp.send_queue()?;
+        let mut queue = qp.qp.lock_send_queue()?;
         // If the first is refused, nothing has been posted either.
         self.work_requests().zip(0..).skip(1).try_for_each(|(wr, ahead)| queue.check(&wr, ahead))?;
         Ok(self.work_requests().try_for_each(|wr| queue.post(wr))?)

@@ -142,7 +142,7 @@ callbacks! {
     pub fn ibv_poll_cq(cq: Handle<Cq>, room: c_int, wc: *mut ibv_wc) -> Count<c_int> {
         ensure(room == 0 || room > 0 && !wc.is_null(), "the array is null, or its length negative")?;
         let mut next = wc;
-        let count = cq.get()?.cq.poll_with(room as usize, |completion| {
+        let count = cq.get()?.cq.poll_locked(room as usize, |completion| {
             // SAFETY: the program has `room` entries there, and no more are taken.
             unsafe { next.write((&completion).into()) };
             next = next.wrapping_add(1);

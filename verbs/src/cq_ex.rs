@@ -50,7 +50,7 @@ impl Convention for Polled {
 
 /// Moves on to the next completion, if there is one. It takes no more, since the program may stop here.
 fn advance(cq: &Cq) -> Result<bool> {
-    let count = cq.cq.poll_with(1, |completion| {
+    let count = cq.cq.poll_locked(1, |completion| {
         member!(cq.public, wr_id = completion.wr_id);
         member!(cq.public, status = completion.status as u32);
         // SAFETY: the program is between `ibv_start_poll` and `ibv_end_poll`.

@@ -162,7 +162,7 @@ callbacks! {
     pub fn ibv_post_send(qp: Handle<Qp>, first: *const ibv_send_wr, bad: Option<&mut *const ibv_send_wr>) -> Status {
         let (qp, mut ignored) = (qp.get()?, first);
         let bad = bad.unwrap_or(&mut ignored);
-        let mut queue = qp.qp.send_queue().inspect_err(|_| *bad = first)?;
+        let mut queue = qp.qp.lock_send_queue().inspect_err(|_| *bad = first)?;
         walk(first, |wr| wr.next, bad, |wr| translate(qp.kind, wr, |wr| queue.post(wr)))
     }
 

@@ -1,6 +1,7 @@
 //! The two ways in which a buffer comes back.
 
-use std::{fmt, io};
+use std::fmt;
+use std::io::{self, ErrorKind};
 
 use crate::verbs::{self, Extra};
 use crate::{CompletionKind, Error, Result, Status};
@@ -15,6 +16,8 @@ pub struct Completion {
     pub kind: CompletionKind,
     /// How it ended. After one failure, the connection's other requests are [`Status::Flushed`].
     pub status: Status,
+    /// Whether it failed because the peer has disconnected, dropped its connection, died or stopped answering.
+    pub disconnected: bool,
     /// The message's length, if it succeeded.
     pub len: usize,
     /// The immediate data that a received message brought.
@@ -27,27 +30,60 @@ pub struct Completion {
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Refused {
-    /// The reason. Its `errno` is `ENOMEM` if the queue was full: take a completion and post again.
+    /// The reason. If the queue was full, its kind is `WouldBlock` and its `errno` `ENOMEM`:
+    /// take a completion and post again.
     pub error: Error,
     /// The buffer, untouched.
     pub buffer: Vec<u8>,
 }
 
 impl Completion {
-    pub(super) fn new(completion: &verbs::Completion, buffer: Vec<u8>) -> Self {
+    pub(super) fn new(completion: &verbs::Completion, buffer: Vec<u8>, is_peer_gone: bool) -> Self {
         let verbs::Completion { wr_id: id, kind, status, byte_len, extra, .. } = *completion;
         let immediate = if let Extra::Immediate(data) = extra { Some(data) } else { None };
-        Self { id, kind, status, len: byte_len as usize, immediate, buffer }
+        let disconnected = is_peer_gone && matches!(status, Status::Flushed | Status::RetryExceeded);
+        Self { id, kind, status, disconnected, len: byte_len as usize, immediate, buffer }
     }
 
     /// The part of the buffer that was sent, written, read or received, or an error if the request failed.
     ///
     /// It is empty for a receive that a write with immediate data took, as those bytes went to a region.
+    ///
+    /// # Errors
+    ///
+    /// The `errno` is always `EIO`, and [`Error::kind`] tells the cause:
+    ///
+    /// | Kind | Cause |
+    /// |---|---|
+    /// | `ConnectionReset` | The peer has gone |
+    /// | `TimedOut` | The peer did not answer this request, or had no receive for it |
+    /// | `ConnectionAborted` | The connection had failed, or was drained |
+    /// | `PermissionDenied` | A key, its bounds or its rights |
+    /// | `InvalidData` | The message was too long for its receive, or malformed |
     pub fn bytes(&self) -> Result<&[u8]> {
-        let Self { id, kind, status, .. } = self;
-        rxe_core::ensure!(*status == Status::Success, EIO, "request {id} ({kind:?}) ended with {status:?}");
-        let len = if *kind == CompletionKind::ReceiveWrite { 0 } else { self.len };
+        if self.status != Status::Success {
+            return Err(self.failure());
+        }
+        let len = if self.kind == CompletionKind::ReceiveWrite { 0 } else { self.len };
         Ok(self.buffer.get(..len).unwrap_or(&self.buffer))
+    }
+
+    fn failure(&self) -> Error {
+        let Self { id, kind, status, disconnected, .. } = self;
+        let (cause, meaning) = match status {
+            Status::Flushed if *disconnected => (ErrorKind::ConnectionReset, ": the peer has gone"),
+            Status::Flushed => (ErrorKind::ConnectionAborted, ": the connection had failed or been drained"),
+            Status::RetryExceeded => (ErrorKind::TimedOut, ": the peer did not answer"),
+            Status::RnrRetryExceeded => (ErrorKind::TimedOut, ": the peer posted no receive"),
+            Status::RemoteAccessError | Status::LocalAccessError => {
+                (ErrorKind::PermissionDenied, ": the region's key, bounds or rights do not allow it")
+            }
+            Status::LocalLengthError => (ErrorKind::InvalidData, ": the message is longer than the buffer"),
+            Status::RemoteInvalidRequest | Status::BadResponse => (ErrorKind::InvalidData, ""),
+            _ => (ErrorKind::Other, ""),
+        };
+        Error::new(libc::EIO, format!("request {id} ({kind:?}) ended with {status:?}{meaning}"))
+            .with_kind(cause)
     }
 }
 
@@ -57,6 +93,7 @@ impl fmt::Debug for Completion {
             .field("id", &self.id)
             .field("kind", &self.kind)
             .field("status", &self.status)
+            .field("disconnected", &self.disconnected)
             .field("len", &self.len)
             .field("immediate", &self.immediate)
             .finish_non_exhaustive()

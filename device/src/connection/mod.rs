@@ -2,19 +2,34 @@
 
 mod completion;
 mod endpoint;
+mod handles;
+mod handshake;
+mod listener;
+mod monitor;
+mod options;
 mod posted;
+#[cfg(feature = "tokio")]
+mod reactor;
 mod setup;
+mod shared;
+mod state;
 mod wait;
 
 use std::fmt;
+use std::sync::Arc;
 
 pub use completion::{Completion, Refused};
 pub use endpoint::Endpoint;
-use posted::Posted;
-pub use setup::{Options, pair};
+use handles::Handle;
+pub use handshake::ConnectError;
+pub use listener::{Listener, Request};
+pub(crate) use monitor::Monitor;
+pub use options::Options;
+pub use setup::pair;
+use shared::Shared;
 
-use crate::verbs::{CompletionChannel, Context, Extra, MemoryRegion, Operation};
-use crate::{Access, Buffer, Error, RemoteAddress, Result};
+use crate::verbs::{Context, Extra, MemoryRegion, Operation};
+use crate::{Access, Buffer, RemoteAddress, Result};
 
 /// One end of a reliable connection: an RC queue pair with a CQ and a protection domain of its own.
 ///
@@ -22,14 +37,19 @@ use crate::{Access, Buffer, Error, RemoteAddress, Result};
 /// comes back exactly once: in the request's [`Completion`], whatever its status, or in [`Refused`].
 /// Sends, writes and reads complete in the order in which they were posted, and so do receives.
 ///
-/// Dropping a connection discards the work that is still posted. [`Self::drain`] hands it back.
+/// # Sharing
+///
+/// A clone is another handle to the same end, for another thread or task. Each handle gets the completions
+/// of the requests that were posted through it. When one is dropped, its requests go on, and the oldest
+/// handle that is left gets their completions.
+///
+/// Dropping the last handle disconnects, and discards the work that is still posted. [`Self::drain`] hands
+/// that back.
 pub struct Connection {
-    posted: Posted,
-    channel: CompletionChannel,
+    shared: Arc<Shared>,
+    handle: Handle,
     endpoint: Endpoint,
     gid_index: u8,
-    /// Until it is connected or drained.
-    is_new: bool,
 }
 
 /// A [`Buffer`] that the peer may reach, until this is dropped.
@@ -38,7 +58,7 @@ pub struct Region(MemoryRegion);
 impl Connection {
     /// Posts a buffer for the peer's next message, which may be as long as the buffer's `len`.
     pub fn recv(&mut self, buffer: Vec<u8>) -> Result<u64, Refused> {
-        self.posted.post(None, buffer)
+        self.submit(None, buffer)
     }
 
     /// Sends `bytes` into the peer's next receive. If it has none, the send waits for one.
@@ -72,12 +92,14 @@ impl Connection {
     /// # Ok::<(), urxe::Error>(())
     /// ```
     pub fn post(&mut self, operation: Operation, buffer: impl Into<Vec<u8>>) -> Result<u64, Refused> {
-        let buffer = buffer.into();
-        if self.is_new {
-            let error = Error::new(libc::ENOTCONN, "this end has no peer yet; call connect first");
-            return Err(Refused { error, buffer });
+        self.submit(Some(operation), buffer.into())
+    }
+
+    fn submit(&self, operation: Option<Operation>, buffer: Vec<u8>) -> Result<u64, Refused> {
+        match self.shared.lock() {
+            Ok(mut state) => state.post(self.handle, operation, buffer),
+            Err(error) => Err(Refused { error, buffer }),
         }
-        self.posted.post(Some(operation), buffer)
     }
 
     /// Opens `buffer` to this connection's peer, with the remote rights in `access`.
@@ -99,22 +121,38 @@ impl Connection {
     /// # Ok::<(), urxe::Error>(())
     /// ```
     pub fn expose(&self, buffer: &Buffer, access: Access) -> Result<Region> {
-        self.posted.expose(buffer, access | Access::LOCAL_WRITE | Access::ZERO_BASED)
+        self.shared.lock()?.posted.expose(buffer, access | Access::LOCAL_WRITE | Access::ZERO_BASED)
     }
 
-    /// How many requests have been posted whose completions have not been taken.
+    /// How many requests have been posted through this handle whose completions have not been taken.
     pub fn outstanding(&self) -> usize {
-        self.posted.len()
+        self.shared.lock().map_or(0, |state| state.handles.outstanding(self.handle))
     }
 
     /// Changes the CQ's capacity, at any time. It cannot shrink below the completions that it holds.
     pub fn resize_cq(&self, entries: u32) -> Result<()> {
-        self.posted.resize_cq(entries)
+        self.shared.lock()?.posted.resize_cq(entries)
     }
 
     /// The device that it is on.
     pub fn context(&self) -> &Context {
-        self.posted.context()
+        &self.shared.context
+    }
+}
+
+impl Clone for Connection {
+    fn clone(&self) -> Self {
+        let handle = self.shared.lock().map_or(self.handle, |mut state| state.handles.add());
+        Self { shared: self.shared.clone(), handle, ..*self }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let _ = self.shared.with(|state| {
+            state.has_news |= state.handles.remove(self.handle);
+            Ok(())
+        });
     }
 }
 

@@ -8,45 +8,68 @@
 
 use std::collections::VecDeque;
 
-use super::{Completion, Options, Refused, Region};
+use super::{Handle, Options, Refused, Region};
 use crate::verbs::{
-    CompletionChannel, Context, Cq, MemoryRegion, Operation, Pd, Qp, QpCapacity, QpChange, QpInit, QpType,
-    Qpn, RecvWr, SendWr,
+    Completion, CompletionChannel, Context, Cq, MemoryRegion, Operation, Pd, Qp, QpCapacity, QpChange,
+    QpInit, QpState, QpType, Qpn, RecvWr, SendWr,
 };
-use crate::{Access, Buffer, Error, Result};
+use crate::{Access, Buffer, Error, RemoteAddress, Result};
 
-type Loans = VecDeque<(u64, Vec<u8>)>;
+/// The `wr_id` of a keepalive.
+const KEEPALIVE: u64 = u64::MAX;
+
+pub(super) struct Loan {
+    id: u64,
+    pub poster: Handle,
+    pub buffer: Vec<u8>,
+}
 
 pub(super) struct Posted {
     qp: Qp,
     /// Before the vectors, so that the device has lost its access by the time that they are dropped.
     all_memory: MemoryRegion,
-    sends: Loans,
-    receives: Loans,
+    sends: VecDeque<Loan>,
+    receives: VecDeque<Loan>,
     next_id: u64,
+    /// 1 if the send queue and the CQ each have an extra entry for keepalives.
+    keepalive_room: u32,
+    is_keepalive_posted: bool,
     cq: Cq,
     pd: Pd,
 }
 
 impl Posted {
-    pub fn new(context: &Context, channel: &CompletionChannel, options: Options) -> Result<Self> {
+    /// Leaves the QP in the init state.
+    pub fn new(context: &Context, channel: &CompletionChannel, options: &Options) -> Result<Self> {
+        let keepalive_room = u32::from(options.keepalive_period().is_some());
         let capacity = QpCapacity {
-            max_send_wr: options.send_depth,
+            max_send_wr: options.send_depth.saturating_add(keepalive_room),
             max_recv_wr: options.recv_depth,
             max_send_sge: 1,
             max_recv_sge: 1,
             max_inline_data: 0,
         };
-        let (pd, cq) = (context.create_pd()?, context.create_cq(options.cq_entries, Some(channel), 0)?);
+        let cq = context.create_cq(options.cq_entries.saturating_add(keepalive_room), Some(channel), 0)?;
+        let pd = context.create_pd()?;
         let qp = pd.create_qp(&QpInit::new(QpType::Rc, &cq, capacity))?;
+        // Each region has rights of its own.
+        let access = Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
+        let access = access | Access::FLUSH_GLOBAL | Access::FLUSH_PERSISTENT;
+        qp.modify(&QpChange::to(QpState::Init).pkey_index(0).port(1).access(access))?;
         // SAFETY: `post` is the only user of the key, and names only vectors that it keeps.
         let all_memory = unsafe { pd.register_all_memory() }?;
-        Ok(Self { qp, all_memory, sends: Loans::new(), receives: Loans::new(), next_id: 0, cq, pd })
+        let (sends, receives, next_id, is_keepalive_posted) = Default::default();
+        Ok(Self { qp, all_memory, sends, receives, next_id, keepalive_room, is_keepalive_posted, cq, pd })
     }
 
     /// Posts `operation`, or else a receive.
-    pub fn post(&mut self, operation: Option<Operation>, mut buffer: Vec<u8>) -> Result<u64, Refused> {
-        let (len, most) = (buffer.len(), self.context().limits().message);
+    pub fn post(
+        &mut self,
+        poster: Handle,
+        operation: Option<Operation>,
+        mut buffer: Vec<u8>,
+    ) -> Result<u64, Refused> {
+        let (len, most) = (buffer.len(), self.pd.context().limits().message);
         let Some(length) = u32::try_from(len).ok().filter(|&length| length <= most) else {
             let error =
                 Error::new(libc::EINVAL, format!("the buffer has {len} bytes, and the most is {most}"));
@@ -56,32 +79,48 @@ impl Posted {
         let (id, loans) =
             (self.next_id, if operation.is_some() { &mut self.sends } else { &mut self.receives });
         // First, so that not even a panic can free a vector that the device knows of.
-        loans.push_back((id, buffer));
+        loans.push_back(Loan { id, poster, buffer });
         self.next_id += 1;
         let posted = match operation {
-            Some(operation) => self.qp.post_send(SendWr::new(id, operation, sges)),
+            Some(operation) => {
+                let spare = if self.is_keepalive_posted { 0 } else { self.keepalive_room };
+                post_leaving(&self.qp, SendWr::new(id, operation, sges), spare)
+            }
             None => self.qp.post_recv(RecvWr { wr_id: id, sges }),
         };
         posted.map(|()| id).map_err(|error| {
             self.next_id = id;
-            Refused { error, buffer: loans.pop_back().unwrap_or_default().1 }
+            Refused { error, buffer: loans.pop_back().map(|loan| loan.buffer).unwrap_or_default() }
         })
     }
 
-    pub fn poll(&mut self) -> Result<Option<Completion>> {
-        let mut polled = None;
-        self.cq.poll_with(1, |completion| polled = Some(completion))?;
-        let Some(completion) = polled else { return Ok(None) };
-        let wr_id = completion.wr_id;
-        let (_, buffer) = [&mut self.sends, &mut self.receives]
-            .into_iter()
-            .find_map(|loans| loans.pop_front_if(|(id, _)| *id == wr_id))
-            .ok_or_else(|| Error::new(libc::EIO, format!("request {wr_id} completed out of turn")))?;
-        Ok(Some(Completion::new(&completion, buffer)))
+    /// Posts a write of no bytes, which needs no key, unless the last one's completion is yet to be polled.
+    pub fn post_keepalive(&mut self) {
+        let write = SendWr::new(KEEPALIVE, Operation::Write(RemoteAddress::default(), None), &[]);
+        self.is_keepalive_posted = self.is_keepalive_posted || self.qp.post_send(write).is_ok();
     }
 
-    pub fn len(&self) -> usize {
-        self.sends.len() + self.receives.len()
+    /// The next completion. A keepalive has no loan.
+    pub fn poll(&mut self) -> Result<Option<(Completion, Option<Loan>)>> {
+        let mut polled = None;
+        self.cq.poll_locked(1, |completion| polled = Some(completion))?;
+        let Some(completion @ Completion { wr_id, .. }) = polled else { return Ok(None) };
+        if wr_id == KEEPALIVE {
+            self.is_keepalive_posted = false;
+            return Ok(Some((completion, None)));
+        }
+        let loan = [&mut self.sends, &mut self.receives]
+            .into_iter()
+            .find_map(|loans| loans.pop_front_if(|loan| loan.id == wr_id))
+            .ok_or_else(|| Error::new(libc::EIO, format!("request {wr_id} completed out of turn")))?;
+        Ok(Some((completion, Some(loan))))
+    }
+
+    /// Who posted request `id`, if its completion is yet to be polled.
+    pub fn poster_of(&self, id: u64) -> Option<Handle> {
+        [&self.sends, &self.receives]
+            .into_iter()
+            .find_map(|loans| Some(loans[loans.binary_search_by_key(&id, |loan| loan.id).ok()?].poster))
     }
 
     pub fn expose(&self, buffer: &Buffer, access: Access) -> Result<Region> {
@@ -101,12 +140,17 @@ impl Posted {
     }
 
     pub fn resize_cq(&self, entries: u32) -> Result<()> {
-        self.cq.resize(entries)
+        self.cq.resize(entries.saturating_add(self.keepalive_room))
     }
+}
 
-    pub fn context(&self) -> &Context {
-        self.pd.context()
+/// Posts `wr` if that leaves `spare` slots free.
+fn post_leaving(qp: &Qp, wr: SendWr<'_>, spare: u32) -> Result<()> {
+    let mut queue = qp.lock_send_queue()?;
+    if spare > 0 {
+        queue.check(&wr, spare)?;
     }
+    queue.post(wr)
 }
 
 #[cfg(test)]
@@ -115,7 +159,7 @@ mod tests {
 
     use super::*;
     use crate::Status;
-    use crate::verbs::{Atomic, Bind, Extra, Flush, RemoteAddress, WindowType};
+    use crate::verbs::{Atomic, Bind, Extra, Flush, WindowType};
 
     const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -136,7 +180,7 @@ mod tests {
         ];
         for operation in operations {
             let ((mut a, mut b), memory) = (crate::pair().unwrap(), Buffer::new(8).unwrap());
-            let operation = operation(b.posted.all_memory.remote(memory.addr()));
+            let operation = operation(b.shared.lock().unwrap().posted.all_memory.remote(memory.addr()));
             b.recv(vec![0; 8]).unwrap();
             a.post(operation.clone(), [1; 8]).unwrap();
             let (done, mut seen) = (a.wait(TIMEOUT).unwrap(), [9; 8]);
@@ -149,8 +193,8 @@ mod tests {
     #[test]
     fn no_window_opens_the_key_of_all_memory() {
         let ((mut a, _b), memory) = (crate::pair().unwrap(), Buffer::new(8).unwrap());
-        let window = a.posted.pd.create_window(WindowType::Two).unwrap();
-        let (rkey, region) = (window.rkey().next(), a.posted.all_memory.lkey());
+        let window = a.shared.lock().unwrap().posted.pd.create_window(WindowType::Two).unwrap();
+        let (rkey, region) = (window.rkey().next(), a.shared.lock().unwrap().posted.all_memory.lkey());
         let bind = Bind { rkey, region, addr: memory.addr(), length: 8, access: Access::REMOTE_READ };
         a.post(Operation::Bind(bind), []).unwrap();
         assert_eq!(a.wait(TIMEOUT).unwrap().status, Status::BindError);

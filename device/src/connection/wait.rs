@@ -1,17 +1,15 @@
 //! Taking completions.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rxe_core::ensure;
-
+use super::state::State;
 use super::{Completion, Connection};
-use crate::Result;
-use crate::verbs::{QpChange, QpState};
+use crate::{Error, Result};
 
 impl Connection {
     /// Takes the next completion if there is one. It never waits, and spinning on it is the fastest way.
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        self.posted.poll()
+        self.shared.with(|state| state.poll(self.handle, None))
     }
 
     /// Sleeps until the next completion. [`Duration::MAX`] waits for ever.
@@ -21,19 +19,30 @@ impl Connection {
     /// `ETIMEDOUT` after `timeout`, and the work stays posted. `EINVAL` if nothing is outstanding,
     /// since then nothing can come. A request that failed is no error here: see [`Completion::status`].
     pub fn wait(&mut self, timeout: Duration) -> Result<Completion> {
-        let start = Instant::now();
-        loop {
-            if let Some(completion) = self.poll_or_arm()? {
-                return Ok(completion);
-            }
-            let (left, count) = (timeout.saturating_sub(start.elapsed()), self.outstanding());
-            ensure!(
-                !left.is_zero(),
-                ETIMEDOUT,
-                "no completion came in {timeout:?}, with {count} outstanding"
-            );
-            self.channel.wait(left)?;
-        }
+        self.sleep_until(None, timeout)
+    }
+
+    /// Sleeps until request `id` has completed. Other completions stay where they are, to be taken later.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::wait`], and `EINVAL` if `id` is not among this handle's outstanding requests.
+    pub fn wait_for(&self, id: u64, timeout: Duration) -> Result<Completion> {
+        self.sleep_until(Some(id), timeout)
+    }
+
+    fn sleep_until(&self, id: Option<u64>, timeout: Duration) -> Result<Completion> {
+        self.shared.block_until(timeout, |state: &mut State| state.expect(self.handle, id))?.ok_or_else(
+            || {
+                let reason = match id {
+                    Some(id) => format!("request {id} did not complete in {timeout:?}"),
+                    None => {
+                        format!("no completion came in {timeout:?}, with {} outstanding", self.outstanding())
+                    }
+                };
+                Error::new(libc::ETIMEDOUT, reason)
+            },
+        )
     }
 
     /// Awaits the next completion, on a tokio runtime with I/O enabled. It needs the feature `tokio`.
@@ -54,19 +63,30 @@ impl Connection {
     /// `EINVAL` if nothing is outstanding, since then nothing can come.
     #[cfg(feature = "tokio")]
     pub async fn completion(&mut self) -> Result<Completion> {
-        // A busy connection must not starve the runtime's other tasks.
-        tokio::task::coop::consume_budget().await;
-        loop {
-            if let Some(completion) = self.poll_or_arm()? {
-                return Ok(completion);
-            }
-            readable(&self.channel)
-                .await
-                .map_err(|error| crate::engine::os_error("wait for a completion", error))?;
-        }
+        self.shared.until(|state: &mut State| state.expect(self.handle, None)).await
     }
 
-    /// Ends the connection, and gives the completion of every outstanding request.
+    /// Awaits the completion of request `id`, as [`Self::wait_for`] does. It needs the feature `tokio`.
+    ///
+    /// If the future is dropped, the request goes on. Its completion, with its buffer, can be awaited again,
+    /// or taken in any other way.
+    ///
+    /// ```
+    /// # tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap().block_on(async {
+    /// let (mut a, mut b) = urxe::pair()?;
+    /// let (first, second) = (b.recv(vec![0; 64])?, b.recv(vec![0; 64])?);
+    /// a.send("one")?;
+    /// a.send("two")?;
+    /// assert_eq!(b.completion_of(second).await?.bytes()?, b"two");
+    /// assert_eq!(b.completion_of(first).await?.bytes()?, b"one");
+    /// # Ok::<(), urxe::Error>(()) }).unwrap();
+    /// ```
+    #[cfg(feature = "tokio")]
+    pub async fn completion_of(&self, id: u64) -> Result<Completion> {
+        self.shared.until(|state: &mut State| state.expect(self.handle, Some(id))).await
+    }
+
+    /// Ends the connection for all its handles, and gives the completion of every outstanding request of this one.
     ///
     /// What had finished keeps its status, and the rest is [`Status::Flushed`](crate::Status::Flushed),
     /// as is whatever is posted later. A flushed request may still have reached the peer.
@@ -79,36 +99,10 @@ impl Connection {
     /// # Ok::<(), urxe::Error>(())
     /// ```
     pub fn drain(&mut self) -> Result<Vec<Completion>> {
-        self.posted.modify(QpChange::to(QpState::Error))?;
-        self.is_new = false;
-        // The flush is over by now, so there is nothing to wait for.
-        (0..self.outstanding()).map(|_| self.wait(Duration::ZERO)).collect()
+        self.shared.with(|state| {
+            state.end(false)?;
+            // The flush is over by now, so there is nothing to wait for.
+            std::iter::from_fn(|| state.poll(self.handle, None).transpose()).collect()
+        })
     }
-
-    /// If this gives nothing, the channel becomes readable with the next completion.
-    fn poll_or_arm(&mut self) -> Result<Option<Completion>> {
-        ensure!(
-            self.outstanding() > 0,
-            EINVAL,
-            "nothing is outstanding, so nothing can complete; post first"
-        );
-        if let Some(completion) = self.poll()? {
-            return Ok(Some(completion));
-        }
-        self.channel.clear();
-        self.posted.arm()?;
-        // What came before the CQ was armed raises no event.
-        self.poll()
-    }
-}
-
-/// The channel is registered for this one sleep, so a connection is tied to no runtime.
-#[cfg(feature = "tokio")]
-#[allow(unsafe_code)]
-async fn readable(channel: &impl std::os::fd::AsFd) -> std::io::Result<()> {
-    use tokio::io::{Interest, unix::AsyncFd};
-
-    // SAFETY: a borrowed descriptor stays open and the same for as long as it is held.
-    let channel = unsafe { AsyncFd::register_with_interest(channel.as_fd(), Interest::READABLE) }?;
-    channel.readable().await.map(drop)
 }

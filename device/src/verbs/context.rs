@@ -4,7 +4,7 @@ use std::io;
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use rxe_core::{EventHandler, ensure};
@@ -12,10 +12,14 @@ use urxe_net::{Link, ProcessLocal};
 
 use super::events::{EventQueue, SourceId};
 use super::{AsyncEvent, Buffer, Counters, Device, Limits, Mtu};
+use crate::connection::Monitor;
 use crate::engine::{Engine, net_error};
 use crate::exit::Registered;
 use crate::quota::Ticket;
+use crate::sync::Mutex;
 use crate::{Config, Error, Faults, Io, Result};
+
+const FREE_PORT_TRIES: u32 = 8;
 
 /// An open device. Its descriptor is readable while an asynchronous event waits.
 #[derive(Clone)]
@@ -26,8 +30,10 @@ struct Inner {
     /// Every verb goes through this, so it is the one place where a forked child is turned away.
     running: ProcessLocal<Arc<Registered>>,
     events: Arc<EventQueue<AsyncEvent>>,
+    monitor: ProcessLocal<Mutex<Weak<Monitor>>>,
     // Copies of what never changes, so that a forked child can still ask for it.
     io: Io,
+    udp_port: u16,
     limits: Limits,
     fault_seed: u64,
     started: Instant,
@@ -66,7 +72,12 @@ impl Deref for DeviceMemory {
 impl Context {
     /// Starts the first device of `config`. Each call starts one of its own.
     pub fn open(config: &Config) -> Result<Self> {
-        Device::list(config)?[0].open()
+        let open = || Device::list(config)?[0].open();
+        // Another socket may take a free port before the device has bound it.
+        let tries = if config.udp_port == 0 { FREE_PORT_TRIES } else { 1 };
+        let is_final =
+            |opened: &Result<Self>| !matches!(opened, Err(error) if error.errno() == libc::EADDRINUSE);
+        (1..tries).map(|_| open()).find(is_final).unwrap_or_else(open)
     }
 
     pub(super) fn new(device: Device, running: Arc<Registered>) -> Result<Self> {
@@ -74,8 +85,19 @@ impl Context {
         let (engine, io) = (&running.engine, running.io);
         engine.listen(&events);
         let (limits, fault_seed, started) = (*engine.hca.limits(), engine.tap.seed, engine.started);
+        let (udp_port, monitor) = (engine.config.udp_port, ProcessLocal::default());
         let running = ProcessLocal::new(running);
-        Ok(Self(Arc::new(Inner { device, running, events, io, limits, fault_seed, started })))
+        Ok(Self(Arc::new(Inner {
+            device,
+            running,
+            events,
+            monitor,
+            io,
+            udp_port,
+            limits,
+            fault_seed,
+            started,
+        })))
     }
 
     /// The device that it was opened from.
@@ -86,6 +108,11 @@ impl Context {
     /// The I/O back end in use, which is never [`Io::Auto`].
     pub fn io(&self) -> Io {
         self.0.io
+    }
+
+    /// The UDP port in use, which is never 0.
+    pub fn udp_port(&self) -> u16 {
+        self.0.udp_port
     }
 
     /// How much of everything the device has.
@@ -160,8 +187,15 @@ impl Context {
 
     #[inline]
     pub(crate) fn running(&self) -> Result<&Arc<Registered>> {
-        let inherited = "the device was opened before a fork, or its descriptors were closed; open it again";
-        self.0.running.get().ok_or_else(|| Error::new(libc::EIO, inherited))
+        self.0.running.get().ok_or_else(inherited)
+    }
+
+    /// The one monitor of its connections. It runs for as long as any of them holds it.
+    pub(crate) fn monitor(&self) -> Result<Arc<Monitor>> {
+        let mut current = self.0.monitor.get().ok_or_else(inherited)?.lock();
+        let monitor = current.upgrade().map_or_else(|| Monitor::start().map(Arc::new), Ok)?;
+        *current = Arc::downgrade(&monitor);
+        Ok(monitor)
     }
 
     /// Fails unless an object of `other` may be used together with one of this context.
@@ -178,6 +212,14 @@ impl Context {
     pub(super) fn withdraw_events(&self, source: SourceId) {
         self.0.events.withdraw(source);
     }
+}
+
+#[cold]
+pub(crate) fn inherited() -> Error {
+    Error::new(
+        libc::EIO,
+        "the device was opened before a fork, or its descriptors were closed; open it again",
+    )
 }
 
 impl AsFd for Context {

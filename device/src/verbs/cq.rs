@@ -104,6 +104,11 @@ impl CompletionChannel {
         self.events.next()
     }
 
+    /// Ends a [`Self::wait`], or the next one, with an event of no CQ's.
+    pub(crate) fn interrupt(&self) {
+        self.events.push(None, 0);
+    }
+
     /// Drops the events that wait. The descriptor must be non-blocking.
     pub(crate) fn clear(&self) {
         while !self.events.is_empty() && self.next_event().is_ok() {}
@@ -134,14 +139,33 @@ impl AsFd for CompletionChannel {
 impl Cq {
     /// Gives up to `most` completions to `take`, oldest first, and counts them. It never waits.
     ///
-    /// The CQ is locked while `take` runs, so `take` must not call a verb, or drop an object.
+    /// `take` may call any verb.
     #[inline]
     pub fn poll_with(&self, most: usize, mut take: impl FnMut(Completion)) -> Result<usize> {
+        self.poll_by(|core| {
+            let next = || {
+                let mut next = None;
+                core.poll(1, |completion| next = Some(completion));
+                next
+            };
+            std::iter::from_fn(next).take(most).map(&mut take).count()
+        })
+    }
+
+    /// As [`Self::poll_with`], but under one lock of the CQ, so `take` must not call a verb or drop an object.
+    #[doc(hidden)]
+    #[inline]
+    pub fn poll_locked(&self, most: usize, mut take: impl FnMut(Completion)) -> Result<usize> {
+        self.poll_by(|core| core.poll(most, &mut take))
+    }
+
+    #[inline]
+    fn poll_by(&self, mut take: impl FnMut(&rxe_core::Cq) -> usize) -> Result<usize> {
         let engine = self.0.context.engine()?;
-        let mut count = self.0.core.poll(most, &mut take);
+        let mut count = take(&self.0.core);
         if count == 0 {
             engine.poll(&self.0.core);
-            count = self.0.core.poll(most, take);
+            count = take(&self.0.core);
         } else {
             engine.poll_if_overdue(&self.0.core);
         }
@@ -155,7 +179,7 @@ impl Cq {
     #[inline]
     pub fn poll<'a>(&self, completions: &'a mut [Completion]) -> Result<&'a [Completion]> {
         let mut count = 0;
-        self.poll_with(completions.len(), |completion| {
+        self.poll_locked(completions.len(), |completion| {
             completions[count] = completion;
             count += 1;
         })?;

@@ -27,6 +27,7 @@ struct Inner {
 impl Device {
     /// The devices that `config` asks for: `rxe0`, `rxe1` and so on. There is at least one.
     pub fn list(config: &Config) -> Result<Vec<Self>> {
+        let config = &config.with_a_port()?;
         // A device stays on its interface when the default route moves.
         let resolve = |name: &String| match Link::is_auto(name) {
             true => Link::query(Some(name)).map(|link| link.name).map_err(net_error),

@@ -1,13 +1,15 @@
 //! Queue pairs.
 
 use std::net::IpAddr;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use rxe_core::{PdId, QpParts};
 
 use super::events::SourceId;
+use super::send_queue::{LockedSendQueue, SendQueue, WakeIfDue};
 use super::{Context, Cq, Pd, QpAttr, QpCapacity, QpChange, QpType, Qpn, RecvWr, SendWr, Srq, Xrcd};
-use crate::engine::{Departure, Engine, Linger, net_error};
-use crate::hca::{Posting, QpId};
+use crate::engine::net_error;
+use crate::hca::QpId;
 use crate::{Error, Result};
 
 /// What a new QP is to be like.
@@ -48,10 +50,12 @@ impl QpInit {
 /// A queue pair. Dropping it discards the work in its queues; to lose none, take it to the error
 /// state and poll to the end first.
 pub struct Qp {
-    id: QpId,
+    pub(super) id: QpId,
     context: Context,
     source: SourceId,
     parents: Option<(Pd, QpInit)>,
+    /// The send slots that unfinished chains count on. It changes only under the lane's lock.
+    pub(super) reserved_slots: AtomicU32,
 }
 
 impl Pd {
@@ -102,7 +106,7 @@ impl Qp {
         let engine = context.engine()?;
         let id = engine.hca.create_qp(parts, || engine.claim_qp_range())?;
         engine.tap.lock().injector.qp_created(id.qpn());
-        Ok(Self { id, context: context.clone(), source, parents })
+        Ok(Self { id, context: context.clone(), source, parents, reserved_slots: AtomicU32::new(0) })
     }
 
     /// Its number.
@@ -139,16 +143,25 @@ impl Qp {
     /// Posts one send. A full queue gives `ENOMEM`.
     #[inline]
     pub fn post_send(&self, wr: SendWr<'_>) -> Result<()> {
-        self.send_queue()?.post(wr)
+        let mut queue = self.lock_send_queue()?;
+        if let reserved @ 1.. = self.reserved_slots.load(Relaxed) {
+            queue.check(&wr, reserved)?;
+        }
+        queue.post(wr)
     }
 
-    /// Locks the send queue for a chain of posts. Until the result is dropped, call no other verb and
-    /// drop no other object.
-    #[inline]
+    /// Begins a chain of sends, which enter the queue together when the result is dropped.
     pub fn send_queue(&self) -> Result<SendQueue<'_>> {
-        let engine = self.context.engine()?;
+        self.context.engine().map(|_| SendQueue::new(self))
+    }
+
+    /// For the C library, whose chains need no copy. Until the result is dropped, call no other verb and
+    /// drop no other object.
+    #[doc(hidden)]
+    #[inline]
+    pub fn lock_send_queue(&self) -> Result<LockedSendQueue<'_>> {
         let linger = self.parents.as_ref().map(|(_, init)| init.send_cq.linger());
-        Ok(SendQueue { posting: engine.hca.posting(self.id), linger, wake: WakeIfDue(engine) })
+        Ok(LockedSendQueue::new(self.context.engine()?, self.id, linger))
     }
 
     /// Posts one receive. A full queue gives `ENOMEM`.
@@ -189,56 +202,5 @@ impl Drop for Qp {
             engine.tap.lock().injector.qp_destroyed(self.qpn());
             self.context.withdraw_events(self.source);
         }
-    }
-}
-
-/// A QP's send queue, locked. What has been posted is sent when this is dropped or, if more posts
-/// are likely to follow, together with later posts within two milliseconds.
-pub struct SendQueue<'a> {
-    posting: Posting<'a>,
-    linger: Option<&'a Linger>,
-    /// After `posting`, so that it is dropped once the lock is free.
-    wake: WakeIfDue<'a>,
-}
-
-impl SendQueue<'_> {
-    /// Adds a request. A full queue gives `ENOMEM`.
-    #[inline]
-    pub fn post(&mut self, wr: SendWr<'_>) -> Result<()> {
-        self.posting.send(wr)?;
-        if self.wake.0.tap.is_on() {
-            self.posting.inject_failure(|qpn| self.wake.0.tap.posted(qpn));
-        }
-        Ok(())
-    }
-
-    /// Whether [`Self::post`] would take `wr` after `ahead` other requests: for chains that are all or nothing.
-    #[inline]
-    pub fn check(&mut self, wr: &SendWr<'_>, ahead: u32) -> Result<()> {
-        self.posting.check(wr, ahead)
-    }
-}
-
-impl Drop for SendQueue<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        let engine = self.wake.0;
-        let departure = engine.departure();
-        if departure != Departure::Background {
-            self.posting.ring(departure == Departure::Gathered, || {
-                let now = engine.now();
-                self.linger.inspect(|linger| engine.note_post(linger, now));
-                now
-            });
-        }
-    }
-}
-
-struct WakeIfDue<'a>(&'a Engine);
-
-impl Drop for WakeIfDue<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.wake_if_due();
     }
 }

@@ -1,6 +1,5 @@
 //! Faults, on real sockets.
 
-use std::net::UdpSocket;
 use std::time::{Duration, Instant};
 
 use urxe::verbs::EventKind;
@@ -10,7 +9,7 @@ use crate::{next, pair};
 
 fn pair_under(spec: &str, seed: u64) -> (Connection, Connection) {
     let mut config = Config::default();
-    config.udp_port = UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    config.udp_port = 0;
     (config.fault, config.seed) = (spec.parse().unwrap(), Some(seed));
     Connection::pair(&Context::open(&config).unwrap(), Options::default()).unwrap()
 }

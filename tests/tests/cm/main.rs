@@ -13,6 +13,7 @@ macro_rules! tests_in_c {
 mod guest;
 mod processes;
 mod rules;
+mod rust_api;
 mod tools;
 
 use std::net::IpAddr;

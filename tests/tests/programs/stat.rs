@@ -202,7 +202,7 @@ fn a_thread_that_hangs_inside_a_post_does_not_hang_the_answer() {
             urxe::internal::stat::reports().unwrap().into_iter().filter_map(|it| Some(it.details?.snapshot));
         snapshots.find(|it| it.cqs.iter().any(|cq| cq.slots.capacity == 4321)).unwrap().incomplete
     };
-    let held = qp.send_queue().unwrap();
+    let held = qp.lock_send_queue().unwrap();
     assert!(is_incomplete());
     drop(held);
     assert!(!is_incomplete());

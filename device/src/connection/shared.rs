@@ -1,0 +1,156 @@
+//! What a connection's handles share, and how any number of threads and tasks wait on it.
+//!
+//! Whoever polls the CQ sorts its completions to their handles and, if there was any, wakes all who wait.
+//! So nobody depends on a particular task being polled.
+
+use std::sync::{Arc, Condvar, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use urxe_net::ProcessLocal;
+
+use super::Options;
+use super::handshake::Peer;
+use super::posted::Posted;
+use super::state::State;
+use crate::engine::os_error;
+use crate::sync::{Mutex, MutexGuard};
+use crate::verbs::{CompletionChannel, inherited};
+use crate::{Context, Result};
+
+pub(super) struct Shared {
+    /// Locked before any lock of the device's.
+    state: ProcessLocal<Mutex<State>>,
+    channel: CompletionChannel,
+    threads: Condvar,
+    #[cfg(feature = "tokio")]
+    tasks: tokio::sync::Notify,
+    pub peer: OnceLock<Peer>,
+    pub context: Context,
+}
+
+/// Gives what is waited for, if it is there.
+pub(super) trait Attempt<T>: FnMut(&mut State) -> Result<Option<T>> {}
+
+impl<T, F: FnMut(&mut State) -> Result<Option<T>>> Attempt<T> for F {}
+
+impl Shared {
+    pub fn new(context: &Context, options: Options) -> Result<Arc<Self>> {
+        let channel = context.create_channel()?;
+        rustix::io::ioctl_fionbio(&channel, true).map_err(|error| os_error("set up a channel", error))?;
+        let state = State::new(Posted::new(context, &channel, &options)?, options);
+        Ok(Arc::new(Self {
+            state: ProcessLocal::new(Mutex::new(state)),
+            channel,
+            threads: Condvar::new(),
+            #[cfg(feature = "tokio")]
+            tasks: tokio::sync::Notify::new(),
+            peer: OnceLock::new(),
+            context: context.clone(),
+        }))
+    }
+
+    /// For what makes no news.
+    pub fn lock(&self) -> Result<MutexGuard<'_, State>> {
+        self.state.get().map(Mutex::lock).ok_or_else(inherited)
+    }
+
+    pub fn with<T>(&self, work: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        let mut state = self.lock()?;
+        let outcome = work(&mut state);
+        self.unlock(state);
+        outcome
+    }
+
+    /// Wakers are the program's code, so they run once the lock is free.
+    fn unlock(&self, mut state: MutexGuard<'_, State>) {
+        if !std::mem::take(&mut state.has_news) {
+            return;
+        }
+        if state.is_channel_taken {
+            self.channel.interrupt();
+        }
+        if state.sleeping_threads > 0 {
+            self.threads.notify_all();
+        }
+        drop(state);
+        #[cfg(feature = "tokio")]
+        self.tasks.notify_waiters();
+    }
+
+    /// If this gives nothing, the channel becomes readable with the next completion.
+    fn attempt_or_arm<T>(&self, state: &mut State, attempt: &mut impl Attempt<T>) -> Result<Option<T>> {
+        let outcome = attempt(state)?;
+        if outcome.is_some() || state.is_channel_taken {
+            return Ok(outcome);
+        }
+        self.channel.clear();
+        state.posted.arm()?;
+        // What came before the CQ was armed raises no event.
+        attempt(state)
+    }
+
+    /// Sleeps until `attempt` succeeds, or gives nothing after `timeout`.
+    pub fn block_until<T>(&self, timeout: Duration, mut attempt: impl Attempt<T>) -> Result<Option<T>> {
+        let (start, mut state) = (Instant::now(), self.lock()?);
+        loop {
+            let outcome = self.attempt_or_arm(&mut state, &mut attempt);
+            let left = timeout.saturating_sub(start.elapsed());
+            if left.is_zero() || !matches!(outcome, Ok(None)) {
+                self.unlock(state);
+                return outcome;
+            }
+            if state.has_news {
+                self.unlock(state);
+                state = self.lock()?;
+            } else if state.is_channel_taken {
+                state.sleeping_threads += 1;
+                state = self.threads.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;
+                state.sleeping_threads -= 1;
+            } else {
+                state.is_channel_taken = true;
+                drop(state);
+                let slept = self.channel.wait(left);
+                state = self.lock()?;
+                // If this thread now returns, another must arm the CQ and take the channel.
+                (state.is_channel_taken, state.has_news) = (false, true);
+                if let Err(error) = slept {
+                    self.unlock(state);
+                    return Err(error);
+                }
+            }
+        }
+    }
+
+    /// Awaits the success of `attempt`. Dropping the future loses nothing.
+    #[cfg(feature = "tokio")]
+    pub async fn until<T>(&self, mut attempt: impl Attempt<T>) -> Result<T> {
+        use std::future::{pending, poll_fn};
+        use std::task::Poll;
+
+        // A busy connection must not starve the runtime's other tasks.
+        tokio::task::coop::consume_budget().await;
+        if let Some(outcome) = self.with(&mut attempt)? {
+            return Ok(outcome);
+        }
+        let channel = self.lock()?.reactors.register(&self.channel)?;
+        let mut readiness: Option<tokio::io::unix::AsyncFdReadyGuard<'_, _>> = None;
+        loop {
+            let mut news = std::pin::pin!(self.tasks.notified());
+            let (outcome, is_channel_taken) =
+                self.with(|state| Ok((self.attempt_or_arm(state, &mut attempt)?, state.is_channel_taken)))?;
+            if let Some(outcome) = outcome {
+                return Ok(outcome);
+            }
+            // Only now: a task that has found its own completion may have left others in the CQ.
+            readiness.iter_mut().for_each(|readiness| readiness.clear_ready());
+            let mut readable = std::pin::pin!(async {
+                if is_channel_taken { pending().await } else { channel.readable().await }
+            });
+            let woken = poll_fn(|task| match readable.as_mut().poll(task) {
+                Poll::Pending => news.as_mut().poll(task).map(|()| None),
+                ready => ready.map(Some),
+            });
+            readiness = woken.await.transpose().map_err(|error| os_error("wait on a connection", error))?;
+        }
+    }
+}
