@@ -1,6 +1,6 @@
 //! Copies that the kernel makes, so that a bad address is an error and not a signal.
 //!
-//! The kernel moves each part of a copy by one run of its own routine, on x86 `rep movsb`. That keeps
+//! The kernel moves each part of a copy by one run of its own routine, on x86 `rep movsb`. That stores
 //! aligned words whole only if source and destination are aligned alike. So each part is one narrow
 //! word or a run of 8-byte ones, and passes through a buffer with the alignment of the program's bytes.
 

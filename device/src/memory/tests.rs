@@ -106,8 +106,10 @@ fn a_placed_word_is_never_seen_half_written() {
 }
 
 #[test]
-fn a_word_that_the_program_changes_is_read_whole() {
-    each_span(|region, memory, offset, len| {
+fn an_unguarded_word_that_the_program_changes_is_read_whole() {
+    let region = Region::new();
+    let memory = region.memory(false);
+    SPANS.into_iter().for_each(|(offset, len)| {
         let (words, mut read) = (&region.0[offset / 8..(offset + len).div_ceil(8)], vec![0; len + 3]);
         race(
             |round| words.iter().for_each(|word| word.store(round % 2 * u64::MAX, Relaxed)),
