@@ -7,6 +7,7 @@ use rxe_core::{Limits, ensure};
 
 use crate::Result;
 
+#[derive(Clone)]
 pub(crate) struct Quota {
     what: &'static str,
     most: u64,

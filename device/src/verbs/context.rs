@@ -15,7 +15,7 @@ use super::{AsyncEvent, Buffer, Counters, Device, Limits, Mtu};
 use crate::connection::Monitor;
 use crate::engine::{Engine, net_error};
 use crate::exit::Registered;
-use crate::quota::Ticket;
+use crate::quota::{Quota, Ticket};
 use crate::sync::Mutex;
 use crate::{Config, Error, Faults, Io, Result};
 
@@ -37,6 +37,7 @@ struct Inner {
     limits: Limits,
     fault_seed: u64,
     started: Instant,
+    device_memory: Quota,
 }
 
 /// The state of a device's one port.
@@ -86,6 +87,7 @@ impl Context {
         engine.listen(&events);
         let (limits, fault_seed, started) = (*engine.hca.limits(), engine.tap.seed, engine.started);
         let (udp_port, monitor) = (engine.config.udp_port, ProcessLocal::default());
+        let device_memory = engine.quotas.device_memory.clone();
         let running = ProcessLocal::new(running);
         Ok(Self(Arc::new(Inner {
             device,
@@ -97,6 +99,7 @@ impl Context {
             limits,
             fault_seed,
             started,
+            device_memory,
         })))
     }
 
@@ -175,7 +178,7 @@ impl Context {
             EINVAL,
             "device memory comes in 1 to {most} bytes, not {len}"
         );
-        let ticket = self.engine()?.quotas.device_memory.take(len as u64)?;
+        let ticket = self.0.device_memory.take(len as u64)?;
         Ok(DeviceMemory { buffer: Buffer::new(len)?, _ticket: ticket })
     }
 
