@@ -95,7 +95,7 @@ fn a_capture_shows_each_packet_once_whoever_records() {
 fn tshark_finds_no_fault_in_a_capture_of_either_family() {
     let (a, b) = Link::default().hosts();
     for gid in [0, 1] {
-        converse([&a, &b], ["--pcap x.pcap", ""], &format!("ib_read_bw -F -x {gid} -n 5 -s 5003"));
+        converse([&a, &b], ["--pcap x.pcap", ""], &format!("ib_read_bw -F -x {gid} -n 5 -o 1 -s 5003"));
         let rows = dissect(&a, "infiniband.bth.opcode sll.pkttype _ws.expert.message");
         let rows: BTreeSet<_> = rows.iter().map(|row| row.trim_end()).collect();
         assert_eq!(rows, ["12\t0", "13\t4", "14\t4", "15\t4"].into());
