@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rxe_core::{Cq, Instant};
 
 use super::ownership::{Input, Role};
-use super::timing::{POLLING_TO_CLAIM, POLLS_BEFORE_YIELD, POLLS_TO_CLAIM};
+use super::timing::{AFTER_ARRIVAL, LONGEST_WITHOUT_ROUND, POLLS_AFTER_ARRIVAL, POLLING_TO_CLAIM, POLLS_BEFORE_YIELD, POLLS_TO_CLAIM};
 use super::{Arrivals, AtomicInstant, Engine};
 use crate::hca::Poller;
 
@@ -38,7 +38,10 @@ impl Engine {
     #[inline]
     pub fn poll(&self, cq: &Cq) {
         if self.claim_as_poller() {
-            return share_cpu(self.round(cq));
+            if !self.has_just_received() {
+                share_cpu(self.round(cq));
+            }
+            return;
         }
         // The background thread would send what has been gathered, but may be waiting for this very CPU.
         if self.hca.deadline() == Instant::default() && !self.has_unread_events() {
@@ -53,7 +56,19 @@ impl Engine {
     pub fn poll_if_overdue(&self, cq: &Cq) {
         if self.claim_as_poller() {
             let now = self.now();
-            if self.is_round_overdue(now) { _ = self.round(cq) } else { _ = self.renew_lease(now) }
+            if self.since_last_round(now) > LONGEST_WITHOUT_ROUND { _ = self.round(cq) } else { _ = self.renew_lease(now) }
+        }
+    }
+
+    /// A program polls its other CQs, or this one again, before it acts on a completion. A look at the
+    /// sockets for each of those polls would only delay its reply.
+    #[inline]
+    fn has_just_received(&self) -> bool {
+        let left = POLLS_WITHOUT_LOOK.get();
+        left > 0 && {
+            let now = self.now();
+            POLLS_WITHOUT_LOOK.set(left - 1);
+            self.since_last_round(now) < AFTER_ARRIVAL && now < self.hca.deadline()
         }
     }
 
@@ -86,6 +101,7 @@ impl Engine {
             self.writes.note(now);
         }
         self.end_round(now);
+        POLLS_WITHOUT_LOOK.set(if received > 0 { POLLS_AFTER_ARRIVAL } else { 0 });
         received > 0
     }
 
@@ -98,7 +114,10 @@ impl Engine {
     }
 }
 
-thread_local!(static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) });
+thread_local! {
+    static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) };
+    static POLLS_WITHOUT_LOOK: Cell<u32> = const { Cell::new(0) };
+}
 
 /// A number that no other living thread has.
 #[inline]

@@ -5,11 +5,12 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 use rxe_core::Instant;
 
-use super::timing::{LONGEST_LEASE, LONGEST_WITHOUT_ROUND, SHORTEST_LEASE, TIMER_SPACING};
+use super::timing::{LONGEST_LEASE, SHORTEST_LEASE, TIMER_SPACING};
 use super::{AtomicInstant, Engine};
 use crate::sync::Mutex;
 
@@ -128,7 +129,7 @@ impl Engine {
     }
 
     #[inline]
-    pub(super) fn is_round_overdue(&self, now: Instant) -> bool {
-        now - self.schedule.lease.last_round.load(Relaxed) > LONGEST_WITHOUT_ROUND
+    pub(super) fn since_last_round(&self, now: Instant) -> Duration {
+        now - self.schedule.lease.last_round.load(Relaxed)
     }
 }

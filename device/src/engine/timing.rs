@@ -22,6 +22,9 @@ pub const SHORTEST_LEASE: Duration = micros(200);
 pub const LONGEST_LEASE: Duration = micros(2000);
 /// How long polls that find completions may go without a look at the sockets.
 pub const LONGEST_WITHOUT_ROUND: Duration = micros(200);
+/// This many empty polls, within this time of a packet's arrival, do not look at the sockets.
+pub const POLLS_AFTER_ARRIVAL: u32 = 4;
+pub const AFTER_ARRIVAL: Duration = micros(10);
 /// The protocol's timers wake the background thread no more often than this.
 pub const TIMER_SPACING: Duration = micros(250);
 
