@@ -8,7 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use rxe_core::{Cq, Instant};
 
 use super::ownership::{Input, Role};
-use super::timing::{AFTER_ARRIVAL, LONGEST_WITHOUT_ROUND, POLLS_AFTER_ARRIVAL, POLLING_TO_CLAIM, POLLS_BEFORE_YIELD, POLLS_TO_CLAIM};
+use super::timing::{
+    AFTER_ARRIVAL, LONGEST_WITHOUT_ROUND, POLLING_TO_CLAIM, POLLS_AFTER_ARRIVAL, POLLS_BEFORE_YIELD,
+    POLLS_TO_CLAIM,
+};
 use super::{Arrivals, AtomicInstant, Engine};
 use crate::hca::Poller;
 
@@ -56,7 +59,11 @@ impl Engine {
     pub fn poll_if_overdue(&self, cq: &Cq) {
         if self.claim_as_poller() {
             let now = self.now();
-            if self.since_last_round(now) > LONGEST_WITHOUT_ROUND { _ = self.round(cq) } else { _ = self.renew_lease(now) }
+            if self.since_last_round(now) > LONGEST_WITHOUT_ROUND {
+                _ = self.round(cq)
+            } else {
+                _ = self.renew_lease(now)
+            }
         }
     }
 
