@@ -45,7 +45,7 @@ impl Gsi {
     /// A neighbour has died or the link has changed. Called on the background thread.
     pub fn notice(&self, engine: &Engine, notice: &Notice) {
         engine.with_agent(|agent, now| match notice {
-            Notice::NeighbourGone { qp_range } => agent.neighbour_gone(now, &engine.port.link(), *qp_range),
+            Notice::NeighbourGone { qp_range } => agent.neighbour_gone(now, &engine.port, *qp_range),
             Notice::LinkChanged { before, after } => agent.link_changed(before, after),
         });
     }
@@ -62,7 +62,7 @@ impl Engine {
         });
         let now = self.now();
         let outcome = work(agent, now);
-        agent.watch_for_answers(now);
+        agent.watch_peers(now, &self.port);
         // MADs go before events, so that a program may exit on any event.
         while let Some(transmit) = agent.manager.poll_transmit() {
             let route = Route {

@@ -12,7 +12,7 @@ use crate::sync::{Mutex, MutexGuard};
 use rxe_core::fault::{Direction, Happening, Injector, Parcel};
 use rxe_core::wire::{Envelope, Room, Wire};
 use rxe_core::{Instant, Qpn, Route};
-use urxe_net::Port;
+use urxe_net::{Addressee, Port};
 
 use crate::engine::SocketWire;
 use crate::hca::Link;
@@ -43,7 +43,7 @@ impl Tap {
     /// Off, until [`Self::set`]. `started` is the zero of the engine's clock.
     pub fn new(config: &Config, port: &Arc<Port>, started: std::time::Instant) -> Result<Arc<Self>> {
         let seed = config.seed.unwrap_or_else(|| fastrand::u32(..).into());
-        let capture = config.pcap.as_deref().map(Capture::open).transpose()?;
+        let capture = config.pcap.as_deref().map(|path| Capture::open(path, port.udp_port())).transpose()?;
         let state =
             State { injector: Injector::new(seed), capture, wire: SocketWire::new(port), journal: None };
         Ok(Arc::new(Self {
@@ -180,7 +180,8 @@ impl State {
 }
 
 fn send(mut parcel: Parcel, wire: &mut SocketWire, capture: &mut Option<Capture>) {
-    let room = wire.reserve(&parcel.envelope.route, parcel.dest_qp(), parcel.bytes.len(), parcel.sender);
+    let addressee = Qpn::new(Addressee::of(&parcel.bytes).qp());
+    let room = wire.reserve(&parcel.envelope.route, addressee, parcel.bytes.len(), parcel.sender);
     room.bytes.copy_from_slice(parcel.finish(room.source_port, room.identification));
     // Before it can arrive, so that its receiver finds it in the file.
     capture.iter_mut().for_each(|capture| capture.sent(&parcel.borrowed()));
@@ -197,7 +198,7 @@ struct TappedWire {
 impl Wire for TappedWire {
     fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> Room<'_> {
         let room = self.wire.reserve(route, dest_qp, len, sender);
-        let (source_port, destination_port) = (room.source_port, self.tap.port.udp_port());
+        let Room { source_port, destination_port, .. } = room;
         self.reserved =
             Some((Envelope { route: *route, source_port, destination_port }, room.identification, sender));
         room

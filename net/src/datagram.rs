@@ -7,6 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 pub struct Datagrams<'a> {
     pub source: SocketAddr,
     pub destination: IpAddr,
+    pub destination_port: u16,
     pub traffic_class: u8,
     pub hop_limit: u8,
     /// The length of each datagram but the last, which may be shorter. Never zero.

@@ -46,6 +46,11 @@ fn is_private(fd: RawFd) -> bool {
     flag_of(fd).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
 }
 
+/// Refuses a descriptor past the end of `OPEN`.
+fn check(fd: &impl AsRawFd) -> io::Result<()> {
+    flag_of(fd.as_raw_fd()).map(drop).ok_or(rustix::io::Errno::MFILE.into())
+}
+
 fn forget(fd: RawFd) {
     flag_of(fd).map(|(word, bit)| word.fetch_and(!bit, Relaxed));
 }
@@ -115,10 +120,25 @@ impl<T: AsRawFd> Private<T> {
         let generation = Generation::current();
         let _changing = lock(&CHANGING);
         let inner = open().map_err(Into::into)?;
-        let (word, bit) = flag_of(inner.as_raw_fd()).ok_or(rustix::io::Errno::MFILE)?;
+        check(&inner)?;
+        Ok(Private::record(inner, generation))
+    }
+
+    /// As [`Self::open`], for the two ends of a pipe.
+    pub(crate) fn open_pair(
+        open: impl FnOnce() -> rustix::io::Result<(T, T)>,
+    ) -> io::Result<[Private<T>; 2]> {
+        let generation = Generation::current();
+        let _changing = lock(&CHANGING);
+        let ends: [T; 2] = open()?.into();
+        ends.iter().try_for_each(check)?;
+        Ok(ends.map(|end| Private::record(end, generation)))
+    }
+
+    fn record(inner: T, generation: Generation) -> Private<T> {
         HIGHEST.fetch_max(inner.as_raw_fd(), Relaxed);
-        word.fetch_or(bit, Relaxed);
-        Ok(Private { inner: ManuallyDrop::new(inner), generation })
+        flag_of(inner.as_raw_fd()).map(|(word, bit)| word.fetch_or(bit, Relaxed));
+        Private { inner: ManuallyDrop::new(inner), generation }
     }
 
     #[inline]

@@ -10,6 +10,7 @@ mod config;
 mod datagram;
 mod descriptor;
 mod doorbell;
+mod endpoint;
 mod error;
 mod fork;
 mod link;
@@ -41,8 +42,9 @@ pub use receiver::Receiver;
 pub use sender::{Room, Sender};
 pub use setting::Setting;
 pub use sharing::ServiceClaim;
+pub use socket::leave_by;
 pub use sys::peer_credentials;
-pub use urxe_route::{QP_RANGE, Route};
+pub use urxe_route::{Addressee, GSI, QP_RANGE, Route};
 pub use waiter::Waiter;
 
 /// Ignores poisoning: a panic has been reported to its own caller, and must not fail every later call.

@@ -45,6 +45,8 @@ impl Link {
 pub(crate) struct Survey {
     pub link: Link,
     pub addresses: Vec<Address>,
+    /// The addresses that lead from the link to this host, sorted.
+    pub host: Vec<IpAddr>,
     /// The link has just come up, and a link-local address may yet take GID 0 from the IPv4 one.
     pub awaits_ipv6: bool,
 }
@@ -64,7 +66,8 @@ impl Survey {
 
     /// For a link whose interface has been deleted.
     pub fn of_lost(link: &Link) -> Survey {
-        Survey { link: Link { up: false, ..link.clone() }, addresses: Vec::new(), awaits_ipv6: false }
+        let (addresses, host) = Default::default();
+        Survey { link: Link { up: false, ..link.clone() }, addresses, host, awaits_ipv6: false }
     }
 
     pub fn take(netdev: Option<&str>) -> Result<Survey, Error> {
@@ -79,6 +82,11 @@ impl Survey {
         let awaits_ipv6 = chosen.is_up()
             && !own(&addresses, |ip| ip.is_ipv6())
             && (chosen.is_coming_up() || own(&tentative, is_link_local));
+        let leads_here = |address: &&Address| {
+            !is_link_local(address.ip) || address.interface == chosen.index || netdev.is_none()
+        };
+        let mut host: Vec<_> = addresses.iter().filter(leads_here).map(|address| address.ip).collect();
+        host.sort_unstable();
         addresses.retain(|address| {
             address.interface == chosen.index || (netdev.is_none() && enabled(address.interface))
         });
@@ -95,7 +103,7 @@ impl Survey {
             loopback_only: chosen.is_loopback(),
             addresses: Vec::new(),
         };
-        let mut survey = Survey { link, addresses, awaits_ipv6 };
+        let mut survey = Survey { link, addresses, host, awaits_ipv6 };
         let mut seen = Vec::new();
         survey.retain(|address| {
             let keep = seen.len() < MAX_ADDRESSES && !seen.contains(&address.ip);

@@ -3,24 +3,29 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::alarm::Alarm;
+use crate::endpoint::{self, Endpoint};
 use crate::link::Survey;
-use crate::netlink::Monitor;
-use crate::sharing::{Members, Service, ServiceClaim};
-use crate::socket::UdpSocket;
+use crate::netlink::{Address, Monitor};
+use crate::sharing::range::{is_ownable, range_of};
+use crate::sharing::{Member, Service, ServiceClaim, tunnel};
+use crate::socket::{Role, UdpSocket};
 use crate::spread::Spread;
 use crate::timer::Timer;
-use crate::{Config, Error, Link, Notice, Receiver, Route, Sender, lock};
+use crate::{Config, Error, Link, Notice, QP_RANGE, Receiver, Route, Sender, lock};
 
 /// The link and its sockets at one moment. Each user keeps one, so the packet path takes no lock.
 pub(crate) struct View {
     version: u64,
     pub link: Arc<Link>,
+    /// The addresses that lead to this host, sorted.
+    host: Arc<[IpAddr]>,
     /// Those of the link's addresses, then those of multicast groups.
     pub sockets: Vec<Arc<UdpSocket>>,
 }
@@ -31,25 +36,33 @@ impl View {
         if !self.reaches(route.destination) {
             return Err(io::Error::from_raw_os_error(libc::ENETUNREACH));
         }
-        let socket = self.socket_of(route.source).and_then(|socket| socket.at_port(source_port));
-        socket.ok_or_else(|| io::Error::from_raw_os_error(libc::EADDRNOTAVAIL))
+        self.socket_at(route.source, source_port)
+            .ok_or_else(|| io::Error::from_raw_os_error(libc::EADDRNOTAVAIL))
     }
 
     #[inline]
-    pub fn socket_of(&self, address: IpAddr) -> Option<&UdpSocket> {
-        self.sockets.iter().map(Arc::as_ref).find(|socket| socket.local.ip() == address)
+    pub fn socket_at(&self, address: IpAddr, port: u16) -> Option<&UdpSocket> {
+        self.sockets_of(address).find_map(|socket| socket.at_port(port))
     }
 
-    /// Whether `destination` is one other host.
     #[inline]
-    pub fn is_remote(&self, destination: IpAddr) -> bool {
-        let is_local = self.link.loopback_only || self.link.addresses.contains(&destination);
-        !is_local && !destination.is_multicast()
+    pub fn shared_socket(&self, address: IpAddr) -> Option<&UdpSocket> {
+        self.sockets_of(address).find(|socket| socket.role == Role::Shared)
     }
 
-    /// Loopback has no route for IPv6 multicast, so that goes from member to member instead.
     #[inline]
-    pub fn relays(&self, destination: IpAddr) -> bool {
+    fn sockets_of(&self, address: IpAddr) -> impl Iterator<Item = &UdpSocket> {
+        self.sockets.iter().map(Arc::as_ref).filter(move |socket| socket.local.ip() == address)
+    }
+
+    #[inline]
+    pub fn is_local(&self, address: IpAddr) -> bool {
+        address.is_loopback() || self.host.binary_search(&address).is_ok()
+    }
+
+    /// Whether packets for `destination` travel in a tunnel.
+    #[inline]
+    pub fn needs_carrier(&self, destination: IpAddr) -> bool {
         self.link.loopback_only && destination.is_ipv6() && destination.is_multicast()
     }
 
@@ -65,13 +78,13 @@ impl View {
 
 struct Group {
     joins: usize,
-    /// `None` if the group is relayed.
-    socket: Option<Arc<UdpSocket>>,
+    socket: Arc<UdpSocket>,
 }
 
 struct State {
     view: Arc<View>,
-    unicast: Vec<Arc<UdpSocket>>,
+    endpoints: Vec<Endpoint>,
+    ranges: Vec<u16>,
     groups: HashMap<IpAddr, Group>,
 }
 
@@ -80,10 +93,9 @@ pub struct Port {
     receive_buffer: usize,
     gso: AtomicBool,
     version: AtomicU64,
-    /// Locked before the lock of `members`. The sockets close first, so that neighbours who learn
-    /// that this port has gone find its places empty.
+    pub(crate) member: Arc<Member>,
+    /// Locked before the locks of `member`.
     state: Mutex<State>,
-    pub(crate) members: Members,
     pub(crate) spread: Spread,
     pub(crate) alarm: Arc<Alarm>,
     pub(crate) monitor: Monitor,
@@ -101,26 +113,32 @@ impl Port {
         let monitor = Monitor::open().map_err(Error::during("watch the network interfaces"))?;
         let mut survey = Survey::settled(config.netdev.as_deref())?.with_an_address()?;
         let alarm = Arc::new(Alarm::new().map_err(Error::during("make an eventfd"))?);
-        let members = Members::join(config.udp_port, survey.link.loopback_only, alarm.clone())?;
-        let (unicast, failure) = bind(&mut survey, &[], config.udp_port);
-        failure.map_or(Ok(()), Err)?;
-        let link = Arc::new(survey.with_an_address()?.link);
-        let view = Arc::new(View { version: 0, link, sockets: unicast.clone() });
-        members.set_sockets(&unicast);
+        let (member, sockets) = Member::join(config.udp_port, &survey, alarm.clone())?;
+        let (mut endpoints, mut sockets) = (Vec::new(), sockets.into_iter());
+        let first_range = |_| sockets.next().into_iter().collect();
+        endpoint::bind(&mut survey, &mut endpoints, config.udp_port, first_range).map_or(Ok(()), Err)?;
+        let Survey { link, host, .. } = survey.with_an_address()?;
+        let sockets: Vec<_> = endpoints.iter().flat_map(Endpoint::sockets).cloned().collect();
+        member.set_steered(endpoints.iter().filter_map(Endpoint::steered));
         let port = Arc::new(Port {
             config: config.clone(),
-            receive_buffer: unicast[0].receive_buffer().map_err(Error::during("read SO_RCVBUF"))?,
-            gso: unicast[0].has_gso().into(),
+            receive_buffer: sockets[0].receive_buffer().map_err(Error::during("read SO_RCVBUF"))?,
+            gso: sockets[0].has_gso().into(),
             version: 0.into(),
-            state: Mutex::new(State { view, unicast, groups: HashMap::new() }),
-            members,
+            state: Mutex::new(State {
+                view: Arc::new(View { version: 0, link: link.into(), host: host.into(), sockets }),
+                endpoints,
+                ranges: vec![member.first_range],
+                groups: HashMap::new(),
+            }),
+            member,
             spread: Spread::new(),
             alarm,
             monitor,
             timer: Timer::new().map_err(Error::during("make a timerfd"))?,
         });
         let mut receiver = Receiver::new(port.clone());
-        port.members.settle(&mut receiver);
+        port.member.settle(&mut receiver);
         Ok((port, receiver))
     }
 
@@ -130,6 +148,11 @@ impl Port {
 
     pub fn udp_port(&self) -> u16 {
         self.config.udp_port
+    }
+
+    /// The UDP ports that packets for this host's devices go to, when they come from this host.
+    pub fn local_ports(&self) -> RangeInclusive<u16> {
+        self.member.ports.of(0)..=self.member.ports.of(range_of(u32::MAX))
     }
 
     /// `SO_RCVBUF` as the kernel reports it, which counts its own overhead too.
@@ -145,20 +168,41 @@ impl Port {
 
     /// The first QP number of the range that `open` claimed.
     pub fn first_qp_range(&self) -> u32 {
-        self.members.first_range()
+        u32::from(self.member.first_range) * QP_RANGE
     }
 
-    /// Claims [`QP_RANGE`](crate::QP_RANGE) more QP numbers, and returns the first.
+    /// Claims [`QP_RANGE`] more QP numbers, and returns the first.
     pub fn claim_qp_range(&self) -> Result<u32, Error> {
-        self.members.claim_range()
+        let mut state = lock(&self.state);
+        let (range, sockets) = self.member.claim_range(&state.view.link, &state.addresses())?;
+        state.ranges.push(range);
+        state
+            .endpoints
+            .iter_mut()
+            .zip(sockets)
+            .for_each(|(endpoint, socket)| endpoint.ranges.push(socket.into()));
+        self.publish_sockets(&mut state);
+        Ok(u32::from(range) * QP_RANGE)
+    }
+
+    /// Has [`Notice::NeighbourGone`] come when the device with these first QP numbers goes, if `address` is this host's.
+    pub fn watch_neighbour(&self, address: IpAddr, qp_range: u32) {
+        if self.is_local(address) && is_ownable(range_of(qp_range)) {
+            self.member.watch(range_of(qp_range));
+        }
+    }
+
+    /// Whether `address` leads to this host.
+    pub fn is_local(&self, address: IpAddr) -> bool {
+        self.view().is_local(address)
     }
 
     /// Claims the connection requests for `service`, the low 32 bits of a CM service id, on one
     /// address, on the device's addresses of one family (`0.0.0.0` or `::`), or on all of them.
     pub fn claim_service(&self, service: u32, address: Option<IpAddr>) -> Result<ServiceClaim, Error> {
-        let default_device = self.config.netdev.is_none();
-        let link = self.link();
-        self.members.claim_service(Service { id: service, address }, (!default_device).then_some(&link))
+        let state = lock(&self.state);
+        let interface = self.config.netdev.as_ref().map(|_| state.view.link.ifindex);
+        self.member.claim_service(Service { id: service, address, interface }, &state.addresses())
     }
 
     /// Starts to receive the datagrams of a multicast group. Joins are counted.
@@ -171,16 +215,19 @@ impl Port {
             joined.joins += 1;
             return Ok(());
         }
-        let link = state.view.link.clone();
-        let socket = if state.view.relays(group) {
-            self.members.set_relayed(group, true);
-            None
-        } else {
-            let socket = UdpSocket::multicast(&link, group, self.udp_port());
-            Some(Arc::new(socket.map_err(Error::during("join the multicast group"))?))
+        let view = &state.view;
+        let socket = match view.needs_carrier(group) {
+            true => UdpSocket::multicast(
+                &view.link,
+                tunnel::carrier_of(group),
+                self.carrier_port(),
+                Role::Carrier(group),
+            ),
+            false => UdpSocket::multicast(&view.link, group, self.udp_port(), Role::Multicast),
         };
+        let socket = Arc::new(socket.map_err(Error::during("join the multicast group"))?);
         state.groups.insert(group, Group { joins: 1, socket });
-        self.publish(&mut state, link);
+        self.publish_sockets(&mut state);
         Ok(())
     }
 
@@ -189,14 +236,16 @@ impl Port {
         let Some(joined) = state.groups.get_mut(&group) else { return };
         joined.joins -= 1;
         if joined.joins == 0 {
-            match state.groups.remove(&group).and_then(|left| left.socket) {
-                // Idle senders may keep the socket open for a long time.
-                Some(socket) => socket.leave(),
-                None => self.members.set_relayed(group, false),
-            }
-            let link = state.view.link.clone();
-            self.publish(&mut state, link);
+            // Idle senders may keep the socket open for a long time.
+            joined.socket.leave();
+            state.groups.remove(&group);
+            self.publish_sockets(&mut state);
         }
+    }
+
+    /// That of the one range which no device has.
+    pub(crate) fn carrier_port(&self) -> u16 {
+        self.member.ports.of(0)
     }
 
     pub fn sender(self: &Arc<Self>) -> Sender {
@@ -245,50 +294,47 @@ impl Port {
         };
         // A port that comes up is active only once its GID table has its lasting form.
         survey.link.up &= before.up || !survey.awaits_ipv6;
-        let (unicast, failure) = bind(&mut survey, &state.unicast, self.udp_port());
-        if let Some(error) = failure {
+        let (link, State { endpoints, ranges, .. }) = (survey.link.clone(), &mut *state);
+        let bind = |address, range| UdpSocket::of_range(&link, address, self.member.ports.of(range));
+        let bind_ranges = |address| ranges.iter().map(|&range| bind(address, range)).collect();
+        if let Some(error) = endpoint::bind(&mut survey, endpoints, self.udp_port(), bind_ranges) {
             tracing::warn!(%error, "an address is left out of the GID table");
         }
         let after = Arc::new(survey.link);
-        if after != before || !unicast.iter().map(Arc::as_ptr).eq(state.unicast.iter().map(Arc::as_ptr)) {
-            self.members.set_sockets(&unicast);
-            state.unicast = unicast;
-            self.publish(&mut state, after.clone());
+        let has_same_sockets =
+            state.sockets().map(Arc::as_ptr).eq(state.view.sockets.iter().map(Arc::as_ptr));
+        if !has_same_sockets {
+            self.member.set_steered(state.endpoints.iter().filter_map(Endpoint::steered));
+        }
+        if !has_same_sockets || after != before || *survey.host != *state.view.host {
+            self.publish(&mut state, after.clone(), survey.host.into());
         }
         if after != before {
             self.alarm.post(Notice::LinkChanged { before, after });
         }
     }
 
-    fn publish(&self, state: &mut State, link: Arc<Link>) {
-        let multicast = state.groups.values().flat_map(|group| &group.socket);
-        let sockets = state.unicast.iter().chain(multicast).cloned().collect();
-        state.view = Arc::new(View { version: state.view.version + 1, link, sockets });
+    fn publish_sockets(&self, state: &mut State) {
+        self.publish(state, state.view.link.clone(), state.view.host.clone());
+    }
+
+    fn publish(&self, state: &mut State, link: Arc<Link>, host: Arc<[IpAddr]>) {
+        let sockets = state.sockets().cloned().collect();
+        state.view = Arc::new(View { version: state.view.version + 1, link, host, sockets });
         self.version.store(state.view.version, Release);
         self.wake();
     }
 }
 
-/// Gives each address a socket, from `bound` if it has one, and drops those that get none from the
-/// survey. Also returns the first failure on an address that the device cannot do without.
-fn bind(survey: &mut Survey, bound: &[Arc<UdpSocket>], port: u16) -> (Vec<Arc<UdpSocket>>, Option<Error>) {
-    let (link, mut sockets, mut failure) = (survey.link.clone(), Vec::new(), None);
-    survey.retain(|&address| {
-        let old = bound.iter().find(|old| (old.local.ip(), old.ifindex) == (address.ip, address.interface));
-        let socket = old.cloned().map_or_else(|| UdpSocket::unicast(&link, address, port).map(Arc::new), Ok);
-        let Err(error) = socket.map(|socket| sockets.push(socket)) else { return true };
-        tracing::info!(address = %address.ip, %error, "cannot bind");
-        let essential = address.interface == link.ifindex;
-        failure = failure.take().or(match error.raw_os_error() {
-            Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT) => None,
-            Some(libc::EADDRINUSE) if essential => Some(Error::PortHeld { address: address.ip, port }),
-            Some(libc::EACCES) if essential && port < 1024 => Some(Error::PortForbidden { port }),
-            errno if essential || errno == Some(libc::EMFILE) => {
-                Some(Error::during("bind a UDP socket")(error))
-            }
-            _ => None,
-        });
-        false
-    });
-    (sockets, failure)
+impl State {
+    fn addresses(&self) -> Vec<Address> {
+        self.endpoints.iter().map(|endpoint| endpoint.address).collect()
+    }
+
+    fn sockets(&self) -> impl Iterator<Item = &Arc<UdpSocket>> {
+        self.endpoints
+            .iter()
+            .flat_map(Endpoint::sockets)
+            .chain(self.groups.values().map(|group| &group.socket))
+    }
 }

@@ -12,7 +12,7 @@ use crate::sys;
 pub struct Readiness {
     pub(crate) port: Arc<Port>,
     pub(crate) view: Arc<View>,
-    /// The view's sockets, then the descriptor of the neighbours, then those of the caller.
+    /// The view's sockets, then those of the caller.
     fds: Vec<libc::pollfd>,
 }
 
@@ -27,18 +27,13 @@ impl Readiness {
     }
 
     pub(crate) fn wait_for_any(&mut self, others: &mut [libc::pollfd], timeout: Option<Duration>) {
-        let members = &self.port.members;
         self.port.update(&mut self.view);
         let sockets = self.view.sockets.len();
         self.fds.clear();
         self.fds.extend(self.view.sockets.iter().map(|socket| sys::readable(socket.raw())));
-        self.fds.push(sys::readable(members.raw()));
         self.fds.extend_from_slice(others);
-        sys::poll(&mut self.fds, if members.has_forwarded() { Some(Duration::ZERO) } else { timeout });
-        others.copy_from_slice(&self.fds[sockets + 1..]);
-        if self.fds[sockets].revents != 0 {
-            members.serve();
-        }
+        sys::poll(&mut self.fds, timeout);
+        others.copy_from_slice(&self.fds[sockets..]);
     }
 
     /// `index` is a place in the view's sockets.

@@ -60,7 +60,7 @@ impl Receiver {
             (self.sweeps_owed, self.misses) = (self.sweeps_owed.saturating_sub(1), 0);
             return self.sweep(sink);
         }
-        self.deliver_forwarded(sink) + self.read(self.active, sink)
+        self.read(self.active, sink)
     }
 
     /// As [`poll`](Receiver::poll), but looks at every socket.
@@ -81,10 +81,9 @@ impl Receiver {
                 is_ready = self.hits > 0;
             }
         }
-        while self.deliver_forwarded(sink) > 0 {}
     }
 
-    /// Sleeps until a socket or a neighbour is ready, then delivers.
+    /// Sleeps until a socket is ready, then delivers.
     pub(crate) fn wait(&mut self, timeout: Duration, sink: &mut impl Sink) -> usize {
         self.sockets.wait_for_any(&mut [], Some(timeout));
         self.read_each(|own, index| own.is_ready(index), sink)
@@ -100,7 +99,7 @@ impl Receiver {
     }
 
     fn read_each(&mut self, is_ready: impl Fn(&Readiness, usize) -> bool, sink: &mut impl Sink) -> usize {
-        let mut delivered = self.deliver_forwarded(sink);
+        let mut delivered = 0;
         for index in 0..self.sockets.view.sockets.len() {
             if is_ready(&self.sockets, index) {
                 self.activate(index);
@@ -124,12 +123,7 @@ impl Receiver {
             return 0;
         };
         self.activate(index);
-        self.sockets.port.members.sort(socket, datagrams, sink)
-    }
-
-    #[inline]
-    pub(crate) fn deliver_forwarded(&mut self, sink: &mut impl Sink) -> usize {
-        self.sockets.port.members.deliver_forwarded(sink)
+        self.sockets.port.member.sort(&self.sockets.view, socket, datagrams, sink)
     }
 
     #[inline]
@@ -159,9 +153,9 @@ impl Receiver {
         };
         let mut delivered = 0;
         (self.hits, self.misses, self.had_large) = (self.hits.saturating_add(1), 0, false);
-        for datagrams in self.incoming.messages(socket.local.ip()) {
+        for datagrams in self.incoming.messages(socket.local) {
             self.had_large |= datagrams.bytes.len() > LARGE;
-            delivered += self.sockets.port.members.sort(socket, datagrams, sink);
+            delivered += self.sockets.port.member.sort(&self.sockets.view, socket, datagrams, sink);
         }
         delivered
     }

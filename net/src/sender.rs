@@ -2,15 +2,17 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::net::Ipv4Addr;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::port::{Port, View};
+use crate::sharing::range::{is_ownable, range_of};
+use crate::sharing::tunnel;
 use crate::socket::{SOURCE_PORTS, UdpSocket};
-use crate::spread::GSI;
 use crate::sys::{self, Outgoing, Parcel};
-use crate::{Datagrams, QP_RANGE, Route};
+use crate::{Datagrams, GSI, Route};
 
 /// Four full batches, so that one system call takes a QP's whole turn. With half that, reads were slower.
 const FLUSH_BYTES: usize = 264 << 10;
@@ -31,9 +33,11 @@ const SEND_BUFFER_WAIT: Duration = Duration::from_millis(5);
 struct Batch {
     route: Route,
     source_port: u16,
-    /// The QPs at the ends of its first datagram.
+    destination_port: u16,
+    /// The QP that sends its first datagram.
     source_qp: u32,
-    dest_qp: u32,
+    /// That of the QP numbers of its receiver.
+    range: u16,
     segment_size: usize,
     count: u16,
     bytes: Range<usize>,
@@ -44,12 +48,15 @@ struct Batch {
 impl Batch {
     /// A batch is steered whole, so all of it must be for one process.
     #[inline]
-    fn admits(&self, route: &Route, dest_qp: u32, len: usize) -> bool {
+    fn admits(&self, route: &Route, range: u16, len: usize) -> bool {
         self.bytes.end + len <= self.limit
             && (1..=self.segment_size).contains(&len)
-            && dest_qp != GSI
-            && dest_qp / QP_RANGE == self.dest_qp / QP_RANGE
-            && self.route == *route
+            && self.leads_to(route, range)
+    }
+
+    #[inline]
+    fn leads_to(&self, route: &Route, range: u16) -> bool {
+        self.range == range && self.route == *route
     }
 
     #[inline]
@@ -60,7 +67,7 @@ impl Batch {
     #[inline]
     fn parcel(&self, socket: &UdpSocket) -> Parcel {
         let segment_size = (self.count > 1).then_some(self.segment_size as u16);
-        (socket.envelope(&self.route, segment_size), self.bytes.clone())
+        (socket.envelope(&self.route, self.destination_port, segment_size), self.bytes.clone())
     }
 }
 
@@ -84,6 +91,7 @@ pub struct Room<'a> {
     /// Zero on IPv6.
     pub identification: u16,
     pub source_port: u16,
+    pub destination_port: u16,
 }
 
 /// Sends each QP's datagrams in order, and a MAD in order with all. What is not flushed when it is dropped is lost.
@@ -129,37 +137,54 @@ impl Sender {
     }
 
     /// Room for one datagram of `len` bytes. Flushes first if the staging buffer is full.
+    ///
+    /// For a MAD, `source_qp` is [`GSI`], and `dest_qp` is what [`Addressee::qp`](crate::Addressee::qp) gives.
     #[inline]
     pub fn reserve(&mut self, route: &Route, dest_qp: u32, len: usize, source_qp: u32) -> Room<'_> {
-        let source_port = match self.batches.last() {
-            Some(last) if last.source_qp == source_qp && last.route == *route => last.source_port,
-            _ => self.source_port(route, len, source_qp),
+        let range = range_of(dest_qp);
+        let ports @ (source_port, destination_port) = match self.batches.last() {
+            Some(last) if last.source_qp == source_qp && last.leads_to(route, range) => {
+                (last.source_port, last.destination_port)
+            }
+            _ => self.ports(route, range, len, source_qp),
         };
         // It may pass what leaves from other ports, but not a MAD.
-        let cannot_pass = |batch: &Batch| batch.source_port == source_port || batch.dest_qp == GSI;
+        let cannot_pass = |batch: &Batch| batch.source_port == source_port || batch.source_qp == GSI;
         let (start, count, place) =
             match self.batches.iter().enumerate().rfind(|(_, batch)| cannot_pass(batch)) {
-                Some((index, batch)) if batch.admits(route, dest_qp, len) => {
+                Some((index, batch)) if source_qp != GSI && batch.admits(route, range, len) => {
                     (batch.bytes.end, batch.count, Place::Joins(index))
                 }
                 _ => {
-                    let batch = self.start_batch(route, source_port, source_qp, dest_qp, len);
+                    let batch = self.start_batch(route, ports, source_qp, range, len);
                     (batch.bytes.start, 0, Place::Starts(batch))
                 }
             };
         self.reserved = Some(Reserved { bytes: start..start + len, source_qp, place });
         let identification = if route.destination.is_ipv4() { count } else { 0 };
-        Room { bytes: &mut self.staging[start..][..len], identification, source_port }
+        Room { bytes: &mut self.staging[start..][..len], identification, source_port, destination_port }
     }
 
-    /// The port from which `source_qp` sends, when its next datagram has `len` bytes.
+    /// The source port and the destination port of a datagram of `len` bytes for a QP in `range`.
     #[inline]
-    pub fn source_port(&mut self, route: &Route, len: usize, source_qp: u32) -> u16 {
+    fn ports(&mut self, route: &Route, range: u16, len: usize, source_qp: u32) -> (u16, u16) {
         self.port.update(&mut self.view);
-        let socket = self.view.is_remote(route.destination).then(|| self.view.socket_of(route.source));
-        match socket.flatten() {
-            Some(socket) => socket.source_port(self.port.spread.index(source_qp, len, self.shared_port)),
-            None => self.port.udp_port(),
+        let (view, member, shared) = (&*self.view, &*self.port.member, self.port.udp_port());
+        let own = member.ports.of(member.first_range);
+        if route.destination == route.source || view.is_local(route.destination) {
+            return match is_ownable(range) {
+                true => (own, member.ports.of(range)),
+                // A connection request goes to this device itself, which finds its listener.
+                false if view.socket_at(route.destination, own).is_some() => (own, own),
+                false => (own, shared),
+            };
+        }
+        match view.shared_socket(route.source).filter(|_| !view.link.loopback_only) {
+            Some(_) if route.destination.is_multicast() => (shared, shared),
+            Some(socket) => {
+                (socket.source_port(self.port.spread.index(source_qp, len, self.shared_port)), shared)
+            }
+            None => (own, shared),
         }
     }
 
@@ -167,13 +192,14 @@ impl Sender {
     fn start_batch(
         &mut self,
         route: &Route,
-        source_port: u16,
+        ports: (u16, u16),
         source_qp: u32,
-        dest_qp: u32,
+        range: u16,
         len: usize,
     ) -> Batch {
+        let (source_port, destination_port) = ports;
         // Each batch is given room to grow to its full size, since short ones cost as much to send.
-        let may_grow = dest_qp != GSI && !route.destination.is_multicast() && self.port.has_gso();
+        let may_grow = source_qp != GSI && !route.destination.is_multicast() && self.port.has_gso();
         let room =
             if may_grow { len.saturating_mul(MAX_SEGMENTS).min(MAX_BATCH_BYTES).max(len) } else { len };
         // It keeps that room until the next batch from its port, since QPs of several ports send in turn.
@@ -188,7 +214,8 @@ impl Sender {
             self.make_room(room);
         }
         let (bytes, limit) = (self.used..self.used + len, self.used + room);
-        Batch { route: *route, source_port, source_qp, dest_qp, segment_size: len, count: 1, bytes, limit }
+        let (route, segment_size, count) = (*route, len, 1);
+        Batch { route, source_port, destination_port, source_qp, range, segment_size, count, bytes, limit }
     }
 
     fn make_room(&mut self, room: usize) {
@@ -310,8 +337,8 @@ impl Sender {
     /// Tries the batches from `first` on that share its socket, and counts them.
     fn send_from(&mut self, first: usize, failures: &mut Vec<(usize, io::Error)>) -> io::Result<usize> {
         let (view, Batch { route, source_port, .. }) = (&*self.view, &self.batches[first]);
-        if view.relays(route.destination) {
-            return self.relay(&self.batches[first]).map(|()| 1);
+        if view.needs_carrier(route.destination) {
+            return self.send_in_carrier(&self.batches[first]).map(|()| 1);
         }
         let socket = view.socket_for(route, *source_port)?;
         let run = self.batches[first..].iter().take_while(|batch| {
@@ -323,22 +350,22 @@ impl Sender {
     }
 
     #[cold]
-    fn relay(&self, batch: &Batch) -> io::Result<()> {
-        if batch.segment_size > MAX_BATCH_BYTES {
-            return Err(io::Error::from_raw_os_error(libc::EMSGSIZE));
-        }
-        let Route { source, destination, traffic_class, hop_limit } = batch.route;
-        let (source, segment_size) = ((source, self.port.udp_port()).into(), batch.segment_size);
-        let bytes = &self.staging[batch.bytes.clone()];
-        self.port.members.relay(Datagrams {
+    fn send_in_carrier(&self, batch: &Batch) -> io::Result<()> {
+        let Batch { route, source_port, destination_port, segment_size, .. } = *batch;
+        let Route { source, destination, traffic_class, hop_limit } = route;
+        let (source, bytes) = ((source, source_port).into(), &self.staging[batch.bytes.clone()]);
+        let packet = Datagrams {
             source,
             destination,
+            destination_port,
             traffic_class,
             hop_limit,
             segment_size,
             bytes,
-        });
-        Ok(())
+        };
+        let carrier = Route::new(Ipv4Addr::LOCALHOST.into(), tunnel::carrier_of(destination));
+        let socket = self.view.socket_for(&carrier, source_port)?;
+        socket.envelope(&carrier, self.port.carrier_port(), None).send(socket.raw(), &tunnel::wrap(&packet))
     }
 
     #[cold]
@@ -376,7 +403,7 @@ impl Sender {
     fn send_first_alone(&self, batch: &Batch) -> io::Result<()> {
         let socket = self.view.socket_for(&batch.route, batch.source_port)?;
         socket
-            .envelope(&batch.route, None)
+            .envelope(&batch.route, batch.destination_port, None)
             .send(socket.raw(), &self.staging[batch.bytes.start..][..batch.segment_size])
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::OnceLock;
 
 use libc::{SOL_IP, SOL_IPV6, SOL_UDP};
@@ -12,6 +12,8 @@ use crate::bpf::Program;
 use crate::descriptor::Private;
 use crate::link::is_link_local;
 use crate::netlink::Address;
+use crate::sharing::legacy;
+use crate::sharing::range::FIRST_RANGE_PORT;
 use crate::sys::{self, Envelope, set_option};
 use crate::{Link, Route};
 
@@ -23,16 +25,30 @@ pub(crate) const SOURCE_PORTS: usize = 8;
 const FIRST_SOURCE_PORT: u16 = 0xc000;
 const BIND_ATTEMPTS: usize = 32;
 
+/// What a socket receives.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Role {
+    /// What this host sends to a range of QP numbers.
+    Range,
+    /// What comes to RoCEv2's port, which other devices have too.
+    Shared,
+    Multicast,
+    /// The packets of this IPv6 group, in a tunnel.
+    Carrier(IpAddr),
+    Nothing,
+}
+
 /// A socket bound to one address of the device, or to a multicast group.
 #[derive(Debug)]
 pub(crate) struct UdpSocket {
     socket: Private<Socket>,
     /// With the scope of a link-local address.
     pub local: SocketAddr,
-    /// The scope of link-local destinations.
+    /// The interface of its address, and the scope of link-local destinations.
     pub ifindex: u32,
-    /// Where its datagrams go. It differs from the local port on a socket that only sends.
-    destination_port: u16,
+    pub role: Role,
+    /// It must take nothing from other hosts.
+    pub is_host_only: bool,
     /// Sockets on the same address that only send, each opened when first needed. `None` if that failed.
     senders: [OnceLock<Option<Box<UdpSocket>>>; SOURCE_PORTS],
     /// That of its first unicast send, which it keeps: a control message would slow each one.
@@ -40,12 +56,57 @@ pub(crate) struct UdpSocket {
 }
 
 impl UdpSocket {
-    /// Joins the `SO_REUSEPORT` group of `address`.
-    pub fn unicast(link: &Link, address: Address, port: u16) -> io::Result<UdpSocket> {
-        let this = UdpSocket::receiving(link, address, port)?;
+    /// No other socket can have the same port, whoever owns it.
+    pub fn of_range(link: &Link, address: Address, port: u16) -> io::Result<UdpSocket> {
+        let this = UdpSocket::unicast(link, address, port, Role::Range, true)?;
+        if address.ip.is_loopback() {
+            // WSL2's mirrored networking has a rule that sends these through Windows.
+            this.leave_by(address.interface);
+        } else if link.loopback_only && address.ip.is_ipv6() && !sys::has_filter(&*this.socket) {
+            // Unlike IPv4, IPv6 lets in a packet that claims to come from one of the host's addresses.
+            return Err(io::Error::other("the kernel ignores the filter that keeps other hosts out"));
+        }
+        this.socket.bind(&this.local.into())?;
+        Ok(this)
+    }
+
+    /// Joins the `SO_REUSEPORT` group of `address`, which belongs to one user.
+    pub fn in_group(link: &Link, address: Address, port: u16) -> io::Result<UdpSocket> {
+        let this = UdpSocket::unicast(link, address, port, Role::Shared, false)?;
+        let socket = &*this.socket;
+        this.leave_by(address.interface);
+        socket.set_reuse_port(true)?;
+        match socket.bind(&this.local.into()) {
+            // It may have met a neighbour's fence.
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && address.ip.is_ipv4() => {
+                socket.set_reuse_address(true)?;
+                socket.bind(&this.local.into())?;
+                socket.set_reuse_address(false)?;
+                if legacy::has_two_users(this.local) { Err(error) } else { Ok(this) }
+            }
+            bound => bound.map(|()| this),
+        }
+    }
+
+    /// Has RoCEv2's port on a loopback address, together with the devices of all users. urxe sends nothing there.
+    pub fn on_loopback(link: &Link, address: Address, port: u16) -> io::Result<UdpSocket> {
+        let this = UdpSocket::unicast(link, address, port, Role::Shared, true)?;
+        this.leave_by(address.interface);
+        this.socket.set_reuse_address(true)?;
+        this.socket.bind(&this.local.into())?;
+        Ok(this)
+    }
+
+    fn unicast(
+        link: &Link,
+        address: Address,
+        port: u16,
+        role: Role,
+        is_host_only: bool,
+    ) -> io::Result<UdpSocket> {
+        let this = UdpSocket::receiving(address, port, role, is_host_only)?;
         let socket = &*this.socket;
         this.prepare_to_send()?;
-        socket.set_reuse_port(true)?;
         optional("UDP_GRO", set_option(socket, SOL_UDP, libc::UDP_GRO, 1));
         let hops = Route::DEFAULT_HOP_LIMIT.into();
         if address.ip.is_ipv4() {
@@ -55,13 +116,13 @@ impl UdpSocket {
             optional("multicast hops", socket.set_multicast_hops_v6(hops));
             optional("multicast interface", socket.set_multicast_if_v6(address.interface));
         }
-        socket.bind(&this.local.into())?;
         Ok(this)
     }
 
     /// Every such socket on the host gets its own copy of each datagram.
-    pub fn multicast(link: &Link, group: IpAddr, port: u16) -> io::Result<UdpSocket> {
-        let this = UdpSocket::receiving(link, Address { ip: group, interface: link.ifindex }, port)?;
+    pub fn multicast(link: &Link, group: IpAddr, port: u16, role: Role) -> io::Result<UdpSocket> {
+        let address = Address { ip: group, interface: link.ifindex };
+        let this = UdpSocket::receiving(address, port, role, link.loopback_only)?;
         let socket = &*this.socket;
         socket.set_reuse_address(true)?;
         match group {
@@ -79,14 +140,14 @@ impl UdpSocket {
         Ok(this)
     }
 
-    fn receiving(link: &Link, address: Address, port: u16) -> io::Result<UdpSocket> {
+    fn receiving(address: Address, port: u16, role: Role, is_host_only: bool) -> io::Result<UdpSocket> {
         let local = match address.ip {
             IpAddr::V6(ip) if is_link_local(address.ip) || ip.is_multicast() => {
                 SocketAddrV6::new(ip, port, 0, address.interface).into()
             }
             ip => SocketAddr::new(ip, port),
         };
-        let this = UdpSocket::unbound(local, address.interface)?;
+        let this = UdpSocket { role, is_host_only, ..UdpSocket::unbound(local, address.interface)? };
         let socket = &*this.socket;
         socket.set_recv_buffer_size(BUFFER)?;
         if local.is_ipv4() {
@@ -98,11 +159,9 @@ impl UdpSocket {
             // Kernel rxe and hardware send no UDP checksum.
             optional("UDP_NO_CHECK6_RX", set_option(socket, SOL_UDP, libc::UDP_NO_CHECK6_RX, 1));
         }
-        if link.loopback_only {
+        if is_host_only {
             let filter = Program::default().when_local(Program::default().answer(u32::MAX)).answer(0);
-            let attached = sys::attach(socket, libc::SO_ATTACH_FILTER, filter.instructions());
-            // Routing already keeps outsiders from these, unless `route_localnet` is set.
-            if address.ip.is_loopback() { optional("the loopback filter", attached) } else { attached? }
+            optional("the filter", sys::attach(socket, libc::SO_ATTACH_FILTER, filter.instructions()));
         }
         Ok(this)
     }
@@ -112,10 +171,16 @@ impl UdpSocket {
             socket: Private::open(|| Socket::new(Domain::for_address(local), Type::DGRAM, None))?,
             local,
             ifindex,
-            destination_port: local.port(),
+            role: Role::Nothing,
+            is_host_only: true,
             senders: Default::default(),
             hop_limit: OnceLock::new(),
         })
+    }
+
+    /// Binding an address does not choose the interface.
+    fn leave_by(&self, ifindex: u32) {
+        optional("the outgoing interface", leave_by(&*self.socket, self.local.ip(), ifindex));
     }
 
     /// The socket stays unconnected and sets DF, which is what makes the IPv4 identification predictable.
@@ -156,6 +221,13 @@ impl UdpSocket {
     fn open_sender(&self) -> io::Result<UdpSocket> {
         let mut sender = UdpSocket::unbound(self.local, self.ifindex)?;
         sender.prepare_to_send()?;
+        sender.leave_by(self.ifindex);
+        if self.local.is_ipv6() {
+            // IPv6 would still take a route with a lower metric. This needs Linux 5.7, and limits what is received.
+            let bound =
+                set_option(&*sender.socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, self.ifindex as i32);
+            optional("SO_BINDTOIFINDEX", bound);
+        }
         // Nothing reads it, so where a sandbox ignores the filter, the least buffer bounds what piles up.
         let drop_all = Program::default().answer(0);
         optional("the filter", sys::attach(&*sender.socket, libc::SO_ATTACH_FILTER, drop_all.instructions()));
@@ -163,7 +235,7 @@ impl UdpSocket {
         // The thread's generator would give a forked child the ports of its parent.
         let mut random = fastrand::Rng::with_seed(fastrand::u64(..) ^ u64::from(std::process::id()));
         for _ in 0..BIND_ATTEMPTS {
-            sender.local.set_port(random.u16(FIRST_SOURCE_PORT..));
+            sender.local.set_port(random.u16(FIRST_SOURCE_PORT..FIRST_RANGE_PORT));
             match sender.socket.bind(&sender.local.into()) {
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
                 bound => return bound.map(|()| sender),
@@ -177,13 +249,28 @@ impl UdpSocket {
         self.socket.raw()
     }
 
+    pub fn address(&self) -> Address {
+        Address { ip: self.local.ip(), interface: self.ifindex }
+    }
+
+    /// Sends a datagram to another port of its own address.
+    pub fn send_on_host(&self, port: u16, bytes: &[u8]) {
+        // Any hop limit will do, so the socket's is left for real traffic to choose.
+        let route = Route::new(self.local.ip(), self.local.ip());
+        if let Err(error) =
+            Envelope::new(&route, port, self.ifindex, route.hop_limit, None).send(self.raw(), bytes)
+        {
+            tracing::debug!(local = %self.local, port, %error, "a datagram for a neighbour is lost");
+        }
+    }
+
     #[inline]
-    pub fn envelope(&self, route: &Route, segment_size: Option<u16>) -> Envelope {
+    pub fn envelope(&self, route: &Route, port: u16, segment_size: Option<u16>) -> Envelope {
         let own_hop_limit = match route.destination.is_multicast() {
             true => Route::DEFAULT_HOP_LIMIT,
             false => *self.hop_limit.get_or_init(|| self.adopt(route.hop_limit)),
         };
-        Envelope::new(route, self.destination_port, self.ifindex, own_hop_limit, segment_size)
+        Envelope::new(route, port, self.ifindex, own_hop_limit, segment_size)
     }
 
     /// Gives the hop limit that it has afterwards.
@@ -210,13 +297,25 @@ impl UdpSocket {
     }
 
     pub fn has_gso(&self) -> bool {
-        set_option(&*self.socket, SOL_UDP, libc::UDP_SEGMENT, 0).is_ok()
+        sys::has_effect(&*self.socket, SOL_UDP, libc::UDP_SEGMENT, 0)
+    }
+
+    /// Whether the kernel runs this host-only socket's filter. One that does not runs no steering program either.
+    pub fn has_filter(&self) -> bool {
+        sys::has_filter(&*self.socket)
     }
 
     /// Replaces the program that chooses among the sockets of this one's `SO_REUSEPORT` group.
     pub fn steer(&self, program: &Program) -> io::Result<()> {
         sys::attach(&*self.socket, libc::SO_ATTACH_REUSEPORT_CBPF, program.instructions())
     }
+}
+
+/// Has a socket of the family of `address` send through the interface with this index.
+pub fn leave_by(socket: &impl AsRawFd, address: IpAddr, ifindex: u32) -> io::Result<()> {
+    let (level, name) =
+        if address.is_ipv4() { (SOL_IP, libc::IP_UNICAST_IF) } else { (SOL_IPV6, libc::IPV6_UNICAST_IF) };
+    set_option(socket, level, name, ifindex.to_be() as i32)
 }
 
 /// Sandboxes lack some options, and traffic flows without them.

@@ -9,13 +9,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
-use crate::QP_RANGE;
 use crate::socket::SOURCE_PORTS;
+use crate::{GSI, QP_RANGE};
 
 /// Shorter datagrams are small. A full packet on ordinary Ethernet is not.
 const LARGE: usize = 1024;
-/// The QP of the connection manager, whose MADs go through any sender.
-pub(crate) const GSI: u32 = 1;
 
 const UNDECIDED: u8 = 0;
 const SHARES: u8 = 1;

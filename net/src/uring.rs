@@ -62,8 +62,7 @@ impl Uring {
     pub fn sleep(&mut self, chores: &mut Chores, timeout: Option<Duration>) -> io::Result<()> {
         self.buffers.provide(if self.had_large { LARGE_AT_A_TIME } else { Buffers::COUNT });
         self.arm(chores)?;
-        let has_datagrams = self.port.members.has_forwarded() || !self.received.is_empty();
-        self.enter(chores, if has_datagrams { Some(Duration::ZERO) } else { timeout })
+        self.enter(chores, if self.received.is_empty() { timeout } else { Some(Duration::ZERO) })
     }
 
     /// Cancels the receives, which cost each datagram a wake-up call even while nobody reaps them. The
@@ -86,7 +85,7 @@ impl Uring {
         self.had_large &= self.received.is_empty();
         receiver.update();
         for (socket, completion) in self.received.drain(..) {
-            self.buffers.take(completion, socket.local.ip(), |datagrams| {
+            self.buffers.take(completion, socket.local, |datagrams| {
                 self.had_large |= datagrams.bytes.len() > LARGE;
                 delivered += receiver.deliver(&socket, datagrams, sink);
             });

@@ -22,13 +22,8 @@ impl Chores {
     pub const COUNT: usize = 4;
 
     fn of(port: &Port) -> Chores {
-        let fds = [port.alarm.raw(), port.timer.raw(), port.monitor.raw(), port.members.raw()];
+        let fds = [port.alarm.raw(), port.timer.raw(), port.monitor.raw(), port.member.raw()];
         Chores { fds: fds.map(sys::readable) }
-    }
-
-    /// Those that a [`Readiness`] does not watch by itself.
-    fn without_neighbours(&mut self) -> &mut [libc::pollfd] {
-        &mut self.fds[..Chores::COUNT - 1]
     }
 
     fn run(self, port: &Port) {
@@ -38,7 +33,7 @@ impl Chores {
             port.follow_link();
         }
         if neighbours {
-            port.members.serve();
+            port.member.serve(&port.view());
         }
         if timer {
             port.timer.take_expiry();
@@ -99,7 +94,7 @@ impl Waiter {
         self.peeks = 0;
         let mut chores = Chores::of(&self.port);
         if self.uring.is_none() {
-            self.sockets.wait_for_any(chores.without_neighbours(), timeout);
+            self.sockets.wait_for_any(&mut chores.fds, timeout);
         }
         self.on_ring(|uring| uring.sleep(&mut chores, timeout));
         chores.run(&self.port);
@@ -118,7 +113,7 @@ impl Waiter {
     /// which it returns.
     pub fn deliver(&mut self, receiver: &mut Receiver, sink: &mut impl Sink) -> usize {
         match &mut self.uring {
-            Some(uring) => uring.deliver(receiver, sink) + receiver.deliver_forwarded(sink),
+            Some(uring) => uring.deliver(receiver, sink),
             None if self.peeks > 0 => receiver.poll(sink),
             None => receiver.read_ready(&self.sockets, sink),
         }

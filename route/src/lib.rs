@@ -2,7 +2,11 @@
 
 #![forbid(unsafe_code)]
 
+pub mod addressee;
+
 use std::net::{IpAddr, Ipv4Addr};
+
+pub use addressee::{Addressee, GSI};
 
 /// How many QP numbers a process claims at a time. Numbers of two such ranges may be in two
 /// processes, which have a socket buffer each and can be stopped apart.

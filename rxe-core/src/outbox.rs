@@ -4,6 +4,8 @@ use std::convert::Infallible;
 use std::mem::{Discriminant, discriminant};
 use std::sync::Arc;
 
+use urxe_route::Addressee;
+
 use crate::strict::Receipt;
 use crate::wire::icrc::{ICRC_LEN, Icrc};
 use crate::wire::{Body, Envelope, GSI_QKEY, Header, Position, Room, Service, Wire};
@@ -56,7 +58,6 @@ impl Outcome {
 
 #[derive(Default)]
 pub(crate) struct Outbox {
-    udp_port: u16,
     icrc: Icrc,
     gsi_psn: Psn,
     /// Published only once the packets before them have been sent: cause before effect.
@@ -68,10 +69,6 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(udp_port: u16) -> Self {
-        Self { udp_port, ..Self::default() }
-    }
-
     #[inline]
     pub fn complete(&mut self, finished: Finished) {
         if finished.completion.status != Status::Success {
@@ -91,11 +88,24 @@ impl Outbox {
         len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
+        self.send_between(wire, (sender, header.dest_qp), route, header, len, fill)
+    }
+
+    #[inline]
+    fn send_between<E>(
+        &mut self,
+        wire: &mut dyn Wire,
+        (sender, addressee): (Qpn, Qpn),
+        route: &Route,
+        header: &Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
         let mut headers = [0; Header::MOST_BYTES];
         let start = header.write(len, &mut headers);
         let end = start + len.next_multiple_of(4);
-        let Room { bytes: packet, identification, source_port } =
-            wire.reserve(route, header.dest_qp, end + ICRC_LEN, sender);
+        let Room { bytes: packet, identification, source_port, destination_port } =
+            wire.reserve(route, addressee, end + ICRC_LEN, sender);
         // Zeroes the padding, before the headers or the payload take the rest of its word.
         packet[end - 4..end].fill(0);
         match packet.first_chunk_mut() {
@@ -105,7 +115,7 @@ impl Outbox {
         }
         fill(&mut packet[start..start + len])?;
         // The ICRC is of this copy, so it holds even if the program changes its memory meanwhile.
-        let envelope = Envelope { route: *route, source_port, destination_port: self.udp_port };
+        let envelope = Envelope { route: *route, source_port, destination_port };
         self.icrc.seal(&envelope, identification, packet);
         wire.commit();
         self.counters.sent_pkts += 1;
@@ -121,7 +131,8 @@ impl Outbox {
         self.gsi_psn = self.gsi_psn + 1;
         // Management datagrams take no part in congestion control.
         let route = Route { traffic_class: route.traffic_class & !Route::ECN_MASK, ..*route };
-        self.send_bytes(wire, Qpn::GSI, &route, &header, mad);
+        let ends = (Qpn::GSI, Qpn::new(Addressee::of_mad(mad).qp()));
+        let Ok(()) = self.send_between(wire, ends, &route, &header, mad.len(), copy_of(mad));
     }
 
     pub fn send_bytes(
@@ -132,9 +143,13 @@ impl Outbox {
         header: &Header,
         payload: &[u8],
     ) {
-        let Ok(()) = self.send::<Infallible>(wire, sender, route, header, payload.len(), |room| {
-            room.copy_from_slice(payload);
-            Ok(())
-        });
+        let Ok(()) = self.send(wire, sender, route, header, payload.len(), copy_of(payload));
+    }
+}
+
+fn copy_of(payload: &[u8]) -> impl FnOnce(&mut [u8]) -> Result<(), Infallible> {
+    |room| {
+        room.copy_from_slice(payload);
+        Ok(())
     }
 }

@@ -1,5 +1,6 @@
 //! The checks of this machine. Each tries the real thing.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,11 +32,12 @@ pub(super) fn check(
     batching(&port, findings);
     buffers(&port, findings);
     mtu(&link, findings);
+    let local_ports = port.local_ports();
     drop((port, receiver));
     if has_io {
         let mut config = config.clone();
         config.netdevs = Vec::from_iter(settings.netdev.clone());
-        traffic(&config, findings);
+        traffic(&config, local_ports, findings);
     }
     Some(urxe_net::Config { io: Io::Sockets, ..settings })
 }
@@ -102,7 +104,7 @@ fn mtu(&Link { ref name, mtu, .. }: &Link, findings: &mut Findings) {
 }
 
 /// A firewall is the usual reason for a device that opens and then carries nothing.
-fn traffic(config: &Config, findings: &mut Findings) {
+fn traffic(config: &Config, ports: RangeInclusive<u16>, findings: &mut Findings) {
     let exchange = || -> anyhow::Result<()> {
         let (mut a, mut b) = Connection::pair(&Context::open(config)?, Options::default())?;
         let message: Vec<u8> = (0..=u8::MAX).cycle().take(1 << 16).collect();
@@ -117,8 +119,9 @@ fn traffic(config: &Config, findings: &mut Findings) {
         Err(error) => findings.fail(
             "traffic",
             format_args!(
-                "a message from this host to itself fails ({error}): bring lo up, and let UDP port {} through the firewall",
-                config.udp_port
+                "a message from this host to itself fails ({error}): bring lo up, and let UDP ports {} to {} through the firewall on it",
+                ports.start(),
+                ports.end()
             ),
         ),
     }

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow, ensure};
 use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery, Ipv6PathMtuDiscovery};
 use rxe_core::cm::{Manager, Offer, Path, PortSpace, Transmit, Transport};
-use rxe_core::wire::{Body, Envelope, Header, Position, Service, icrc};
-use rxe_core::{Extra, Mtu, Psn, Qpn, Route};
+use rxe_core::wire::{Envelope, Header, icrc};
+use rxe_core::{Mtu, Qpn, Route};
 use urxe::Config;
-use urxe_net::{Datagrams, Link, Port, QP_RANGE, Sender, Waiter};
+use urxe_net::{Addressee, Datagrams, GSI, Link, Port, QP_RANGE, Sender, Waiter};
 
 use super::Findings;
 
@@ -22,7 +22,6 @@ const ICMP_TRIES: usize = 3;
 const CLOSED_PORT: u16 = 33434;
 /// BTH, XRCETH, RETH, immediate data and ICRC.
 const MOST_HEADERS: usize = 40;
-const GSI_QKEY: u32 = 0x8001_0000;
 
 pub(super) struct Peer {
     /// With the devices' UDP port.
@@ -99,13 +98,10 @@ impl Peer {
         manager.connect(now(), PortSpace::Tcp, Transport::Rc, path, &offer)?;
         while start.elapsed() < PATIENCE {
             manager.handle_timeout(now());
-            std::iter::from_fn(|| manager.poll_transmit())
-                .for_each(|mad| send(&mut sender, &mad, settings.udp_port));
+            std::iter::from_fn(|| manager.poll_transmit()).for_each(|mad| send(&mut sender, &mad));
             let timeout = (manager.deadline() - now()).min(PATIENCE.saturating_sub(start.elapsed()));
             waiter.wait(&mut receiver, Some(timeout), &mut |datagrams: Datagrams<'_>| {
-                for mad in
-                    datagrams.segments().filter_map(|packet| mad_in(&datagrams, packet, settings.udp_port))
-                {
+                for mad in datagrams.segments().filter_map(|packet| mad_in(&datagrams, packet)) {
                     manager.handle_mad(now(), datagrams.destination, datagrams.source.ip(), mad);
                 }
             });
@@ -173,25 +169,23 @@ fn knock(address: SocketAddr, len: usize) -> ErrorKind {
     outcomes.find(|&kind| kind != ErrorKind::WouldBlock).unwrap_or(ErrorKind::TimedOut)
 }
 
-fn send(sender: &mut Sender, transmit: &Transmit, port: u16) {
-    let (service, body) =
-        (Service::Ud { qkey: GSI_QKEY, source_qp: Qpn::GSI }, Body::Send(Position::Only, Extra::None));
-    let mut headers = [0; Header::MOST_BYTES];
-    let len = Header::new(service, Qpn::GSI, Psn::default(), body).write(transmit.mad.len(), &mut headers);
-    let packet = [&headers[..len], &transmit.mad, &[0; icrc::ICRC_LEN]].concat();
-    let urxe_net::Room { bytes: room, identification, source_port } =
-        sender.reserve(&urxe_net::Route::new(transmit.local, transmit.remote), 1, packet.len(), 1);
-    room.copy_from_slice(&packet);
-    let route = Route::new(transmit.local, transmit.remote);
-    icrc::seal(&Envelope { route, source_port, destination_port: port }, identification, room);
+fn send(sender: &mut Sender, transmit: &Transmit) {
+    let (route, len) = (Route::new(transmit.local, transmit.remote), transmit.packet(0, 0).len());
+    // A MAD travels alone, and so with identification 0.
+    let room = sender.reserve(&route, Addressee::of_mad(&transmit.mad).qp(), len, GSI);
+    room.bytes.copy_from_slice(&transmit.packet(room.source_port, room.destination_port));
     sender.commit();
     sender.flush();
 }
 
-fn mad_in<'a>(datagrams: &Datagrams<'_>, packet: &'a [u8], port: u16) -> Option<&'a rxe_core::cm::Mad> {
+fn mad_in<'a>(datagrams: &Datagrams<'_>, packet: &'a [u8]) -> Option<&'a rxe_core::cm::Mad> {
     let route = Route::new(datagrams.source.ip(), datagrams.destination);
     icrc::check(
-        &Envelope { route, source_port: datagrams.source.port(), destination_port: port },
+        &Envelope {
+            route,
+            source_port: datagrams.source.port(),
+            destination_port: datagrams.destination_port,
+        },
         0,
         packet,
     )?;

@@ -100,8 +100,8 @@ impl Agent {
         self.manager.deadline().min(self.manager.keepalive_deadline()).min(self.probes.deadline)
     }
 
-    pub(crate) fn neighbour_gone(&mut self, now: Instant, link: &Link, qp_range: u32) {
-        self.manager.peer_died(now, &link.addresses, qp_range);
+    pub(crate) fn neighbour_gone(&mut self, now: Instant, port: &Port, qp_range: u32) {
+        self.manager.peer_died(now, |address| port.is_local(address), qp_range);
     }
 
     pub(crate) fn link_changed(&mut self, before: &Link, after: &Link) {
@@ -113,10 +113,14 @@ impl Agent {
         by_token.into_values().for_each(|sink| sink.post(EventKind::AddressLost));
     }
 
-    /// Has a host that stays silent probed for whether any device runs there.
-    pub(crate) fn watch_for_answers(&mut self, now: Instant) {
+    /// Has the death of a peer on this host reported, and another host that stays silent probed for whether any
+    /// device runs there.
+    pub(crate) fn watch_peers(&mut self, now: Instant, port: &Port) {
+        while let Some((address, qp_range)) = self.manager.poll_new_peer() {
+            port.watch_neighbour(address, qp_range);
+        }
         while let Some(connection) = self.manager.poll_asker() {
-            self.probes.watch(now, connection, &self.manager);
+            self.probes.watch(now, connection, &self.manager, port);
         }
     }
 

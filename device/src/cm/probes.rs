@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use rxe_core::Instant;
 use rxe_core::cm::{CommId, Manager, Transmit};
-use urxe_net::Port;
+use urxe_net::{Addressee, Port, Setting};
 
 use super::routing::scoped;
 
@@ -22,9 +22,10 @@ const SILENCE: Duration = Duration::from_millis(700);
 const INTERVAL: Duration = Duration::from_millis(250);
 
 /// Unconnected and with DF set, so that it sends the IPv4 identification that the ICRC assumes.
-fn open(local: SocketAddr) -> io::Result<UdpSocket> {
+fn open(local: SocketAddr, ifindex: u32) -> io::Result<UdpSocket> {
     let socket = UdpSocket::bind(local)?;
     socket.set_nonblocking(true)?;
+    urxe_net::leave_by(&socket, local.ip(), ifindex)?;
     let v4 =
         [(libc::SOL_IP, libc::IP_RECVERR, 1), (libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)];
     let v6 = [(libc::SOL_IPV6, libc::IPV6_RECVERR, 1)];
@@ -49,7 +50,8 @@ impl Probe {
     /// Fails if the last one met with an error.
     fn send(&mut self, port: &Port, transmit: &Transmit) -> io::Result<()> {
         let at = |ip, number| scoped(SocketAddr::new(ip, number), &port.link());
-        let socket = self.socket.take().map_or_else(|| open(at(transmit.local, 0)), Ok)?;
+        let socket =
+            self.socket.take().map_or_else(|| open(at(transmit.local, 0), port.link().ifindex), Ok)?;
         let socket = self.socket.insert(socket);
         let packet = transmit.packet(socket.local_addr()?.port(), port.udp_port());
         socket.send_to(&packet, at(transmit.remote, port.udp_port())).map(drop)
@@ -66,12 +68,25 @@ impl Probe {
                     .send(port, transmit)
                     .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
                 {
-                    tracing::info!("no RDMA device runs at {}", transmit.remote);
+                    report(transmit);
                     self.waiting.drain(..suspects).for_each(|(id, _)| manager.port_unreachable(now, id));
                 }
             }
         }
         !self.waiting.is_empty()
+    }
+}
+
+/// To a client, a server that was started without `--netdev` looks like none at all.
+fn report(Transmit { remote, mad, .. }: &Transmit) {
+    match Addressee::of_mad(mad) {
+        Addressee::Listener(_) => {
+            tracing::warn!(
+                "no RDMA device at {remote} serves other hosts: give the server there an interface with {}",
+                Setting::Netdev
+            );
+        }
+        _ => tracing::info!("no RDMA device runs at {remote}"),
     }
 }
 
@@ -89,8 +104,10 @@ impl Default for Probes {
 
 impl Probes {
     /// `id` has just asked its peer something.
-    pub fn watch(&mut self, now: Instant, id: CommId, manager: &Manager) {
-        if let Some(&Transmit { local, remote, .. }) = manager.unheard(id) {
+    pub fn watch(&mut self, now: Instant, id: CommId, manager: &Manager, port: &Port) {
+        if let Some(&Transmit { local, remote, .. }) = manager.unheard(id)
+            && !port.is_local(remote)
+        {
             self.by_route.entry((local, remote)).or_default().waiting.push((id, now + SILENCE));
             self.deadline = self.deadline.min(now + SILENCE);
         }

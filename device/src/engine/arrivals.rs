@@ -68,11 +68,11 @@ impl<'a> Arrivals<'a> {
 impl Sink for Arrivals<'_> {
     #[inline]
     fn receive(&mut self, datagrams: Datagrams<'_>) {
-        let Datagrams { source, destination, traffic_class, hop_limit, .. } = datagrams;
+        let Datagrams { source, destination, destination_port, traffic_class, hop_limit, .. } = datagrams;
         let envelope = Envelope {
             route: Route { source: source.ip(), destination, traffic_class, hop_limit },
             source_port: source.port(),
-            destination_port: self.engine.config.udp_port,
+            destination_port,
         };
         // GSO numbers a batch's segments from zero.
         let packets = (0..=u16::MAX).zip(datagrams.segments());

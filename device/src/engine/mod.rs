@@ -96,7 +96,6 @@ impl Engine {
         let limits = if config.strict { Limits::strict() } else { Limits::default() };
         let settings = Settings {
             seed: u128::from_ne_bytes(seed),
-            udp_port,
             window: Settings::window_for(port.receive_buffer()),
             lanes: std::thread::available_parallelism().map_or(1, usize::from).saturating_mul(2).min(16),
             limits,

@@ -24,9 +24,9 @@ impl SocketWire {
 
 impl Wire for SocketWire {
     fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> Room<'_> {
-        let urxe_net::Room { bytes, identification, source_port } =
+        let urxe_net::Room { bytes, identification, source_port, destination_port } =
             self.sender.reserve(route, dest_qp.get(), len, sender.get());
-        Room { bytes, identification, source_port }
+        Room { bytes, identification, source_port, destination_port }
     }
 
     fn commit(&mut self) {

@@ -39,7 +39,6 @@ use crate::sync::{Mutex, RwLock};
 pub struct Settings {
     /// All keys and QP numbers follow from it.
     pub seed: u128,
-    pub udp_port: u16,
     /// The most bytes in flight to one peer.
     pub window: u64,
     /// From 1 to 31, beside QP 1's.
@@ -84,12 +83,12 @@ pub struct Hca {
 impl Hca {
     /// `link` is called once for each lane.
     pub fn new(
-        Settings { seed, udp_port, window, lanes, limits }: Settings,
+        Settings { seed, window, lanes, limits }: Settings,
         mut link: impl FnMut() -> Box<dyn Link>,
     ) -> Self {
         let keys = Arc::new(Keys::new(!seed, RwLock::share));
         let peers = Mutex::share(Peers::new(window, Mutex::share)).into();
-        let adapter = Adapter { keys: keys.clone(), peers, limits, udp_port };
+        let adapter = Adapter { keys: keys.clone(), peers, limits };
         // Strict mode's checks look at all QPs.
         let numbers = 0..=if limits.strict { 1 } else { lanes.clamp(1, 31) };
         let backlogs: Arc<[_]> = numbers.clone().map(|_| SharedBacklog::default()).collect();

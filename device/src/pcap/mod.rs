@@ -6,6 +6,7 @@
 mod record;
 mod sent;
 
+use std::borrow::Cow;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
@@ -14,7 +15,7 @@ use std::time::SystemTime;
 
 use record::FILE_HEADER;
 use rxe_core::fault::{Direction, Parcel};
-use rxe_core::wire::icrc;
+use rxe_core::wire::{Envelope, icrc};
 use sent::Sent;
 use urxe_net::Private;
 
@@ -24,6 +25,7 @@ pub(crate) struct Capture {
     /// Locked for sharing while it is open. `None` once writing has failed.
     file: Option<Private<File>>,
     path: PathBuf,
+    udp_port: u16,
     sent: Sent,
     record: Vec<u8>,
 }
@@ -66,23 +68,36 @@ fn is_ours(file: &File) -> bool {
 }
 
 impl Capture {
-    pub fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path, udp_port: u16) -> Result<Self> {
         let file = open(path, false)?;
         let len = file.metadata().map_or(0, |metadata| metadata.len());
-        Ok(Self { file: Some(file), path: path.into(), sent: Sent::after(len), record: Vec::new() })
+        Ok(Self { file: Some(file), path: path.into(), udp_port, sent: Sent::after(len), record: Vec::new() })
     }
 
     pub fn sent(&mut self, parcel: &Parcel<&[u8]>) {
-        self.write(Direction::Out, parcel, parcel.identification);
+        self.write(Direction::Out, &self.readdress(parcel).borrowed(), parcel.identification);
     }
 
     pub fn received(&mut self, parcel: &Parcel<&[u8]>) {
         let Some(file) = self.file.as_deref() else { return };
+        let parcel = self.readdress(parcel);
+        let parcel = &parcel.borrowed();
         if !self.sent.contains(file, parcel.bytes) {
             // A socket does not show the identification, but the ICRC gives it away.
             let identification = icrc::check(&parcel.envelope, parcel.identification, parcel.bytes);
             self.write(Direction::In, parcel, identification.unwrap_or(parcel.identification));
         }
+    }
+
+    /// On one host a packet goes to a port of its receiver. Dissectors know RoCEv2 by its own port, so the record
+    /// has that, with an ICRC that is as right or wrong as the packet's.
+    fn readdress<'a>(&self, parcel: &Parcel<&'a [u8]>) -> Parcel<Cow<'a, [u8]>> {
+        let envelope = Envelope { destination_port: self.udp_port, ..parcel.envelope };
+        let mut bytes = Cow::from(parcel.bytes);
+        if envelope != parcel.envelope {
+            icrc::reseal(&parcel.envelope, &envelope, bytes.to_mut());
+        }
+        Parcel::new(envelope, parcel.identification, parcel.sender, bytes)
     }
 
     fn write(&mut self, direction: Direction, parcel: &Parcel<&[u8]>, identification: u16) {

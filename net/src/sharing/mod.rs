@@ -1,189 +1,211 @@
-//! Many processes on one address and port, with no daemon. `docs/port-sharing.md` tells how.
+//! Many processes on one host, with no daemon. `docs/port-sharing.md` tells how.
 
-mod claims;
-mod forwarded;
+mod events;
 mod group;
-mod mesh;
-mod message;
-mod probe;
-mod profile;
+pub(crate) mod legacy;
+mod names;
+mod places;
+pub(crate) mod range;
+mod services;
+mod sorting;
 mod steering;
+pub(crate) mod tunnel;
+mod watch;
 
-use std::hash::{BuildHasher, RandomState};
-use std::net::IpAddr;
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::fd::RawFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use claims::{Bytes, RANGE_COUNT};
-use forwarded::Forwarded;
-use group::Group;
-pub(crate) use profile::Service;
-use steering::Addressee;
+use events::{Event, Events};
+use group::Groups;
+use names::{Names, Socket};
+use range::{RANGE_COUNT, Range, RangePorts};
+pub(crate) use services::Service;
+use services::Services;
+use watch::Watches;
 
 use crate::alarm::Alarm;
+use crate::descriptor::Private;
+use crate::link::Survey;
+use crate::netlink::Address;
+use crate::port::View;
 use crate::socket::UdpSocket;
-use crate::{Datagrams, Error, Link, QP_RANGE, Receiver, Sink, lock, sys};
+use crate::{Datagrams, Error, Link, Notice, QP_RANGE, Receiver, lock};
 
-/// How long a newcomer waits for its neighbours to introduce themselves. A stopped one never does.
-const INTRODUCTION_WAIT: Duration = Duration::from_millis(100);
-const SETTLING_ROUNDS: usize = 8;
+/// How long a new device waits for a round of its probes, and for how many rounds.
+const PROBE_WAIT: Duration = Duration::from_millis(1);
+const SETTLING_ROUNDS: usize = 12;
 
 /// A claim on a CM service. It ends when this is dropped, the port closes or the process dies.
 #[derive(Debug)]
 pub struct ServiceClaim {
-    group: Weak<Mutex<Group>>,
+    member: Weak<Member>,
     service: Service,
-    bytes: Bytes,
 }
 
 impl Drop for ServiceClaim {
     fn drop(&mut self) {
-        if let Some(group) = self.group.upgrade() {
-            lock(&group).release_service(self.service, &self.bytes);
+        if let Some(member) = self.member.upgrade() {
+            lock(&member.services).release(self.service);
+            lock(&member.groups).remove_service(self.service);
         }
     }
 }
 
-/// The ports that share a UDP port number, as one of them sees them.
-pub(crate) struct Members {
-    group: Arc<Mutex<Group>>,
-    fd: RawFd,
-    first_range: u16,
-    /// Lets this member's own packets pass without the lock.
+/// One of the devices that share a UDP port on a host. No two of its locks are held at once.
+pub(crate) struct Member {
+    groups: Mutex<Groups>,
+    services: Mutex<Services>,
+    watches: Mutex<Watches>,
+    more_ranges: Mutex<Vec<Socket>>,
+    names: Names,
+    events: Arc<Events>,
+    alarm: Arc<Alarm>,
+    pub ports: RangePorts,
+    pub first_range: u16,
     owned: [AtomicBool; RANGE_COUNT],
-    forwarded: Arc<Forwarded>,
+    /// The user that opened the device. The process may have become another since.
+    user: u32,
+    has_warned_of_outsider: AtomicBool,
 }
 
-impl Members {
-    /// Claims a first range and meets the neighbours. Comes before any UDP socket is bound, so that
-    /// this member knows whose packets it may get.
-    pub fn join(udp_port: u16, loopback_only: bool, alarm: Arc<Alarm>) -> Result<Members, Error> {
-        let forwarded = Arc::<Forwarded>::default();
-        let mut group = Group::join(udp_port, loopback_only, forwarded.clone(), alarm)?;
-        let (fd, first_range, start) = (group.raw(), group.first_range(), Instant::now());
-        while let Some(left) =
-            INTRODUCTION_WAIT.checked_sub(start.elapsed()).filter(|_| !group.is_everyone_introduced())
-        {
-            sys::poll(&mut [sys::readable(fd)], Some(left));
-            group.serve();
+impl Member {
+    /// Claims a first range, and gives its socket on each of the survey's addresses.
+    pub fn join(
+        udp_port: u16,
+        survey: &Survey,
+        alarm: Arc<Alarm>,
+    ) -> Result<(Arc<Member>, Vec<io::Result<UdpSocket>>), Error> {
+        let names = Names { udp_port };
+        if legacy::is_running(names) {
+            return Err(Error::OlderVersion { port: udp_port });
         }
-        let owned = std::array::from_fn(|range| (range == usize::from(first_range)).into());
-        Ok(Members { group: Arc::new(Mutex::new(group)), fd, first_range, owned, forwarded })
-    }
-
-    /// Readable when [`serve`](Members::serve) has work.
-    pub fn raw(&self) -> RawFd {
-        self.fd
-    }
-
-    pub fn serve(&self) {
-        lock(&self.group).serve();
-    }
-
-    pub fn first_range(&self) -> u32 {
-        u32::from(self.first_range) * QP_RANGE
-    }
-
-    pub fn claim_range(&self) -> Result<u32, Error> {
-        let range =
-            lock(&self.group).claim_range(|range| self.owned[usize::from(range)].store(true, Relaxed))?;
-        Ok(u32::from(range) * QP_RANGE)
-    }
-
-    /// With a `link`, the claim reaches no further than that link.
-    pub fn claim_service(&self, service: Service, link: Option<&Link>) -> Result<ServiceClaim, Error> {
-        let bytes = lock(&self.group).claim_service(service, link)?;
-        Ok(ServiceClaim { group: Arc::downgrade(&self.group), service, bytes })
-    }
-
-    /// Makes these the member's sockets, and starts to probe the new ones.
-    pub fn set_sockets(&self, sockets: &[Arc<UdpSocket>]) {
-        lock(&self.group).set_sockets(sockets);
-    }
-
-    /// Receives until the first probes are back, and keeps other datagrams for later.
-    pub fn settle(&self, receiver: &mut Receiver) {
-        let mut early = Vec::new();
-        let mut keep = |datagrams: Datagrams<'_>| early.push(message::Message::Forward(datagrams).to_vec());
-        for _ in 0..SETTLING_ROUNDS {
-            receiver.wait(Duration::from_millis(5), &mut keep);
-            if lock(&self.group).is_settled() {
-                break;
-            }
-        }
-        lock(&self.group).start_repairs();
-        early.into_iter().for_each(|message| self.forwarded.push_encoded(message));
-    }
-
-    pub fn set_relayed(&self, group: IpAddr, joined: bool) {
-        let relayed = &mut lock(&self.group).relayed;
-        if joined {
-            relayed.insert(group)
-        } else {
-            relayed.remove(&group)
+        let (Range { number, name }, sockets) = range::claim(names, &survey.link, &survey.addresses)?;
+        let join = || {
+            let events = Arc::new(Events::new()?);
+            io::Result::Ok(Member {
+                groups: Groups::new(names, events.clone(), number)?.into(),
+                services: Services::new(names, events.clone()).into(),
+                watches: Watches::new(names, events.clone(), name)?.into(),
+                more_ranges: Mutex::default(),
+                names,
+                events,
+                alarm,
+                ports: RangePorts::new(udp_port),
+                first_range: number,
+                owned: std::array::from_fn(|range| (range == usize::from(number)).into()),
+                user: rustix::process::geteuid().as_raw(),
+                has_warned_of_outsider: false.into(),
+            })
         };
+        Ok((Arc::new(join().map_err(Error::during("watch for the host's other devices"))?), sockets))
     }
 
-    pub fn relay(&self, datagrams: Datagrams<'_>) {
-        lock(&self.group).relay(datagrams);
+    /// Claims one more range, and gives its socket on each of `addresses`.
+    pub fn claim_range(&self, link: &Link, addresses: &[Address]) -> Result<(u16, Vec<UdpSocket>), Error> {
+        let (Range { number, name }, sockets) = range::claim(self.names, link, addresses)?;
+        let sockets =
+            sockets.into_iter().collect::<Result<_, _>>().map_err(Error::during("bind a UDP socket"))?;
+        self.owned[usize::from(number)].store(true, Relaxed);
+        lock(&self.more_ranges).push(name);
+        lock(&self.groups).add_range(number);
+        Ok((number, sockets))
     }
 
-    #[inline]
-    pub fn has_forwarded(&self) -> bool {
-        !self.forwarded.is_empty()
+    /// `addresses` are those of the device.
+    pub fn claim_service(
+        self: &Arc<Self>,
+        service: Service,
+        addresses: &[Address],
+    ) -> Result<ServiceClaim, Error> {
+        lock(&self.services).claim(service, addresses)?;
+        lock(&self.groups).add_service(service);
+        Ok(ServiceClaim { member: Arc::downgrade(self), service })
     }
 
-    #[inline]
-    pub fn deliver_forwarded(&self, sink: &mut impl Sink) -> usize {
-        if self.has_forwarded() { self.forwarded.deliver(sink) } else { 0 }
-    }
-
-    /// Gives `sink` this member's share of what `socket` received, and forwards the rest. Returns
-    /// the number of deliveries.
-    #[inline]
-    pub fn sort(&self, socket: &UdpSocket, datagrams: Datagrams<'_>, sink: &mut impl Sink) -> usize {
-        if datagrams.segments().all(|segment| self.owns(Addressee::of(segment)))
-            || datagrams.destination.is_multicast()
-        {
-            sink.receive(datagrams);
-            return 1;
+    /// Has [`Notice::NeighbourGone`] come once `range` has no owner.
+    pub fn watch(&self, range: u16) {
+        if !self.owns(range) {
+            let has_owner = lock(&self.watches).watch(range);
+            self.report(range, has_owner.map(|has_owner| !has_owner));
         }
-        self.sort_runs(socket, datagrams, sink)
     }
 
-    #[inline]
-    fn owns(&self, addressee: Addressee) -> bool {
-        matches!(addressee, Addressee::Range(range) if self.owned[usize::from(range)].load(Relaxed))
+    fn report(&self, range: u16, has_gone: io::Result<bool>) {
+        match has_gone {
+            Ok(true) => self.alarm.post(Notice::NeighbourGone { qp_range: u32::from(range) * QP_RANGE }),
+            Ok(false) => {}
+            Err(error) => tracing::info!(%error, "the death of a peer on this host will go unnoticed"),
+        }
     }
 
-    /// A batch is steered by its first datagram, so it may hold runs for several members.
-    #[cold]
-    fn sort_runs(&self, socket: &UdpSocket, mut rest: Datagrams<'_>, sink: &mut impl Sink) -> usize {
-        let mut delivered = 0;
-        while let Some(addressee) = rest.segments().next().map(Addressee::of) {
-            let same = rest.segments().take_while(|segment| Addressee::of(segment) == addressee);
-            let (bytes, later) = rest.bytes.split_at(same.map(<[u8]>::len).sum());
-            let run = Datagrams { bytes, ..rest };
-            rest.bytes = later;
-            if addressee == Addressee::Prober {
-                let mut group = lock(&self.group);
-                run.segments().for_each(|probe| group.on_probe(socket.local, probe));
-            } else if addressee == Addressee::Anyone
-                || self.owns(addressee)
-                || lock(&self.group).forward(addressee, socket.local, run)
-            {
-                sink.receive(run);
-                delivered += 1;
+    /// Has the kernel steer this device's packets to these of its sockets.
+    pub fn set_steered<'a>(&self, sockets: impl Iterator<Item = &'a Arc<UdpSocket>>) {
+        lock(&self.groups).set_sockets(sockets);
+    }
+
+    /// Returns once the kernel steers this device's packets to it. None can be on its way yet.
+    pub fn settle(&self, receiver: &mut Receiver) {
+        for _ in 0..SETTLING_ROUNDS {
+            let mut groups = lock(&self.groups);
+            let knew_its_places = groups.knows_its_places();
+            groups.review();
+            if knew_its_places && !groups.must_steer() {
+                return;
+            }
+            drop(groups);
+            let mut discard = |_: Datagrams<'_>| {};
+            if !knew_its_places {
+                receiver.wait(PROBE_WAIT, &mut discard);
+                receiver.drain(&mut discard);
             }
         }
-        delivered
+    }
+
+    /// Readable when [`serve`](Member::serve) has work.
+    pub fn raw(&self) -> RawFd {
+        self.events.raw()
+    }
+
+    pub fn serve(&self, view: &View) {
+        let mut requests = Vec::new();
+        for event in self.events.take() {
+            match event {
+                // Those that are left waiting still see this device go.
+                Event::Watchers => drop(lock(&self.watches).answer_watchers()),
+                Event::Watched(range) => {
+                    let has_gone = lock(&self.watches).has_gone(range);
+                    self.report(range, has_gone);
+                }
+                Event::Service(id) => {
+                    if let Err(error) = lock(&self.services).accept(id, &mut requests) {
+                        tracing::warn!("{}", Error::during("take a connection request")(error));
+                    }
+                }
+                Event::Request => lock(&self.services).read(&mut requests),
+                Event::Group => lock(&self.groups).on_neighbour(),
+                Event::GroupTimer => lock(&self.groups).on_timer(),
+            }
+        }
+        requests.iter().for_each(|request| self.take_request(view, request));
+    }
+
+    #[inline]
+    fn owns(&self, range: u16) -> bool {
+        self.owned[usize::from(range)].load(Relaxed)
     }
 }
 
-/// Unlike a generator's state, the process id and the clock are not copied by `fork`.
-fn random() -> u64 {
-    RandomState::new().hash_one((std::process::id(), Instant::now()))
+/// A table of sockets in `/proc`. It is empty if it cannot be read.
+fn read_table(name: &str) -> String {
+    let mut bytes = Vec::with_capacity(64 << 10);
+    let file = Private::open(|| File::open(format!("/proc/thread-self/net/{name}")));
+    if let Err(error) = file.and_then(|mut file| file.read_to_end(&mut bytes)) {
+        tracing::debug!(%error, "cannot list the {name} sockets");
+    }
+    String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::mem::ManuallyDrop;
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -84,7 +84,12 @@ impl Buffers {
 
     /// Shows `look` what a receive on a socket bound to `destination` has brought, and frees its buffer.
     #[inline]
-    pub fn take(&mut self, completion: Completion, destination: IpAddr, look: impl FnOnce(Datagrams<'_>)) {
+    pub fn take(
+        &mut self,
+        completion: Completion,
+        destination: SocketAddr,
+        look: impl FnOnce(Datagrams<'_>),
+    ) {
         let Some(id) = cqueue::buffer_select(completion.0.flags()) else { return };
         let len = usize::try_from(completion.0.result()).unwrap_or(0).min(SLOT);
         // SAFETY: the buffer is mapped, and ours until it is provided again.

@@ -246,7 +246,7 @@ impl Incoming {
 
     /// What the last `receive` took from a socket bound to `destination`.
     #[inline]
-    pub fn messages(&self, destination: IpAddr) -> impl Iterator<Item = Datagrams<'_>> {
+    pub fn messages(&self, destination: SocketAddr) -> impl Iterator<Item = Datagrams<'_>> {
         (0..self.filled).filter_map(move |i| {
             let (header, envelope) = (&self.headers[i], &self.envelopes[i]);
             let control = envelope.control.get(..header.msg_hdr.msg_controllen as _)?;
@@ -261,16 +261,24 @@ pub(super) fn parse<'a>(
     name: &[u8],
     mut control: &[u8],
     bytes: &'a [u8],
-    destination: IpAddr,
+    destination: SocketAddr,
 ) -> Option<Datagrams<'a>> {
+    let (destination, destination_port) = (destination.ip(), destination.port());
     let ip = match destination {
         IpAddr::V4(_) => IpAddr::from(field::<4>(name, 4)?),
         IpAddr::V6(_) => IpAddr::from(field::<16>(name, 8)?),
     };
     let source = SocketAddr::new(ip, u16::from_be_bytes(field(name, 2)?));
     let (traffic_class, hop_limit) = (0, Route::DEFAULT_HOP_LIMIT);
-    let mut parsed =
-        Datagrams { source, destination, traffic_class, hop_limit, segment_size: bytes.len(), bytes };
+    let mut parsed = Datagrams {
+        source,
+        destination,
+        destination_port,
+        traffic_class,
+        hop_limit,
+        segment_size: bytes.len(),
+        bytes,
+    };
     while let Some(len) = field(control, 0).map(usize::from_ne_bytes) {
         let int = |at| field(control, at).map(c_int::from_ne_bytes);
         let Some(value) = control.get(CONTROL_HEADER..len) else { break };

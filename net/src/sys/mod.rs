@@ -34,6 +34,27 @@ pub(crate) fn set_option(socket: &impl AsRawFd, level: c_int, name: c_int, value
     set_raw_option(socket, level, name, &value)
 }
 
+/// The first `int` of an option, and the length that the kernel gives for it.
+fn raw_option(socket: &impl AsRawFd, level: c_int, name: c_int, room: usize) -> io::Result<(c_int, usize)> {
+    let (mut value, mut len) = (0, room.min(size_of::<c_int>()) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes of `value`.
+    let result =
+        unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, (&raw mut value).cast(), &mut len) };
+    check(result.into()).map(|_| (value, len as usize))
+}
+
+/// Sets an option, and gives whether it took effect. gVisor accepts options that it ignores.
+pub(crate) fn has_effect(socket: &impl AsRawFd, level: c_int, name: c_int, value: c_int) -> bool {
+    set_option(socket, level, name, value).is_ok()
+        && raw_option(socket, level, name, size_of::<c_int>()).is_ok_and(|(set, _)| set == value)
+}
+
+/// Whether a filter is in force. With no room, the kernel gives its number of instructions.
+pub(crate) fn has_filter(socket: &impl AsRawFd) -> bool {
+    raw_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, 0)
+        .is_ok_and(|(_, instructions)| instructions > 0)
+}
+
 /// Chooses the interface by index, where `socket2` takes an address that two interfaces may share.
 pub(crate) fn set_multicast_interface_v4(socket: &impl AsRawFd, ifindex: u32) -> io::Result<()> {
     let any = libc::in_addr { s_addr: 0 };
@@ -97,23 +118,4 @@ pub(crate) fn poll(fds: &mut [libc::pollfd], timeout: Option<Duration>) -> bool 
     let timeout = timeout.as_mut().map_or(ptr::null_mut(), ptr::from_mut);
     // SAFETY: the kernel reads and writes only `fds` and `timeout`.
     unsafe { libc::syscall(libc::SYS_ppoll, fds.as_mut_ptr(), fds.len(), timeout, 0usize, 0usize) > 0 }
-}
-
-/// Runs an `F_OFD_*` command on a range of bytes, and returns the kind of lock that it leaves.
-pub(crate) fn lock_bytes(
-    file: &impl AsRawFd,
-    command: c_int,
-    kind: c_int,
-    bytes: &std::ops::RangeInclusive<i64>,
-) -> io::Result<c_int> {
-    let mut lock = libc::flock {
-        l_type: kind as _,
-        l_whence: libc::SEEK_SET as _,
-        l_start: *bytes.start(),
-        l_len: bytes.end() - bytes.start() + 1,
-        l_pid: 0,
-    };
-    // SAFETY: these commands read and write one `flock`.
-    check(unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) }.into())?;
-    Ok(lock.l_type.into())
 }

@@ -19,7 +19,7 @@ fn a_datagram_arrives_with_its_ip_header() {
                 let sent = packet(node.qp, 1, 100);
                 node.send(route, &sent);
                 let got = node.next();
-                assert_eq!((got.route, got.source.port(), got.bytes), (route, PORT, sent));
+                assert_eq!((got.route, got.source.port(), got.bytes), (route, port_of(node.qp), sent));
             }
         }
     });
@@ -129,7 +129,7 @@ fn the_wire_carries_the_promised_identifications() {
         near.sender.flush();
         assert_eq!(ids, (0..64).chain(0..6).collect::<Vec<_>>());
 
-        let source_port = u32::from(near.sender.source_port(&route, 200, 0));
+        let source_port = u32::from(near.sender.reserve(&route, far.qp, 200, SOURCE_QP).source_port);
         capture.set_read_timeout(Some(LIMIT)).unwrap();
         let frames = std::iter::repeat_with(|| {
             let mut frame = vec![0; 2000];
@@ -155,7 +155,10 @@ fn a_datagram_over_the_mtu_is_reported_and_gso_stays_on() {
                 node.queue(route, &packet(node.qp, tag, len));
             }
             node.send(Route { hop_limit: 9, ..route }, &packet(node.qp, 4, 1000));
-            assert_eq!(std::iter::from_fn(|| node.sender.take_oversized()).collect::<Vec<_>>(), [1, 2, 3]);
+            assert_eq!(
+                std::iter::from_fn(|| node.sender.take_oversized()).collect::<Vec<_>>(),
+                [1, 2, 3].map(|tag| SOURCE_QP + tag)
+            );
             assert_eq!(node.next().serial(), 4);
         }
         assert!(node.port.has_gso());
@@ -195,10 +198,12 @@ fn odd_datagrams_from_other_senders_do_no_harm() {
         assert_eq!(no_checksum, 0);
         let swallowed = [vec![], packet(0, 0, 12), packet(0, 0, 20)];
         let delivered = [vec![1], packet(1, 0, 30), packet(0xff_ffff, 0, 16), packet(node.qp, 0, 65_000)];
-        for datagram in swallowed.iter().chain(&delivered) {
-            stranger.send_to(datagram, (V6, PORT)).unwrap();
+        for port in [PORT, port_of(node.qp)] {
+            for datagram in swallowed.iter().chain(&delivered) {
+                stranger.send_to(datagram, (V6, port)).unwrap();
+            }
+            delivered.iter().for_each(|sent| assert_eq!(node.next().bytes, *sent));
         }
-        delivered.into_iter().for_each(|sent| assert_eq!(node.next().bytes, sent));
     });
 }
 

@@ -7,13 +7,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
-use urxe_net::{Config, Datagrams, Io, Notice, Port, Receiver, Route, Sender, Waiter};
+use urxe_net::{
+    Addressee, Config, Datagrams, GSI, Io, Notice, Port, QP_RANGE, Receiver, Route, Sender, Waiter,
+};
 
 pub const V4: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 pub const V6: IpAddr = IpAddr::V6(Ipv6Addr::LOCALHOST);
 pub const NEAR_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1));
 pub const FAR_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2));
 pub const PORT: u16 = 4791;
+/// A datagram is sent by the QP that its serial number is above this.
+pub const SOURCE_QP: u32 = 8;
 pub const LIMIT: Duration = Duration::from_secs(20);
 const ISOLATED: &str = "NET_TEST_ISOLATED";
 
@@ -121,7 +125,7 @@ pub fn mad(attribute: u16, local_id: u32, remote_id: u32, service: u32) -> Vec<u
     let mut bytes = packet(1, 0, 280);
     bytes[21] = 7;
     bytes[36..38].copy_from_slice(&attribute.to_be_bytes());
-    for (at, value) in [(44, local_id), (48, remote_id), (56, service)] {
+    for (at, value) in [(28, service), (44, local_id), (48, remote_id), (56, service)] {
         bytes[at..at + 4].copy_from_slice(&value.to_be_bytes());
     }
     bytes
@@ -187,7 +191,8 @@ impl Node {
 
     /// Returns the identification that the datagram will carry.
     pub fn queue(&mut self, route: Route, bytes: &[u8]) -> u16 {
-        let room = self.sender.reserve(&route, word(bytes, 4), bytes.len(), word(bytes, 8));
+        let source_qp = if word(bytes, 4) == GSI { GSI } else { SOURCE_QP + word(bytes, 8) };
+        let room = self.sender.reserve(&route, Addressee::of(bytes).qp(), bytes.len(), source_qp);
         room.bytes.copy_from_slice(bytes);
         let identification = room.identification;
         self.sender.commit();
@@ -238,6 +243,11 @@ impl Node {
     }
 }
 
+/// Where the packets for `qp` go on its own host.
+pub fn port_of(qp: u32) -> u16 {
+    61_000 + (qp / QP_RANGE) as u16
+}
+
 pub fn local() -> Route {
     Route::new(V4, V4)
 }
@@ -249,6 +259,15 @@ pub fn descriptors() -> usize {
 /// Makes the system call `number` fail with `EPERM` in this thread and its children, if its third
 /// argument is `argument`.
 pub fn refuse(number: libc::c_long, argument: Option<i32>) {
+    answer_with(libc::EPERM, number, argument);
+}
+
+/// As [`refuse`], but the call does nothing and succeeds, as in gVisor.
+pub fn ignore(number: libc::c_long, argument: Option<i32>) {
+    answer_with(0, number, argument);
+}
+
+fn answer_with(errno: i32, number: libc::c_long, argument: Option<i32>) {
     let step = |code: u32, k: u32, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let (load, answer) = (libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, libc::BPF_RET);
     let compare = if argument.is_some() { libc::BPF_JEQ } else { libc::BPF_JGE };
@@ -257,7 +276,7 @@ pub fn refuse(number: libc::c_long, argument: Option<i32>) {
         step(libc::BPF_JMP | libc::BPF_JEQ, number as u32, 3),
         step(load, 32, 0),
         step(libc::BPF_JMP | compare, argument.unwrap_or(0) as u32, 1),
-        step(answer, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+        step(answer, libc::SECCOMP_RET_ERRNO | errno as u32, 0),
         step(answer, libc::SECCOMP_RET_ALLOW, 0),
     ];
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };

@@ -3,7 +3,7 @@ use std::net::UdpSocket;
 use urxe_net::{Config, Error, Io, Link, Notice, Port, Route};
 
 use crate::fixture::*;
-use crate::neighbour::{Neighbour, from, signer};
+use crate::neighbour::{Neighbour, from, signer, taker};
 
 fn addresses(netdev: Option<&str>) -> Vec<String> {
     Link::query(netdev).unwrap().addresses.iter().map(ToString::to_string).collect()
@@ -133,6 +133,69 @@ fn a_default_device_takes_no_request_from_a_netdev_device() {
         for service in [7, 8].repeat(10) {
             far.send(Route::new(FAR_V4, NEAR_V4), &from(far.qp, mad(0x10, far.qp, 0, service)));
             assert_eq!(signer(&far.next()), server.qp);
+        }
+    });
+}
+
+#[test]
+fn outsiders_stay_out_whatever_becomes_of_the_filter() {
+    isolated(|| {
+        let (mut near, mut far) = pair(Some("near"), Io::Auto);
+        warm_up(&mut near, &mut far);
+        for has_filter in [true, false] {
+            if !has_filter {
+                ignore(libc::SYS_setsockopt, Some(libc::SO_ATTACH_FILTER));
+            }
+            let mut node = Node::open(Io::Auto);
+            // Only the filter stops an IPv6 packet that claims one of the host's addresses as its source.
+            assert_eq!(node.port.link().addresses.contains(&ip("fd00::1")), has_filter);
+            for (from, to) in [(FAR_V4, NEAR_V4), (ip("fd00::2"), ip("fd00::1"))] {
+                let outsider = within(&far.home, || UdpSocket::bind((from, 0)).unwrap());
+                outsider.send_to(&packet(node.qp, 1, 16), (to, port_of(node.qp))).unwrap();
+            }
+            node.rest();
+            node.send(Route::new(V4, NEAR_V4), &packet(node.qp, 2, 16));
+            assert_eq!(node.next().serial(), 2);
+        }
+    });
+}
+
+#[test]
+fn gso_that_the_kernel_ignores_is_not_used() {
+    isolated(|| {
+        refuse(libc::SYS_getsockopt, Some(libc::UDP_SEGMENT));
+        assert!(!Node::open(Io::Sockets).port.has_gso());
+    });
+}
+
+#[test]
+fn loopback_traffic_ignores_the_rules_of_wsl2s_mirrored_networking() {
+    isolated(|| {
+        shell(
+            "ip link add name loopback0 type veth peer name windows; ip link set loopback0 up; ip link set windows up
+             echo 1 > /proc/sys/net/ipv4/conf/all/route_localnet
+             ip route add 127.0.0.1/32 via 169.254.73.152 dev loopback0 onlink table 127
+             ip rule add pref 2 lookup local; ip rule del pref 0; ip rule add pref 1 ipproto udp lookup 127",
+        );
+        let (server, mut node) = (Neighbour::with(Io::Auto, "", 7), Node::open(Io::Auto));
+        for datagram in [packet(server.qp, 0, 32), mad(0x10, node.qp, 0, 7)] {
+            assert_eq!(taker(&mut node, local(), datagram), server.qp);
+        }
+    });
+}
+
+#[test]
+fn packets_leave_by_the_devices_interface() {
+    isolated(|| {
+        let (mut near, mut far) = pair(Some("near"), Io::Auto);
+        warm_up(&mut near, &mut far);
+        shell(
+            "ip link add name other type veth peer name end; ip link set other up; ip link set end up
+             ip route add 10.0.0.2/32 dev other; ip route add fd00::/64 dev other metric 1",
+        );
+        for route in [Route::new(NEAR_V4, FAR_V4), Route::new(ip("fd00::1"), ip("fd00::2"))] {
+            near.send(route, &packet(far.qp, 7, 16));
+            while far.next().serial() != 7 {}
         }
     });
 }

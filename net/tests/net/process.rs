@@ -91,6 +91,11 @@ fn a_member_out_of_descriptors_keeps_its_traffic_and_does_not_spin() {
     on_each_back_end(|io| {
         let mut node = Node::open(io);
         let neighbour = Neighbour::start(Io::Sockets);
+        node.port.watch_neighbour(V4, neighbour.qp);
+        let (_claim, mut caller) = (node.port.claim_service(7, None).unwrap(), Node::open(Io::Sockets));
+        caller.port.watch_neighbour(V4, node.qp);
+        caller.send(local(), &mad(0x10, caller.qp, 0, 7));
+        caller.rest();
         let files = use_up_descriptors();
         let start = std::time::Instant::now();
         let left = || Duration::from_millis(300).checked_sub(start.elapsed());
@@ -98,8 +103,7 @@ fn a_member_out_of_descriptors_keeps_its_traffic_and_does_not_spin() {
         assert!(wake_ups < 300, "{wake_ups}");
         assert_eq!(taker(&mut node, local(), packet(neighbour.qp, 0, 32)), neighbour.qp);
         drop(files);
-        // The notice shows that the neighbour's call is taken after all.
-        drop(neighbour);
-        node.next_notice();
+        drop(node);
+        caller.next_notice();
     });
 }

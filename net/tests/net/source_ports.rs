@@ -116,7 +116,7 @@ fn on_one_host_all_leaves_from_the_devices_port() {
         near.rest();
         let arrived =
             exchange(&mut near, &mut neighbour, Route::new(NEAR_V4, NEAR_V4), &each(100..116, LARGE));
-        assert_eq!(ports(&arrived), [PORT].into());
+        assert_eq!(ports(&arrived), [port_of(near.qp)].into());
     });
 }
 
@@ -150,7 +150,7 @@ fn without_descriptors_qps_send_from_the_devices_port_and_stay_there() {
     isolated(|| {
         let (mut near, mut far) = hosts();
         let files = crate::process::use_up_descriptors();
-        assert!((100..116).all(|qp| near.sender.source_port(&outwards(), LARGE, qp) == PORT));
+        assert!((100..116).all(|qp| near.sender.reserve(&outwards(), far.qp, LARGE, qp).source_port == PORT));
         drop(files);
         assert_eq!(ports(&exchange(&mut near, &mut far, outwards(), &each(100..116, LARGE))), [PORT].into());
     });

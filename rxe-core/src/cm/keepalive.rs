@@ -37,10 +37,15 @@ impl Manager {
         }
     }
 
-    /// Ends the connections with a process that is known to be dead: the one at any of `addresses`
-    /// whose QP numbers start at `qp_range`.
-    pub fn peer_died(&mut self, now: Instant, addresses: &[IpAddr], qp_range: u32) {
-        let is_dead = |peer: &Peer| peer.qp_range == qp_range && addresses.contains(&peer.remote);
+    /// The address and the first QP number of a process with which there was no connection, and now is one.
+    pub fn poll_new_peer(&mut self) -> Option<(IpAddr, u32)> {
+        self.new_peers.pop().map(|peer| (peer.remote, peer.qp_range))
+    }
+
+    /// Ends the connections with a process that is known to be dead: the one at an address that
+    /// `is_its` whose QP numbers start at `qp_range`.
+    pub fn peer_died(&mut self, now: Instant, is_its: impl Fn(IpAddr) -> bool, qp_range: u32) {
+        let is_dead = |peer: &Peer| peer.qp_range == qp_range && is_its(peer.remote);
         let mut dead: Vec<_> = self.table.by_peer.keys().copied().filter(is_dead).collect();
         dead.sort_unstable();
         dead.into_iter().for_each(|peer| self.end_all_with(now, peer));
@@ -54,7 +59,11 @@ impl Manager {
 
     /// Adds a connection to those of its peer, whose offer has just come.
     pub(super) fn meet_peer(&mut self, now: Instant, id: CommId) {
-        if self.table.index_by_peer(id).is_some_and(|peer| peer.is_on_another_host()) {
+        let Some(peer) = self.table.index_by_peer(id) else { return };
+        if self.table.connections_with(peer).nth(1).is_none() {
+            self.new_peers.push(peer);
+        }
+        if peer.is_on_another_host() {
             self.next_keepalive = self.next_keepalive.min(now + INTERVAL);
         }
     }

@@ -39,6 +39,8 @@ pub struct Manager {
     events: VecDeque<(CommId, Event)>,
     /// Connections that have begun to wait for an answer.
     askers: Vec<CommId>,
+    /// Peers that have just got their only connection.
+    pub(super) new_peers: Vec<Peer>,
     pub(super) next_keepalive: Instant,
     /// Peers of which every connection has been asked about since the last keepalive.
     pub(super) suspects: HashSet<Peer>,
@@ -61,6 +63,7 @@ impl Manager {
             time_wait: VecDeque::new(),
             events: VecDeque::new(),
             askers: Vec::new(),
+            new_peers: Vec::new(),
             next_keepalive: Instant::NEVER,
             suspects: HashSet::new(),
         }
@@ -114,8 +117,10 @@ impl Manager {
         offer: &Offer,
     ) -> Result<CommId, Error> {
         let id = self.fresh_id().ok_or(Error::TooManyConnections)?;
-        let ids = Ids { transaction: id.0.into(), local: id, remote: CommId(0) };
         let service = Service::new(space, path.remote.port());
+        // A REJ that withdraws the request has nothing else by which to find the listener's process.
+        let transaction = u64::from(service.low_bits()) << 32 | u64::from(id.0);
+        let ids = Ids { transaction, local: id, remote: CommId(0) };
         let psn = Psn::new(self.secrets.draw());
         let mad = match transport {
             Transport::Ud => SidrReq::build(ids, service, &path, &offer.private_data)?,

@@ -36,7 +36,6 @@ pub struct Adapter {
     pub keys: Arc<Keys>,
     pub peers: Arc<dyn Shared<Peers>>,
     pub limits: Limits,
-    pub udp_port: u16,
 }
 
 pub struct Lane {
@@ -63,9 +62,9 @@ pub struct Lane {
 
 impl Lane {
     /// `number` tells it from the device's other lanes.
-    pub fn new(number: usize, Adapter { keys, peers, limits, udp_port }: Adapter) -> Self {
+    pub fn new(number: usize, Adapter { keys, peers, limits }: Adapter) -> Self {
         let (qps, icrc, now, unsettled, to_serve, timers, moderated, overrun) = Default::default();
-        let (keys, out, paths) = (KeyCache::new(keys), Outbox::new(udp_port), Paths::new(number, peers));
+        let (keys, out, paths) = (KeyCache::new(keys), Outbox::default(), Paths::new(number, peers));
         let uses = limits.strict.then(Uses::default);
         Self {
             qps,

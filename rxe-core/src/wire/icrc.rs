@@ -76,6 +76,14 @@ pub fn seal(envelope: &Envelope, identification: u16, packet: &mut [u8]) {
     Icrc::default().seal(envelope, identification, packet);
 }
 
+/// Changes the ICRC of `packet` from one envelope's to another's. One that was wrong stays wrong.
+pub fn reseal(from: &Envelope, to: &Envelope, packet: &mut [u8]) {
+    let [old, new] = [from, to].map(|envelope| Icrc::default().compute(envelope, 0, packet).unwrap_or(0));
+    if let Some(end) = packet.last_chunk_mut() {
+        *end = (u32::from_le_bytes(*end) ^ old ^ new).to_le_bytes();
+    }
+}
+
 /// Checks the ICRC of `packet`, and gives the IPv4 identification that it travelled with.
 /// A right `guess` saves a little time.
 pub fn check(envelope: &Envelope, guess: u16, packet: &[u8]) -> Option<u16> {

@@ -27,11 +27,13 @@ pub struct Room<'a> {
     /// Of the IPv4 header.
     pub identification: u16,
     pub source_port: u16,
+    pub destination_port: u16,
 }
 
 /// Where a lane writes its packets. Sending them is up to its caller.
 pub trait Wire: Send {
-    /// Gives room for a packet of `len` bytes from the QP `sender`.
+    /// Gives room for a packet of `len` bytes from the QP `sender`. `dest_qp` tells the receiving
+    /// process, so for a MAD it is the number in the receiver's id, if there is one.
     fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> Room<'_>;
 
     /// Queues the packet that was last reserved.

@@ -20,7 +20,7 @@ fn serve(host: &Host) -> Process {
 fn block(host: &Host) {
     host.configure(
         "nft 'add table inet wall; add chain inet wall input { type filter hook input priority 0; }
-              add rule inet wall input udp dport 4791 drop'",
+              add rule inet wall input udp dport { 4791, 61000-65535 } drop'",
     );
 }
 

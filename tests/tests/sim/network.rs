@@ -69,7 +69,7 @@ impl Wire for Tap {
         // Numbered as GSO would, and dirty as a reused buffer is.
         let (identification, bytes) = (self.batch.len() as u16, vec![0xdd; len]);
         let frame = self.reserved.insert(Frame { route: *route, sender, bytes });
-        Room { bytes: &mut frame.bytes, identification, source_port: UDP_PORT }
+        Room { bytes: &mut frame.bytes, identification, source_port: UDP_PORT, destination_port: UDP_PORT }
     }
 
     fn commit(&mut self) {
@@ -242,7 +242,7 @@ impl Net {
         };
         let settings = |number: u8| {
             let (seed, lanes) = (u128::from(seed) << 8 | u128::from(number), 1 + seed as usize % 3);
-            Settings { seed, udp_port: UDP_PORT, window, lanes, limits }
+            Settings { seed, window, lanes, limits }
         };
         let sockets = RefCell::new((0..hosts).map(|_| Socket::new(buffer)).collect());
         let hosts = (1..=hosts).map(|n| Host::new(address(n), n, settings(n), &clock, &flushed)).collect();

@@ -210,8 +210,8 @@ fn a_dead_peer_ends_its_connections_and_no_others() {
     let (_, orphan) = net.established(10);
     net.hosts[CLIENT] = Manager::new(1, Mtu::Mtu4096, steering(5), 99);
     net.established(20);
-    net.hosts[SERVER].peer_died(net.now, &[address(7)], steering(5).start);
-    net.hosts[SERVER].peer_died(net.now, &[address(CLIENT)], steering(CLIENT).start);
+    net.hosts[SERVER].peer_died(net.now, |ip| ip == address(7), steering(5).start);
+    net.hosts[SERVER].peer_died(net.now, |ip| ip == address(CLIENT), steering(CLIENT).start);
     assert_eq!(net.events_with_ids(SERVER), [(orphan, DISCONNECTED)]);
 }
 

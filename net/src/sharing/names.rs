@@ -1,0 +1,72 @@
+//! Abstract Unix sockets as names. The kernel gives each to one holder in a network namespace, whichever user that
+//! is, and frees it when the holder dies.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::descriptor::Private;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+pub(super) type Socket = Private<OwnedFd>;
+
+/// The names of the devices on one UDP port.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Names {
+    pub udp_port: u16,
+}
+
+impl Names {
+    fn prefix(self) -> String {
+        format!("urxe/{}/", self.udp_port)
+    }
+
+    fn address(self, name: &str) -> io::Result<SocketAddrUnix> {
+        Ok(SocketAddrUnix::new_abstract_name((self.prefix() + name).as_bytes())?)
+    }
+
+    /// Holds `name` for as long as the socket is open. `None` if another does.
+    pub fn claim(self, name: &str) -> io::Result<Option<Socket>> {
+        let socket = socket()?;
+        match net::bind(&socket, &self.address(name)?) {
+            Err(Errno::ADDRINUSE) => return Ok(None),
+            bound => bound?,
+        }
+        net::listen(&socket, i32::MAX)?;
+        Ok(Some(socket))
+    }
+
+    /// Connects to the holder of `name`, if there is one. That need not run: the connection waits in its backlog.
+    pub fn connect(self, name: &str) -> io::Result<Option<Socket>> {
+        let socket = socket()?;
+        match net::connect(&socket, &self.address(name)?) {
+            // gVisor has the second for a name that nobody holds.
+            Err(Errno::CONNREFUSED | Errno::NOENT) => Ok(None),
+            connected => Ok(connected.map(|()| Some(socket))?),
+        }
+    }
+
+    /// What follows `start` in each name that is held. Without `/proc` there are none.
+    pub fn list(self, start: &str) -> Vec<String> {
+        let start = format!(" @{}{start}", self.prefix());
+        let table = super::read_table("unix");
+        let mut names: Vec<_> =
+            table.lines().filter_map(|line| Some(line.split_once(&start)?.1.to_owned())).collect();
+        // Connections show their listener's name too.
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
+}
+
+fn socket() -> io::Result<Socket> {
+    Private::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))
+}
+
+/// The next connection that waits on a name.
+pub(super) fn accept(name: &Socket) -> io::Result<Socket> {
+    Private::open(|| net::accept_with(name, FLAGS))
+}
