@@ -7,6 +7,7 @@ mod columns;
 mod demo;
 mod doctor;
 mod env;
+mod fault;
 mod library;
 mod manual;
 mod options;
@@ -43,6 +44,8 @@ enum Command {
     Stat(stat::Args),
     /// Show what stat does, live and with rates
     Top(top::Args),
+    /// Replace the faults of a running process: urxe fault PID cut=1s
+    Fault(fault::Args),
     /// Check this machine, and optionally a peer, and say what to change
     Doctor(doctor::Args),
     /// Measure urxe beside kernel rxe, TCP and UCX
@@ -66,6 +69,7 @@ fn main() -> ExitCode {
         Command::Env(args) => env::main(args),
         Command::Stat(args) => stat::main(args),
         Command::Top(args) => top::main(args),
+        Command::Fault(args) => fault::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Completions(args) => manual::completions(args),

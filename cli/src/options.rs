@@ -16,6 +16,18 @@ pub struct DeviceOptions {
     #[arg(long, value_name = "NAME")]
     pub netdev: Vec<String>,
 
+    /// Have N default devices, at 127.0.0.1, 127.0.0.2 and so on [env: URXE_DEVICES]
+    #[arg(long, value_name = "N")]
+    pub devices: Option<String>,
+
+    /// Name the devices in order, instead of rxe0, rxe1 and so on; may be repeated [env: URXE_NAME]
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    pub name: Vec<String>,
+
+    /// With infiniband, default devices have LIDs, for programs that connect by those alone [env: URXE_LINK_LAYER]
+    #[arg(long, value_name = "ethernet|infiniband")]
+    pub link_layer: Option<String>,
+
     /// Use this UDP port instead of 4791; peers must use the same [env: URXE_UDP_PORT]
     #[arg(long, value_name = "N")]
     pub udp_port: Option<String>,
@@ -41,6 +53,8 @@ pub struct DeviceOptions {
     /// fail-qp=100, fail-qp=2:100: each QP, or the second one made, fails after 100 send requests
     /// cut=500ms@2s, cut=1s@100packets: takes the link down for a while
     /// event=port-error@2s: raises that, port-active, gid-change or device-fatal
+    /// remove@2s: takes the device away, as a hot unplug does
+    /// device=rxe1, peer=127.0.0.2: holds all other parts to that device, or to traffic with that address
     #[arg(long, value_name = "SPEC", verbatim_doc_comment)]
     pub fault: Vec<String>,
 
@@ -57,11 +71,19 @@ pub struct DeviceOptions {
     pub log: Option<String>,
 }
 
+/// In the variable an empty one would be skipped, and the next would name its device.
+fn name(text: &str) -> Result<String, &'static str> {
+    (!text.trim().is_empty()).then(|| text.into()).ok_or("give a name such as mlx5_0")
+}
+
 impl DeviceOptions {
     /// The variables for the options that were given. The others keep what the environment has.
     pub fn variables(&self) -> Vec<(&'static str, OsString)> {
         [
             ("URXE_NETDEV", (!self.netdev.is_empty()).then(|| self.netdev.join(","))),
+            ("URXE_DEVICES", self.devices.clone()),
+            ("URXE_NAME", (!self.name.is_empty()).then(|| self.name.join(","))),
+            ("URXE_LINK_LAYER", self.link_layer.clone()),
             ("URXE_UDP_PORT", self.udp_port.clone()),
             ("URXE_IO", self.io.clone()),
             ("URXE_GUARD_MEMORY", self.guard_memory.then(|| "1".to_owned())),

@@ -27,7 +27,9 @@ pub struct Args {
 
 /// Opens each device once, so that a held port is told here instead of as the program's "no device".
 pub fn try_devices(wanted: Config) -> urxe::Result<()> {
+    Device::list(&wanted)?;
     let mut config = Config::default();
+    config.devices = wanted.devices;
     (config.netdevs, config.udp_port, config.io) = (wanted.netdevs, wanted.udp_port, wanted.io);
     Device::list(&config)?.iter().try_for_each(|device| device.open().map(drop))
 }

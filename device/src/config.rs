@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::net::{Ipv4Addr, UdpSocket};
+use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -9,12 +10,22 @@ use std::str::FromStr;
 use crate::engine::os_error;
 use crate::{Error, Faults, Io, Result};
 
+pub(crate) const DEVICES: RangeInclusive<u8> = 1..=32;
+
 /// Which devices there are, and how they work.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Config {
     /// One device for each of these network interfaces. With none, there is one on loopback.
     pub netdevs: Vec<String>,
+    /// How many default devices there are if no interface is given, up to 32. They have the addresses
+    /// 127.0.0.1, 127.0.0.2 and so on.
+    pub devices: u8,
+    /// The names of the first devices, in place of `rxe0`, `rxe1` and so on.
+    pub names: Vec<String>,
+    /// Whether the C ABI shows InfiniBand ports, with LIDs.
+    #[doc(hidden)]
+    pub infiniband: bool,
     /// The UDP port, which must be the same at both ends. RoCEv2's is 4791. With 0 the devices take a
     /// free one, which [`Context::udp_port`](crate::Context::udp_port) tells.
     pub udp_port: u16,
@@ -37,8 +48,22 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        let (netdevs, io, guard_memory, strict, fault, seed, pcap, journal) = Default::default();
-        Self { netdevs, udp_port: 4791, io, guard_memory, strict, fault, seed, pcap, journal }
+        let (netdevs, names, infiniband, io, guard_memory, strict, fault, seed, pcap, journal) =
+            Default::default();
+        Self {
+            netdevs,
+            devices: 1,
+            names,
+            infiniband,
+            udp_port: 4791,
+            io,
+            guard_memory,
+            strict,
+            fault,
+            seed,
+            pcap,
+            journal,
+        }
     }
 }
 
@@ -62,15 +87,22 @@ impl Config {
     pub fn from_variables(get: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let variables = Variables(&get);
         let default = Self::default();
-        let netdevs = variables.text("URXE_NETDEV");
+        let count = |text: &str| text.parse().ok().filter(|count| DEVICES.contains(count));
+        let link_layer = |text: &str| match text.to_lowercase().as_str() {
+            "ethernet" => Some(false),
+            "infiniband" => Some(true),
+            _ => None,
+        };
         let port = |text: &str| u16::from_str(text).ok().filter(|&port| port != 0);
         Ok(Self {
-            netdevs: netdevs
-                .split(',')
-                .map(str::trim)
-                .filter(|name| !name.is_empty())
-                .map(String::from)
-                .collect(),
+            netdevs: variables.list("URXE_NETDEV"),
+            devices: variables
+                .parse("URXE_DEVICES", "a number from 1 to 32", count)?
+                .unwrap_or(default.devices),
+            names: variables.list("URXE_NAME"),
+            infiniband: variables
+                .parse("URXE_LINK_LAYER", "ethernet or infiniband", link_layer)?
+                .unwrap_or(false),
             udp_port: variables
                 .parse("URXE_UDP_PORT", "a number from 1 to 65535", port)?
                 .unwrap_or(default.udp_port),
@@ -92,6 +124,10 @@ struct Variables<'a>(&'a dyn Fn(&str) -> Option<OsString>);
 impl Variables<'_> {
     fn text(&self, name: &str) -> String {
         self.0(name).unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    fn list(&self, name: &str) -> Vec<String> {
+        self.text(name).split(',').map(str::trim).filter(|item| !item.is_empty()).map(String::from).collect()
     }
 
     fn path(&self, name: &str) -> Option<PathBuf> {

@@ -9,6 +9,7 @@ use urxe_net::Notice;
 
 use crate::cm::Agent;
 use crate::engine::Engine;
+use crate::stat::IdSnapshot;
 
 /// The engine calls all of these with none of its locks held.
 pub(crate) struct Gsi {
@@ -30,6 +31,11 @@ impl Gsi {
             return tracing::debug!("a management datagram from {} has {} bytes", route.source, mad.len());
         };
         engine.with_agent(|agent, now| agent.manager.handle_mad(now, route.destination, route.source, mad));
+    }
+
+    /// None while another thread is in the connection manager.
+    pub fn inspect(&self) -> Option<Vec<IdSnapshot>> {
+        Some(self.agent.try_lock()?.as_ref().map(Agent::inspect).unwrap_or_default())
     }
 
     /// When [`Self::expire`] is next needed.

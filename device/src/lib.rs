@@ -41,6 +41,7 @@ mod exit;
 mod gsi;
 #[allow(missing_docs, missing_debug_implementations)]
 mod hca;
+mod identity;
 mod journal;
 mod memory;
 mod pcap;
@@ -64,6 +65,7 @@ pub use verbs::{Access, Buffer, CompletionKind, Context, RemoteAddress, Status};
 /// What the `urxe` command and the simulator need beyond the API. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::engine::spawn;
     pub use crate::pcap::prepare as prepare_capture;
 
     pub mod exit {

@@ -104,7 +104,8 @@ impl Tap {
     pub fn set(&self, faults: &Faults) {
         self.with(|state, now| {
             state.injector.set(faults, now);
-            self.is_on.store(!faults.is_empty() || state.capture.is_some(), Relaxed);
+            let is_removed = state.injector.injected().removals > 0;
+            self.is_on.store(!faults.is_empty() || is_removed || state.capture.is_some(), Relaxed);
         });
     }
 
@@ -156,8 +157,10 @@ impl Tap {
         self.with(|state, now| {
             while let Some(happening) = state.injector.next_happening(now) {
                 state.update_journal();
-                if !matches!(happening, Happening::Event(_)) {
-                    self.link_is_cut.store(happening == Happening::LinkDown, SeqCst);
+                match happening {
+                    Happening::LinkDown | Happening::Removal => self.link_is_cut.store(true, SeqCst),
+                    Happening::LinkUp => self.link_is_cut.store(false, SeqCst),
+                    Happening::Partition | Happening::Event(_) => {}
                 }
                 show(happening);
             }

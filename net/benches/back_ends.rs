@@ -155,8 +155,9 @@ impl End {
 fn exchange(io: Io, server_polls: bool, count: usize, len: usize, depth: usize) -> Duration {
     let requests = 20_000 / (1 + count * len / 16_384);
     let udp_port = UdpSocket::bind((LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
-    let [client, server] =
-        [(); 2].map(|()| Port::open(&Config { netdev: Some("lo".into()), udp_port, io }).unwrap());
+    let [client, server] = [(); 2].map(|()| {
+        Port::open(&Config { netdev: Some("lo".into()), udp_port, io, ..Config::default() }).unwrap()
+    });
     let (client_qp, server_qp) = (client.0.first_qp_range(), server.0.first_qp_range());
     let ready = std::sync::Barrier::new(2);
     std::thread::scope(|scope| {

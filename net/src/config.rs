@@ -1,6 +1,7 @@
 //! What the user chooses.
 
 use std::fmt;
+use std::net::Ipv4Addr;
 use std::str::FromStr;
 
 /// The I/O back end.
@@ -47,12 +48,23 @@ impl FromStr for Io {
 pub struct Config {
     /// The interface to serve. `None` is the default device, which only this host can reach.
     pub netdev: Option<String>,
+    /// Which it is, from 0, if there are several default devices.
+    pub default_device: Option<u8>,
     pub udp_port: u16,
     pub io: Io,
 }
 
+impl Config {
+    /// The one address of a default device other than the first. All of 127.0.0.0/8 is this host, unconfigured.
+    pub(crate) fn sole_address(&self) -> Option<Ipv4Addr> {
+        self.default_device
+            .filter(|&index| index > 0)
+            .map(|index| Ipv4Addr::new(127, 0, 0, index.saturating_add(1)))
+    }
+}
+
 impl Default for Config {
     fn default() -> Config {
-        Config { netdev: None, udp_port: 4791, io: Io::Auto }
+        Config { netdev: None, default_device: None, udp_port: 4791, io: Io::Auto }
     }
 }

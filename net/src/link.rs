@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use crate::Error;
 use crate::netlink::{self, Address, Interface};
+use crate::{Config, Error};
 
 /// Each address costs a socket, and some hosts have thousands.
 const MAX_ADDRESSES: usize = 64;
@@ -32,7 +32,12 @@ pub struct Link {
 impl Link {
     /// Describes `netdev`, or the default device. Binds nothing.
     pub fn query(netdev: Option<&str>) -> Result<Link, Error> {
-        Survey::settled(netdev)?.with_an_address().map(|survey| survey.link)
+        Link::of(&Config { netdev: netdev.map(String::from), ..Config::default() })
+    }
+
+    /// Describes the link that a port with `config` would have. Binds nothing.
+    pub fn of(config: &Config) -> Result<Link, Error> {
+        Survey::settled(config)?.with_an_address().map(|survey| survey.link)
     }
 
     /// Whether `netdev` asks for the interface of the default route.
@@ -49,14 +54,16 @@ pub(crate) struct Survey {
     pub host: Vec<IpAddr>,
     /// The link has just come up, and a link-local address may yet take GID 0 from the IPv4 one.
     pub awaits_ipv6: bool,
+    /// Several default devices reach each other by IPv4 alone, so on them that takes GID 0 too.
+    is_one_of_several: bool,
 }
 
 impl Survey {
     /// As [`Self::take`], after waiting for a new link's GID 0 to get its lasting family.
-    pub fn settled(netdev: Option<&str>) -> Result<Survey, Error> {
+    pub fn settled(config: &Config) -> Result<Survey, Error> {
         let start = Instant::now();
         loop {
-            let survey = Survey::take(netdev)?;
+            let survey = Survey::take(config)?;
             if !survey.awaits_ipv6 || start.elapsed() >= IPV6_WAIT {
                 return Ok(survey);
             }
@@ -67,10 +74,17 @@ impl Survey {
     /// For a link whose interface has been deleted.
     pub fn of_lost(link: &Link) -> Survey {
         let (addresses, host) = Default::default();
-        Survey { link: Link { up: false, ..link.clone() }, addresses, host, awaits_ipv6: false }
+        Survey {
+            link: Link { up: false, ..link.clone() },
+            addresses,
+            host,
+            awaits_ipv6: false,
+            is_one_of_several: false,
+        }
     }
 
-    pub fn take(netdev: Option<&str>) -> Result<Survey, Error> {
+    pub fn take(config: &Config) -> Result<Survey, Error> {
+        let netdev = config.netdev.as_deref();
         let interfaces = netlink::interfaces().map_err(Error::during("list the network interfaces"))?;
         let chosen = choose(&interfaces, netdev)?;
         let enabled = |index| interfaces.iter().any(|other| other.index == index && other.is_enabled());
@@ -94,16 +108,22 @@ impl Survey {
             let foreign = address.interface != chosen.index;
             (foreign, !address.ip.is_loopback(), is_link_local(address.ip) == foreign)
         });
+        let mut mac = chosen.mac;
+        if let Some(ip) = config.sole_address() {
+            addresses = vec![Address { ip: ip.into(), interface: chosen.index }];
+            mac[5] = mac[5].wrapping_add(ip.octets()[3] - 1);
+        }
         let link = Link {
             name: chosen.name.clone(),
             ifindex: chosen.index,
             mtu: chosen.mtu,
             up: chosen.is_up(),
-            mac: chosen.mac,
+            mac,
             loopback_only: chosen.is_loopback(),
             addresses: Vec::new(),
         };
-        let mut survey = Survey { link, addresses, host, awaits_ipv6 };
+        let is_one_of_several = config.default_device.is_some();
+        let mut survey = Survey { link, addresses, host, awaits_ipv6, is_one_of_several };
         let mut seen = Vec::new();
         survey.retain(|address| {
             let keep = seen.len() < MAX_ADDRESSES && !seen.contains(&address.ip);
@@ -122,7 +142,7 @@ impl Survey {
         self.addresses.retain(keep);
         let own = self.addresses.iter().filter(|address| address.interface == self.link.ifindex);
         let first = |v6| own.clone().map(|address| address.ip).find(|ip| ip.is_ipv6() == v6);
-        let (v6, v4) = (first(true), first(false));
+        let (v6, v4) = (first(true).filter(|_| !self.is_one_of_several), first(false));
         self.link.addresses = v6.or(v4).into_iter().chain(v4.or(v6)).collect();
         if !self.link.addresses.is_empty() {
             let all = self.addresses.iter().map(|address| address.ip);

@@ -111,7 +111,7 @@ impl Port {
         }
         // Opened first, so that no change after the survey is missed.
         let monitor = Monitor::open().map_err(Error::during("watch the network interfaces"))?;
-        let mut survey = Survey::settled(config.netdev.as_deref())?.with_an_address()?;
+        let mut survey = Survey::settled(config)?.with_an_address()?;
         let alarm = Arc::new(Alarm::new().map_err(Error::during("make an eventfd"))?);
         let (member, sockets) = Member::join(config.udp_port, &survey, alarm.clone())?;
         let (mut endpoints, mut sockets) = (Vec::new(), sockets.into_iter());
@@ -200,6 +200,15 @@ impl Port {
     /// Claims the connection requests for `service`, the low 32 bits of a CM service id, on one
     /// address, on the device's addresses of one family (`0.0.0.0` or `::`), or on all of them.
     pub fn claim_service(&self, service: u32, address: Option<IpAddr>) -> Result<ServiceClaim, Error> {
+        // The first default device's wildcard seems to cover the others' addresses, and must not exclude
+        // their claims. So each claims its address by name, which a request looks for first.
+        if let Some(own) = self.config.sole_address() {
+            let own =
+                if address.is_some_and(|it| it.is_ipv6()) { own.to_ipv6_mapped().into() } else { own.into() };
+            return self
+                .member
+                .claim_service(Service { id: service, address: Some(own), interface: None }, &[]);
+        }
         let state = lock(&self.state);
         let interface = self.config.netdev.as_ref().map(|_| state.view.link.ifindex);
         self.member.claim_service(Service { id: service, address, interface }, &state.addresses())
@@ -287,7 +296,7 @@ impl Port {
     pub(crate) fn follow_link(&self) {
         let mut state = lock(&self.state);
         let before = state.view.link.clone();
-        let mut survey = match Survey::take(self.config.netdev.as_deref()) {
+        let mut survey = match Survey::take(&self.config) {
             Ok(survey) => survey,
             Err(Error::UnknownInterface { .. }) => Survey::of_lost(&before),
             Err(error) => return tracing::warn!(%error, "missed a change of the link"),

@@ -94,6 +94,11 @@ pub struct Completion {
     pub source_qpn: Option<Qpn>,
     /// Whether a received message came over IPv6.
     pub ipv6: bool,
+    /// Where ports have LIDs: that of a received message's sender, and whether it gave no GRH.
+    #[doc(hidden)]
+    pub source_lid: u8,
+    #[doc(hidden)]
+    pub is_by_lid: bool,
     /// When it ended, in nanoseconds of the device's clock.
     pub timestamp: u64,
 }

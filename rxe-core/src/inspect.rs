@@ -65,6 +65,9 @@ pub struct QpSnapshot {
     #[serde(rename = "type")]
     pub kind: String,
     pub state: String,
+    /// Zero for a receiving XRC QP.
+    #[serde(default)]
+    pub pd: u64,
     pub peer: Option<Peer>,
     pub path_mtu: u32,
     /// Of the next new request.
@@ -162,6 +165,8 @@ pub struct SrqSnapshot {
     pub available: u32,
     pub limit: u32,
     pub cq: Option<u64>,
+    #[serde(default)]
+    pub pd: u64,
 }
 
 /// The numbers of CQs and SRQs, by their addresses.
@@ -249,6 +254,13 @@ impl SrqSnapshot {
     fn new(id: u64, srq: &Srq, ids: &Ids) -> Self {
         let attr = srq.attr();
         let slots = Use { used: srq.slots.used(), capacity: attr.max_wr };
-        Self { id, slots, available: srq.available(), limit: attr.limit, cq: ids.of(srq.cq.as_ref()) }
+        Self {
+            id,
+            slots,
+            available: srq.available(),
+            limit: attr.limit,
+            cq: ids.of(srq.cq.as_ref()),
+            pd: srq.pd.0,
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Addresses. On RoCEv2 a GID is an IP address.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use crate::{Error, Result, Route, ensure};
 
@@ -20,12 +20,53 @@ pub struct AddressVector {
     pub flow_label: u32,
     /// Kept for queries, and not sent.
     pub service_level: u8,
+    /// Whether the program gave a LID and no GRH.
+    #[doc(hidden)]
+    pub is_by_lid: bool,
+}
+
+/// What stands for a missing GRH on the wire: a packet that is routed by LID leaves no subnet either.
+pub(crate) const LID_HOP_LIMIT: u8 = 1;
+const IPV4_GID: u8 = 1;
+
+/// A default device's LID is the last byte of its address in 127.0.0.0/24. All others are the first device's.
+#[inline]
+pub(crate) fn lid_of(address: IpAddr) -> u8 {
+    match address {
+        IpAddr::V4(address) if address.octets().starts_with(&[127, 0, 0]) => address.octets()[3],
+        _ => 1,
+    }
 }
 
 impl AddressVector {
     /// The way to `destination` from the GID at `gid_index`.
     pub fn new(destination: IpAddr, gid_index: u8) -> Self {
-        Self { destination, gid_index, traffic_class: 0, hop_limit: 0, flow_label: 0, service_level: 0 }
+        Self {
+            destination,
+            gid_index,
+            traffic_class: 0,
+            hop_limit: 0,
+            flow_label: 0,
+            service_level: 0,
+            is_by_lid: false,
+        }
+    }
+
+    /// The way to the default device that has `lid`.
+    #[doc(hidden)]
+    pub fn to_lid(lid: u16) -> Result<Self> {
+        ensure!(
+            (1..255).contains(&lid),
+            EINVAL,
+            "no port has LID {lid}; use the peer's, from ibv_query_port"
+        );
+        Ok(Self { is_by_lid: true, ..Self::new(Ipv4Addr::new(127, 0, 0, lid as u8).into(), IPV4_GID) })
+    }
+
+    /// The LID of its destination, where ports have them.
+    #[doc(hidden)]
+    pub fn lid(&self) -> u16 {
+        lid_of(self.destination.to_canonical()).into()
     }
 
     #[doc(hidden)]
@@ -45,7 +86,11 @@ impl AddressVector {
             source: *source,
             destination,
             traffic_class: self.traffic_class & !Route::ECN_MASK | Route::DEFAULT_TRAFFIC_CLASS,
-            hop_limit: if self.hop_limit > 1 { self.hop_limit } else { Route::DEFAULT_HOP_LIMIT },
+            hop_limit: match self.hop_limit {
+                _ if self.is_by_lid => LID_HOP_LIMIT,
+                0 | 1 => Route::DEFAULT_HOP_LIMIT,
+                limit => limit,
+            },
         })
     }
 }

@@ -6,10 +6,14 @@ use urxe::verbs::{AddressHandle, AddressVector};
 
 use crate::boundary::{Error, MinusOne, Required, Result, Status, ensure};
 use crate::context::Context;
+use crate::device::is_infiniband;
 use crate::domains::Pd;
 use crate::handle::{self, Handle, Object, Public};
 use crate::query::{PORT, ensure_port};
 use crate::sys::*;
+
+/// The first of them. The GID alone tells groups apart.
+const MULTICAST_LID: u16 = 0xc000;
 
 #[repr(C)]
 pub struct Ah {
@@ -28,8 +32,16 @@ impl TryFrom<&ibv_ah_attr> for AddressVector {
     type Error = Error;
 
     fn try_from(attr: &ibv_ah_attr) -> Result<Self> {
-        ensure(attr.is_global != 0, "RoCE addresses by GID, so ah_attr needs is_global and a GRH")?;
+        ensure(
+            attr.is_global != 0 || is_infiniband(),
+            "RoCE addresses by GID, so ah_attr needs is_global and a GRH; for LIDs use --link-layer infiniband",
+        )?;
         ensure_port(attr.port_num)?;
+        if attr.is_global == 0 {
+            let mut address = Self::to_lid(attr.dlid)?;
+            address.service_level = attr.sl;
+            return Ok(address);
+        }
         let ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class } = attr.grh;
         let mut address = Self::new(dgid.into(), sgid_index);
         (address.flow_label, address.hop_limit) = (flow_label, hop_limit);
@@ -41,7 +53,16 @@ impl TryFrom<&ibv_ah_attr> for AddressVector {
 impl From<AddressVector> for ibv_ah_attr {
     fn from(address: AddressVector) -> Self {
         let AddressVector { destination, gid_index, traffic_class, hop_limit, flow_label, .. } = address;
+        let dlid = match destination {
+            _ if !is_infiniband() || destination.is_unspecified() => 0,
+            _ if destination.is_multicast() => MULTICAST_LID,
+            _ => address.lid(),
+        };
+        if address.is_by_lid {
+            return Self { dlid, sl: address.service_level, port_num: PORT, ..Default::default() };
+        }
         Self {
+            dlid,
             grh: ibv_global_route {
                 dgid: destination.into(),
                 flow_label,
@@ -66,7 +87,11 @@ fn reply_address(
     grh: Option<&Grh>,
 ) -> Result<AddressVector> {
     ensure_port(port)?;
-    ensure(wc.required()?.wc_flags & IBV_WC_GRH != 0, "the completion is not that of a datagram")?;
+    let wc = wc.required()?;
+    if is_infiniband() && wc.wc_flags & IBV_WC_GRH == 0 {
+        return Ok(AddressVector::to_lid(wc.slid)?);
+    }
+    ensure(wc.wc_flags & IBV_WC_GRH != 0, "the completion is not that of a datagram")?;
     Ok(context.context.reply_address(grh.required()?)?)
 }
 

@@ -10,6 +10,7 @@ use urxe::verbs::{self, Completion, CompletionChannel, Extra, Qpn};
 use crate::boundary::{Count, Required, Result, Status, ensure, ensure_known};
 use crate::context::Context;
 use crate::cq_ex;
+use crate::device::is_infiniband;
 use crate::domains::Pd;
 use crate::events::Unacknowledged;
 use crate::handle::{self, Handle, Object, Public, or_null};
@@ -86,7 +87,7 @@ impl From<&Completion> for ibv_wc {
             Extra::Immediate(data) => (IBV_WC_WITH_IMM, data.to_be()),
             Extra::Invalidate(rkey) => (IBV_WC_WITH_INV, rkey.0),
         };
-        Self {
+        let mut wc = Self {
             wr_id: completion.wr_id,
             status: completion.status as u32,
             opcode: completion.kind as u32,
@@ -99,7 +100,12 @@ impl From<&Completion> for ibv_wc {
             // such as UCX 1.13 drop a datagram whose header does not match it.
             sl: completion.source_qpn.map_or(0, |_| if completion.ipv6 { 1 } else { 2 }),
             ..Default::default()
+        };
+        if is_infiniband() {
+            (wc.slid, wc.sl) = (completion.source_lid.into(), 0);
+            wc.wc_flags &= if completion.is_by_lid { !IBV_WC_GRH } else { !0 };
         }
+        wc
     }
 }
 

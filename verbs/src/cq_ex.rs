@@ -23,7 +23,7 @@ pub fn extend(base: ibv_cq) -> ibv_cq_ex {
         read_qp_num: read_qp_num as Op,
         read_src_qp: read_src_qp as Op,
         read_wc_flags: read_wc_flags as Op,
-        read_slid: read_zero as Op,
+        read_slid: read_slid as Op,
         read_sl: read_sl as Op,
         read_dlid_path_bits: read_zero_byte as Op,
         read_completion_ts: read_completion_ts as Op,
@@ -121,6 +121,10 @@ callbacks! {
 
     fn read_zero_byte(_cq: Handle<Cq>) -> u8 {
         Ok(0)
+    }
+
+    fn read_slid(cq: Handle<Cq>) -> u32 {
+        Ok(ibv_wc::from(&current(cq)?).slid.into())
     }
 
     fn read_sl(cq: Handle<Cq>) -> u8 {

@@ -1,8 +1,8 @@
 //! The list of devices.
 
 use std::ffi::{c_char, c_int};
+use std::ptr;
 use std::sync::OnceLock;
-use std::{iter, ptr};
 
 use urxe::{Config, verbs};
 
@@ -18,6 +18,31 @@ pub struct Device {
     pub device: verbs::Device,
 }
 
+static CONFIG: OnceLock<Config> = OnceLock::new();
+
+/// Whether the ports are shown as InfiniBand's, with LIDs.
+#[inline]
+pub fn is_infiniband() -> bool {
+    CONFIG.get().is_some_and(|config| config.infiniband)
+}
+
+pub fn udp_port() -> Option<u16> {
+    CONFIG.get().map(|config| config.udp_port)
+}
+
+/// Those that have not been removed, each with its place among [`all`].
+pub fn present() -> Result<impl Iterator<Item = (usize, &'static Device)>> {
+    Ok(all()?.iter().enumerate().filter(|(_, listed)| !listed.device.is_removed()))
+}
+
+/// A list for C, and its length. It has room for [`all`] devices and a null, since freeing it needs the size.
+pub fn c_list<T>(pointers: impl Iterator<Item = *mut T>) -> Result<(*mut *mut T, c_int)> {
+    let mut list: Vec<_> = pointers.collect();
+    let count = list.len() as c_int;
+    list.resize(all()?.len() + 1, ptr::null_mut());
+    Ok((Box::into_raw(list.into_boxed_slice()).cast(), count))
+}
+
 /// The devices that the `URXE_*` variables ask for. They are read once, and last as long as the process.
 pub fn all() -> Result<&'static [Device]> {
     static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
@@ -26,7 +51,9 @@ pub fn all() -> Result<&'static [Device]> {
     }
     urxe_log::init();
     urxe_net::Setting::name_as_options();
-    let devices = Config::from_env().and_then(|config| verbs::Device::list(&config)).map_err(announce)?;
+    let config = Config::from_env().map_err(announce)?;
+    let devices = verbs::Device::list(&config).map_err(announce)?;
+    CONFIG.get_or_init(|| config);
     Ok(DEVICES.get_or_init(|| devices.into_iter().enumerate().map(Device::new).collect()))
 }
 
@@ -58,12 +85,9 @@ pub fn c_string<const N: usize>(text: &str) -> [c_char; N] {
 
 exports! {
     fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut *mut ibv_device {
-        let devices = all();
-        if let Some(count) = count {
-            *count = devices.as_ref().map_or(0, |devices| devices.len() as c_int);
-        }
-        let list = devices?.iter().map(|device| ptr::from_ref(device).cast_mut().cast::<ibv_device>());
-        Ok(Box::into_raw(list.chain(iter::once(ptr::null_mut())).collect::<Box<[_]>>()).cast())
+        let list = present().and_then(|devices| c_list(devices.map(|(_, device)| device.public.as_ptr())));
+        count.into_iter().for_each(|count| *count = list.as_ref().map_or(0, |&(_, count)| count));
+        Ok(list?.0)
     }
 
     fn ibv_free_device_list(list: *mut *mut ibv_device) -> () {

@@ -4,22 +4,24 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 use std::net::{IpAddr, Ipv6Addr};
 
-use urxe::verbs::{Mtu, PortAttr};
+use urxe::verbs::{AddressVector, Mtu, PortAttr};
 
 use crate::boundary::{Count, Error, MinusOne, Required, Result, Status, ensure, ensure_known, write_sized};
 use crate::context::Context;
-use crate::device::c_string;
+use crate::device::{c_string, is_infiniband};
 use crate::handle::Handle;
 use crate::rate::Rate;
 use crate::sys::*;
 
 pub const PORT: u8 = 1;
+/// No subnet manager answers there, but programs take a port without one for unconfigured.
+pub const SM_LID: u16 = 1;
 /// All that an address vector can name. Entries without an address read as zero.
 const GID_TABLE_LENGTH: u32 = 256;
 const DEFAULT_PKEY: u16 = 0xffff;
 /// A locally administered OUI, "\x02rx". Programs take 0 and 0xffffff for kernel rxe, and work round its faults.
 const VENDOR: u32 = 0x02_7278;
-const CAPABILITIES: u32 = IBV_DEVICE_CURR_QP_STATE_MOD
+pub const CAPABILITIES: u32 = IBV_DEVICE_CURR_QP_STATE_MOD
     | IBV_DEVICE_PORT_ACTIVE_EVENT
     | IBV_DEVICE_SYS_IMAGE_GUID
     | IBV_DEVICE_RC_RNR_NAK_GEN
@@ -29,8 +31,8 @@ const CAPABILITIES: u32 = IBV_DEVICE_CURR_QP_STATE_MOD
     | IBV_DEVICE_MEM_MGT_EXTENSIONS
     | IBV_DEVICE_XRC;
 
-const PHYSICAL_DISABLED: u8 = 3;
-const PHYSICAL_LINK_UP: u8 = 5;
+pub const PHYSICAL_DISABLED: u8 = 3;
+pub const PHYSICAL_LINK_UP: u8 = 5;
 
 impl From<IpAddr> for ibv_gid {
     fn from(address: IpAddr) -> Self {
@@ -129,7 +131,7 @@ fn device_attr_ex(context: &Context) -> ibv_device_attr_ex {
 fn port_attr(context: Handle<Context>, number: u8) -> Result<ibv_port_attr> {
     let port = port(context, number)?;
     let rate = Rate::of(&port.netdev);
-    Ok(ibv_port_attr {
+    let roce = ibv_port_attr {
         state: if port.active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
         phys_state: if port.active { PHYSICAL_LINK_UP } else { PHYSICAL_DISABLED },
         max_mtu: Mtu::Mtu4096 as u32,
@@ -144,7 +146,23 @@ fn port_attr(context: Handle<Context>, number: u8) -> Result<ibv_port_attr> {
         link_layer: IBV_LINK_LAYER_ETHERNET,
         flags: IBV_QPF_GRH_REQUIRED,
         ..Default::default()
+    };
+    Ok(match lid(&port.gids) {
+        None => roce,
+        Some(lid) => ibv_port_attr {
+            lid,
+            sm_lid: SM_LID,
+            port_cap_flags: IBV_PORT_CM_SUP,
+            link_layer: IBV_LINK_LAYER_INFINIBAND,
+            flags: 0,
+            ..roce
+        },
     })
+}
+
+/// That of a port with this GID table, if ports have LIDs.
+pub fn lid(gids: &[IpAddr]) -> Option<u16> {
+    gids.get(1).filter(|_| is_infiniband()).map(|&own| AddressVector::new(own, 0).lid())
 }
 
 fn gid_entries(port: &PortAttr) -> impl Iterator<Item = ibv_gid_entry> {
@@ -152,8 +170,8 @@ fn gid_entries(port: &PortAttr) -> impl Iterator<Item = ibv_gid_entry> {
         gid: address.into(),
         gid_index,
         port_num: PORT.into(),
-        gid_type: IBV_GID_TYPE_ROCE_V2,
-        ndev_ifindex: port.ifindex,
+        gid_type: if is_infiniband() { IBV_GID_TYPE_IB } else { IBV_GID_TYPE_ROCE_V2 },
+        ndev_ifindex: if is_infiniband() { 0 } else { port.ifindex },
     })
 }
 
@@ -188,7 +206,7 @@ exports! {
 
     /// Private to rdma-core, whose own programs call it. It counts types as sysfs does.
     fn ibv_query_gid_type(context: Handle<Context>, number: u8, index: u32, kind: Option<&mut u32>) -> MinusOne {
-        *kind.required()? = gid_entry(context, number.into(), index)?.is_some().into();
+        *kind.required()? = gid_entry(context, number.into(), index)?.is_some_and(|_| !is_infiniband()).into();
         Ok(())
     }
 

@@ -25,7 +25,8 @@ pub(super) fn check(
 ) -> Option<urxe_net::Config> {
     let link = findings.need("interface", Link::query(netdev.as_deref()))?;
     interface(&link, findings);
-    let settings = urxe_net::Config { netdev, udp_port: config.udp_port, io: Io::Uring };
+    let settings =
+        urxe_net::Config { netdev, default_device: None, udp_port: config.udp_port, io: Io::Uring };
     let (port, receiver) = findings.need("port", Port::open(&settings))?;
     findings.ok("port", format_args!("UDP port {} can be used", config.udp_port));
     let has_io = io_uring(&port, config.io, findings);

@@ -135,8 +135,10 @@ impl Page<'_> {
         });
     }
 
-    fn stalls(&mut self, Details { snapshot, link_up, .. }: &Details) {
-        if !link_up {
+    fn stalls(&mut self, Details { snapshot, link_up, removed, .. }: &Details) {
+        if *removed {
+            self.stall("the device has been removed");
+        } else if !link_up {
             self.stall("the link is down");
         }
         if snapshot.incomplete {

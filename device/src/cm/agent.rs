@@ -12,6 +12,7 @@ use super::channel::EventSink;
 use super::ports::Ports;
 use super::probes::Probes;
 use super::{EventKind, Id, PortSpace};
+use crate::stat::IdSnapshot;
 use crate::verbs::{Context, QpType, guid};
 
 /// What the id of a new request is made from.
@@ -107,10 +108,37 @@ impl Agent {
     pub(crate) fn link_changed(&mut self, before: &Link, after: &Link) {
         self.manager.set_mtu(Mtu::for_link(after.mtu));
         let is_lost = |ip| before.addresses.contains(&ip) && !after.addresses.contains(&ip);
-        let connected = self.connections.values().filter(|it| it.takes_events && is_lost(it.local));
-        let sinks = self.ports.bound_to(is_lost).chain(connected.map(|it| &it.sink));
+        self.ids_at(is_lost).for_each(|sink| sink.post(EventKind::AddressLost));
+    }
+
+    /// It is the last event of an id. A wildcard listener gets none, and goes on with the other devices.
+    pub(crate) fn device_removed(&mut self) {
+        self.connections.values_mut().for_each(|it| it.takes_events = true);
+        self.ids_at(|_| true).for_each(|sink| sink.post(EventKind::DeviceRemoved));
+        self.connections.values_mut().for_each(|it| it.takes_events = false);
+    }
+
+    /// The ids that listen, and those that have a peer's offer.
+    pub(crate) fn inspect(&self) -> Vec<IdSnapshot> {
+        let listens = |&(_, _, token): &_| self.listeners.contains_key(&ListenerId(token));
+        let listening = self.ports.holders().filter(listens).map(|(service, address, _)| IdSnapshot {
+            port_space: service.low_bits() >> 16,
+            local: (address, service.port()).into(),
+            remote: None,
+        });
+        let connected = self.connections.iter().filter_map(|(&id, Connection { sink, .. })| {
+            let (path, _) = self.manager.terms(id)?;
+            Some(IdSnapshot { port_space: sink.space as u32, local: path.local, remote: Some(path.remote) })
+        });
+        listening.chain(connected).collect()
+    }
+
+    /// The ids that are bound to, or connected from, one of the wanted addresses.
+    fn ids_at(&self, is_wanted: impl Fn(IpAddr) -> bool + Copy) -> impl Iterator<Item = &Arc<EventSink>> {
+        let connected = self.connections.values().filter(|it| it.takes_events && is_wanted(it.local));
+        let sinks = self.ports.bound_to(is_wanted).chain(connected.map(|it| &it.sink));
         let by_token: HashMap<_, _> = sinks.map(|sink| (sink.token, sink)).collect();
-        by_token.into_values().for_each(|sink| sink.post(EventKind::AddressLost));
+        by_token.into_values()
     }
 
     /// Has the death of a peer on this host reported, and another host that stays silent probed for whether any

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use urxe_net::{Exposed, ProcessLocal};
 
-use super::{Event, EventKind, inherited};
+use super::{Event, EventKind, PortSpace, inherited};
 use crate::Result;
 use crate::engine::os_error;
 use crate::sync::Mutex;
@@ -142,15 +142,16 @@ enum Destination {
 /// Where one id's events go.
 pub(super) struct EventSink {
     pub token: u64,
+    pub space: PortSpace,
     /// Locked before a queue's entries.
     destination: Mutex<Destination>,
 }
 
 impl EventSink {
-    pub fn new() -> Arc<Self> {
+    pub fn new(space: PortSpace) -> Arc<Self> {
         static NEXT_TOKEN: AtomicU64 = AtomicU64::new(1);
         let destination = Mutex::new(Destination::Held(Vec::new()));
-        Arc::new(Self { token: NEXT_TOKEN.fetch_add(1, Relaxed), destination })
+        Arc::new(Self { token: NEXT_TOKEN.fetch_add(1, Relaxed), space, destination })
     }
 
     pub fn post(&self, kind: EventKind) {

@@ -98,7 +98,7 @@ impl Id {
 
     fn with_state(devices: Vec<Context>, space: PortSpace, qp_type: QpType, state: State) -> Self {
         Self {
-            sink: EventSink::new(),
+            sink: EventSink::new(space),
             space,
             qp_type,
             devices,

@@ -73,6 +73,16 @@ impl Ports {
         }
     }
 
+    /// Each port that is held, with the address and the holder's token.
+    pub fn holders(&self) -> impl Iterator<Item = (Service, IpAddr, u64)> {
+        self.0.iter().flat_map(|(&service, groups)| {
+            groups.iter().flat_map(move |(&(scope, _), holders)| {
+                let address = address_of(scope).unwrap_or(Ipv6Addr::UNSPECIFIED.into());
+                holders.keys().map(move |&token| (service, address, token))
+            })
+        })
+    }
+
     /// The ids that are bound to one of the wanted addresses, and not to a wildcard.
     pub fn bound_to(&self, is_wanted: impl Fn(IpAddr) -> bool) -> impl Iterator<Item = &Arc<EventSink>> {
         let groups = self.0.values().flatten();
@@ -89,12 +99,15 @@ fn conflict(service: Service, scopes: [Scope; 2]) -> Error {
     Error::new(errno, format!("RDMA port {} is in use by another id of this process", service.port()))
 }
 
-fn claim(port: &Port, service: Service, scope: Scope) -> Result<ServiceClaim> {
-    let address = match scope {
+fn address_of(scope: Scope) -> Option<IpAddr> {
+    match scope {
         Scope::Any => None,
         Scope::AnyV4 => Some(Ipv4Addr::UNSPECIFIED.into()),
         Scope::AnyV6 => Some(Ipv6Addr::UNSPECIFIED.into()),
         Scope::Address(ip) => Some(ip),
-    };
-    port.claim_service(service.low_bits(), address).map_err(net_error)
+    }
+}
+
+fn claim(port: &Port, service: Service, scope: Scope) -> Result<ServiceClaim> {
+    port.claim_service(service.low_bits(), address_of(scope)).map_err(net_error)
 }

@@ -8,6 +8,7 @@ use crate::Faults;
 
 impl Engine {
     pub fn set_faults(&self, faults: &Faults) {
+        let faults = &faults.on(&self.identity.name);
         if !faults.is_empty() && self.config.seed.is_none() {
             tracing::warn!("injecting {faults}; repeat with URXE_SEED={}", self.tap.seed);
         }
@@ -28,18 +29,32 @@ impl Engine {
     }
 
     fn show_happenings(&self) {
-        let mut downs = 0;
+        let (mut downs, mut is_removed) = (0, false);
         self.tap.show_happenings(|happening| {
             tracing::info!("injected: {happening:?}");
             downs += u64::from(happening == Happening::LinkDown);
-            self.raise_port_event(match happening {
-                Happening::LinkDown => EventKind::PortError,
-                Happening::LinkUp => EventKind::PortActive,
-                Happening::Event(kind) => kind,
-            });
+            match happening {
+                Happening::LinkDown => self.raise_port_event(EventKind::PortError),
+                Happening::LinkUp => self.raise_port_event(EventKind::PortActive),
+                Happening::Event(kind) => self.raise_port_event(kind),
+                Happening::Removal => is_removed = true,
+                Happening::Partition => {}
+            }
         });
         if downs > 0 {
             self.hca.count(|counters| counters.link_downed += downs);
         }
+        if is_removed {
+            self.remove();
+        }
+    }
+
+    /// A hot unplug. Whoever gets one of its events finds the device gone, and its work flushed.
+    fn remove(&self) {
+        self.identity.remove();
+        self.hca.fail_all_qps(self.now());
+        self.wake_if_due();
+        self.raise_port_event(EventKind::DeviceFatal);
+        self.with_agent(|agent, _| agent.device_removed());
     }
 }

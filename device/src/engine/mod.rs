@@ -37,7 +37,8 @@ pub(crate) use running::Running;
 use rxe_core::{EventKind, Instant, Limits, Mtu, PortView};
 use schedule::Schedule;
 pub(crate) use signals::BlockedSignals;
-pub(crate) use spawn::{own_threads, spawn};
+pub(crate) use spawn::own_threads;
+pub use spawn::spawn;
 use urxe_net::{Notice, Port, QP_RANGE, Receiver};
 pub(crate) use waiting::Departure;
 use waiting::Waits;
@@ -45,6 +46,7 @@ pub(crate) use wire::SocketWire;
 
 use crate::gsi::Gsi;
 use crate::hca::{Census, Hca, Settings};
+use crate::identity::Identity;
 use crate::journal::Journal;
 use crate::quota::Quotas;
 use crate::sync::{Mutex, MutexGuard};
@@ -53,6 +55,7 @@ use crate::verbs::events::{AsyncEvent, EventQueue};
 use crate::{Config, Error, Result};
 
 pub(crate) struct Engine {
+    pub identity: Arc<Identity>,
     pub hca: Hca,
     pub port: Arc<Port>,
     pub config: Config,
@@ -85,11 +88,8 @@ pub(crate) fn os_error(doing: &str, error: impl Into<std::io::Error>) -> Error {
 }
 
 impl Engine {
-    fn new(name: &str, config: &Config, netdev: Option<&str>, commands: Sender<Command>) -> Result<Self> {
-        let (udp_port, io) = (config.udp_port, config.io);
-        let (port, receiver) =
-            Port::open(&urxe_net::Config { netdev: netdev.map(String::from), udp_port, io })
-                .map_err(net_error)?;
+    fn new(identity: &Arc<Identity>, config: &Config, commands: Sender<Command>) -> Result<Self> {
+        let (port, receiver) = Port::open(&identity.port).map_err(net_error)?;
         let mut seed = [0; 16];
         rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())
             .map_err(|error| os_error("draw keys", error))?;
@@ -103,12 +103,14 @@ impl Engine {
         let started = std::time::Instant::now();
         let tap = Tap::new(config, &port, started)?;
         let hca = Hca::new(settings, || tap.wire());
-        let journal = config.journal.as_deref().and_then(|directory| Journal::open(directory, name));
+        let journal =
+            config.journal.as_deref().and_then(|directory| Journal::open(directory, &identity.name));
         if let Some(journal) = &journal {
             hca.set_journal(journal.lanes());
             tap.set_journal(journal.faults());
         }
         Ok(Self {
+            identity: identity.clone(),
             hca,
             journal,
             tap,
@@ -183,6 +185,10 @@ impl Engine {
         let mut listeners = self.listeners.lock();
         listeners.retain(|listener| listener.strong_count() > 0);
         listeners.push(Arc::downgrade(events));
+    }
+
+    pub fn contexts(&self) -> usize {
+        self.listeners.lock().iter().filter(|listener| listener.strong_count() > 0).count()
     }
 
     pub fn raise_port_event(&self, kind: EventKind) {

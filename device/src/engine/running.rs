@@ -9,6 +9,7 @@ use urxe_net::{Io, Waiter};
 
 use super::background::{Background, Command};
 use super::{Engine, net_error, os_error, spawn};
+use crate::identity::Identity;
 use crate::{Config, Error, Result, stat};
 
 /// An engine with its thread, which ends when this is dropped.
@@ -20,9 +21,9 @@ pub(crate) struct Running {
 }
 
 impl Running {
-    pub fn start(name: &str, config: &Config, netdev: Option<&str>) -> Result<Self> {
+    pub fn start(identity: &Arc<Identity>, config: &Config) -> Result<Self> {
         let (sender, commands) = crossbeam_channel::unbounded();
-        let engine = Arc::new(Engine::new(name, config, netdev, sender)?);
+        let engine = Arc::new(Engine::new(identity, config, sender)?);
         let (report, started) = crossbeam_channel::bounded(1);
         let theirs = engine.clone();
         let thread = spawn("urxe", move || {
@@ -38,8 +39,8 @@ impl Running {
         let mut running = Self { engine, io: config.io, thread, stat: None };
         running.io =
             started.recv().map_err(|_| Error::new(libc::EIO, "the device's thread failed to start"))??;
-        running.stat = stat::Server::start(&running.engine, name, running.io)
-            .inspect_err(|error| tracing::warn!("urxe stat will not see {name}: {error}"))
+        running.stat = stat::Server::start(&running.engine, running.io)
+            .inspect_err(|error| tracing::warn!("urxe stat will not see {}: {error}", identity.name))
             .ok();
         Ok(running)
     }

@@ -16,7 +16,7 @@ pub(crate) fn own_threads() -> usize {
 }
 
 /// Starts a thread with every signal blocked, so that the program's signals go to its own threads.
-pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: each set is filled before it is read.
     unsafe {

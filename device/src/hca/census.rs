@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rxe_core::inspect::Snapshot;
-use rxe_core::{Counters, Cq, Instant, Srq, WeakMap};
+use rxe_core::{Counters, Cq, Instant, PdId, Srq, WeakMap};
 
 use super::Hca;
 use crate::sync::Mutex;
@@ -24,14 +24,15 @@ impl<T> Numbered<T> {
         objects.get_or_insert(*count, || object.clone());
     }
 
-    fn living(&self) -> Vec<(u64, Arc<T>)> {
+    pub fn living(&self) -> Vec<(u64, Arc<T>)> {
         self.0.lock().1.iter().map(|(number, object, ())| (number, object)).collect()
     }
 }
 
-/// The CQs and SRQs of a device, which its QPs need not know of.
+/// The PDs, CQs and SRQs of a device, which its QPs need not know of.
 #[derive(Default)]
 pub struct Census {
+    pub pds: Numbered<PdId>,
     pub cqs: Numbered<Cq>,
     pub srqs: Numbered<Srq>,
 }

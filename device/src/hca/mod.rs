@@ -172,6 +172,20 @@ impl Hca {
         self.directory.write().remove(id.qpn)
     }
 
+    /// Takes every QP that is in use to the error state.
+    pub fn fail_all_qps(&self, now: Instant) {
+        let (change, nowhere) = (QpChange::to(QpState::Error), PortView { gids: &[], mtu: Mtu::default() });
+        for mut lane in self.lanes.iter().map(LaneCell::lock) {
+            lane.set_time(now);
+            let is_in_use = |&qpn: &Qpn| lane.query_qp(qpn).is_some_and(|attr| attr.state != QpState::Reset);
+            for qpn in lane.qpns().filter(is_in_use).collect::<Vec<_>>() {
+                let failed = lane.with_link(|lane, link| lane.modify_qp(qpn, &change, nowhere, link));
+                debug_assert!(failed.is_ok(), "any state but reset may go to error");
+            }
+            lane.run_now();
+        }
+    }
+
     /// Removes a region or window. Once this returns, its memory is never touched again.
     pub fn deregister(&self, key: Lkey) {
         if self.limits.strict {

@@ -1,32 +1,62 @@
-//! The reader's side: finds this user's devices, and asks them all at once.
+//! The reader's side: finds the devices that it may ask, and asks them all at once.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, ErrorKind, Read};
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use urxe_net::peer_credentials;
 
-use super::{Report, Status, name_prefix, own_uid, program};
+use super::{NAME_PREFIX, ROOT, Report, Request, Status, own_uid, program};
+use crate::Faults;
 
 /// How often to look whether a silent process is stopped, and how many times before giving up on it.
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 const LOOKS: u32 = 30;
 const AT_ONCE: usize = 128;
 
-/// A report for each device that this user has open in this network namespace, in the order of process ids.
-pub fn reports() -> io::Result<Vec<Report>> {
+/// A device's socket. Anyone may bind any name, so only the connection shows whose it is.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Listener {
+    /// In the process's own PID namespace.
+    pub pid: u32,
+    pub device: String,
+    user: u32,
+    name: String,
+}
+
+/// Those in this network namespace that are this user's, or for root all.
+pub fn listeners() -> io::Result<Vec<Listener>> {
     let sockets = fs::read("/proc/net/unix")?;
-    let (sockets, prefix) = (String::from_utf8_lossy(&sockets), format!(" @{}", name_prefix()));
+    let (sockets, prefix) = (String::from_utf8_lossy(&sockets), format!(" @{NAME_PREFIX}"));
+    let parse = |name: &str| {
+        let mut parts = name.split('/');
+        let (user, pid, device) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?, parts.next()?);
+        Some(Listener { pid, device: device.into(), user, name: format!("{NAME_PREFIX}{name}") })
+    };
     // Connections show their listener's name too.
-    let names: BTreeSet<_> = sockets.lines().filter_map(|line| Some(line.split_once(&prefix)?.1)).collect();
+    let all: BTreeSet<_> = sockets.lines().filter_map(|line| parse(line.split_once(&prefix)?.1)).collect();
+    Ok(all.into_iter().filter(|listener| [listener.user, ROOT].contains(&own_uid())).collect())
+}
+
+/// A report for each of the [`listeners`], in the order of process ids.
+pub fn reports() -> io::Result<Vec<Report>> {
+    ask_all(None)
+}
+
+pub fn reports_with_resources() -> io::Result<Vec<Report>> {
+    ask_all(Some(&Request::Resources))
+}
+
+fn ask_all(request: Option<&Request>) -> io::Result<Vec<Report>> {
     let mut reports = Vec::new();
-    for names in Vec::from_iter(names).chunks(AT_ONCE) {
+    for listeners in listeners()?.chunks(AT_ONCE) {
         std::thread::scope(|scope| {
-            let threads: Vec<_> = names.iter().map(|name| scope.spawn(|| ask(name))).collect();
+            let threads: Vec<_> = listeners.iter().map(|it| scope.spawn(move || it.ask(request))).collect();
             threads.into_iter().try_for_each(|thread| {
                 reports.extend(thread.join().map_err(|_| io::Error::other("a reader has failed"))??);
                 io::Result::Ok(())
@@ -37,41 +67,75 @@ pub fn reports() -> io::Result<Vec<Report>> {
     Ok(reports)
 }
 
-/// `None` if the device has closed meanwhile, or is not one of this user's: anyone may bind any name.
-fn ask(name: &str) -> io::Result<Option<Report>> {
-    let mut parts = name.split('/');
-    let (Some(Ok(named_pid)), Some(device)) = (parts.next().map(str::parse), parts.next()) else {
-        return Ok(None);
-    };
-    let silent = |pid| {
-        let status = if is_stopped(pid) { Status::Stopped } else { Status::Unresponsive };
-        Report { pid, program: program(pid), name: device.into(), status, details: None }
-    };
-    let Ok(address) = SocketAddrUnix::new_abstract_name((name_prefix() + name).as_bytes()) else {
-        return Ok(None);
-    };
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = UnixStream::from(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?);
-    match net::connect(&socket, &address) {
-        Ok(()) => {}
-        // Its backlog is full of earlier readers.
-        Err(Errno::AGAIN) => return Ok(is_ours(named_pid).then(|| silent(named_pid))),
-        Err(_) => return Ok(None),
+enum Connection {
+    /// With the process's id in this PID namespace, if it has one.
+    Open(UnixStream, Option<u32>),
+    /// Its backlog is full of earlier readers.
+    Full,
+    /// The device has closed meanwhile, or the name is not its user's.
+    None,
+}
+
+impl Listener {
+    /// Whether it is of the process that this PID namespace knows as `pid`.
+    pub fn is_of(&self, pid: u32) -> io::Result<bool> {
+        Ok(match self.connect()? {
+            Connection::Open(_, found) => found == Some(pid),
+            Connection::Full => self.pid == pid && self.is_users(),
+            Connection::None => false,
+        })
     }
-    let peer = peer_credentials(&socket)?;
-    if peer.uid != own_uid() {
-        return Ok(None);
+
+    /// The report comes once the faults are in force. `None` if the device has closed meanwhile.
+    pub fn set_faults(&self, faults: &Faults) -> io::Result<Option<Report>> {
+        self.ask(Some(&Request::Faults(faults.to_string())))
     }
-    // The kernel gives the id as this PID namespace has it, or zero if it has none.
-    let pid = u32::try_from(peer.pid).ok().filter(|&pid| pid != 0);
-    Ok(match read(socket, || pid.is_some_and(is_stopped))? {
-        None => Some(silent(pid.unwrap_or(0))),
-        Some(json) => match serde_json::from_slice::<Report>(&json) {
-            Ok(report) => Some(Report { pid: pid.unwrap_or(report.pid), ..report }),
-            Err(error) if error.is_eof() => None,
-            Err(_) => Some(silent(pid.unwrap_or(0))),
-        },
-    })
+
+    fn is_users(&self) -> bool {
+        status_word(self.pid, "Uid:", 1) == Some(self.user.to_string())
+    }
+
+    fn connect(&self) -> io::Result<Connection> {
+        let Ok(address) = SocketAddrUnix::new_abstract_name(self.name.as_bytes()) else {
+            return Ok(Connection::None);
+        };
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket =
+            UnixStream::from(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?);
+        match net::connect(&socket, &address) {
+            Ok(()) => {}
+            Err(Errno::AGAIN) => return Ok(Connection::Full),
+            Err(_) => return Ok(Connection::None),
+        }
+        let peer = peer_credentials(&socket)?;
+        let pid = u32::try_from(peer.pid).ok().filter(|&pid| pid != 0);
+        Ok(if peer.uid == self.user { Connection::Open(socket, pid) } else { Connection::None })
+    }
+
+    fn ask(&self, request: Option<&Request>) -> io::Result<Option<Report>> {
+        let silent = |pid| {
+            let status = if is_stopped(pid) { Status::Stopped } else { Status::Unresponsive };
+            Report { pid, program: program(pid), name: self.device.clone(), status, details: None }
+        };
+        let (socket, pid) = match self.connect()? {
+            Connection::Open(socket, pid) => (socket, pid),
+            Connection::Full => return Ok(self.is_users().then(|| silent(self.pid))),
+            Connection::None => return Ok(None),
+        };
+        // A new socket's buffer holds any request. If the device has closed, reading finds that.
+        if let Some(request) = request {
+            let _ = net::send(&socket, &serde_json::to_vec(request)?, SendFlags::NOSIGNAL);
+        }
+        let _ = socket.shutdown(Shutdown::Write);
+        Ok(match read(socket, || pid.is_some_and(is_stopped))? {
+            None => Some(silent(pid.unwrap_or(0))),
+            Some(json) => match serde_json::from_slice::<Report>(&json) {
+                Ok(report) => Some(Report { pid: pid.unwrap_or(report.pid), ..report }),
+                Err(error) if error.is_eof() => None,
+                Err(_) => Some(silent(pid.unwrap_or(0))),
+            },
+        })
+    }
 }
 
 /// All that comes, or `None` if it stops coming.
@@ -98,8 +162,4 @@ fn status_word(pid: u32, line: &str, index: usize) -> Option<String> {
 
 fn is_stopped(pid: u32) -> bool {
     status_word(pid, "State:", 0).is_some_and(|state| state.eq_ignore_ascii_case("t"))
-}
-
-fn is_ours(pid: u32) -> bool {
-    status_word(pid, "Uid:", 1) == Some(own_uid().to_string())
 }

@@ -1,22 +1,31 @@
-//! How `urxe stat` sees into running programs.
+//! How `urxe stat` sees into running programs, and how `urxe fault` reaches them.
 //!
 //! Each device listens on an abstract Unix socket, which needs no directory and goes with its
-//! process. Whoever connects, if of the same user, is sent one [`Report`] as JSON.
+//! process. Its user or root connects, sends one [`Request`] or none, and is sent a [`Report`]. Both are JSON.
 
 #![allow(missing_docs)]
 
 mod client;
 mod server;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
-pub use client::reports;
+pub use client::{Listener, listeners, reports, reports_with_resources};
 use rxe_core::fault::Injected;
 pub use rxe_core::inspect::{
     Completions, CqSnapshot, QpSnapshot, Queue, Snapshot, SrqSnapshot, Stall, Use, Work,
 };
 use serde::{Deserialize, Serialize};
 pub(crate) use server::Server;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Request {
+    /// Fill in [`Details::resources`].
+    Resources,
+    /// First replace the faults by this spec.
+    Faults(String),
+}
 
 /// One device. The names of the fields are those of `urxe stat --json`, and so must never change.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,8 +57,30 @@ pub struct Details {
     pub io: String,
     pub strict: bool,
     pub faults: Option<FaultReport>,
+    #[serde(default)]
+    pub removed: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resources: Option<Resources>,
     #[serde(flatten)]
     pub snapshot: Snapshot,
+}
+
+/// The objects that a snapshot leaves out.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Resources {
+    pub contexts: usize,
+    pub pds: Vec<u64>,
+    /// The PD and the length of each.
+    pub regions: Vec<(u64, u64)>,
+    pub ids: Vec<IdSnapshot>,
+}
+
+/// An id of the connection manager. One without a peer listens.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct IdSnapshot {
+    pub port_space: u32,
+    pub local: SocketAddr,
+    pub remote: Option<SocketAddr>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -60,14 +91,14 @@ pub struct FaultReport {
     pub injected: Injected,
 }
 
+const ROOT: u32 = 0;
+
 fn own_uid() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
-/// A socket's name goes on with `PID/DEVICE/RANDOM`.
-fn name_prefix() -> String {
-    format!("urxe/stat/{}/", own_uid())
-}
+/// A socket's name goes on with `UID/PID/DEVICE/RANDOM`.
+const NAME_PREFIX: &str = "urxe/stat/";
 
 /// The name of a process, which is its own to choose.
 pub(crate) fn program(process: impl std::fmt::Display) -> String {

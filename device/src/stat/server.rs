@@ -1,6 +1,7 @@
 //! The device's side: a thread of its own, so that it answers whatever the others are stuck in.
 
 use std::io::{self, BufWriter, Write};
+use std::iter;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -8,14 +9,16 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use urxe_net::{Private, peer_credentials};
 
-use super::{Details, FaultReport, Report, Status, name_prefix, own_uid, program};
+use super::{Details, FaultReport, NAME_PREFIX, ROOT, Report, Request, Resources, Status, own_uid, program};
 use crate::Io;
 use crate::engine::{Engine, spawn};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// Holds the longest spec of faults.
+const LONGEST_REQUEST: usize = 64 << 10;
 const BACKLOG: i32 = 32;
 /// How long a reader may leave its report unread, and how long a lack of descriptors is sat out.
 const READER_WAIT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
@@ -31,21 +34,24 @@ pub(crate) struct Server {
 
 struct Service {
     engine: Arc<Engine>,
-    name: String,
+    /// The user that opened the device. The process may have become another since.
+    user: u32,
     io: Io,
     listener: Private<OwnedFd>,
     stop: Arc<Private<OwnedFd>>,
 }
 
 impl Server {
-    pub fn start(engine: &Arc<Engine>, name: &str, io: Io) -> io::Result<Self> {
-        let address = format!("{}{}/{name}/{:x}", name_prefix(), std::process::id(), fastrand::u64(..));
+    pub fn start(engine: &Arc<Engine>, io: Io) -> io::Result<Self> {
+        let (user, pid) = (own_uid(), std::process::id());
+        // An address has 107 bytes, and a device's name up to 63.
+        let address = format!("{NAME_PREFIX}{user}/{pid}/{}/{:x}", engine.identity.name, fastrand::u32(..));
         let listener =
             Private::open(|| net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None))?;
         net::bind(&listener, &SocketAddrUnix::new_abstract_name(address.as_bytes())?)?;
         net::listen(&listener, BACKLOG)?;
         let stop = Arc::new(Private::open(|| eventfd(0, EventfdFlags::CLOEXEC))?);
-        let service = Service { engine: engine.clone(), name: name.into(), io, listener, stop: stop.clone() };
+        let service = Service { engine: engine.clone(), user, io, listener, stop: stop.clone() };
         let thread = spawn("urxe-stat", move || {
             service.run().unwrap_or_else(|error| tracing::debug!("urxe stat is no longer answered: {error}"));
         })?;
@@ -87,25 +93,55 @@ impl Service {
     }
 
     fn answer(&self, socket: &OwnedFd) -> io::Result<()> {
-        if peer_credentials(socket)?.uid != own_uid() {
+        if ![self.user, own_uid(), ROOT].contains(&peer_credentials(socket)?.uid) {
             return Err(io::Error::other("another user asked"));
         }
+        let request = self.read_request(socket)?;
         // Readers that gave up while this process was stopped are still in the backlog.
         if self.wait(socket, PollFlags::empty(), Some(&Timespec::default()))? {
             return Ok(());
         }
+        if let Some(Request::Faults(spec)) = &request {
+            self.engine.set_faults(&spec.parse()?);
+        }
+        let report = self.report(matches!(request, Some(Request::Resources)));
         let mut reader = BufWriter::with_capacity(64 << 10, Reader { service: self, socket });
-        serde_json::to_writer(&mut reader, &self.report())?;
+        serde_json::to_writer(&mut reader, &report)?;
         reader.flush()
     }
 
-    fn report(&self) -> Report {
-        let Engine { hca, census, port, config, tap, .. } = &*self.engine;
+    /// A reader of an earlier version sends nothing and keeps its side open, and is answered late.
+    fn read_request(&self, socket: &OwnedFd) -> io::Result<Option<Request>> {
+        let (mut request, mut chunk) = (Vec::new(), [0; 4096]);
+        while request.len() < LONGEST_REQUEST && self.wait(socket, PollFlags::IN, Some(&READER_WAIT))? {
+            match net::recv(socket, &mut chunk[..], RecvFlags::empty())? {
+                (0, _) => break,
+                (len, _) => request.extend(&chunk[..len]),
+            }
+        }
+        Ok((!request.is_empty()).then(|| serde_json::from_slice(&request)).transpose()?)
+    }
+
+    fn resources(&self, mut wait: impl FnMut() -> bool) -> Resources {
+        let Engine { hca, census, gsi, .. } = &*self.engine;
+        let mut tries = iter::once(true).chain(iter::repeat_with(&mut wait)).take_while(|&again| again);
+        Resources {
+            contexts: self.engine.contexts(),
+            pds: census.pds.living().iter().map(|(_, id)| id.0).collect(),
+            regions: hca.keys().regions().into_iter().map(|(pd, len)| (pd.0, len)).collect(),
+            ids: tries.find_map(|_| gsi.inspect()).unwrap_or_default(),
+        }
+    }
+
+    fn report(&self, with_resources: bool) -> Report {
+        let Engine { identity, hca, census, port, config, tap, .. } = &*self.engine;
         let start = Instant::now();
-        let snapshot = hca.inspect(census, self.engine.now(), || {
+        let wait = || {
             std::thread::sleep(LOCK_INTERVAL);
             start.elapsed() < LOCK_WAIT
-        });
+        };
+        let snapshot = hca.inspect(census, self.engine.now(), wait);
+        let resources = with_resources.then(|| self.resources(wait));
         let (link, injector) = (port.link(), &tap.lock().injector);
         let faults = (!injector.faults().is_empty()).then(|| FaultReport {
             spec: injector.faults().to_string(),
@@ -120,9 +156,11 @@ impl Service {
             io: self.io.to_string(),
             strict: config.strict,
             faults,
+            removed: identity.is_removed(),
+            resources,
             snapshot,
         };
-        let (pid, name) = (std::process::id(), self.name.clone());
+        let (pid, name) = (std::process::id(), identity.name.clone());
         Report { pid, program: program("self"), name, status: Status::Running, details: Some(details) }
     }
 }

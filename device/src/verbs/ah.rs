@@ -17,7 +17,7 @@ pub struct AddressHandle {
 impl Pd {
     /// Makes an address handle.
     pub fn create_address_handle(&self, address: &AddressVector) -> Result<AddressHandle> {
-        let engine = self.context().engine()?;
+        let engine = self.context().present()?;
         let route = engine.with_port(|port| address.resolve(port.gids))?;
         Ok(AddressHandle { route, _pd: self.clone(), _ticket: engine.quotas.address_handles.take(1)? })
     }

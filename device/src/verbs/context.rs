@@ -8,12 +8,12 @@ use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use rxe_core::{EventHandler, ensure};
-use urxe_net::{Link, ProcessLocal};
+use urxe_net::ProcessLocal;
 
 use super::events::{EventQueue, SourceId};
 use super::{AsyncEvent, Buffer, Counters, Device, Limits, Mtu};
 use crate::connection::Monitor;
-use crate::engine::{Engine, net_error};
+use crate::engine::Engine;
 use crate::exit::Registered;
 use crate::quota::{Quota, Ticket};
 use crate::sync::Mutex;
@@ -127,7 +127,7 @@ impl Context {
     pub fn port(&self) -> Result<PortAttr> {
         let (link, is_cut) = match self.0.running.get() {
             Some(running) => (running.engine.port.link(), running.engine.tap.link_is_cut()),
-            None => (Link::query(self.device().netdev()).map_err(net_error)?.into(), false),
+            None => (self.device().link()?.into(), false),
         };
         let (gids, netdev) = (link.addresses.clone(), link.name.clone());
         Ok(PortAttr {
@@ -186,6 +186,17 @@ impl Context {
     #[inline]
     pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
         self.running().map(|running| &running.engine)
+    }
+
+    /// For the verbs that make or change an object, which fail once the device has been removed.
+    pub(crate) fn present(&self) -> Result<&Arc<Engine>> {
+        ensure!(
+            !self.device().is_removed(),
+            EIO,
+            "{} has been removed; destroy its objects",
+            self.device().name()
+        );
+        self.engine()
     }
 
     #[inline]

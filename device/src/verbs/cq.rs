@@ -43,7 +43,7 @@ impl Context {
 
     /// Makes a CQ for exactly `entries` completions. `tag` comes back in its events.
     pub fn create_cq(&self, entries: u32, channel: Option<&CompletionChannel>, tag: u64) -> Result<Cq> {
-        let ticket = self.engine()?.quotas.cqs.take(1)?;
+        let ticket = self.present()?.quotas.cqs.take(1)?;
         channel.map(|channel| self.ensure_same(&channel.context, "completion channel")).transpose()?;
         let (source, events) = (SourceId::new(), channel.map(|channel| channel.events.clone()));
         let notify = move || events.iter().for_each(|events| events.push_deferred(source, tag));

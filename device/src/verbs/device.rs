@@ -7,8 +7,9 @@ use rxe_core::ensure;
 use urxe_net::{Link, ProcessLocal};
 
 use super::Context;
-use crate::engine::{Running, net_error, os_error, spawn};
+use crate::engine::{Running, os_error, spawn};
 use crate::exit::Registered;
+use crate::identity::Identity;
 use crate::{Config, Error, Result};
 
 /// A device that can be opened. It takes no resources until then.
@@ -16,8 +17,7 @@ use crate::{Config, Error, Result};
 pub struct Device(Arc<Inner>);
 
 struct Inner {
-    name: String,
-    netdev: Option<String>,
+    identity: Arc<Identity>,
     guid: u64,
     config: Config,
     /// Shared by all its contexts.
@@ -25,45 +25,25 @@ struct Inner {
 }
 
 impl Device {
-    /// The devices that `config` asks for: `rxe0`, `rxe1` and so on. There is at least one.
+    /// The devices that `config` asks for: `rxe0`, `rxe1` and so on, unless it names them. There is at least one.
     pub fn list(config: &Config) -> Result<Vec<Self>> {
         let config = &config.with_a_port()?;
-        // A device stays on its interface when the default route moves.
-        let resolve = |name: &String| match Link::is_auto(name) {
-            true => Link::query(Some(name)).map(|link| link.name).map_err(net_error),
-            false => Ok(name.clone()),
-        };
-        let netdevs = config.netdevs.iter().map(resolve).collect::<Result<Vec<_>>>()?;
-        for (index, name) in netdevs.iter().enumerate() {
-            ensure!(
-                !netdevs[..index].contains(name),
-                EINVAL,
-                "interface {name} is given twice; give it once"
-            );
-        }
-        let netdevs =
-            if netdevs.is_empty() { vec![None] } else { netdevs.iter().cloned().map(Some).collect() };
-        netdevs
-            .into_iter()
-            .enumerate()
-            .map(|(index, netdev)| Self::new(format!("rxe{index}"), netdev, config))
-            .collect()
+        Identity::all(config)?.into_iter().map(|identity| Self::new(identity.into(), config)).collect()
     }
 
-    fn new(name: String, netdev: Option<String>, config: &Config) -> Result<Self> {
-        let guid = guid(&Link::query(netdev.as_deref()).map_err(net_error)?);
-        let (config, running) = (config.clone(), ProcessLocal::default());
-        Ok(Self(Arc::new(Inner { name, netdev, guid, config, running })))
+    fn new(identity: Arc<Identity>, config: &Config) -> Result<Self> {
+        let (guid, config, running) = (guid(&identity.link()?), config.clone(), ProcessLocal::default());
+        Ok(Self(Arc::new(Inner { identity, guid, config, running })))
     }
 
     /// Its name, such as `rxe0`.
     pub fn name(&self) -> &str {
-        &self.0.name
+        &self.0.identity.name
     }
 
     /// Its network interface. The default device has none of its own.
     pub fn netdev(&self) -> Option<&str> {
-        self.0.netdev.as_deref()
+        self.0.identity.port.netdev.as_deref()
     }
 
     /// Its node GUID.
@@ -71,11 +51,23 @@ impl Device {
         self.0.guid
     }
 
+    /// Whether the fault `remove` has taken it from this process.
+    pub fn is_removed(&self) -> bool {
+        self.0.identity.is_removed()
+    }
+
+    /// Its link as the host has it now.
+    #[doc(hidden)]
+    pub fn link(&self) -> Result<Link> {
+        self.0.identity.link()
+    }
+
     /// Gives a new context. The first one starts the device, and dropping the last one stops it.
     pub fn open(&self) -> Result<Context> {
-        let Inner { name, netdev, config, running, .. } = &*self.0;
+        let Inner { identity, config, running, .. } = &*self.0;
+        ensure!(!self.is_removed(), ENODEV, "{} has been removed", self.name());
         let Some(running) = running.get() else {
-            return Self::new(name.clone(), netdev.clone(), config)?.open();
+            return Self::new(identity.clone(), config)?.open();
         };
         let mut shared = running.lock();
         if let Some(running) = shared.upgrade() {
@@ -91,8 +83,7 @@ impl Device {
     /// On a thread of its own, since building an engine takes more stack than a caller may have.
     fn start(&self) -> Result<Running> {
         let (device, (sender, outcome)) = (self.0.clone(), crossbeam_channel::bounded(1));
-        let start =
-            move || _ = sender.send(Running::start(&device.name, &device.config, device.netdev.as_deref()));
+        let start = move || _ = sender.send(Running::start(&device.identity, &device.config));
         let _ = spawn("urxe-open", start).map_err(|error| os_error("start a thread", error))?.join();
         outcome.recv().map_err(|_| Error::new(libc::EIO, "the device failed to start"))?
     }

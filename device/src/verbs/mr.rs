@@ -76,7 +76,7 @@ impl Pd {
         access: Access,
         replaced: &Weak<PinnedMemory>,
     ) -> Result<(Mapping, Weak<PinnedMemory>)> {
-        let engine = self.context().engine()?;
+        let engine = self.context().present()?;
         let (base, on_demand) = (addr.expose_provenance(), access.contains(Access::ON_DEMAND));
         ensure!(base.checked_add(len).is_some(), EINVAL, "{len} bytes at {addr:p} pass the last address");
         let guarded = on_demand || engine.config.guard_memory;
@@ -107,7 +107,7 @@ impl Pd {
     }
 
     fn insert(&self, mapping: Mapping) -> Result<MemoryRegion> {
-        let engine = self.context().engine()?;
+        let engine = self.context().present()?;
         let (ticket, iova) = (engine.quotas.regions.take(1)?, mapping.iova());
         let Lkey(value) = engine.hca.keys().register(self.id(), mapping);
         Ok(MemoryRegion { key: Key { value, pd: self.clone(), _ticket: ticket }, iova, pinned: Weak::new() })
@@ -115,7 +115,7 @@ impl Pd {
 
     /// Makes a region for fast registration.
     pub fn create_fast_region(&self) -> Result<FastRegion> {
-        let engine = self.context().engine()?;
+        let engine = self.context().present()?;
         let ticket = engine.quotas.regions.take(1)?;
         Ok(FastRegion(Key {
             value: engine.hca.keys().allocate_region(self.id()).0,
@@ -126,7 +126,7 @@ impl Pd {
 
     /// Makes a memory window, not yet bound.
     pub fn create_window(&self, kind: WindowType) -> Result<MemoryWindow> {
-        let engine = self.context().engine()?;
+        let engine = self.context().present()?;
         let ticket = engine.quotas.windows.take(1)?;
         let Rkey(value) = engine.hca.keys().allocate_window(self.id(), kind);
         Ok(MemoryWindow(Key { value, pd: self.clone(), _ticket: ticket }))

@@ -14,7 +14,7 @@ use crate::quota::Ticket;
 pub struct Pd(Arc<Inner>);
 
 struct Inner {
-    id: PdId,
+    id: Arc<PdId>,
     context: Context,
     _ticket: Ticket,
 }
@@ -22,23 +22,21 @@ struct Inner {
 impl Context {
     /// Makes a protection domain.
     pub fn create_pd(&self) -> Result<Pd> {
-        self.new_pd(self.engine()?.quotas.pds.take(1)?)
+        self.new_pd(self.present()?.quotas.pds.take(1)?)
     }
 
     /// Makes the one that librdmacm's ids share, which is no leak at an exit.
     #[doc(hidden)]
     pub fn create_default_pd(&self) -> Result<Pd> {
-        self.new_pd(self.engine()?.quotas.default_pds.take(1)?)
+        self.new_pd(self.present()?.quotas.default_pds.take(1)?)
     }
 
     fn new_pd(&self, ticket: Ticket) -> Result<Pd> {
         // Zero is for what has no PD.
         static NEXT: AtomicU64 = AtomicU64::new(1);
-        Ok(Pd(Arc::new(Inner {
-            id: PdId(NEXT.fetch_add(1, Relaxed)),
-            context: self.clone(),
-            _ticket: ticket,
-        })))
+        let id = Arc::new(PdId(NEXT.fetch_add(1, Relaxed)));
+        self.engine()?.census.pds.add(&id);
+        Ok(Pd(Arc::new(Inner { id, context: self.clone(), _ticket: ticket })))
     }
 }
 
@@ -49,6 +47,6 @@ impl Pd {
     }
 
     pub(super) fn id(&self) -> PdId {
-        self.0.id
+        *self.0.id
     }
 }

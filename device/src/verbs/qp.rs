@@ -7,7 +7,7 @@ use rxe_core::{PdId, QpParts};
 
 use super::events::SourceId;
 use super::send_queue::{LockedSendQueue, SendQueue, WakeIfDue};
-use super::{Context, Cq, Pd, QpAttr, QpCapacity, QpChange, QpType, Qpn, RecvWr, SendWr, Srq, Xrcd};
+use super::{Context, Cq, Pd, QpAttr, QpCapacity, QpChange, QpState, QpType, Qpn, RecvWr, SendWr, Srq, Xrcd};
 use crate::engine::net_error;
 use crate::hca::QpId;
 use crate::{Error, Result};
@@ -103,7 +103,7 @@ impl Qp {
         source: SourceId,
         parents: Option<(Pd, QpInit)>,
     ) -> Result<Self> {
-        let engine = context.engine()?;
+        let engine = context.present()?;
         let id = engine.hca.create_qp(parts, || engine.claim_qp_range())?;
         engine.tap.lock().injector.qp_created(id.qpn());
         Ok(Self { id, context: context.clone(), source, parents, reserved_slots: AtomicU32::new(0) })
@@ -125,7 +125,8 @@ impl Qp {
 
     /// Changes its state or attributes. On an error nothing has changed.
     pub fn modify(&self, change: &QpChange) -> Result<()> {
-        let engine = self.context.engine()?;
+        let is_teardown = matches!(change.state, Some(QpState::Error | QpState::Reset));
+        let engine = if is_teardown { self.context.engine() } else { self.context.present() }?;
         let modified = engine.with_port(|port| engine.hca.modify_qp(self.id, change, port, engine.now()));
         engine.wake_if_due();
         modified.inspect(|()| engine.tap.lock().injector.qp_changed(self.qpn(), change))

@@ -48,7 +48,7 @@ impl Pd {
 
     fn new_srq(&self, attr: SrqAttr, xrc: Option<(&Xrcd, &Cq)>, tag: u64) -> Result<Srq> {
         let (context, source) = (self.context(), SourceId::new());
-        let ticket = context.engine()?.quotas.srqs.take(1)?;
+        let ticket = context.present()?.quotas.srqs.take(1)?;
         let cq = xrc.map(|(_, cq)| cq.core_for(context)).transpose()?;
         let core =
             context.engine()?.hca.create_srq(self.id(), attr, cq, context.event_handler(source, tag))?;

@@ -160,7 +160,7 @@ pub fn record(got: &mut VecDeque<Got>) -> impl FnMut(Datagrams<'_>) {
 }
 
 pub fn open(netdev: Option<&str>, io: Io) -> (Arc<Port>, Receiver) {
-    Port::open(&Config { netdev: netdev.map(String::from), udp_port: PORT, io }).unwrap()
+    Port::open(&Config { netdev: netdev.map(String::from), udp_port: PORT, io, ..Config::default() }).unwrap()
 }
 
 /// A port that runs only when the test steps it.

@@ -59,9 +59,10 @@ fn both_gids_work_with_ipv6_off() {
 fn refusals_name_the_way_out() {
     isolated(|| {
         let refusal = |netdev: Option<&str>, udp_port| {
-            let error = Port::open(&Config { netdev: netdev.map(String::from), udp_port, io: Io::Auto })
-                .err()
-                .unwrap();
+            let error =
+                Port::open(&Config { netdev: netdev.map(String::from), udp_port, ..Config::default() })
+                    .err()
+                    .unwrap();
             (error.errno(), error.to_string())
         };
         let _kernel_rxe = UdpSocket::bind(("0.0.0.0", PORT)).unwrap();

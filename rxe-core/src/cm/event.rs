@@ -44,6 +44,8 @@ macro_rules! cm_events {
             AddressLost,
             /// A value that the program has posted to the id.
             User(value: u64),
+            /// The id's device has gone for good. All that is left to do is to destroy the id.
+            DeviceRemoved,
         }
     };
     (

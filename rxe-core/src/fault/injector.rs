@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::kind::Kind;
 use super::line::Line;
 use super::schedule::Schedule;
-use super::spec::{Chance, Directions, Failure};
+use super::spec::{Chance, Failure};
 use super::stream::{Place, Streams};
 use super::{Direction, Faults, Happening, Injected, Parcel};
 use crate::wire::Header;
@@ -56,7 +56,7 @@ impl Injector {
         self.faults = faults.clone();
         self.seen = vec![[0; 2]; faults.drops.len()];
         self.streams.restart();
-        self.schedule.plan(&faults.incidents, now);
+        self.schedule.plan(faults, now);
     }
 
     pub fn faults(&self) -> &Faults {
@@ -81,9 +81,10 @@ impl Injector {
 
     /// Counts a send request, and gives whether it is to fail.
     pub fn posted(&mut self, qpn: Qpn) -> bool {
-        let Some((serial, before)) = self.streams.count_post(qpn) else { return false };
+        let Some((serial, before, peer)) = self.streams.count_post(qpn) else { return false };
         let aims = |failure: &Failure| failure.after == before && failure.qp.is_none_or(|qp| qp == serial);
-        let fails = self.faults.failures.iter().any(aims);
+        let is_meant = peer.map_or(self.faults.is_for_all_peers(), |peer| self.faults.is_for_peer(peer));
+        let fails = is_meant && self.faults.failures.iter().any(aims);
         self.injected.failed_qps += u64::from(fails);
         fails
     }
@@ -96,7 +97,13 @@ impl Injector {
         now: Instant,
         behind: &mut Vec<Parcel>,
     ) -> bool {
-        if self.schedule.is_cut(now) || self.lines[direction as usize].is_full() {
+        let route = &parcel.envelope.route;
+        let peer = if direction == Direction::Out { route.destination } else { route.source };
+        let is_cut = self.schedule.is_cut(now) && self.faults.cuts(direction, peer);
+        if !self.faults.is_for_peer(peer) && !self.schedule.is_removed(now) {
+            return true;
+        }
+        if is_cut || self.schedule.is_removed(now) || self.lines[direction as usize].is_full() {
             self.injected.dropped += 1;
             return false;
         }
@@ -135,12 +142,10 @@ impl Injector {
 
     /// `None` if the faults are not for this packet.
     fn identify(&mut self, direction: Direction, parcel: &Parcel<&[u8]>) -> Option<(Place, Kind)> {
-        let qpn = match (direction, self.faults.directions) {
-            _ if self.faults.is_empty() => return None,
-            (Direction::Out, Directions::In) | (Direction::In, Directions::Out) => return None,
-            (Direction::Out, _) => parcel.sender,
-            (Direction::In, _) => parcel.dest_qp(),
-        };
+        if self.faults.is_empty() || !self.faults.acts(direction) {
+            return None;
+        }
+        let qpn = if direction == Direction::Out { parcel.sender } else { parcel.dest_qp() };
         let (header, payload) = Header::parse(parcel.bytes).ok()?;
         let kind = Kind::of(&header, payload);
         Some((self.streams.place(qpn, direction, &header, kind), kind))
@@ -167,7 +172,8 @@ impl Injector {
     /// The next thing that is due to befall the port.
     pub fn next_happening(&mut self, now: Instant) -> Option<Happening> {
         self.schedule.next(now).inspect(|happening| match happening {
-            Happening::LinkDown => self.injected.cuts += 1,
+            Happening::LinkDown | Happening::Partition => self.injected.cuts += 1,
+            Happening::Removal => self.injected.removals += 1,
             Happening::Event(_) => self.injected.events += 1,
             Happening::LinkUp => {}
         })

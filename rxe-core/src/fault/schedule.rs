@@ -1,5 +1,6 @@
 //! What is to befall the port as a whole, and when.
 
+use super::Faults;
 use super::spec::{Incident, Trigger};
 use crate::{EventKind, Instant};
 
@@ -8,7 +9,10 @@ use crate::{EventKind, Instant};
 pub enum Happening {
     LinkDown,
     LinkUp,
+    /// The way to some peers is cut, of which the port shows nothing.
+    Partition,
     Event(EventKind),
+    Removal,
 }
 
 #[derive(Default)]
@@ -20,13 +24,20 @@ pub(super) struct Schedule {
     cut_until: Instant,
     /// Whether the device has been told that the link is down.
     shown_down: bool,
+    /// Whether cuts are only of the way to some peers.
+    is_partial: bool,
+    is_removed: bool,
 }
 
 impl Schedule {
-    /// Takes the place of what was planned, and ends any cut.
-    pub fn plan(&mut self, incidents: &[(Trigger, Incident)], now: Instant) {
-        *self = Self { shown_down: self.shown_down, ..Self::default() };
-        for &(trigger, incident) in incidents {
+    /// Takes the place of what was planned, and ends any cut. Nothing undoes a removal.
+    pub fn plan(&mut self, faults: &Faults, now: Instant) {
+        if self.is_removed {
+            return;
+        }
+        *self =
+            Self { shown_down: self.shown_down, is_partial: !faults.is_for_all_peers(), ..Self::default() };
+        for &(trigger, incident) in &faults.incidents {
             match trigger {
                 Trigger::After(time) => self.timed.push((now + time, incident)),
                 Trigger::Packets(count) => self.counted.push((count, incident)),
@@ -47,6 +58,11 @@ impl Schedule {
         now < self.cut_until || self.timed.iter().any(covers)
     }
 
+    /// As a cut, from its very moment.
+    pub fn is_removed(&self, now: Instant) -> bool {
+        self.is_removed || self.timed.iter().any(|&(at, incident)| incident == Incident::Removal && at <= now)
+    }
+
     pub fn deadline(&self) -> Instant {
         let repair = self.shown_down.then_some(self.cut_until);
         self.timed.iter().map(|&(at, _)| at).chain(repair).min().unwrap_or(Instant::NEVER)
@@ -62,6 +78,13 @@ impl Schedule {
             match self.timed.remove(index).1 {
                 Incident::Event(kind) => return Some(Happening::Event(kind)),
                 Incident::Cut(length) => self.cut_until = self.cut_until.max(due + length),
+                Incident::Removal => {
+                    *self = Self { is_removed: true, ..Self::default() };
+                    return Some(Happening::Removal);
+                }
+            }
+            if self.is_partial {
+                return Some(Happening::Partition);
             }
             if !std::mem::replace(&mut self.shown_down, true) {
                 return Some(Happening::LinkDown);

@@ -1,17 +1,19 @@
 //! The language of `--fault`.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
+use super::Direction;
 use super::kind::Kind;
 use crate::{Error, EventKind};
 
 const MOST_PARTS: usize = 256;
 const LONGEST_TIME: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// Faults for a device to inject, parsed from text such as `loss=1%, drop=ack:3`. The default is none.
+/// Faults for a device to inject, parsed from text such as `loss=1%, drop=ack:3`. The default is `none`.
 ///
 /// | Part | Effect |
 /// |---|---|
@@ -22,6 +24,8 @@ const LONGEST_TIME: Duration = Duration::from_secs(24 * 60 * 60);
 /// | `fail-qp=100`, `fail-qp=2:100` | Each QP, or the second one made, fails after 100 send requests |
 /// | `cut=500ms@2s`, `cut=1s@100 packets` | Takes the link down for a while |
 /// | `event=port-error@2s` | Raises that, `port-active`, `gid-change` or `device-fatal` |
+/// | `remove@2s` | Takes the device away for good, as a hot unplug does |
+/// | `device=rxe1`, `peer=192.0.2.7` | Holds all the other parts to that device, or to traffic with that address |
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Faults {
     pub(super) loss: Chance,
@@ -31,7 +35,9 @@ pub struct Faults {
     /// The least and the most.
     pub(super) delay: (Duration, Duration),
     pub(super) drops: Vec<(Kind, RangeInclusive<u64>)>,
-    pub(super) directions: Directions,
+    directions: Option<Directions>,
+    devices: Vec<String>,
+    peers: Vec<IpAddr>,
     pub(super) failures: Vec<Failure>,
     pub(super) incidents: Vec<(Trigger, Incident)>,
     /// As they were written, in lower case and without spaces.
@@ -42,9 +48,8 @@ pub struct Faults {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Chance(pub u64);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Directions {
-    #[default]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Directions {
     Out,
     In,
     Both,
@@ -67,25 +72,31 @@ pub(super) enum Trigger {
 pub(super) enum Incident {
     Cut(Duration),
     Event(EventKind),
+    Removal,
 }
 
 /// The error says what to write instead.
 type Parsed<T> = Result<T, String>;
 type Setter = fn(&mut Faults, &str) -> Parsed<()>;
 
-const SETTERS: [(&str, Setter); 10] = [
+const SETTERS: [(&str, Setter); 13] = [
     ("loss", |faults, text| chance(text).map(|chance| faults.loss = chance)),
     ("duplicate", |faults, text| chance(text).map(|chance| faults.duplicate = chance)),
     ("reorder", |faults, text| chance(text).map(|chance| faults.reorder = chance)),
     ("corrupt", |faults, text| chance(text).map(|chance| faults.corrupt = chance)),
     ("delay", |faults, text| range(text, time).map(|range| faults.delay = range.into_inner())),
-    ("direction", |faults, text| choose(text, &DIRECTIONS).map(|chosen| faults.directions = chosen)),
+    ("direction", |faults, text| choose(text, &DIRECTIONS).map(|chosen| faults.directions = Some(chosen))),
     ("drop", |faults, text| targets(text).map(|targets| faults.drops.push(targets))),
     ("fail-qp", |faults, text| failure(text).map(|failure| faults.failures.push(failure))),
     ("cut", |faults, text| faults.schedule(text, |length| time(length).map(Incident::Cut))),
     ("event", |faults, text| faults.schedule(text, |name| choose(name, &EVENTS).map(Incident::Event))),
+    ("remove", |faults, text| faults.schedule(text, removal)),
+    ("device", |faults, text| device(text).map(|name| faults.devices.push(name))),
+    ("peer", |faults, text| peer(text).map(|address| faults.peers.push(address))),
 ];
-const REPEATABLE: [&str; 4] = ["drop", "fail-qp", "cut", "event"];
+const REPEATABLE: [&str; 6] = ["drop", "fail-qp", "cut", "event", "device", "peer"];
+/// The parts that only say where the others act.
+const SCOPES: [&str; 2] = ["device=", "peer="];
 
 const DIRECTIONS: [(&str, Directions); 3] =
     [("out", Directions::Out), ("in", Directions::In), ("both", Directions::Both)];
@@ -102,9 +113,52 @@ impl Faults {
         self.parts.is_empty()
     }
 
+    /// What is left of it for the device with this name.
+    #[doc(hidden)]
+    pub fn on(&self, device: &str) -> Self {
+        let is_meant =
+            self.devices.is_empty() || self.devices.iter().any(|name| name.eq_ignore_ascii_case(device));
+        if is_meant { self.clone() } else { Self::default() }
+    }
+
+    /// Fails if it is held to a device that is not among `names`.
+    #[doc(hidden)]
+    pub fn ensure_devices(&self, names: &[&str]) -> Result<(), Error> {
+        let unknown =
+            self.devices.iter().find(|wanted| !names.iter().any(|name| name.eq_ignore_ascii_case(wanted)));
+        let advice = format!("use one of {}", names.join(", "));
+        unknown.map_or(Ok(()), |name| Err(wrong(&format!("device={name}"), &advice)))
+    }
+
+    pub(super) fn is_for_all_peers(&self) -> bool {
+        self.peers.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn is_for_peer(&self, peer: IpAddr) -> bool {
+        self.is_for_all_peers() || self.peers.contains(&peer)
+    }
+
+    /// Whether the faults of packets act that way.
+    #[inline]
+    pub(super) fn acts(&self, direction: Direction) -> bool {
+        self.directions.unwrap_or(Directions::Out).include(direction)
+    }
+
+    /// A link goes down both ways, but the way to a peer may fail in one.
+    pub(super) fn cuts(&self, direction: Direction, peer: IpAddr) -> bool {
+        self.is_for_all_peers()
+            || self.is_for_peer(peer) && self.directions.unwrap_or(Directions::Both).include(direction)
+    }
+
     fn add(&mut self, written: &str) -> Parsed<()> {
-        let part = written.split_whitespace().collect::<String>().to_lowercase().replace('_', "-");
-        let (name, value) = part.split_once('=').unwrap_or((&part, ""));
+        let written: String = written.split_whitespace().collect();
+        let part = match written.split_once('=') {
+            Some((name, device)) if name.eq_ignore_ascii_case("device") => format!("device={device}"),
+            _ => written.to_lowercase().replace('_', "-"),
+        };
+        let (name, value) = part.split_at(part.find(['=', '@']).unwrap_or(part.len()));
+        let value = value.strip_prefix('=').unwrap_or(value);
         let set = choose(name, &SETTERS)?;
         if value.contains('=') {
             return Err("put a comma between two faults".into());
@@ -112,12 +166,26 @@ impl Faults {
         if self.parts.len() == MOST_PARTS {
             return Err(format!("give {MOST_PARTS} faults at most"));
         }
-        if !REPEATABLE.contains(&name) && self.parts.iter().any(|old| old.split('=').next() == Some(name)) {
+        if !REPEATABLE.contains(&name)
+            && self.parts.iter().any(|old| old.split(['=', '@']).next() == Some(name))
+        {
             return Err(format!("give {name} only once"));
         }
         set(self, value)?;
         self.parts.push(part);
         Ok(())
+    }
+
+    /// What no part shows by itself.
+    fn check_whole(&self) -> Result<(), Error> {
+        let is_scope = |part: &&String| SCOPES.iter().any(|scope| part.starts_with(scope));
+        if let Some(scope) = self.parts.first().filter(|_| self.parts.iter().all(|part| is_scope(&part))) {
+            return Err(wrong(scope, "it only says where; add what, such as loss=100%"));
+        }
+        let of_device =
+            self.parts.iter().find(|part| part.starts_with("event") || part.starts_with("remove"));
+        let of_device = of_device.filter(|_| !self.is_for_all_peers());
+        of_device.map_or(Ok(()), |part| Err(wrong(part, "it befalls a whole device; leave out peer")))
     }
 
     fn schedule(&mut self, text: &str, incident: fn(&str) -> Parsed<Incident>) -> Parsed<()> {
@@ -137,13 +205,27 @@ impl FromStr for Faults {
 
     fn from_str(text: &str) -> Result<Self, Error> {
         let mut faults = Self::default();
-        for part in text.split([',', '\n']).map(str::trim).filter(|part| !part.is_empty()) {
-            faults.add(part).map_err(|advice| {
-                let part: String = part.chars().take(60).collect();
-                Error::new(libc::EINVAL, format!("the fault {part:?} is wrong: {advice}"))
-            })?;
+        let parts: Vec<_> = text.split([',', '\n']).map(str::trim).filter(|part| !part.is_empty()).collect();
+        for part in &parts {
+            match part.eq_ignore_ascii_case("none") {
+                true if parts.len() == 1 => {}
+                true => return Err(wrong(part, "give it alone")),
+                false => faults.add(part).map_err(|advice| wrong(part, &advice))?,
+            }
         }
-        Ok(faults)
+        faults.check_whole().map(|()| faults)
+    }
+}
+
+fn wrong(part: &str, advice: &str) -> Error {
+    let part: String = part.chars().take(60).collect();
+    Error::new(libc::EINVAL, format!("the fault {part:?} is wrong: {advice}"))
+}
+
+impl Directions {
+    #[inline]
+    fn include(self, direction: Direction) -> bool {
+        !matches!((self, direction), (Self::Out, Direction::In) | (Self::In, Direction::Out))
     }
 }
 
@@ -197,6 +279,24 @@ fn failure(text: &str) -> Parsed<Failure> {
     Ok(Failure { qp: qp.map(ordinal).transpose()?, after })
 }
 
+fn removal(text: &str) -> Parsed<Incident> {
+    text.is_empty()
+        .then_some(Incident::Removal)
+        .ok_or_else(|| "write remove, or say when as remove@2s".into())
+}
+
+fn device(text: &str) -> Parsed<String> {
+    (!text.is_empty()).then(|| text.into()).ok_or_else(|| "give a device's name, such as rxe1".into())
+}
+
+fn peer(text: &str) -> Parsed<IpAddr> {
+    let address =
+        text.trim_matches(['[', ']']).parse::<IpAddr>().ok().filter(|address| !address.is_unspecified());
+    address
+        .map(|address| address.to_canonical())
+        .ok_or_else(|| "give an IP address, such as 127.0.0.2".into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -229,10 +329,29 @@ mod tests {
             ("cut=1s@later", "@2s"),
             ("event=fire", "port-error"),
             ("direction=up", "out, in, both"),
+            ("remove=rxe0", "remove@2s"),
+            ("device=", "such as rxe1"),
+            ("peer=localhost", "IP address"),
+            ("none", "alone"),
         ] {
             let error = format!("corrupt=1%, {part} ,reorder=1%").parse::<Faults>().unwrap_err().to_string();
             assert!(error.contains(&format!("{part:?}")) && error.contains(advice), "{error}");
         }
+    }
+
+    #[test]
+    fn a_scope_needs_a_fault_that_it_can_hold() {
+        let error = |text: &str| text.parse::<Faults>().unwrap_err().to_string();
+        assert!(error("device=rxe0, peer=::1").contains("add what"));
+        assert!(error("peer=::1, remove@1s").contains("\"remove@1s\" is wrong: it befalls a whole device"));
+        assert_eq!(" None\r\n".parse(), Ok(Faults::default()));
+    }
+
+    #[test]
+    fn a_devices_name_stays_as_it_is() {
+        let faults: Faults = "Device = mlx5_0, LOSS=1%".parse().unwrap();
+        assert_eq!(faults.on("MLX5_0").to_string(), "device=mlx5_0,loss=1%");
+        assert!(faults.on("mlx5-0").is_empty() && faults.ensure_devices(&["rxe0"]).is_err());
     }
 
     #[test]

@@ -4,6 +4,7 @@
 //! order in which it was made, a packet by its distance from the first PSN, and resends are counted apart.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use super::Direction;
 use super::kind::Kind;
@@ -91,6 +92,7 @@ struct Known {
     serial: u64,
     sq_psn: Psn,
     rq_psn: Psn,
+    peer: Option<IpAddr>,
     /// Only a QP that has met faults needs these.
     progress: Option<Box<Progress>>,
 }
@@ -119,6 +121,7 @@ impl Streams {
         if let Some(known) = self.qps.get_mut(&qpn) {
             known.sq_psn = change.sq_psn.unwrap_or(known.sq_psn);
             known.rq_psn = change.rq_psn.unwrap_or(known.rq_psn);
+            known.peer = change.address.map(|address| address.destination.to_canonical()).or(known.peer);
             known.progress.take_if(|_| change.state == Some(crate::QpState::Reset));
         }
     }
@@ -131,12 +134,12 @@ impl Streams {
         self.qps.values_mut().chain([&mut self.unknown]).for_each(|known| known.progress = None);
     }
 
-    /// Counts a send request, and gives its QP's serial number and how many came before it.
-    pub fn count_post(&mut self, qpn: Qpn) -> Option<(u64, u64)> {
+    /// Counts a send request, and gives its QP's serial number, how many came before it, and the QP's peer.
+    pub fn count_post(&mut self, qpn: Qpn) -> Option<(u64, u64, Option<IpAddr>)> {
         let known = self.qps.get_mut(&qpn)?;
         let progress = known.progress.get_or_insert_default();
         progress.posts += 1;
-        Some((known.serial, progress.posts - 1))
+        Some((known.serial, progress.posts - 1, known.peer))
     }
 
     /// Places a packet from or to the local QP `qpn`.

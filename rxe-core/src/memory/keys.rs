@@ -63,6 +63,13 @@ impl Keys {
         })
     }
 
+    /// The PD and the length of each region.
+    pub fn regions(&self) -> Vec<(PdId, u64)> {
+        let describe = |entry: &Entry| (entry.pd, entry.mapping.as_ref().map_or(0, |mapping| mapping.length));
+        let is_region = |entry: &&Entry| !matches!(entry.kind, Kind::Window(_));
+        self.table.read(|table| table.entries.values().filter(is_region).map(describe).collect())
+    }
+
     /// Fails while windows are bound to the region.
     pub fn ensure_no_windows(&self, key: Lkey) -> Result<()> {
         self.table.read(|table| table.ensure_no_windows(key.0))

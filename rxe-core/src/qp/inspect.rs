@@ -24,6 +24,7 @@ impl Qp {
             qpn: self.context.qpn.get(),
             kind: type_name(self.context.kind).into(),
             state: state_name(attr.state).into(),
+            pd: self.context.pd.0,
             peer: (!address.is_unspecified()).then_some(Peer { address, qpn: attr.dest_qpn.get() }),
             path_mtu: attr.path_mtu.bytes(),
             sq_psn: attr.sq_psn.get(),

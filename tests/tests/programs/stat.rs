@@ -6,21 +6,21 @@ use serde_json::{Value, json};
 use urxe::verbs::{QpCapacity, QpInit, QpType};
 use urxe_tests::{Host, Process, Signal};
 
-fn host() -> Host {
+pub fn host() -> Host {
     let host = Host::alone();
     host.compile("stuck", &["-rdynamic", "-libverbs"]);
     host
 }
 
 /// Starts a function of `stuck.c`, and gives the numbers of its two QPs.
-fn stuck(host: &Host, how: &str) -> (Process, u32, u32) {
+pub fn stuck(host: &Host, how: &str) -> (Process, u32, u32) {
     let mut program = host.urxe("stuck").arg(how).spawn();
     program.wait_for("ready");
     let numbers: Vec<_> = program.stdout().split(' ').map_while(|word| word.parse().ok()).collect();
     (program, numbers[0], numbers[1])
 }
 
-fn devices(host: &Host) -> Vec<Value> {
+pub fn devices(host: &Host) -> Vec<Value> {
     let json: Value = serde_json::from_str(&host.command("urxe stat --json").succeeds().stdout).unwrap();
     json["devices"].as_array().unwrap().clone()
 }
@@ -80,7 +80,7 @@ fn an_empty_srq_is_named_as_the_cause() {
     let device = once_refused(&host, &mut program, a);
     assert_eq!(
         device["srqs"],
-        json!([{ "id": 1, "used": 0, "capacity": 5, "available": 0, "limit": 0, "cq": null }])
+        json!([{ "id": 1, "used": 0, "capacity": 5, "available": 0, "limit": 0, "cq": null, "pd": 2 }])
     );
     let cause = format!("QP {b:#08x}: a message from the peer waits, as SRQ 1 has no receive");
     assert_says(&host.command("urxe stat").succeeds().stdout, &[&cause]);
@@ -208,7 +208,7 @@ fn a_thread_that_hangs_inside_a_post_does_not_hang_the_answer() {
     assert!(!is_incomplete());
 }
 
-/// Listens under a name of the given user's, or connects to every device and prints how much it is told.
+/// Listens under a name of the given user's, or asks a device to take faults and prints how much it is told.
 const STRANGER: &str = r#"
 import socket, sys
 s = socket.socket(socket.AF_UNIX)
@@ -219,18 +219,26 @@ if sys.argv[1] == "listen":
     except OSError: pass
 else:
     s.connect("\0" + next(line for line in open("/proc/net/unix") if "@urxe/stat" in line).split("@")[1].strip())
-    print(len(s.recv(99)))
+    try: s.send(b'{"faults": "loss=1%"}'); s.shutdown(socket.SHUT_WR); print(len(s.recv(99)))
+    except OSError: print(0)
 "#;
 
-/// Only root can be two users. Without it, the administrator is the user, and must be answered.
+/// Only root can be several users. Without it, all three are the user, and must be answered.
 #[test]
-fn another_user_neither_reads_a_device_nor_poses_as_one() {
+fn another_user_neither_reads_a_device_nor_changes_its_faults_nor_poses_as_one() {
     let host = host();
     let uid = host.command("id -u").succeeds().stdout;
     let is_same_user = uid == host.admin("id -u").succeeds().stdout;
+    let stranger = if is_same_user { "" } else { "setpriv --reuid 65533" };
     let (program, ..) = stuck(&host, "on_an_empty_srq");
-    let told = host.admin("/usr/bin/python3 -uc").args([STRANGER, "connect"]).succeeds().stdout;
+    let told =
+        host.admin(&format!("{stranger} /usr/bin/python3 -uc")).args([STRANGER, "ask"]).succeeds().stdout;
     assert_eq!(told, if is_same_user { "99\n" } else { "0\n" });
+    assert_eq!(devices(&host)[0]["faults"].is_null(), !is_same_user);
+    let refused = host.admin(&format!("{stranger} urxe fault {} loss=2%", program.pid())).output();
+    assert_eq!(refused.stderr.contains("another user's"), !is_same_user, "{refused}");
+    host.admin(&format!("urxe fault {} loss=3%", program.pid())).succeeds();
+    assert_says(&host.admin("urxe stat").succeeds().stdout, &["faults loss=3%"]);
     drop(program);
 
     let mut poser = host.admin("/usr/bin/python3 -uc").args([STRANGER, "listen", uid.trim()]).spawn();

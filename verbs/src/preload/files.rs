@@ -43,7 +43,11 @@ fn redirect(path: Text, writes: bool) -> Option<CString> {
     // SAFETY: `is_rdma_path` has seen a C string that starts with a slash.
     let relative = Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(path.add(1)) }.to_bytes()));
     let moved = unnoticed(|| {
-        let root = tree::holding(&sysfs::describe()?);
+        let has = |name: &str| relative.iter().any(|part| part == name);
+        let wants_counters = sysfs::COUNTERS.into_iter().any(has);
+        // Counters keep changing, and must not push the lasting trees out of their store.
+        let store = if wants_counters { "counters" } else { "sysfs" };
+        let root = tree::holding(&sysfs::describe(|device| wants_counters && has(device))?, store);
         let root = root.inspect_err(|error| tracing::warn!("no place for /sys/class/infiniband: {error}"));
         let is_node = |path: &Path| path.metadata().is_ok_and(|file| file.file_type().is_char_device());
         Some(root.ok()?.join(relative)).filter(|moved| !writes || is_node(moved))

@@ -1,4 +1,4 @@
-//! What a program does to a device besides calling verbs: `dlsym`, reading the kernel's files, exiting
+//! What a program does to a device besides calling verbs: `dlsym`, reading the kernel's files, netlink, exiting
 //! and closing descriptors.
 //!
 //! These functions stand before the C library's in every process under `urxe run`, most of which
@@ -10,6 +10,8 @@ mod dlsym;
 mod files;
 mod loader;
 mod memory;
+mod netlink;
+mod port;
 mod process;
 mod sysfs;
 mod tree;

@@ -1,12 +1,9 @@
 //! What the kernel would show of the devices in `/sys` and `/dev`, in the formats of its stable ABI.
 
-use std::net::IpAddr;
-
-use urxe_net::Link;
-
+use super::port::{Counts, Port};
 use super::tree::{Description, Entry};
-use crate::context::Context;
 use crate::device::{self, Device};
+use crate::query::{SM_LID, lid};
 use crate::rate::Rate;
 use crate::sys::ibv_gid;
 
@@ -20,12 +17,29 @@ pub const ROOTS: [&str; 4] = [CLASS, VIRTUAL, VERBS_CLASS, NODES];
 /// Programs only check that a node is a character device which they may read and write.
 const NODE: &str = "/dev/null";
 
-/// The files as they are now. Without devices there are none.
-pub fn describe() -> Option<Description> {
+/// The directories of a port that are filled only for a path that names them, since that asks other processes.
+pub const COUNTERS: [&str; 2] = ["counters", "hw_counters"];
+/// What can happen only on an InfiniBand cable, or in a switch.
+const NEVER: [&str; 10] = [
+    "VL15_dropped",
+    "excessive_buffer_overrun_errors",
+    "link_error_recovery",
+    "local_link_integrity_errors",
+    "port_rcv_constraint_errors",
+    "port_rcv_remote_physical_errors",
+    "port_rcv_switch_relay_errors",
+    "port_xmit_constraint_errors",
+    "port_xmit_wait",
+    "symbol_error",
+];
+
+/// The files as they are now, with the counters of the devices that are `counted`. Without devices there are none.
+pub fn describe(counted: impl Fn(&str) -> bool) -> Option<Description> {
     let mut files = Description::new();
     add_lines(&mut files, VERBS_CLASS, [("abi_version", "6")]);
+    files.insert(CLASS.into(), Entry::Directory);
     files.insert(format!("{NODES}/rdma_cm"), Entry::Link(NODE.into()));
-    for (index, listed @ Device { device, .. }) in device::all().ok()?.iter().enumerate() {
+    for (index, listed @ Device { device, .. }) in device::present().ok()? {
         let (name, port) = (device.name(), Port::of(listed));
         files.insert(format!("{NODES}/uverbs{index}"), Entry::Link(NODE.into()));
         add_lines(
@@ -36,30 +50,13 @@ pub fn describe() -> Option<Description> {
         let from_class = VIRTUAL.replacen("/sys", "../..", 1);
         files.insert(format!("{CLASS}/{name}"), Entry::Link(format!("{from_class}/{name}")));
         add_node(&mut files, &format!("{VIRTUAL}/{name}"), device.guid(), &port.netdev);
-        add_port(&mut files, &format!("{VIRTUAL}/{name}/ports/1"), &port);
+        let directory = format!("{VIRTUAL}/{name}/ports/1");
+        add_port(&mut files, &directory, &port);
+        if counted(name) {
+            add_counters(&mut files, &directory, &Counts::of(listed));
+        }
     }
     Some(files)
-}
-
-struct Port {
-    netdev: String,
-    active: bool,
-    gids: Vec<IpAddr>,
-}
-
-impl Port {
-    /// A running device knows best, since it leaves out an address that it cannot bind.
-    fn of(listed @ Device { device, .. }: &Device) -> Self {
-        if let Some(port) = Context::any_of(listed).and_then(|open| open.context.port().ok()) {
-            return Self { netdev: port.netdev, active: port.active, gids: port.gids };
-        }
-        match Link::query(device.netdev()) {
-            Ok(link) => Self { netdev: link.name, active: link.up, gids: link.addresses },
-            Err(_) => {
-                Self { netdev: device.netdev().unwrap_or("lo").into(), active: false, gids: Vec::new() }
-            }
-        }
-    }
 }
 
 fn add_node(files: &mut Description, directory: &str, guid: u64, netdev: &str) {
@@ -78,28 +75,53 @@ fn add_node(files: &mut Description, directory: &str, guid: u64, netdev: &str) {
 }
 
 fn add_port(files: &mut Description, directory: &str, port: &Port) {
+    let (link_layer, capabilities, gid_type, lid, sm_lid) = match lid(&port.gids) {
+        Some(lid) => ("InfiniBand", "0x00010000", "IB/RoCE v1", lid, SM_LID),
+        None => ("Ethernet", "0x04010000", "RoCE v2", 0, 0),
+    };
     let attributes = [
         ("state", if port.active { "4: ACTIVE" } else { "1: DOWN" }),
         ("phys_state", if port.active { "5: LinkUp" } else { "3: Disabled" }),
-        ("link_layer", "Ethernet"),
+        ("link_layer", link_layer),
         ("rate", Rate::of(&port.netdev).text),
-        ("cap_mask", "0x04010000"),
-        ("lid", "0x0"),
+        ("cap_mask", capabilities),
+        ("lid", &format!("{lid:#x}")),
         ("lid_mask_count", "0"),
-        ("sm_lid", "0x0"),
+        ("sm_lid", &format!("{sm_lid:#x}")),
         ("sm_sl", "0"),
         ("pkeys/0", "0xffff"),
     ];
     add_lines(files, directory, attributes);
+    files.extend(COUNTERS.map(|name| (format!("{directory}/{name}"), Entry::Directory)));
     let tables = ["gids", "gid_attrs/types", "gid_attrs/ndevs"].map(|table| format!("{directory}/{table}"));
     files.extend(tables.clone().map(|table| (table, Entry::Directory)));
     for (index, &address) in port.gids.iter().enumerate() {
         for (table, value) in
-            tables.iter().zip([&*in_groups(&ibv_gid::from(address).raw), "RoCE v2", &port.netdev])
+            tables.iter().zip([&*in_groups(&ibv_gid::from(address).raw), gid_type, &port.netdev])
         {
             add_lines(files, table, [(&*index.to_string(), value)]);
         }
     }
+}
+
+fn add_counters(files: &mut Description, port: &str, counts: &Counts) {
+    let own = |name: &str| counts.by_name.get(name).copied().unwrap_or(0);
+    let standard = [
+        // InfiniBand counts data in words of four bytes.
+        ("port_xmit_data", counts.sent_bytes / 4),
+        ("port_rcv_data", counts.rcvd_bytes / 4),
+        ("port_xmit_packets", own("sent_pkts")),
+        ("port_rcv_packets", own("rcvd_pkts")),
+        ("port_xmit_discards", own("send_err")),
+        ("port_rcv_errors", own("icrc_errors")),
+        ("link_downed", own("link_downed")),
+    ];
+    let standard =
+        standard.into_iter().chain(NEVER.map(|name| (name, 0))).map(|counter| (COUNTERS[0], counter));
+    let all = standard.chain(counts.by_name.iter().map(|(name, &count)| (COUNTERS[1], (&**name, count))));
+    files.extend(
+        all.map(|(kind, (name, count))| (format!("{port}/{kind}/{name}"), Entry::Line(count.to_string()))),
+    );
 }
 
 fn add_lines<const N: usize>(files: &mut Description, directory: &str, lines: [(&str, &str); N]) {

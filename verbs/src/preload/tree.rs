@@ -28,13 +28,13 @@ pub enum Entry {
 /// Entries by their absolute paths. The directories above them are implied.
 pub type Description = BTreeMap<String, Entry>;
 
-/// The directory that stands for `/` in `description`.
-pub fn holding(description: &Description) -> io::Result<PathBuf> {
+/// The directory that stands for `/` in `description`, in the store named `kind`.
+pub fn holding(description: &Description, kind: &str) -> io::Result<PathBuf> {
     let library = Object::own().map(|own| Path::new(OsStr::from_bytes(own.path().to_bytes())));
     let beside_library = library.and_then(Path::parent).filter(|directory| directory.is_absolute());
     // A program that has changed its user cannot write beside the library.
-    let store = beside_library.and_then(|directory| store_in(directory).ok());
-    let store = store.map_or_else(|| store_in(&env::temp_dir()), Ok)?;
+    let store = beside_library.and_then(|directory| store_in(directory, kind).ok());
+    let store = store.map_or_else(|| store_in(&env::temp_dir(), kind), Ok)?;
     let tree =
         store.join(format!("{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(description)));
     if !tree.exists() {
@@ -44,10 +44,10 @@ pub fn holding(description: &Description) -> io::Result<PathBuf> {
     Ok(tree)
 }
 
-fn store_in(directory: &Path) -> io::Result<PathBuf> {
+fn store_in(directory: &Path, kind: &str) -> io::Result<PathBuf> {
     // SAFETY: it has no preconditions.
     let user = unsafe { libc::geteuid() };
-    let store = directory.join(format!("urxe-sysfs-{user}"));
+    let store = directory.join(format!("urxe-{kind}-{user}"));
     DirBuilder::new().recursive(true).mode(0o700).create(&store)?;
     let found = store.symlink_metadata()?;
     if found.is_dir() && found.uid() == user && found.mode() & 0o022 == 0 {

@@ -1,8 +1,8 @@
 //! The context, protection domain and XRC domain that all ids on a device share.
 
 use std::ffi::c_int;
+use std::iter;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::{iter, ptr};
 
 use urxe::verbs;
 use urxe_net::ProcessStatic;
@@ -67,7 +67,9 @@ fn with_shared<T>(name: &str, work: impl FnOnce(&mut Shared, Arc<Context>) -> Re
 }
 
 fn contexts() -> Result<Vec<Arc<Context>>> {
-    device::all()?.iter().map(|device| with_shared(device.device.name(), |_, context| Ok(context))).collect()
+    device::present()?
+        .map(|(_, device)| with_shared(device.device.name(), |_, context| Ok(context)))
+        .collect()
 }
 
 /// Every device, opened.
@@ -96,10 +98,9 @@ pub fn xrcd(device: &verbs::Context) -> Result<*mut ibv_xrcd> {
 
 exports! {
     fn rdma_get_devices(count: Option<&mut c_int>) -> *mut *mut ibv_context {
-        let contexts = contexts();
-        count.into_iter().for_each(|count| *count = contexts.as_ref().map_or(0, |all| all.len() as c_int));
-        let list = contexts?.into_iter().map(|context| context.as_c()).chain([ptr::null_mut()]);
-        Ok(Box::into_raw(list.collect::<Box<[*mut ibv_context]>>()).cast())
+        let list = contexts().and_then(|all| device::c_list(all.iter().map(|context| context.as_c())));
+        count.into_iter().for_each(|count| *count = list.as_ref().map_or(0, |&(_, count)| count));
+        Ok(list?.0)
     }
 
     fn rdma_free_devices(list: *mut *mut ibv_context) -> () {

@@ -87,6 +87,7 @@ impl CmEvent {
                 self.set_private_data(private_data);
                 (RDMA_CM_EVENT_UNREACHABLE, status.into())
             }
+            EventKind::DeviceRemoved => (RDMA_CM_EVENT_DEVICE_REMOVAL, 0),
             EventKind::AddressLost => (RDMA_CM_EVENT_ADDR_CHANGE, 0),
             _ => {
                 let local = id.state().local_events.pop_front();

@@ -32,6 +32,7 @@ c_constants! {
         IBV_PORT_ACTIVE = 4,
         IBV_PORT_CM_SUP = 1 << 16,
         IBV_PORT_IP_BASED_GIDS = 1 << 26,
+        IBV_GID_TYPE_IB = 0,
         IBV_GID_TYPE_ROCE_V2 = 2,
         IBV_VALUES_MASK_RAW_CLOCK = 1,
 
@@ -133,6 +134,7 @@ c_constants! {
         IBV_QP_EX_WITH_ATOMIC_WRITE = 1 << 12,
     }
     u8 {
+        IBV_LINK_LAYER_INFINIBAND = 1,
         IBV_LINK_LAYER_ETHERNET = 2,
         IBV_QPF_GRH_REQUIRED = 1,
         IBV_FLUSH_GLOBAL = 1; newer,

@@ -8,6 +8,7 @@ use super::{ReceiveSource, Receives};
 use crate::memory::{Accessor, Carry, Persist};
 use crate::outbox::Finished;
 use crate::qp::{Cx, Packet, QpContext};
+use crate::route::{LID_HOP_LIMIT, lid_of};
 use crate::wire::{Body, GRH_LEN, Nak, Position, Reth, Service, grh};
 use crate::{Access, Completion, CompletionKind, Extra, Flush, Limits, Psn, RemoteAddress, Srq, Status};
 
@@ -342,6 +343,8 @@ impl Executor {
             extra,
             source_qpn,
             ipv6,
+            source_lid: lid_of(packet.route.source),
+            is_by_lid: packet.route.hop_limit == LID_HOP_LIMIT,
             ..Completion::new(wr_id, Status::Success, kind, qp.qpn, cx.now)
         }))
     }

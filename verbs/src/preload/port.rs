@@ -1,0 +1,81 @@
+//! What the kernel would know of a device's port, in any process and with the device open or not.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::net::IpAddr;
+
+use urxe::internal::journal::{self, Subject};
+use urxe::internal::stat::{self, Report};
+use urxe::verbs::Counters;
+
+use crate::context::Context;
+use crate::device::{self, Device};
+
+pub struct Port {
+    pub netdev: String,
+    pub ifindex: u32,
+    pub active: bool,
+    pub gids: Vec<IpAddr>,
+}
+
+impl Port {
+    /// A running device knows best, since it leaves out an address that it cannot bind.
+    pub fn of(listed @ Device { device, .. }: &Device) -> Self {
+        if let Some(port) = Context::any_of(listed).and_then(|open| open.context.port().ok()) {
+            return Self { netdev: port.netdev, ifindex: port.ifindex, active: port.active, gids: port.gids };
+        }
+        match device.link() {
+            Ok(link) => {
+                Self { netdev: link.name, ifindex: link.ifindex, active: link.up, gids: link.addresses }
+            }
+            Err(_) => Self {
+                netdev: device.netdev().unwrap_or("lo").into(),
+                ifindex: 0,
+                active: false,
+                gids: Vec::new(),
+            },
+        }
+    }
+}
+
+/// Whether `report` is of another opening of the same device.
+pub fn is_of(report: &Report, Device { device, .. }: &Device) -> bool {
+    report.name == device.name()
+        && report.details.as_ref().map(|details| details.udp_port) == device::udp_port()
+}
+
+/// A port's counters, over all processes.
+pub struct Counts {
+    pub by_name: BTreeMap<String, u64>,
+    pub sent_bytes: u64,
+    pub rcvd_bytes: u64,
+}
+
+impl Counts {
+    /// A journal also has the processes that have ended. Without one, those are asked that have the device open.
+    pub fn of(listed: &Device) -> Self {
+        let entries =
+            env::var_os(journal::VARIABLE).and_then(|directory| journal::read(directory.as_ref()).ok());
+        let mut sum = Counters::default();
+        for entry in entries.iter().flatten() {
+            if matches!(&entry.label.subject, Subject::Counters(name) if name == listed.device.name()) {
+                sum.add(&entry.counters());
+            }
+        }
+        let by_name = sum.iter().map(|(name, count)| (name.into(), count)).collect();
+        let mut counts =
+            Self { by_name, sent_bytes: sum.totals.sent_bytes, rcvd_bytes: sum.totals.rcvd_bytes };
+        if entries.is_none() {
+            let reports =
+                stat::reports().unwrap_or_default().into_iter().filter(|report| is_of(report, listed));
+            reports.filter_map(|report| report.details).for_each(|details| counts.add(details.snapshot));
+        }
+        counts
+    }
+
+    fn add(&mut self, snapshot: stat::Snapshot) {
+        self.by_name.iter_mut().for_each(|(name, sum)| *sum += snapshot.counters.get(name).unwrap_or(&0));
+        self.sent_bytes += snapshot.work.sent_bytes;
+        self.rcvd_bytes += snapshot.work.rcvd_bytes;
+    }
+}
