@@ -55,7 +55,8 @@ static void *work(void *argument)
 /* Every QP writes to a peer that is stopped at first. */
 static void crowd(int thread_count, int qps_per_thread, int writes_per_qp)
 {
-	qps_each = qps_per_thread, writes_each = writes_per_qp, ack_timeout = 14;
+	/* Other tests may keep the peer from its CPU well beyond the stop. The simulator has timeout 14. */
+	qps_each = qps_per_thread, writes_each = writes_per_qp, ack_timeout = 17;
 	int count = thread_count * qps_each;
 	shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 	pthread_barrierattr_t between_processes;
