@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::sync::{Mutex, MutexGuard};
 use rxe_core::fault::{Direction, Happening, Injector, Parcel};
-use rxe_core::wire::{Envelope, Room, Wire};
+use rxe_core::wire::{Envelope, Header, Room, Wire};
 use rxe_core::{Instant, Qpn, Route};
 use urxe_net::{Addressee, Port};
 
@@ -195,6 +195,7 @@ fn send(mut parcel: Parcel, wire: &mut SocketWire, capture: &mut Option<Capture>
 struct TappedWire {
     tap: Arc<Tap>,
     wire: SocketWire,
+    /// A packet that the faults have yet to see.
     reserved: Option<(Envelope, u16, Qpn)>,
 }
 
@@ -207,8 +208,24 @@ impl Wire for TappedWire {
         room
     }
 
+    fn reserve_run(&mut self, route: &Route, first: &Header, len: usize, most: u32, sender: Qpn) -> Room<'_> {
+        let spared =
+            self.tap.with(
+                |State { injector, capture, .. }, now| {
+                    if capture.is_some() { 0 } else { injector.spared(sender, first, most, now) }
+                },
+            );
+        if spared == 0 {
+            return self.reserve(route, first.dest_qp, len, sender);
+        }
+        self.reserved = None;
+        self.wire.reserve_run(route, first, len, spared, sender)
+    }
+
     fn commit(&mut self) {
-        let Some((envelope, identification, sender)) = self.reserved.take() else { return };
+        let Some((envelope, identification, sender)) = self.reserved.take() else {
+            return self.wire.commit();
+        };
         self.tap.with(|State { injector, capture, .. }, now| {
             let (parcel, mut behind) =
                 (Parcel::new(envelope, identification, sender, self.wire.reserved()), Vec::new());

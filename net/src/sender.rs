@@ -59,6 +59,12 @@ impl Batch {
         self.range == range && self.route == *route
     }
 
+    /// How many datagrams fit from `start` on, given that one does.
+    #[inline]
+    fn room_for(&self, start: usize, len: usize, most: u16) -> u16 {
+        if most > 1 && len == self.segment_size { most.min(((self.limit - start) / len) as u16) } else { 1 }
+    }
+
     #[inline]
     fn close(&mut self) {
         self.limit = self.bytes.end;
@@ -71,9 +77,10 @@ impl Batch {
     }
 }
 
-/// A datagram that is being written.
+/// Datagrams that are being written.
 struct Reserved {
     bytes: Range<usize>,
+    count: u16,
     source_qp: u32,
     place: Place,
 }
@@ -104,7 +111,7 @@ pub struct Sender {
     /// The bytes committed since the last flush.
     queued: usize,
     batches: Vec<Batch>,
-    /// Where each datagram starts in the staging buffer, and the QP that sends it.
+    /// Where each run of datagrams starts in the staging buffer, and the QP that sends it.
     datagrams: Vec<(usize, u32)>,
     /// The index of the source port that its QPs share.
     shared_port: usize,
@@ -141,6 +148,19 @@ impl Sender {
     /// For a MAD, `source_qp` is [`GSI`], and `dest_qp` is what [`Addressee::qp`](crate::Addressee::qp) gives.
     #[inline]
     pub fn reserve(&mut self, route: &Route, dest_qp: u32, len: usize, source_qp: u32) -> Room<'_> {
+        self.reserve_run(route, dest_qp, len, 1, source_qp)
+    }
+
+    /// As [`Self::reserve`], for as many datagrams, up to `most`, as fit the batch of the first.
+    #[inline]
+    pub fn reserve_run(
+        &mut self,
+        route: &Route,
+        dest_qp: u32,
+        len: usize,
+        most: u16,
+        source_qp: u32,
+    ) -> Room<'_> {
         let range = range_of(dest_qp);
         let ports @ (source_port, destination_port) = match self.batches.last() {
             Some(last) if last.source_qp == source_qp && last.leads_to(route, range) => {
@@ -150,19 +170,23 @@ impl Sender {
         };
         // It may pass what leaves from other ports, but not a MAD.
         let cannot_pass = |batch: &Batch| batch.source_port == source_port || batch.source_qp == GSI;
-        let (start, count, place) =
+        let (start, before, count, place) =
             match self.batches.iter().enumerate().rfind(|(_, batch)| cannot_pass(batch)) {
-                Some((index, batch)) if source_qp != GSI && batch.admits(route, range, len) => {
-                    (batch.bytes.end, batch.count, Place::Joins(index))
-                }
+                Some((index, batch)) if source_qp != GSI && batch.admits(route, range, len) => (
+                    batch.bytes.end,
+                    batch.count,
+                    batch.room_for(batch.bytes.end, len, most),
+                    Place::Joins(index),
+                ),
                 _ => {
                     let batch = self.start_batch(route, ports, source_qp, range, len);
-                    (batch.bytes.start, 0, Place::Starts(batch))
+                    (batch.bytes.start, 0, batch.room_for(batch.bytes.start, len, most), Place::Starts(batch))
                 }
             };
-        self.reserved = Some(Reserved { bytes: start..start + len, source_qp, place });
-        let identification = if route.destination.is_ipv4() { count } else { 0 };
-        Room { bytes: &mut self.staging[start..][..len], identification, source_port, destination_port }
+        let bytes = start..start + len * usize::from(count);
+        self.reserved = Some(Reserved { bytes: bytes.clone(), count, source_qp, place });
+        let identification = if route.destination.is_ipv4() { before } else { 0 };
+        Room { bytes: &mut self.staging[bytes], identification, source_port, destination_port }
     }
 
     /// The source port and the destination port of a datagram of `len` bytes for a QP in `range`.
@@ -234,17 +258,17 @@ impl Sender {
         self.reserved.as_ref().map_or(&[], |reserved| &self.staging[reserved.bytes.clone()])
     }
 
-    /// Queues the datagram last reserved. Without this, the next `reserve` or `flush` discards it.
+    /// Queues what was last reserved. Without this, the next `reserve` or `flush` discards it.
     #[inline]
     pub fn commit(&mut self) {
-        let Some(Reserved { bytes, source_qp, place }) = self.reserved.take() else { return };
+        let Some(Reserved { bytes, count, source_qp, place }) = self.reserved.take() else { return };
         self.queued += bytes.len();
         self.datagrams.push((bytes.start, source_qp));
         match place {
-            Place::Starts(batch) => self.batches.push(batch),
+            Place::Starts(batch) => self.batches.push(Batch { bytes, count, ..batch }),
             Place::Joins(index) => {
                 let batch = &mut self.batches[index];
-                (batch.bytes.end, batch.count) = (bytes.end, batch.count + 1);
+                (batch.bytes.end, batch.count) = (bytes.end, batch.count + count);
                 if bytes.len() < batch.segment_size {
                     batch.close();
                 }

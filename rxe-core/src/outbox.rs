@@ -11,6 +11,9 @@ use crate::wire::icrc::{ICRC_LEN, Icrc};
 use crate::wire::{Body, Envelope, GSI_QKEY, Header, Position, Room, Service, Wire};
 use crate::{Completion, Counters, EventKind, Extra, Persist, Psn, Qpn, Route, Srq, Status};
 
+/// The most payload in a run of packets, so that it is still in the first-level cache when it is sealed.
+const RUN_BYTES: u32 = 16 << 10;
+
 #[derive(Clone)]
 pub(crate) enum WorkQueue {
     Send,
@@ -77,7 +80,8 @@ impl Outbox {
         self.outcomes.push((finished.completion.qpn, Outcome::Finished(finished)));
     }
 
-    /// Queues a packet whose `len` bytes of payload `fill` writes. If that fails, nothing is sent.
+    /// Queues a packet with `len` bytes of payload, or a run of up to `most` that are alike, and counts them.
+    /// `fill` writes each payload, given its offset in the run. If that fails, nothing is sent.
     #[inline]
     pub fn send<E>(
         &mut self,
@@ -85,10 +89,10 @@ impl Outbox {
         sender: Qpn,
         route: &Route,
         header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
-    ) -> Result<(), E> {
-        self.send_between(wire, (sender, header.dest_qp), route, header, len, fill)
+        (len, most): (u32, u32),
+        fill: impl FnMut(u32, &mut [u8]) -> Result<(), E>,
+    ) -> Result<u32, E> {
+        self.send_between(wire, (sender, header.dest_qp), route, header, (len, most), fill)
     }
 
     #[inline]
@@ -98,30 +102,43 @@ impl Outbox {
         (sender, addressee): (Qpn, Qpn),
         route: &Route,
         header: &Header,
-        len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
-    ) -> Result<(), E> {
+        (len, most): (u32, u32),
+        mut fill: impl FnMut(u32, &mut [u8]) -> Result<(), E>,
+    ) -> Result<u32, E> {
         let mut headers = [0; Header::MOST_BYTES];
-        let start = header.write(len, &mut headers);
-        let end = start + len.next_multiple_of(4);
-        let Room { bytes: packet, identification, source_port, destination_port } =
-            wire.reserve(route, addressee, end + ICRC_LEN, sender);
-        // Zeroes the padding, before the headers or the payload take the rest of its word.
-        packet[end - 4..end].fill(0);
-        match packet.first_chunk_mut() {
-            // A copy of fixed size needs no call. What it spills is written over.
-            Some(room) if len >= Header::MOST_BYTES => *room = headers,
-            _ => packet[..start].copy_from_slice(&headers[..start]),
+        let start = header.write(len as usize, &mut headers);
+        let end = start + len.next_multiple_of(4) as usize;
+        let size = end + ICRC_LEN;
+        let Room { bytes, identification, source_port, destination_port } = match most {
+            ..=1 => wire.reserve(route, addressee, size, sender),
+            _ => wire.reserve_run(route, header, size, most.min(RUN_BYTES / len), sender),
+        };
+        let mut count = 0;
+        for packet in bytes.chunks_mut(size) {
+            // Zeroes the padding, before the headers or the payload take the rest of its word.
+            packet[end - 4..end].fill(0);
+            match packet.first_chunk_mut() {
+                // A copy of fixed size needs no call. What it spills is written over.
+                Some(room) if len as usize >= Header::MOST_BYTES => *room = headers,
+                _ => packet[..start].copy_from_slice(&headers[..start]),
+            }
+            if count > 0 {
+                header.advance(&mut packet[..start], count, len);
+            }
+            fill(count * len, &mut packet[start..][..len as usize])?;
+            count += 1;
         }
-        fill(&mut packet[start..start + len])?;
         // The ICRC is of this copy, so it holds even if the program changes its memory meanwhile.
+        // In a loop of their own, the CPU works on several at a time.
         let envelope = Envelope { route: *route, source_port, destination_port };
-        self.icrc.seal(&envelope, identification, packet);
+        for (packet, index) in bytes.chunks_mut(size).zip(0..) {
+            self.icrc.seal(&envelope, identification + index, packet);
+        }
         wire.commit();
-        self.counters.sent_pkts += 1;
-        self.counters.totals.sent_bytes += (end + ICRC_LEN) as u64;
-        tracing::trace!("QP {sender} sends {header:?} with {len} bytes");
-        Ok(())
+        self.counters.sent_pkts += u64::from(count);
+        self.counters.totals.sent_bytes += u64::from(count) * size as u64;
+        tracing::trace!("QP {sender} sends {count} of {header:?} with {len} bytes");
+        Ok(count)
     }
 
     /// Queues a management datagram from QP 1 to QP 1.
@@ -132,7 +149,7 @@ impl Outbox {
         // Management datagrams take no part in congestion control.
         let route = Route { traffic_class: route.traffic_class & !Route::ECN_MASK, ..*route };
         let ends = (Qpn::GSI, Qpn::new(Addressee::of_mad(mad).qp()));
-        let Ok(()) = self.send_between(wire, ends, &route, &header, mad.len(), copy_of(mad));
+        let Ok(_) = self.send_between(wire, ends, &route, &header, (mad.len() as u32, 1), copy_of(mad));
     }
 
     pub fn send_bytes(
@@ -143,12 +160,12 @@ impl Outbox {
         header: &Header,
         payload: &[u8],
     ) {
-        let Ok(()) = self.send(wire, sender, route, header, payload.len(), copy_of(payload));
+        let Ok(_) = self.send(wire, sender, route, header, (payload.len() as u32, 1), copy_of(payload));
     }
 }
 
-fn copy_of(payload: &[u8]) -> impl FnOnce(&mut [u8]) -> Result<(), Infallible> {
-    |room| {
+fn copy_of(payload: &[u8]) -> impl FnMut(u32, &mut [u8]) -> Result<(), Infallible> {
+    |_, room| {
         room.copy_from_slice(payload);
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rxe_core::wire::{Room, Wire};
+use rxe_core::wire::{Header, Room, Wire};
 use rxe_core::{Qpn, Route};
 use urxe_net::{Port, Sender};
 
@@ -22,11 +22,20 @@ impl SocketWire {
     }
 }
 
+#[inline]
+fn room(
+    urxe_net::Room { bytes, identification, source_port, destination_port }: urxe_net::Room<'_>,
+) -> Room<'_> {
+    Room { bytes, identification, source_port, destination_port }
+}
+
 impl Wire for SocketWire {
     fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> Room<'_> {
-        let urxe_net::Room { bytes, identification, source_port, destination_port } =
-            self.sender.reserve(route, dest_qp.get(), len, sender.get());
-        Room { bytes, identification, source_port, destination_port }
+        room(self.sender.reserve(route, dest_qp.get(), len, sender.get()))
+    }
+
+    fn reserve_run(&mut self, route: &Route, first: &Header, len: usize, most: u32, sender: Qpn) -> Room<'_> {
+        room(self.sender.reserve_run(route, first.dest_qp.get(), len, most as u16, sender.get()))
     }
 
     fn commit(&mut self) {

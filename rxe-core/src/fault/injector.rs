@@ -24,6 +24,7 @@ pub struct Injector {
 }
 
 /// What chance has in store for a packet.
+#[derive(Default, PartialEq)]
 struct Fate {
     lost: bool,
     duplicated: bool,
@@ -138,6 +139,20 @@ impl Injector {
         overtaken.into_iter().for_each(&mut follow);
         copy(fate.duplicated).into_iter().for_each(follow);
         passes
+    }
+
+    /// How many packets of a run that `sender` is about to send, from `first` on and `most` at most, no fault
+    /// befalls. They need not be shown to [`Self::admit`].
+    pub fn spared(&mut self, sender: Qpn, first: &Header, most: u32, now: Instant) -> u32 {
+        let (line, kind) = (&self.lines[Direction::Out as usize], Kind::of(first, &[]));
+        let counts_packets = !self.faults.drops.is_empty() || self.schedule.counts_packets();
+        let Some(place) = self.streams.place_if_new(sender, first, kind) else { return 0 };
+        if counts_packets || self.schedule.is_cut(now) || line.is_full() || line.has_yielding(place.stream) {
+            return 0;
+        }
+        let is_spared =
+            |&step: &u32| Fate::draw(&self.faults, place.after(step).dice(self.seed)) == Fate::default();
+        (0..most).take_while(is_spared).count() as u32
     }
 
     /// `None` if the faults are not for this packet.

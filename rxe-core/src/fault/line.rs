@@ -106,6 +106,10 @@ impl Line {
         self.yielding.push((stream, turn));
     }
 
+    pub fn has_yielding(&self, stream: StreamId) -> bool {
+        self.yielding.iter().any(|&(other, _)| other == stream)
+    }
+
     /// Takes out the packet of `stream` that waits to be overtaken.
     pub fn take_yielding(&mut self, stream: StreamId) -> Option<Parcel> {
         let index = self.yielding.iter().position(|&(other, _)| other == stream)?;

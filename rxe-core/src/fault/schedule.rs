@@ -45,6 +45,10 @@ impl Schedule {
         }
     }
 
+    pub fn counts_packets(&self) -> bool {
+        !self.counted.is_empty()
+    }
+
     pub fn count_packet(&mut self, now: Instant) {
         self.counted.iter_mut().for_each(|(left, _)| *left -= 1);
         let due = self.counted.extract_if(.., |(left, _)| *left == 0);

@@ -44,6 +44,10 @@ impl Place {
         self.repeat > 0 && self.stream.flow != Flow::Acknowledgements
     }
 
+    pub fn after(self, count: u32) -> Self {
+        Self { position: self.position + u64::from(count), ..self }
+    }
+
     /// The packet's own source of chance.
     pub fn dice(&self, seed: u64) -> fastrand::Rng {
         let StreamId { qp, direction, flow } = self.stream;
@@ -144,6 +148,25 @@ impl Streams {
 
     /// Places a packet from or to the local QP `qpn`.
     pub fn place(&mut self, qpn: Qpn, direction: Direction, header: &Header, kind: Kind) -> Place {
+        let (id, stream, psns) = self.find(qpn, direction, header, kind);
+        let (position, repeat) = stream.next(psns);
+        Place { stream: id, position, repeat }
+    }
+
+    /// The place that a packet from `qpn` would get, if its PSN has not been sent before.
+    pub fn place_if_new(&mut self, qpn: Qpn, header: &Header, kind: Kind) -> Option<Place> {
+        let (id, &mut mut stream, psns) = self.find(qpn, Direction::Out, header, kind);
+        let (position, repeat) = stream.next(Some(psns?));
+        (repeat == 0).then_some(Place { stream: id, position, repeat })
+    }
+
+    fn find(
+        &mut self,
+        qpn: Qpn,
+        direction: Direction,
+        header: &Header,
+        kind: Kind,
+    ) -> (StreamId, &mut Stream, Option<(Psn, Psn)>) {
         let known = self.qps.get_mut(&qpn).unwrap_or(&mut self.unknown);
         let flow = match kind {
             _ if known.serial == 0 || matches!(header.service, Service::Ud { .. }) => Flow::Datagrams,
@@ -155,7 +178,7 @@ impl Streams {
         let is_of_send_queue = (flow == Flow::Requests) == (direction == Direction::Out);
         let first = if is_of_send_queue { known.sq_psn } else { known.rq_psn };
         let stream = &mut known.progress.get_or_insert_default().streams[direction as usize][flow as usize];
-        let (position, repeat) = stream.next((flow != Flow::Datagrams).then_some((first, header.psn)));
-        Place { stream: StreamId { qp: known.serial, direction, flow }, position, repeat }
+        let psns = (flow != Flow::Datagrams).then_some((first, header.psn));
+        (StreamId { qp: known.serial, direction, flow }, stream, psns)
     }
 }

@@ -208,3 +208,22 @@ fn only_the_chosen_qp_fails_and_only_at_its_request() {
     assert_eq!([rig.qpn; 3].map(|qpn| rig.injector.posted(qpn)), [false; 3]);
     assert_eq!([second; 3].map(|qpn| rig.injector.posted(qpn)), [false, true, false]);
 }
+
+#[test]
+fn packets_that_go_in_runs_meet_the_same_fates() {
+    let spec = "loss=2%, duplicate=2%, reorder=2%";
+    let (mut rig, mut passed, mut runs) = (Rig::new(spec), Vec::new(), 0);
+    let mut positions = 0..2000;
+    while let Some(position) = positions.next() {
+        let first = Header::new(Service::Rc, rig.qpn, rig.first + position, SEND);
+        match rig.injector.spared(rig.qpn, &first, 16.min(2000 - position), rig.now) {
+            0 => passed.extend(rig.send(position..position + 1)),
+            spared => {
+                passed.push(position);
+                passed.extend(positions.by_ref().take(spared as usize - 1));
+                runs += 1;
+            }
+        }
+    }
+    assert!(runs > 100 && passed == Rig::new(spec).send(0..2000));
+}

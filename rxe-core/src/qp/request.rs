@@ -1,4 +1,4 @@
-//! Making one request packet from a work request.
+//! Making request packets from a work request.
 
 use std::ops::Range;
 
@@ -19,32 +19,33 @@ pub(super) enum Ask {
     Ack,
 }
 
-/// Sends one packet of a SEND or an RDMA WRITE.
+/// Sends the first of these packets of a SEND or an RDMA WRITE, with those after it that are alike.
+/// Only the last of `psns` is to `ask`. Gives the end of what it has sent.
 #[inline]
 pub(super) fn send_data(
     wqe: &SendWqe,
-    psn: u64,
+    psns: Range<u64>,
     ask: Ask,
     qp: &QpContext,
     sq: &SendQueue,
     cx: &mut Cx<'_>,
-) -> Result<(), Violation> {
-    let mtu = qp.attr.path_mtu.bytes();
+) -> Result<u64, Violation> {
+    let (psn, mtu) = (psns.start, qp.attr.path_mtu.bytes());
     if qp.kind == QpType::Ud && wqe.length > mtu {
         // InfiniBand asks for neither a packet nor an error here.
         Misuse::OversizedDatagram.report_or_warn(
             qp.is_strict,
             format_args!("QP {} drops a datagram of {} bytes: the MTU is {mtu}", qp.qpn, wqe.length),
         );
-        return Ok(());
+        return Ok(psn + 1);
     }
     let offset = (psn - wqe.psns.start) as u32 * mtu;
-    let len = mtu.min(wqe.length - offset) as usize;
+    let len = mtu.min(wqe.length - offset);
     let position = Position::new(psn == wqe.psns.start, psn + 1 == wqe.psns.end);
     let body = match wqe.operation {
         Operation::Write(RemoteAddress { addr, rkey }, _) if wqe.is_split => {
             let remote = RemoteAddress { addr: addr + u64::from(offset), rkey };
-            Body::Write(Position::Only, Some(Reth { remote, length: len as u32 }), None)
+            Body::Write(Position::Only, Some(Reth { remote, length: len }), None)
         }
         Operation::Write(remote, immediate) => {
             let reth = position.starts().then_some(Reth { remote, length: wqe.length });
@@ -54,16 +55,18 @@ pub(super) fn send_data(
         _ => Body::Send(position, Extra::None),
     };
     let (route, mut header) = address(wqe, psn, body, qp);
-    header.ack_request = ask == Ask::Ack;
+    header.ack_request = ask == Ask::Ack && psn + 1 == psns.end;
     header.solicited =
         position.ends() && wqe.flags.contains(SendFlags::SOLICITED) && wqe.operation.takes_receive();
-    cx.out.send(cx.wire, qp.qpn, route, &header, len, |room| match sq.data(wqe) {
-        Payload::Sges(sges) => cx.keys.gather(qp.accessor(), sges, offset, room),
+    let alike = if wqe.is_split || position == Position::Middle { (psns.end - 1 - psn) as u32 } else { 1 };
+    let sent = cx.out.send(cx.wire, qp.qpn, route, &header, (len, alike), |at, room| match sq.data(wqe) {
+        Payload::Sges(sges) => cx.keys.gather(qp.accessor(), sges, offset + at, room),
         Payload::Inline(bytes) => {
-            room.copy_from_slice(&bytes[offset as usize..][..len]);
+            room.copy_from_slice(&bytes[(offset + at) as usize..][..room.len()]);
             Ok(())
         }
-    })
+    });
+    sent.map(|count| psn + u64::from(count))
 }
 
 /// Sends the one packet that asks for the responses `psns`.

@@ -238,7 +238,8 @@ impl Requester {
             end
         });
         request::send_for_responses(wqe, start..end, qp, cx);
-        self.note_sent(end, Ask::Ack, cx);
+        cx.out.counters.resent_pkts += u64::from(start < self.unsent);
+        self.note_sent(end, Ask::Ack);
     }
 
     /// How many responses the next request packet asks for.
@@ -286,17 +287,17 @@ impl Requester {
         let asks = cost >= left.into()
             || follower.is_none() && needs_ack
             || is_signaled && wqe.operation.takes_receive();
-        for psn in self.next..stop {
-            let ask = if asks && psn + 1 == stop && qp.kind.is_reliable() { Ask::Ack } else { Ask::Nothing };
-            request::send_data(wqe, psn, ask, qp, sq, cx)?;
-            self.note_sent(psn + 1, ask, cx);
+        let ask = if asks && qp.kind.is_reliable() { Ask::Ack } else { Ask::Nothing };
+        while self.next < stop {
+            let end = request::send_data(wqe, self.next..stop, ask, qp, sq, cx)?;
+            cx.out.counters.resent_pkts += end.min(self.unsent).saturating_sub(self.next);
+            self.note_sent(end, if end == stop { ask } else { Ask::Nothing });
         }
         Ok(())
     }
 
     #[inline]
-    fn note_sent(&mut self, end: u64, ask: Ask, cx: &mut Cx<'_>) {
-        cx.out.counters.resent_pkts += u64::from(self.next < self.unsent);
+    fn note_sent(&mut self, end: u64, ask: Ask) {
         (self.next, self.unsent) = (end, self.unsent.max(end));
         if ask == Ask::Ack {
             (self.asked, self.owes_ask) = (end, false);
@@ -310,7 +311,7 @@ impl Requester {
         let (steps, cost) = (end.map_or(1, |end| end - psn) as u32, wqe.packet_cost);
         if let Some(end) = end {
             request::send_for_responses(wqe, psn..end, qp, cx);
-        } else if let Err(violation) = request::send_data(wqe, psn, Ask::Ack, qp, sq, cx) {
+        } else if let Err(violation) = request::send_data(wqe, psn..psn + 1, Ask::Ack, qp, sq, cx) {
             sq.fail(number, Status::LocalProtectionError, qp.qpn, &violation);
         }
         cx.out.counters.resent_pkts += 1;

@@ -21,10 +21,10 @@ pub struct Envelope {
     pub destination_port: u16,
 }
 
-/// Room for one packet, with the header fields that the wire chooses and the ICRC covers.
+/// Room for one packet or a run of equal ones, with the header fields that the wire chooses and the ICRC covers.
 pub struct Room<'a> {
     pub bytes: &'a mut [u8],
-    /// Of the IPv4 header.
+    /// Of the first packet's IPv4 header. Those of a run count up.
     pub identification: u16,
     pub source_port: u16,
     pub destination_port: u16,
@@ -36,6 +36,9 @@ pub trait Wire: Send {
     /// process, so for a MAD it is the number in the receiver's id, if there is one.
     fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> Room<'_>;
 
-    /// Queues the packet that was last reserved.
+    /// Gives room for at least one and at most `most` packets of `len` bytes, which have the PSNs from `first`'s on.
+    fn reserve_run(&mut self, route: &Route, first: &Header, len: usize, most: u32, sender: Qpn) -> Room<'_>;
+
+    /// Queues all that was last reserved.
     fn commit(&mut self);
 }

@@ -282,6 +282,20 @@ impl Header {
         writer.body(&self.body);
         writer.len
     }
+
+    /// Turns these headers, as written, into those of the packet `count` places on in a run that has
+    /// `payload_len` bytes in each. A run asks for no ACK and has no immediate data.
+    #[inline]
+    pub(crate) fn advance(&self, written: &mut [u8], count: u32, payload_len: u32) {
+        if let Ok((bth, _)) = Bth::mut_from_prefix(written) {
+            bth.psn.set((self.psn + count).get());
+        }
+        if let Body::Write(_, Some(Reth { remote, .. }), _) = self.body
+            && let Ok((_, reth)) = headers::Reth::mut_from_suffix(written)
+        {
+            reth.addr.set(remote.addr + u64::from(count * payload_len));
+        }
+    }
 }
 
 struct Reader<'a>(&'a [u8]);

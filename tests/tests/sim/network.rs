@@ -53,7 +53,8 @@ pub type Flushed = Arc<Mutex<Vec<Frame>>>;
 
 /// One lane's end of the link.
 pub struct Tap {
-    reserved: Option<Frame>,
+    /// A run of packets, and the length of each.
+    reserved: Option<(Frame, usize)>,
     batch: Vec<Frame>,
     flushed: Flushed,
 }
@@ -64,16 +65,28 @@ impl Tap {
     }
 }
 
+impl Tap {
+    fn room(&mut self, route: &Route, len: usize, count: u32, sender: Qpn) -> Room<'_> {
+        // Numbered as GSO would, and dirty as a reused buffer is.
+        let (identification, bytes) = (self.batch.len() as u16, vec![0xdd; len * count as usize]);
+        let (run, _) = self.reserved.insert((Frame { route: *route, sender, bytes }, len));
+        Room { bytes: &mut run.bytes, identification, source_port: UDP_PORT, destination_port: UDP_PORT }
+    }
+}
+
 impl Wire for Tap {
     fn reserve(&mut self, route: &Route, _: Qpn, len: usize, sender: Qpn) -> Room<'_> {
-        // Numbered as GSO would, and dirty as a reused buffer is.
-        let (identification, bytes) = (self.batch.len() as u16, vec![0xdd; len]);
-        let frame = self.reserved.insert(Frame { route: *route, sender, bytes });
-        Room { bytes: &mut frame.bytes, identification, source_port: UDP_PORT, destination_port: UDP_PORT }
+        self.room(route, len, 1, sender)
+    }
+
+    /// A run ends with its batch, as at the end of a GSO send.
+    fn reserve_run(&mut self, route: &Route, _: &Header, len: usize, most: u32, sender: Qpn) -> Room<'_> {
+        self.room(route, len, most.min(7 - self.batch.len() as u32 % 7), sender)
     }
 
     fn commit(&mut self) {
-        self.batch.extend(self.reserved.take());
+        let Some((run, len)) = self.reserved.take() else { return };
+        self.batch.extend(run.bytes.chunks(len).map(|bytes| Frame { bytes: bytes.to_vec(), ..run }));
     }
 }
 

@@ -8,7 +8,7 @@ use crate::memory::{Accessor, Violation};
 use crate::outbox::Finished;
 use crate::qp::{Cx, QpContext, QpType};
 use crate::wire::{Aeth, Body, Header, Nak, Position, Reth, Service, Syndrome};
-use crate::{Access, Limits, Mtu, Psn};
+use crate::{Access, Limits, Memory, Mtu, Psn};
 
 /// The most packets in one go. A READ from a peer that does not pace it must not starve the rest.
 const BURST: u32 = 256;
@@ -198,17 +198,19 @@ impl Read {
             let position = Position::new(!self.is_started, len == length);
             let aeth = (position != Position::Middle).then_some(Aeth::new(Syndrome::Ack, self.msn));
             let header = header(self.psn, Body::ReadResponse(position, aeth), qp);
-            cx.out.send(cx.wire, qp.qpn, &qp.route, &header, len as usize, |room| {
-                cx.keys
-                    .remote(self.by, remote, length, Access::REMOTE_READ, |memory, at| memory.read(at, room))
+            let alike = if position == Position::Middle { qp.attr.path_mtu.packets(length) - 1 } else { 1 };
+            let run = (len, alike.min(BURST - *sent));
+            let count = cx.out.send(cx.wire, qp.qpn, &qp.route, &header, run, |offset, room| {
+                let read = |memory: &dyn Memory, at| memory.read(at + u64::from(offset), room);
+                cx.keys.remote(self.by, remote, length, Access::REMOTE_READ, read)
             })?;
-            *sent += 1;
+            *sent += count;
             if position.ends() {
                 return Ok(true);
             }
-            (self.psn, self.is_started) = (self.psn + 1, true);
-            self.reth.remote.addr += u64::from(len);
-            self.reth.length -= len;
+            (self.psn, self.is_started) = (self.psn + count, true);
+            self.reth.remote.addr += u64::from(count * len);
+            self.reth.length -= count * len;
         }
         Ok(false)
     }
