@@ -25,6 +25,7 @@ pub(crate) struct Tap {
     state: Mutex<State>,
     pub seed: u64,
     is_on: AtomicBool,
+    sees_arrivals: AtomicBool,
     link_is_cut: AtomicBool,
     deadline: AtomicU64,
     port: Arc<Port>,
@@ -50,6 +51,7 @@ impl Tap {
             state: Mutex::new(state),
             seed,
             is_on: false.into(),
+            sees_arrivals: false.into(),
             link_is_cut: false.into(),
             deadline: Instant::NEVER.as_nanos().into(),
             port: port.clone(),
@@ -60,6 +62,11 @@ impl Tap {
     #[inline]
     pub fn is_on(&self) -> bool {
         self.is_on.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn sees_arrivals(&self) -> bool {
+        self.sees_arrivals.load(Relaxed)
     }
 
     pub fn link_is_cut(&self) -> bool {
@@ -104,8 +111,9 @@ impl Tap {
     pub fn set(&self, faults: &Faults) {
         self.with(|state, now| {
             state.injector.set(faults, now);
-            let is_removed = state.injector.injected().removals > 0;
-            self.is_on.store(!faults.is_empty() || is_removed || state.capture.is_some(), Relaxed);
+            let sees_all = state.injector.injected().removals > 0 || state.capture.is_some();
+            self.is_on.store(sees_all || !faults.is_empty(), Relaxed);
+            self.sees_arrivals.store(sees_all || faults.may_befall_arrivals(), Relaxed);
         });
     }
 

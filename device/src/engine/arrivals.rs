@@ -50,11 +50,7 @@ impl<'a> Arrivals<'a> {
             let (hca, now) = (&self.engine.hca, self.engine.now());
             (now, self.poller.map_or_else(|| hca.receiving(now), |poller| hca.receiving_for(poller, now)))
         });
-        for (identification, packet) in packets {
-            self.mads.extend(
-                batch.packet(envelope, identification, packet).map(|mad| (mad.route, mad.bytes.to_vec())),
-            );
-        }
+        batch.packets(envelope, packets, |mad| self.mads.push((mad.route, mad.bytes.to_vec())));
     }
 
     /// Passes `arrivals` to the tap, and delivers what is due to come out of it.
@@ -76,7 +72,7 @@ impl Sink for Arrivals<'_> {
         };
         // GSO numbers a batch's segments from zero.
         let packets = (0..=u16::MAX).zip(datagrams.segments());
-        if self.engine.tap.is_on() {
+        if self.engine.tap.sees_arrivals() {
             let parcel =
                 |(identification, bytes)| Parcel::new(envelope, identification, Qpn::default(), bytes);
             return self.deliver_tapped(packets.map(parcel));

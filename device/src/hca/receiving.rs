@@ -1,5 +1,7 @@
 //! Taking a batch of packets to their QPs.
 
+use std::iter::{from_fn, once};
+
 use super::backlog::Backlog;
 use super::{Hca, Locked, Poller};
 use crate::sync::MutexGuard;
@@ -74,25 +76,30 @@ impl Hca {
 }
 
 impl<'a> Receiving<'a> {
-    /// Takes a UDP payload. `identification` is a guess at its IPv4 header's.
-    /// A management datagram is the caller's to handle, once this batch has been dropped.
+    /// Takes UDP payloads, each with a guess at its IPv4 identification. Management datagrams are given to
+    /// `keep`, for the caller to handle once this batch has been dropped.
     #[inline]
-    pub fn packet<'p>(
+    pub fn packets<'p>(
         &mut self,
-        envelope: &'p Envelope,
-        identification: u16,
-        bytes: &'p [u8],
-    ) -> Option<Mad<'p>> {
-        let qpn = Header::peek_dest_qp(bytes).filter(|_| !envelope.route.destination.is_multicast());
-        let Some(lane) = qpn.and_then(|qpn| self.lane_of(qpn)) else {
-            return self.other_packet(envelope, identification, bytes);
-        };
-        if !(self.is_sorting && self.backlog(lane).push(envelope, identification, bytes)) {
-            self.stop_sorting();
-            self.has_write |=
-                self.enter(lane).with_link(|lane, link| lane.receive(envelope, identification, bytes, link));
+        envelope: &Envelope,
+        packets: impl IntoIterator<Item = (u16, &'p [u8])>,
+        mut keep: impl FnMut(Mad<'_>),
+    ) {
+        let mut packets = packets.into_iter().peekable();
+        while let Some(first @ (identification, bytes)) = packets.next() {
+            let qpn = Header::peek_dest_qp(bytes).filter(|_| !envelope.route.destination.is_multicast());
+            let Some((qpn, lane)) = qpn.and_then(|qpn| Some((qpn, self.lane_of(qpn)?))) else {
+                self.other_packet(envelope, identification, bytes).into_iter().for_each(&mut keep);
+                continue;
+            };
+            if !(self.is_sorting && self.backlog(lane).push(envelope, identification, bytes)) {
+                self.stop_sorting();
+                let more = from_fn(|| packets.next_if(|(_, next)| Header::peek_dest_qp(next) == Some(qpn)));
+                let run = once(first).chain(more);
+                self.has_write |=
+                    self.enter(lane).with_link(|lane, link| lane.receive(qpn, envelope, run, link));
+            }
         }
-        None
     }
 
     /// Whether it has executed the end of an RDMA WRITE that no completion will tell of.

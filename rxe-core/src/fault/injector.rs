@@ -147,7 +147,8 @@ impl Injector {
         let (line, kind) = (&self.lines[Direction::Out as usize], Kind::of(first, &[]));
         let counts_packets = !self.faults.drops.is_empty() || self.schedule.counts_packets();
         let Some(place) = self.streams.place_if_new(sender, first, kind) else { return 0 };
-        if counts_packets || self.schedule.is_cut(now) || line.is_full() || line.has_yielding(place.stream) {
+        let is_down = self.schedule.is_cut(now) || self.schedule.is_removed(now);
+        if counts_packets || is_down || line.is_full() || line.has_yielding(place.stream) {
             return 0;
         }
         let is_spared =

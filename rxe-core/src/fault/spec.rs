@@ -130,6 +130,11 @@ impl Faults {
         unknown.map_or(Ok(()), |name| Err(wrong(&format!("device={name}"), &advice)))
     }
 
+    #[doc(hidden)]
+    pub fn may_befall_arrivals(&self) -> bool {
+        self.acts(Direction::In) || !self.incidents.is_empty()
+    }
+
     pub(super) fn is_for_all_peers(&self) -> bool {
         self.peers.is_empty()
     }

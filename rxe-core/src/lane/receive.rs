@@ -6,22 +6,45 @@ use super::Lane;
 use crate::peer::PeerId;
 use crate::qp::{Cx, Packet, Qp};
 use crate::wire::{Body, Envelope, Header, Wire};
-use crate::{Ping, Qpn, Route};
+use crate::{Counters, Ping, Qpn, Route};
+
+/// How many packets have their ICRCs checked before any of them is executed. The CPU then works on several at a time.
+const CHECKED_TOGETHER: usize = 8;
 
 impl Lane {
-    /// Takes a UDP payload for one of its QPs. `identification` is a guess at its IPv4 header's.
-    /// Gives whether it ends an RDMA WRITE that no completion will tell of.
+    /// Takes UDP payloads for its QP `qpn`, each with a guess at its IPv4 identification.
+    /// Gives whether one ends an RDMA WRITE that no completion will tell of.
     #[inline]
-    pub fn receive(
+    pub fn receive<'p>(
         &mut self,
+        qpn: Qpn,
         envelope: &Envelope,
-        identification: u16,
-        bytes: &[u8],
+        packets: impl IntoIterator<Item = (u16, &'p [u8])>,
         wire: &mut dyn Wire,
     ) -> bool {
-        let Some(packet) = self.check(envelope, identification, bytes) else { return false };
-        self.deliver(packet.header.dest_qp, &packet, wire);
-        matches!(packet.header.body, Body::Write(position, _, None) if position.ends())
+        let (mut packets, mut has_write) = (packets.into_iter().peekable(), false);
+        let Some((qp, place)) = self.qps.get_mut(&qpn).map(|entry| &mut **entry) else {
+            packets.for_each(|_| self.stray(&envelope.route, &format_args!("there is no QP {qpn}")));
+            return false;
+        };
+        let path = &mut self.paths[place.path].path;
+        let cx = &mut Cx { now: self.now, keys: &mut self.keys, out: &mut self.out, wire, path };
+        while packets.peek().is_some() {
+            let (mut group, mut count) = ([(None, &[][..]); CHECKED_TOGETHER], 0);
+            for (guess, bytes) in packets.by_ref().take(CHECKED_TOGETHER) {
+                group[count] = (self.icrc.check(envelope, guess, bytes), bytes);
+                count += 1;
+            }
+            for &(identification, bytes) in &group[..count] {
+                if let Some(packet) = &parse(&envelope.route, identification, bytes, &mut cx.out.counters) {
+                    has_write |=
+                        matches!(packet.header.body, Body::Write(position, _, None) if position.ends());
+                    qp.receive(packet, cx);
+                }
+            }
+        }
+        self.unsettled.extend(place.unsettle().then_some(qpn));
+        has_write
     }
 
     /// Gives a QP a packet that [`Self::check`] has passed.
@@ -82,20 +105,34 @@ impl Lane {
     /// Parses a UDP payload and checks its ICRC, and counts it if either fails.
     #[inline]
     pub fn check<'p>(&mut self, envelope: &'p Envelope, guess: u16, bytes: &'p [u8]) -> Option<Packet<'p>> {
-        let route = &envelope.route;
-        let (header, payload) =
-            Header::parse(bytes).map_err(|malformed| self.stray(route, &malformed)).ok()?;
-        let Some(identification) = self.icrc.check(envelope, guess, bytes) else {
-            tracing::debug!("a packet from {} has a wrong ICRC", route.source);
-            self.out.counters.icrc_errors += 1;
-            return None;
-        };
-        Some(Packet { route, identification, len: bytes.len(), header, payload })
+        parse(&envelope.route, self.icrc.check(envelope, guess, bytes), bytes, &mut self.out.counters)
     }
 
-    #[cold]
     pub fn stray(&mut self, route: &Route, reason: &dyn Display) {
-        tracing::debug!("a packet from {} is dropped: {reason}", route.source);
-        self.out.counters.stray_pkts += 1;
+        stray(route, reason, &mut self.out.counters);
     }
+}
+
+/// `identification` is what the ICRC check has given.
+#[inline(always)]
+fn parse<'p>(
+    route: &'p Route,
+    identification: Option<u16>,
+    bytes: &'p [u8],
+    counters: &mut Counters,
+) -> Option<Packet<'p>> {
+    let (header, payload) =
+        Header::parse(bytes).map_err(|malformed| stray(route, &malformed, counters)).ok()?;
+    let Some(identification) = identification else {
+        tracing::debug!("a packet from {} has a wrong ICRC", route.source);
+        counters.icrc_errors += 1;
+        return None;
+    };
+    Some(Packet { route, identification, len: bytes.len(), header, payload })
+}
+
+#[cold]
+fn stray(route: &Route, reason: &dyn Display, counters: &mut Counters) {
+    tracing::debug!("a packet from {} is dropped: {reason}", route.source);
+    counters.stray_pkts += 1;
 }

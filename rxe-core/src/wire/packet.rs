@@ -226,7 +226,7 @@ impl Header {
     }
 
     /// Splits a packet into headers and payload. It does not check the ICRC.
-    #[inline]
+    #[inline(always)]
     pub fn parse(packet: &[u8]) -> Result<(Self, &[u8]), Malformed> {
         if !packet.len().is_multiple_of(4) {
             return Err(Malformed::Unaligned);

@@ -386,10 +386,10 @@ fn serve(host: &Host, socket: &mut Socket, now: Instant) {
     let (sorted, direct) = ours.split_at((now.as_nanos() / 7) as usize % (ours.len() + 1));
     for (frames, begin) in [(sorted, Hca::sorting as fn(_, _) -> _), (direct, Hca::receiving)] {
         let mut batch = begin(&host.hca, now);
-        for (guess, frame) in (0..=u16::MAX).cycle().zip(frames) {
-            let envelope = envelope(frame.route);
-            let mad = batch.packet(&envelope, guess, &frame.bytes);
-            host.mads.borrow_mut().extend(mad.map(|mad| (mad.route, mad.bytes.to_vec())));
+        for frames in frames.chunk_by(|a, b| a.route == b.route) {
+            let packets = (0..=u16::MAX).cycle().zip(frames.iter().map(|frame| &frame.bytes[..]));
+            let keep = |mad: hca::Mad<'_>| host.mads.borrow_mut().push((mad.route, mad.bytes.to_vec()));
+            batch.packets(&envelope(frames[0].route), packets, keep);
         }
     }
     if socket.is_empty() {

@@ -28,11 +28,8 @@ fn take(poller: Poller, end: &End, numbers: std::ops::Range<u32>, now: Instant) 
     for number in numbers {
         let body = Body::Write(Position::Only, Some(end.reth(0, 1)), None);
         let header = Header::new(Service::Rc, end.qp.qpn(), end.psn(number), body);
-        batch.packet(
-            &envelope(route),
-            0,
-            &Frame::sealed(route, packet(&header, &[(number + 1) as u8])).bytes,
-        );
+        let frame = Frame::sealed(route, packet(&header, &[(number + 1) as u8]));
+        batch.packets(&envelope(route), [(0, &frame.bytes[..])], drop);
     }
     drop(batch);
     end.host.hca.progress_for(poller, now);

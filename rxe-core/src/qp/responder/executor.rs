@@ -14,14 +14,21 @@ use crate::{Access, Completion, CompletionKind, Extra, Flush, Limits, Psn, Remot
 
 /// What is left to do for a request.
 pub(super) enum Executed {
-    /// A SEND or WRITE packet has landed, and may have finished a receive.
-    Placed(Option<Finished>),
+    /// A SEND or WRITE packet has landed, and may have filled a receive.
+    Placed(Option<Filled>),
     Read(Reth, Accessor),
     /// With the word's old value.
     Atomic(u64),
     /// An ATOMIC WRITE or a FLUSH, which is answered as a READ of nothing is.
     Empty,
-    Persist(Persist),
+    Persist(Box<Persist>),
+}
+
+/// What the completion of a receive is to say of its message.
+pub(super) struct Filled {
+    kind: CompletionKind,
+    byte_len: u32,
+    extra: Extra,
 }
 
 /// A broken rule. `status` is for the receive in use, if there is one.
@@ -121,33 +128,33 @@ impl Executor {
         qp: &QpContext,
         cx: &mut Cx<'_>,
     ) -> Result<Executed, Refusal> {
-        let body = packet.header.body;
+        let body = &packet.header.body;
         let executed = match (body, self.message) {
-            (Body::Send(position, extra), Message::None) if position.starts() => {
+            (&Body::Send(position, extra), Message::None) if position.starts() => {
                 self.send(packet, (position, extra), 0, qp, cx)
             }
-            (Body::Send(position, extra), Message::Send { placed }) if !position.starts() => {
+            (&Body::Send(position, extra), Message::Send { placed }) if !position.starts() => {
                 self.send(packet, (position, extra), placed, qp, cx)
             }
-            (Body::Write(position, Some(reth), immediate), Message::None) => {
+            (&Body::Write(position, Some(reth), immediate), Message::None) => {
                 self.write(packet, (position, reth, immediate), 0, qp, cx)
             }
-            (Body::Write(position, None, immediate), Message::Write { reth, placed }) => {
+            (&Body::Write(position, None, immediate), Message::Write { reth, placed }) => {
                 self.write(packet, (position, reth, immediate), placed, qp, cx)
             }
-            (Body::ReadRequest(reth), Message::None) => self.read(packet, reth, qp, cx),
-            (Body::Atomic(remote, atomic), Message::None) => {
+            (&Body::ReadRequest(reth), Message::None) => self.read(packet, reth, qp, cx),
+            (&Body::Atomic(remote, atomic), Message::None) => {
                 let original =
                     self.update(packet, remote, Access::REMOTE_ATOMIC, &|old| atomic.apply(old), qp, cx)?;
                 self.save_atomic(packet.header.psn, original);
                 Ok(Executed::Atomic(original))
             }
-            (Body::AtomicWrite(reth), Message::None) => self.atomic_write(packet, reth, qp, cx),
-            (Body::Flush(remote, flush), Message::None) => self.flush(packet, remote, flush, qp, cx),
+            (&Body::AtomicWrite(reth), Message::None) => self.atomic_write(packet, reth, qp, cx),
+            (&Body::Flush(remote, flush), Message::None) => self.flush(packet, remote, flush, qp, cx),
             (_, message) => Err(Refusal::invalid(format_args!("{body:?} cannot follow {message:?}"))),
-        }?;
-        self.msn = self.msn.wrapping_add((!self.is_in_message()).into());
-        Ok(executed)
+        };
+        self.msn = self.msn.wrapping_add((executed.is_ok() && !self.is_in_message()).into());
+        executed
     }
 
     #[inline]
@@ -188,7 +195,8 @@ impl Executor {
             self.message = Message::Send { placed };
             return Ok(Executed::Placed(None));
         }
-        Ok(self.finish_receive(packet, CompletionKind::Receive, placed, extra, qp, cx))
+        self.message = Message::None;
+        Ok(Executed::Placed(Some(Filled { kind: CompletionKind::Receive, byte_len: placed, extra })))
     }
 
     #[inline]
@@ -216,17 +224,8 @@ impl Executor {
         cx.out.counters.totals.served_bytes += u64::from(len);
         self.message =
             if position.ends() { Message::None } else { Message::Write { reth, placed: placed + len } };
-        Ok(match immediate {
-            Some(word) => self.finish_receive(
-                packet,
-                CompletionKind::ReceiveWrite,
-                reth.length,
-                Extra::Immediate(word),
-                qp,
-                cx,
-            ),
-            None => Executed::Placed(None),
-        })
+        let (kind, byte_len) = (CompletionKind::ReceiveWrite, reth.length);
+        Ok(Executed::Placed(immediate.map(|word| Filled { kind, byte_len, extra: Extra::Immediate(word) })))
     }
 
     fn read(
@@ -306,7 +305,7 @@ impl Executor {
         let range = cx.keys.flushed_range(by, remote, &flush, need).map_err(Refusal::access)?;
         // Writes are globally visible once they are placed, so only persistence takes work.
         Ok(if flush.persistent {
-            Executed::Persist(Persist::new(qp.qpn, packet.header.psn, range))
+            Executed::Persist(Persist::new(qp.qpn, packet.header.psn, range).into())
         } else {
             Executed::Empty
         })
@@ -322,23 +321,20 @@ impl Executor {
     }
 
     #[inline]
-    fn finish_receive(
+    pub fn finish_receive(
         &mut self,
+        Filled { kind, byte_len, extra }: Filled,
         packet: &Packet<'_>,
-        kind: CompletionKind,
-        byte_len: u32,
-        extra: Extra,
         qp: &QpContext,
         cx: &mut Cx<'_>,
-    ) -> Executed {
-        self.message = Message::None;
+    ) -> Option<Finished> {
         cx.out.counters.rdma_recvs += 1;
         let grh = if matches!(packet.header.service, Service::Ud { .. }) { GRH_LEN as u32 } else { 0 };
         cx.out.counters.totals.count_success(kind, byte_len - grh);
         let source_qpn =
             if let Service::Ud { source_qp, .. } = packet.header.service { Some(source_qp) } else { None };
         let ipv6 = packet.route.source.is_ipv6();
-        Executed::Placed(self.receives.finish(packet.header.solicited, |wr_id| Completion {
+        self.receives.finish(packet.header.solicited, |wr_id| Completion {
             byte_len,
             extra,
             source_qpn,
@@ -346,7 +342,7 @@ impl Executor {
             source_lid: lid_of(packet.route.source),
             is_by_lid: packet.route.hop_limit == LID_HOP_LIMIT,
             ..Completion::new(wr_id, Status::Success, kind, qp.qpn, cx.now)
-        }))
+        })
     }
 
     /// An XRC request must name an SRQ of the QP's own domain.

@@ -6,7 +6,7 @@ mod responses;
 
 use std::time::Duration;
 
-use executor::{Executed, Executor, Refusal, Violated};
+use executor::{Executed, Executor, Filled, Refusal, Violated};
 pub(super) use receives::{ReceiveSource, Receives};
 use responses::Responses;
 
@@ -143,15 +143,18 @@ impl Responder {
         let ack_at = self.ack_at.take();
         match executed {
             // A request that asks for an ACK gets one, and its receive completes only behind that.
-            Executed::Placed(finished)
-                if packet.header.ack_request || finished.is_some() && !self.may_delay(cx) =>
+            Executed::Placed(filled)
+                if packet.header.ack_request || filled.is_some() && !self.may_delay(cx) =>
             {
-                finished.into_iter().for_each(|finished| self.responses.hold(finished));
+                if let Some(finished) = filled.and_then(|it| self.executor.finish_receive(it, packet, qp, cx))
+                {
+                    self.responses.hold(finished);
+                }
                 self.responses.acknowledge(psn, Syndrome::Ack, msn, cx);
             }
             // The responder may acknowledge any other message when it likes.
-            Executed::Placed(finished) => {
-                finished.into_iter().for_each(|finished| cx.out.complete(finished));
+            Executed::Placed(filled) => {
+                filled.into_iter().for_each(|filled| self.complete_receive(filled, packet, qp, cx));
                 self.ack_at = ack_at.or_else(|| (!self.executor.is_in_message()).then(|| cx.now + ACK_DELAY));
             }
             // A READ takes one PSN for each response, and must not see what a later request changes.
@@ -165,12 +168,19 @@ impl Responder {
             // Requests behind a FLUSH wait for it.
             Executed::Persist(persist) => {
                 (self.expected, self.ack_at) = (Expected::Persisting, ack_at);
-                cx.out.persists.push(persist);
+                cx.out.persists.push(*persist);
                 return Ok(());
             }
         }
         self.psn += 1;
         Ok(())
+    }
+
+    #[inline]
+    fn complete_receive(&mut self, filled: Filled, packet: &Packet<'_>, qp: &QpContext, cx: &mut Cx<'_>) {
+        if let Some(finished) = self.executor.finish_receive(filled, packet, qp, cx) {
+            cx.out.complete(finished);
+        }
     }
 
     /// A receive must not overtake those that wait for their ACKs.
@@ -278,7 +288,7 @@ impl Responder {
             return Ok(());
         }
         match self.executor.execute(packet, qp, cx) {
-            Ok(Executed::Placed(Some(finished))) => cx.out.complete(finished),
+            Ok(Executed::Placed(Some(filled))) => self.complete_receive(filled, packet, qp, cx),
             Ok(_) => {}
             Err(refusal) => {
                 self.executor.drop_message();
