@@ -35,7 +35,10 @@ impl Error {
     /// A post may succeed once a completion has been taken.
     #[doc(hidden)]
     pub fn queue_full(reason: impl Into<Cow<'static, str>>) -> Self {
-        Self::new(libc::ENOMEM, reason).with_kind(ErrorKind::WouldBlock)
+        let reason = reason.into();
+        // Many programs post until they are refused.
+        tracing::debug!("refused: {reason}");
+        Self { errno: libc::ENOMEM, kind: Some(ErrorKind::WouldBlock), reason }
     }
 
     /// The error number, such as `EINVAL`, or `ENOMEM` for a full queue.

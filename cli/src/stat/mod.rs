@@ -41,9 +41,8 @@ pub struct Selection {
 
 impl Selection {
     pub fn reports(&self) -> anyhow::Result<Vec<Report>> {
-        let mut reports = stat::reports().context("cannot look for devices in /proc/net/unix")?;
-        reports.retain(|report| self.pids.is_empty() || self.pids.contains(&report.pid));
-        Ok(reports)
+        let wanted = |pid| self.pids.is_empty() || self.pids.contains(&pid);
+        stat::reports_of(&wanted).context("cannot look for devices in /proc/net/unix")
     }
 }
 

@@ -51,8 +51,8 @@ fn samples(
     work.error_completions
         .iter()
         .for_each(|(status, &count)| add("error_completions_total", &[("status", status)], count));
-    for (count, what) in faults.iter().flat_map(|faults| faults.injected.described()) {
-        add("faults_total", &[("kind", &what.to_lowercase().replace(' ', "_"))], count);
+    for (kind, count) in faults.iter().flat_map(|faults| faults.injected.named()) {
+        add("faults_total", &[("kind", kind)], count);
     }
     snapshot.qps.iter().for_each(|qp| add("qps", &[("type", &qp.kind), ("state", &qp.state)], 1));
     add("stalled_qps", &[], snapshot.qps.iter().filter(|qp| !qp.stalls.is_empty()).count() as u64);

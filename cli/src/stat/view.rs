@@ -96,10 +96,10 @@ impl Page<'_> {
         let strict = if details.strict { ", strict" } else { "" };
         self.lines.push(Line::Title(format!("{title} on {netdev}, UDP port {udp_port}, {io}{strict}")));
         if let Some(faults) = &details.faults {
-            let so_far: Vec<_> =
-                faults.injected.described().map(|(count, what)| format!("{count} {what}")).collect();
-            let so_far = if so_far.is_empty() { "nothing yet".into() } else { so_far.join(", ") };
-            self.plain(format!("faults {} with seed {}: {so_far}", faults.spec, faults.seed));
+            self.plain(format!(
+                "faults {} with seed {}; injected: {}",
+                faults.spec, faults.seed, faults.injected
+            ));
         }
         self.stalls(details);
         self.counters(&snapshot.counters);

@@ -43,8 +43,7 @@ impl Watch {
             return None;
         }
         let pids: HashSet<_> = descendants.list().iter().map(|pid| pid.as_raw_pid() as u32).collect();
-        let mut reports = stat::reports().ok()?;
-        reports.retain(|report| pids.contains(&report.pid));
+        let reports = stat::reports_of(&|pid| pids.contains(&pid)).ok()?;
         let snapshots = || reports.iter().filter_map(|report| Some(&report.details.as_ref()?.snapshot));
         let queues = Some(digest(snapshots()));
         if std::mem::replace(&mut self.queues, queues) != queues {

@@ -85,10 +85,19 @@ pub fn run(mut command: Command, options: &Options, is_strict: bool) -> anyhow::
     };
     let (status, hang) = wait(&child, &descendants, &journal.path, options.hang_timeout)?;
 
-    let entries = journal::read(&journal.path).context("cannot read what the program has counted")?;
+    let entries = match journal::read(&journal.path) {
+        Ok(entries) => entries,
+        Err(error) => {
+            tell([format!(
+                "urxe: there is no verdict, as the counts in {:?} are lost: {error}",
+                journal.path
+            )]);
+            drop(journal);
+            return Ok(exit(status, false));
+        }
+    };
     drop(journal);
     let mut summary = Summary::new(&command, status, started.elapsed(), is_strict, &entries);
-    let is_hung = hang.is_some();
     summary.conclude(hang.into_iter().chain(checks::failures(options.checks(), &summary.counts)).collect());
     if options.summary {
         tell(text::lines(&summary));
@@ -103,12 +112,17 @@ pub fn run(mut command: Command, options: &Options, is_strict: bool) -> anyhow::
             summary.passed = false;
         }
     }
-    Ok(match status {
-        _ if is_hung => HUNG.into(),
+    Ok(exit(status, summary.passed))
+}
+
+/// `status` is None if the program hung.
+fn exit(status: Option<ExitStatus>, has_passed: bool) -> ExitCode {
+    match status {
+        None => HUNG.into(),
         Some(status) if !status.success() => child::end_like(status),
-        _ if summary.passed => ExitCode::SUCCESS,
-        _ => ExitCode::FAILURE,
-    })
+        Some(_) if has_passed => ExitCode::SUCCESS,
+        Some(_) => ExitCode::FAILURE,
+    }
 }
 
 /// Gives how the program has ended, or else that it hung and was ended.

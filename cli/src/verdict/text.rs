@@ -29,7 +29,7 @@ pub fn lines(summary: &Summary) -> Vec<String> {
     row("error completions", some(errors(counts)), "none");
     row("flushes", vec![counts.work.flushes.to_string()], "");
     row("CQ stalls", vec![counts.cq_stalls.to_string()], "");
-    row("faults injected", some(list(counts.faults.described())), "none");
+    row("faults injected", vec![counts.faults.to_string()], "");
     row(
         "misuse",
         misuse(counts).collect(),

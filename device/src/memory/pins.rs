@@ -63,7 +63,7 @@ fn pages_of(range: &Range<usize>) -> Range<usize> {
 }
 
 fn span(pages: &Range<usize>) -> (*mut c_void, usize) {
-    (ptr::without_provenance_mut(pages.start * page_size()), pages.len() * page_size())
+    (ptr::without_provenance_mut(pages.start * page_size()), pages.len().saturating_mul(page_size()))
 }
 
 /// Whether any of `pages` is locked, or else a fault if any is not mapped. The advice is refused for

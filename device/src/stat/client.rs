@@ -19,6 +19,9 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 const LOOKS: u32 = 30;
 const AT_ONCE: usize = 128;
 
+/// Chooses processes by their ids.
+type Wanted<'a> = &'a (dyn Fn(u32) -> bool + Sync);
+
 /// A device's socket. Anyone may bind any name, so only the connection shows whose it is.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Listener {
@@ -45,18 +48,24 @@ pub fn listeners() -> io::Result<Vec<Listener>> {
 
 /// A report for each of the [`listeners`], in the order of process ids.
 pub fn reports() -> io::Result<Vec<Report>> {
-    ask_all(None)
+    reports_of(&|_| true)
+}
+
+/// As [`reports`], but the other processes are not disturbed or waited for.
+pub fn reports_of(wanted: Wanted<'_>) -> io::Result<Vec<Report>> {
+    ask_all(None, wanted)
 }
 
 pub fn reports_with_resources() -> io::Result<Vec<Report>> {
-    ask_all(Some(&Request::Resources))
+    ask_all(Some(&Request::Resources), &|_| true)
 }
 
-fn ask_all(request: Option<&Request>) -> io::Result<Vec<Report>> {
+fn ask_all(request: Option<&Request>, wanted: Wanted<'_>) -> io::Result<Vec<Report>> {
     let mut reports = Vec::new();
     for listeners in listeners()?.chunks(AT_ONCE) {
         std::thread::scope(|scope| {
-            let threads: Vec<_> = listeners.iter().map(|it| scope.spawn(move || it.ask(request))).collect();
+            let threads: Vec<_> =
+                listeners.iter().map(|it| scope.spawn(move || it.ask(request, wanted))).collect();
             threads.into_iter().try_for_each(|thread| {
                 reports.extend(thread.join().map_err(|_| io::Error::other("a reader has failed"))??);
                 io::Result::Ok(())
@@ -88,7 +97,7 @@ impl Listener {
 
     /// The report comes once the faults are in force. `None` if the device has closed meanwhile.
     pub fn set_faults(&self, faults: &Faults) -> io::Result<Option<Report>> {
-        self.ask(Some(&Request::Faults(faults.to_string())))
+        self.ask(Some(&Request::Faults(faults.to_string())), &|_| true)
     }
 
     fn is_users(&self) -> bool {
@@ -112,15 +121,15 @@ impl Listener {
         Ok(if peer.uid == self.user { Connection::Open(socket, pid) } else { Connection::None })
     }
 
-    fn ask(&self, request: Option<&Request>) -> io::Result<Option<Report>> {
+    fn ask(&self, request: Option<&Request>, wanted: Wanted<'_>) -> io::Result<Option<Report>> {
         let silent = |pid| {
             let status = if is_stopped(pid) { Status::Stopped } else { Status::Unresponsive };
             Report { pid, program: program(pid), name: self.device.clone(), status, details: None }
         };
         let (socket, pid) = match self.connect()? {
-            Connection::Open(socket, pid) => (socket, pid),
-            Connection::Full => return Ok(self.is_users().then(|| silent(self.pid))),
-            Connection::None => return Ok(None),
+            Connection::Open(socket, pid) if wanted(pid.unwrap_or(self.pid)) => (socket, pid),
+            Connection::Full if wanted(self.pid) && self.is_users() => return Ok(Some(silent(self.pid))),
+            _ => return Ok(None),
         };
         // A new socket's buffer holds any request. If the device has closed, reading finds that.
         if let Some(request) = request {

@@ -10,7 +10,7 @@ mod server;
 
 use std::net::{IpAddr, SocketAddr};
 
-pub use client::{Listener, listeners, reports, reports_with_resources};
+pub use client::{Listener, listeners, reports, reports_of, reports_with_resources};
 use rxe_core::fault::Injected;
 pub use rxe_core::inspect::{
     Completions, CqSnapshot, QpSnapshot, Queue, Snapshot, SrqSnapshot, Stall, Use, Work,

@@ -1,5 +1,7 @@
 //! What the faults have done so far.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute_mut, transmute_ref};
 
@@ -35,19 +37,31 @@ impl Injected {
         own.iter_mut().zip(words).for_each(|(own, word)| *own = own.wrapping_add(*word));
     }
 
-    /// The counts that are not zero, each with words for it.
-    pub fn described(&self) -> impl Iterator<Item = (u64, &'static str)> + use<> {
-        let words: [_; Self::WORDS] = [
+    /// The counts that are not zero, by the names of their fields.
+    pub fn named(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        let names: [_; Self::WORDS] = [
             "dropped",
             "duplicated",
             "reordered",
             "corrupted",
             "delayed",
-            "QPs failed",
+            "failed_qps",
             "cuts",
             "events",
-            "devices removed",
+            "removals",
         ];
-        (*self.words()).into_iter().zip(words).filter(|&(count, _)| count > 0)
+        names.into_iter().zip(*self.words()).filter(|&(_, count)| count > 0)
+    }
+}
+
+/// Such as `3 dropped, 1 cut`, or `none`.
+impl fmt::Display for Injected {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let describe = |(name, count): (&str, u64)| {
+            let name = if count == 1 { name.trim_end_matches('s') } else { name };
+            format!("{count} {}", name.replace("_qp", " QP"))
+        };
+        let parts: Vec<_> = self.named().map(describe).collect();
+        if parts.is_empty() { f.write_str("none") } else { f.write_str(&parts.join(", ")) }
     }
 }

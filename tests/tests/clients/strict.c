@@ -190,6 +190,7 @@ WRITE_AFTER(unmapped, IBV_WC_REM_ACCESS_ERR, EQUAL(munmap(memory + SIZE / 2, SIZ
 WRITE_AFTER(remapped, IBV_WC_SUCCESS, REMAP(SIZE))
 WRITE_AFTER(remapped_and_registered, IBV_WC_SUCCESS, REMAP(SIZE); ibv_dereg_mr(register_again(node, memory)))
 WRITE_AFTER(discarded, IBV_WC_SUCCESS, EQUAL(madvise(memory, SIZE, MADV_DONTNEED), 0))
+WRITE_AFTER(not_discarded, IBV_WC_SUCCESS, EQUAL(madvise(memory + 1, SIZE - 1, MADV_DONTNEED), -1))
 WRITE_AFTER(remapped_elsewhere, IBV_WC_SUCCESS, REMAP(SIZE / 2))
 WRITE_AFTER(overlapped, IBV_WC_SUCCESS, ibv_dereg_mr(register_again(node, memory)))
 WRITE_AFTER(locked_and_unlocked, IBV_WC_SUCCESS, EQUAL(mlock(memory, SIZE), 0); EQUAL(munlock(memory, SIZE), 0))

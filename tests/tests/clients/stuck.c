@@ -93,6 +93,7 @@ void with_many_flushes(void)
 		ibv_query_gid_ex(a->context, 1, index, &(struct ibv_gid_entry){ 0 }, 0);
 	for (int posted = 0; posted < DEPTH; posted++)
 		post_receive(a);
+	EQUAL(ibv_post_recv(a->qp, &(struct ibv_recv_wr){ 0 }, &(struct ibv_recv_wr *){ NULL }), ENOMEM);
 	fail(a);
 	for (int round = 0; round < 100; round++) {
 		EQUAL(completion(a).status, IBV_WC_WR_FLUSH_ERR);

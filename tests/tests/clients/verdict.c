@@ -113,7 +113,7 @@ void pausing_with_receives_posted(void)
 	PAIR(a, b);
 	exchange(a, b);
 	post_receive(b);
-	usleep(1000000);
+	usleep(2000000);
 	post_send(a, 0);
 	success(b);
 }

@@ -117,7 +117,7 @@ print([(kind, s.value) for kind, s in samples if s.name == 'urxe_operation_bytes
 }
 
 #[test]
-fn a_flushed_queue_takes_one_line_of_the_log_and_a_gid_scan_none() {
+fn a_flushed_queue_takes_one_line_of_the_log_and_a_gid_scan_or_a_full_queue_none() {
     let log = host().urxe("stuck with_many_flushes").env("URXE_LOG", "info").succeeds().stderr;
     let lines: Vec<_> = log.lines().collect();
     assert_eq!(lines.len(), 2, "{log}");

@@ -103,6 +103,7 @@ fn a_region_used_after_its_pages_have_gone_is_reported() {
         ("remapped_and_registered", replaced),
         ("discarded", replaced),
         ("freed_and_allocated_again", replaced),
+        ("not_discarded", None),
         ("remapped_elsewhere", None),
         ("overlapped", None),
         ("locked_and_unlocked", None),

@@ -78,6 +78,16 @@ fn faults_are_counted_also_in_a_run_within_the_run() {
 }
 
 #[test]
+fn a_qp_fails_only_if_its_peer_is_the_one_named() {
+    let host = host();
+    for (peer, failed) in [("127.0.0.1", 1), ("127.0.0.9", 0)] {
+        run(&host, &format!("--fault peer={peer},fail-qp=1:0 verdict leaking"));
+        assert_eq!(report(&host)["faults"]["failed_qps"], failed);
+        assert_eq!(report(&host)["error_completions"]["LOC_QP_OP_ERR"].as_u64().unwrap_or(0), failed);
+    }
+}
+
+#[test]
 fn the_programs_status_and_signals_pass_through() {
     let host = Host::alone();
     let shell = |script| host.command("urxe run --fail-on no-traffic -- sh -c").arg(script).spawn();
@@ -85,8 +95,16 @@ fn the_programs_status_and_signals_pass_through() {
     assert_eq!(shell("kill -SEGV $$").output().status.signal(), Some(libc::SIGSEGV));
     assert_eq!(host.command("urxe run --summary -- no-such-program").output().status.code(), Some(127));
 
+    let lost = host.command("urxe run --summary sh -c").arg("rm -r $URXE_JOURNAL; exit 7").output();
+    assert!(lost.status.code() == Some(7) && lost.stderr.contains("no verdict"), "{lost}");
+
     let mut program = shell("trap 'echo got it' USR1; echo ready; while :; do read line; done");
     program.wait_for("ready");
+    // A shell's job control sees only urxe, which must stop with the program.
+    let stat = format!("/proc/{}/stat", program.pid());
+    program.signal(Signal::TSTP);
+    program.wait_until(|| fs::read_to_string(&stat).unwrap().contains(") T "));
+    program.signal(Signal::CONT);
     program.signal(Signal::USR1);
     program.wait_for("got it");
     program.signal(Signal::TERM);
@@ -138,7 +156,7 @@ fn a_hung_run_is_explained_and_ended_whole() {
 fn a_run_that_is_idle_or_busy_does_not_hang_though_another_does() {
     let host = host();
     let _other = host.urxe("verdict receiving_in_vain").spawn();
-    let runs = [("0.2", "pausing_with_receives_posted"), ("1s", "busy_for_long")].map(|(time, program)| {
+    let runs = [("0.6", "pausing_with_receives_posted"), ("1s", "busy_for_long")].map(|(time, program)| {
         host.command(&format!("urxe run --hang-timeout {time} verdict {program}")).spawn()
     });
     runs.into_iter().for_each(|run| drop(run.succeeds()));

@@ -20,9 +20,15 @@ extern "C" fn madvise(start: *mut c_void, len: usize, advice: c_int) -> c_int {
     };
     let result = next(start, len, advice);
     let is_refused = || io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL);
-    let release = || pins::release_for_discard(start.addr()..start.addr().saturating_add(len));
-    if result != 0 && DISCARDS.contains(&advice) && is_refused() && unnoticed(release) == Some(true) {
-        return next(start, len, advice);
+    let range = start.addr()..start.addr().saturating_add(len);
+    let release = || pins::release_for_discard(range.clone());
+    if result == 0 || !DISCARDS.contains(&advice) || !is_refused() || unnoticed(release) != Some(true) {
+        return result;
+    }
+    let result = next(start, len, advice);
+    if result != 0 {
+        // The lock was not the cause, and the pages are still the same.
+        unnoticed(|| pins::after_munlock(range));
     }
     result
 }
