@@ -14,7 +14,7 @@ use crate::endpoint::{self, Endpoint};
 use crate::link::Survey;
 use crate::netlink::{Address, Monitor};
 use crate::sharing::range::{is_ownable, range_of};
-use crate::sharing::{Member, Service, ServiceClaim, tunnel};
+use crate::sharing::{self, Member, Service, ServiceClaim, tunnel};
 use crate::socket::{Role, UdpSocket};
 use crate::spread::Spread;
 use crate::timer::Timer;
@@ -113,6 +113,7 @@ impl Port {
         let monitor = Monitor::open().map_err(Error::during("watch the network interfaces"))?;
         let mut survey = Survey::settled(config)?.with_an_address()?;
         let alarm = Arc::new(Alarm::new().map_err(Error::during("make an eventfd"))?);
+        let neighbours = sharing::neighbours(config.udp_port)?;
         let (member, sockets) = Member::join(config.udp_port, &survey, alarm.clone())?;
         let (mut endpoints, mut sockets) = (Vec::new(), sockets.into_iter());
         let first_range = |_| sockets.next().into_iter().collect();
@@ -138,7 +139,7 @@ impl Port {
             timer: Timer::new().map_err(Error::during("make a timerfd"))?,
         });
         let mut receiver = Receiver::new(port.clone());
-        port.member.settle(&mut receiver);
+        port.member.settle(&neighbours, &mut receiver);
         Ok((port, receiver))
     }
 

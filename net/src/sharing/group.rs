@@ -131,7 +131,7 @@ impl Groups {
             has_lost |= predecessor.take_if(|connection| has_hung_up(connection)).is_some();
         }
         if has_lost {
-            self.steer_soon();
+            self.review_soon();
         }
     }
 
@@ -139,6 +139,10 @@ impl Groups {
         if self.timer.take_expiry() {
             self.review();
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.memberships.is_empty()
     }
 
     pub fn knows_its_places(&self) -> bool {
@@ -155,7 +159,7 @@ impl Groups {
                 }
                 _ => None,
             };
-            (Instant::now(), Place::list(self.names).into_iter().filter_map(port).collect())
+            (Instant::now(), Place::list(&self.names.list()).into_iter().filter_map(port).collect())
         });
         ports.iter().copied()
     }
@@ -172,37 +176,32 @@ impl Groups {
         }
     }
 
-    /// Publishes what is new, attaches the program, and probes the indexes that nobody has published.
+    /// Publishes what is new, and acts on what all have published.
+    ///
+    /// Of two that do so at once, the later may attach the older program. The packets that are then forwarded have
+    /// their owner attach it again.
     pub fn review(&mut self) {
-        if self.memberships.is_empty() {
-            return self.must_steer = false;
-        }
+        let published = self.publish().inspect_err(|error| tracing::debug!(%error, "cannot publish"));
+        self.act_on(&Place::list(&self.names.list()), published.is_ok());
+    }
+
+    /// Attaches the program if it has changed, and probes the indexes that nobody has.
+    pub fn act_on(&mut self, places: &[Place], is_published: bool) {
         self.due = None;
         self.timer.set(None);
-        let mut is_settled =
-            self.publish().inspect_err(|error| tracing::debug!(%error, "cannot publish")).is_ok();
-        let mut places = Place::list(self.names);
-        if self.must_steer {
-            self.memberships.iter().for_each(|membership| membership.steer(&places));
-            // A neighbour may have attached a newer program just before this one.
-            let before = std::mem::replace(&mut places, Place::list(self.names));
-            self.must_steer = before != places;
-        }
+        let (must_steer, mut is_settled) = (std::mem::take(&mut self.must_steer), is_published);
         for membership in &mut self.memberships {
-            membership.probe(&places, self.retries);
-            is_settled &= membership.watch_predecessor(&places, self.names, &self.events);
+            if must_steer {
+                membership.steer(places);
+            }
+            membership.probe(places, self.retries);
+            is_settled &= membership.watch_predecessor(places, self.names, &self.events);
         }
         self.last_review = Instant::now();
-        if self.must_steer {
-            self.review_within(Duration::ZERO);
-        } else if !is_settled && self.retries < MAX_RETRIES {
+        if !is_settled && self.retries < MAX_RETRIES {
             self.review_within(REVIEW_INTERVAL * (1 << self.retries));
         }
         self.retries = if is_settled { 0 } else { self.retries.saturating_add(1) };
-    }
-
-    pub fn must_steer(&self) -> bool {
-        self.must_steer
     }
 
     fn publish(&mut self) -> io::Result<()> {

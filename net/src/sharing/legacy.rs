@@ -6,11 +6,11 @@ use std::net::{IpAddr, SocketAddr};
 
 use socket2::{Domain, Socket, Type};
 
-use super::names::Names;
+use super::names::Listing;
 use crate::descriptor::Private;
 
-pub(super) fn is_running(names: Names) -> bool {
-    !names.list("qp/").is_empty()
+pub(super) fn is_running(listing: &Listing) -> bool {
+    !listing.after("qp/").is_empty()
 }
 
 /// A socket that makes 0.1 fail to bind `address`, which this process has just bound. It gets no packets.
@@ -34,10 +34,9 @@ pub(crate) fn has_two_users(address: SocketAddr) -> bool {
     // An IPv6 socket that has it shows it at the end of a mapped address.
     let local = format!("{:08X}:{:04X}", u32::from_ne_bytes(ip.octets()), address.port());
     let tables = super::read_table("udp") + &super::read_table("udp6");
-    let mut users = tables.lines().filter_map(|line| {
-        let mut fields = line.split_whitespace();
-        fields.nth(1).filter(|field| field.ends_with(&local)).and(fields.nth(5))
-    });
+    let rows = tables.lines().filter(|row| row.contains(&local)).map(str::split_ascii_whitespace);
+    let mut users =
+        rows.filter_map(|mut row| row.nth(1).filter(|field| field.ends_with(&local)).and(row.nth(5)));
     let first = users.next();
     users.any(|user| Some(user) != first)
 }

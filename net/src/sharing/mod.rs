@@ -22,7 +22,8 @@ use std::time::Duration;
 
 use events::{Event, Events};
 use group::Groups;
-use names::{Names, Socket};
+use names::{Listing, Names, Socket};
+use places::Place;
 use range::{RANGE_COUNT, Range, RangePorts};
 pub(crate) use services::Service;
 use services::Services;
@@ -38,7 +39,7 @@ use crate::{Datagrams, Error, Link, Notice, QP_RANGE, Receiver, lock};
 
 /// How long a new device waits for a round of its probes, and for how many rounds.
 const PROBE_WAIT: Duration = Duration::from_millis(1);
-const SETTLING_ROUNDS: usize = 12;
+const SETTLING_ROUNDS: usize = 8;
 
 /// A claim on a CM service. It ends when this is dropped, the port closes or the process dies.
 #[derive(Debug)]
@@ -73,6 +74,12 @@ pub(crate) struct Member {
     has_warned_of_outsider: AtomicBool,
 }
 
+/// What other devices hold on `udp_port`. Fails if this version cannot share it with them.
+pub(crate) fn neighbours(udp_port: u16) -> Result<Listing, Error> {
+    let listing = Names { udp_port }.list();
+    if legacy::is_running(&listing) { Err(Error::OlderVersion { port: udp_port }) } else { Ok(listing) }
+}
+
 impl Member {
     /// Claims a first range, and gives its socket on each of the survey's addresses.
     pub fn join(
@@ -81,9 +88,6 @@ impl Member {
         alarm: Arc<Alarm>,
     ) -> Result<(Arc<Member>, Vec<io::Result<UdpSocket>>), Error> {
         let names = Names { udp_port };
-        if legacy::is_running(names) {
-            return Err(Error::OlderVersion { port: udp_port });
-        }
         let (Range { number, name }, sockets) = range::claim(names, &survey.link, &survey.addresses)?;
         let join = || {
             let events = Arc::new(Events::new()?);
@@ -149,21 +153,20 @@ impl Member {
     }
 
     /// Returns once the kernel steers this device's packets to it. None can be on its way yet.
-    pub fn settle(&self, receiver: &mut Receiver) {
+    pub fn settle(&self, neighbours: &Listing, receiver: &mut Receiver) {
+        if lock(&self.groups).is_empty() {
+            return;
+        }
+        let (places, mut discard) = (Place::list(neighbours), |_: Datagrams<'_>| {});
         for _ in 0..SETTLING_ROUNDS {
-            let mut groups = lock(&self.groups);
-            let knew_its_places = groups.knows_its_places();
-            groups.review();
-            if knew_its_places && !groups.must_steer() {
-                return;
-            }
-            drop(groups);
-            let mut discard = |_: Datagrams<'_>| {};
-            if !knew_its_places {
-                receiver.wait(PROBE_WAIT, &mut discard);
-                receiver.drain(&mut discard);
+            lock(&self.groups).act_on(&places, true);
+            receiver.wait(PROBE_WAIT, &mut discard);
+            receiver.drain(&mut discard);
+            if lock(&self.groups).knows_its_places() {
+                break;
             }
         }
+        lock(&self.groups).review();
     }
 
     /// Readable when [`serve`](Member::serve) has work.

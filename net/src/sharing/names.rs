@@ -1,6 +1,7 @@
 //! Abstract Unix sockets as names. The kernel gives each to one holder in a network namespace, whichever user that
 //! is, and frees it when the holder dies.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::OwnedFd;
 
@@ -49,16 +50,27 @@ impl Names {
         }
     }
 
-    /// What follows `start` in each name that is held. Without `/proc` there are none.
-    pub fn list(self, start: &str) -> Vec<String> {
-        let start = format!(" @{}{start}", self.prefix());
-        let table = super::read_table("unix");
-        let mut names: Vec<_> =
-            table.lines().filter_map(|line| Some(line.split_once(&start)?.1.to_owned())).collect();
+    /// The names that are held now. Without `/proc` there are none.
+    pub fn list(self) -> Listing {
+        Listing { table: super::read_table("unix"), prefix: self.prefix() }
+    }
+}
+
+/// It costs a microsecond for each Unix socket on the host, so a device that opens makes as few as it can.
+pub(crate) struct Listing {
+    table: String,
+    prefix: String,
+}
+
+impl Listing {
+    /// What follows `start` in each name.
+    pub(super) fn after(&self, start: &str) -> BTreeSet<&str> {
         // Connections show their listener's name too.
-        names.sort_unstable();
-        names.dedup();
-        names
+        self.table
+            .split(&format!(" @{}{start}", self.prefix))
+            .skip(1)
+            .flat_map(|rest| rest.lines().next())
+            .collect()
     }
 }
 

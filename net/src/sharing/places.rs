@@ -3,7 +3,7 @@
 
 use std::net::SocketAddr;
 
-use super::names::Names;
+use super::names::Listing;
 use super::steering::Key;
 use super::tunnel::as_ipv6;
 
@@ -24,7 +24,6 @@ impl GroupId {
 }
 
 /// One name.
-#[derive(PartialEq)]
 pub(super) struct Place {
     pub name: String,
     pub group: GroupId,
@@ -45,8 +44,8 @@ impl Place {
         chunks.map(|keys| start.clone() + &keys.iter().map(spell).collect::<String>()).collect()
     }
 
-    pub fn list(names: Names) -> Vec<Place> {
-        names.list(START).iter().filter_map(|name| Place::parse(name)).collect()
+    pub fn list(listing: &Listing) -> Vec<Place> {
+        listing.after(START).into_iter().filter_map(Place::parse).collect()
     }
 
     fn parse(name: &str) -> Option<Place> {
