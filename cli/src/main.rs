@@ -9,6 +9,7 @@ mod doctor;
 mod env;
 mod fault;
 mod library;
+mod linkage;
 mod manual;
 mod options;
 mod run;

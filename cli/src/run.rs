@@ -9,8 +9,9 @@ use std::process::{Command, ExitCode};
 use urxe::Config;
 use urxe::verbs::Device;
 
+use crate::doctor::nic;
 use crate::options::DeviceOptions;
-use crate::verdict;
+use crate::{linkage, verdict};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,12 +39,26 @@ pub fn main(mut args: Args) -> anyhow::Result<ExitCode> {
     args.device.strict |= args.verdict.needs_strict();
     let config = args.device.config()?;
     try_devices(config.clone())?;
+    warn_of_obstacles(&args.command[0], &config);
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]).envs(args.device.environment()?);
     if args.verdict.is_wanted() {
         return verdict::run(command, &args.verdict, config.strict);
     }
     Ok(cannot_start(&args.command[0], &command.exec()))
+}
+
+/// These leave the program with no device, or with one that gets no packets, and nothing else would say why.
+fn warn_of_obstacles(program: &OsStr, config: &Config) {
+    if linkage::has_static_libibverbs(program) {
+        eprintln!(
+            "urxe: {program:?} is linked statically with libibverbs, so it will not see the device: \
+             link it with the shared library"
+        );
+    }
+    for conflict in config.netdevs.iter().filter_map(|netdev| nic::conflict(netdev, config.udp_port)) {
+        eprintln!("urxe: {conflict}");
+    }
 }
 
 /// Says why, and gives the status that a shell would.

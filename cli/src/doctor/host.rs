@@ -28,7 +28,10 @@ pub(super) fn check(
     let settings =
         urxe_net::Config { netdev, default_device: None, udp_port: config.udp_port, io: Io::Uring };
     let (port, receiver) = findings.need("port", Port::open(&settings))?;
-    findings.ok("port", format_args!("UDP port {} can be used", config.udp_port));
+    match super::nic::conflict(&link.name, config.udp_port) {
+        Some(conflict) => findings.fail("port", conflict),
+        None => findings.ok("port", format_args!("UDP port {} can be used", config.udp_port)),
+    }
     let has_io = io_uring(&port, config.io, findings);
     batching(&port, findings);
     buffers(&port, findings);

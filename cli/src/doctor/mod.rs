@@ -1,6 +1,7 @@
 //! `urxe doctor`: checks the machine and a peer, and says what to change.
 
 mod host;
+pub mod nic;
 mod peer;
 
 use std::fmt::Display;

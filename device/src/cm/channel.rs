@@ -72,8 +72,13 @@ impl AsFd for EventChannel {
 /// emptied without waiting, whatever its flags.
 fn looped_socket() -> io::Result<Exposed> {
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    net::bind(&socket, &SocketAddrUnix::new_unnamed())?;
-    net::connect(&socket, &net::getsockname(&socket)?)?;
+    // gVisor does not choose a name by itself.
+    let mut random = [0; 16];
+    rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())?;
+    let name = format!("urxe/channel/{:x}", u128::from_ne_bytes(random));
+    let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
+    net::bind(&socket, &address)?;
+    net::connect(&socket, &address)?;
     Ok(socket.into())
 }
 

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use rxe_core::Instant;
 use rxe_core::cm::{CommId, Manager, Transmit};
-use urxe_net::{Addressee, Port, Setting};
+use urxe_net::{Addressee, Port, Private, Setting};
 
 use super::routing::scoped;
 
@@ -22,10 +22,10 @@ const SILENCE: Duration = Duration::from_millis(700);
 const INTERVAL: Duration = Duration::from_millis(250);
 
 /// Unconnected and with DF set, so that it sends the IPv4 identification that the ICRC assumes.
-fn open(local: SocketAddr, ifindex: u32) -> io::Result<UdpSocket> {
-    let socket = UdpSocket::bind(local)?;
+fn open(local: SocketAddr, ifindex: u32) -> io::Result<Private<UdpSocket>> {
+    let socket = Private::open(|| UdpSocket::bind(local))?;
     socket.set_nonblocking(true)?;
-    urxe_net::leave_by(&socket, local.ip(), ifindex)?;
+    urxe_net::leave_by(&*socket, local.ip(), ifindex)?;
     let v4 =
         [(libc::SOL_IP, libc::IP_RECVERR, 1), (libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)];
     let v6 = [(libc::SOL_IPV6, libc::IPV6_RECVERR, 1)];
@@ -41,7 +41,7 @@ fn open(local: SocketAddr, ifindex: u32) -> io::Result<UdpSocket> {
 
 #[derive(Default)]
 struct Probe {
-    socket: Option<UdpSocket>,
+    socket: Option<Private<UdpSocket>>,
     /// With the time from which each one's silence is suspect.
     waiting: Vec<(CommId, Instant)>,
 }

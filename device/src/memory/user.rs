@@ -46,10 +46,14 @@ impl UserMemory {
     /// The whole pages that a range lies in.
     fn pages(&self, offset: u64, len: u64) -> Result<(*mut c_void, usize), Fault> {
         let start = self.at(offset, len)?;
-        // SAFETY: it has no preconditions. rustix's own way to find this crashes under valgrind.
-        let lead = start.addr() % unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        Ok((start.wrapping_sub(lead).cast(), (len as usize).checked_add(lead).ok_or(Fault)?))
+        let page = page_of(start);
+        Ok((page.cast(), (len as usize).checked_add(start.addr() - page.addr()).ok_or(Fault)?))
     }
+}
+
+fn page_of(byte: *mut u8) -> *mut u8 {
+    // SAFETY: it has no preconditions. rustix's own way to find this crashes under valgrind.
+    byte.wrapping_sub(byte.addr() % unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize)
 }
 
 impl Memory for UserMemory {
@@ -107,11 +111,12 @@ impl Memory for UserMemory {
     fn prefetch(&self, offset: u64, length: u64, for_writing: bool) -> Result<(), Fault> {
         let (pages, len) = self.pages(offset, length)?;
         let advice = if for_writing { Advice::LinuxPopulateWrite } else { Advice::LinuxPopulateRead };
+        let mut on_the_stack = 0u8;
         // SAFETY: these calls change no contents, and fail on memory that is not mapped.
         let populated = unsafe {
             match madvise(pages, len, advice) {
-                // Before Linux 5.14 the advice is unknown. Then only holes are found.
-                Err(Errno::INVAL) if madvise(pages, 0, advice).is_err() => {
+                // Before Linux 5.14, and in gVisor, the advice fails on a good page too. Then only holes are found.
+                Err(Errno::INVAL) if madvise(page_of(&raw mut on_the_stack).cast(), 1, advice).is_err() => {
                     msync(pages, len, MsyncFlags::ASYNC)
                 }
                 populated => populated,

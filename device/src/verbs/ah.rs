@@ -18,6 +18,7 @@ impl Pd {
     /// Makes an address handle.
     pub fn create_address_handle(&self, address: &AddressVector) -> Result<AddressHandle> {
         let engine = self.context().present()?;
+        super::advice::check(&engine.port, address);
         let route = engine.with_port(|port| address.resolve(port.gids))?;
         Ok(AddressHandle { route, _pd: self.clone(), _ticket: engine.quotas.address_handles.take(1)? })
     }

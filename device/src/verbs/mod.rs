@@ -11,6 +11,7 @@
 //!
 //! [`Connection`]: crate::Connection
 
+mod advice;
 mod ah;
 mod context;
 mod cq;

@@ -127,6 +127,7 @@ impl Qp {
     pub fn modify(&self, change: &QpChange) -> Result<()> {
         let is_teardown = matches!(change.state, Some(QpState::Error | QpState::Reset));
         let engine = if is_teardown { self.context.engine() } else { self.context.present() }?;
+        change.address.iter().for_each(|address| super::advice::check(&engine.port, address));
         let modified = engine.with_port(|port| engine.hca.modify_qp(self.id, change, port, engine.now()));
         engine.wake_if_due();
         modified.inspect(|()| engine.tap.lock().injector.qp_changed(self.qpn(), change))

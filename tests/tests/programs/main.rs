@@ -7,6 +7,7 @@ mod doctor;
 mod dropping_in;
 mod exports;
 mod faults;
+mod hosts;
 mod install;
 mod kernel_tools;
 mod links;
