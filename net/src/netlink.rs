@@ -4,6 +4,9 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{OwnedFd, RawFd};
 
+use netlink_packet_core::{
+    ErrorBuffer, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NlasIterator, parse_ip, parse_u32,
+};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
@@ -50,23 +53,16 @@ impl Interface {
     }
 
     fn parse(body: &[u8]) -> Option<Interface> {
-        let mut interface = Interface { index: word(body, 4)?, flags: word(body, 8)?, ..Default::default() };
-        for (kind, value) in attributes(body.get(LINK_HEADER..)?) {
-            match kind {
-                libc::IFLA_IFNAME => {
-                    interface.name = String::from_utf8_lossy(value).trim_end_matches('\0').to_owned();
-                }
-                libc::IFLA_OPERSTATE => {
-                    let state = i32::from(*value.first()?);
-                    interface.is_marked_down =
-                        [libc::IF_OPER_DOWN, libc::IF_OPER_LOWERLAYERDOWN].contains(&state);
-                }
-                libc::IFLA_MTU => interface.mtu = word(value, 0)?,
-                libc::IFLA_ADDRESS => interface.mac = value.try_into().unwrap_or_default(),
-                _ => {}
-            }
-        }
-        Some(interface)
+        let find = |kind| attribute(body, LINK_HEADER, kind);
+        let is_down = |&state| [libc::IF_OPER_DOWN, libc::IF_OPER_LOWERLAYERDOWN].contains(&i32::from(state));
+        Some(Interface {
+            name: String::from_utf8_lossy(find(libc::IFLA_IFNAME)?).trim_end_matches('\0').to_owned(),
+            index: word(body, 4)?,
+            mtu: word(find(libc::IFLA_MTU)?, 0)?,
+            mac: find(libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok()).unwrap_or_default(),
+            is_marked_down: find(libc::IFLA_OPERSTATE).and_then(<[u8]>::first).is_some_and(is_down),
+            flags: word(body, 8)?,
+        })
     }
 }
 
@@ -81,17 +77,12 @@ impl Address {
     /// Also says whether it is tentative.
     fn parse(body: &[u8]) -> Option<(Address, bool)> {
         let flags = u32::from(*body.get(2)?);
-        if flags & libc::IFA_F_DADFAILED != 0 {
+        if flags & libc::IFA_F_DADFAILED != 0 || ![libc::AF_INET, libc::AF_INET6].contains(&body[0].into()) {
             return None;
         }
-        let find = |wanted| attributes(body.get(ADDRESS_HEADER..)?).find(|&(kind, _)| kind == wanted);
+        let find = |kind| attribute(body, ADDRESS_HEADER, kind);
         // On a point-to-point link IFA_ADDRESS is the far end.
-        let (_, value) = find(libc::IFA_LOCAL).or_else(|| find(libc::IFA_ADDRESS))?;
-        let ip = match i32::from(body[0]) {
-            libc::AF_INET => IpAddr::from(<[u8; 4]>::try_from(value).ok()?),
-            libc::AF_INET6 => IpAddr::from(<[u8; 16]>::try_from(value).ok()?),
-            _ => return None,
-        };
+        let ip = parse_ip(find(libc::IFA_LOCAL).or_else(|| find(libc::IFA_ADDRESS))?).ok()?;
         (!ip.is_multicast())
             .then_some((Address { ip, interface: word(body, 4)? }, flags & libc::IFA_F_TENTATIVE != 0))
     }
@@ -114,7 +105,7 @@ pub(crate) fn default_route() -> io::Result<Option<u32>> {
         let &[family, 0, _, _, libc::RT_TABLE_MAIN, _, _, libc::RTN_UNICAST] = body.first_chunk()? else {
             return None;
         };
-        let find = |wanted, at| word(attributes(body.get(ROUTE_HEADER..)?).find(|it| it.0 == wanted)?.1, at);
+        let find = |kind, at| word(attribute(body, ROUTE_HEADER, kind)?, at);
         let interface = find(libc::RTA_OIF, 0).or_else(|| find(libc::RTA_MULTIPATH, 4))?;
         Some((family, find(libc::RTA_PRIORITY, 0).unwrap_or(0), interface))
     }
@@ -153,38 +144,35 @@ fn dump<T>(kind: u16, header: usize, parse: fn(&[u8]) -> Option<T>) -> io::Resul
     let socket = &route_socket()?;
     let mut request = vec![0; MESSAGE_HEADER + header];
     request[..4].copy_from_slice(&((MESSAGE_HEADER + header) as u32).to_ne_bytes());
-    request[4..6].copy_from_slice(&kind.to_ne_bytes());
-    request[6..8].copy_from_slice(&((libc::NLM_F_REQUEST | libc::NLM_F_DUMP) as u16).to_ne_bytes());
-    net::send(socket, &request, SendFlags::empty())?;
+    let mut request = NetlinkBuffer::new(request).map_err(io::Error::other)?;
+    request.set_message_type(kind);
+    request.set_flags(NLM_F_REQUEST | NLM_F_DUMP);
+    net::send(socket, request.inner(), SendFlags::empty())?;
 
     let (mut found, mut buffer) = (Vec::new(), vec![0; 32 << 10]);
     loop {
         let (len, _) = retry_on_intr(|| net::recv(socket, &mut buffer[..], RecvFlags::empty()))?;
         let mut rest = &buffer[..len];
-        while let Some(body) = word(rest, 0).and_then(|len| rest.get(MESSAGE_HEADER..len as usize)) {
-            match i32::from(u16::from_ne_bytes([rest[4], rest[5]])) {
+        while let Ok(message) = NetlinkBuffer::new(rest) {
+            match i32::from(message.message_type()) {
                 libc::NLMSG_DONE => return Ok(found),
                 libc::NLMSG_ERROR => {
-                    let errno = word(body, 0).map_or(libc::EIO, |code| code.wrapping_neg() as i32);
-                    return Err(io::Error::from_raw_os_error(errno));
+                    let error =
+                        ErrorBuffer::new(message.payload(), message.flags()).map_err(io::Error::other)?;
+                    return Err(io::Error::from_raw_os_error(error.code().wrapping_neg()));
                 }
-                _ => found.extend(parse(body)),
+                _ => found.extend(parse(message.payload())),
             }
-            rest = rest.get((MESSAGE_HEADER + body.len()).next_multiple_of(4)..).unwrap_or_default();
+            rest = rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
         }
     }
 }
 
-fn attributes(mut rest: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    std::iter::from_fn(move || {
-        let &[a, b, c, d] = rest.first_chunk()?;
-        let len = usize::from(u16::from_ne_bytes([a, b]));
-        let value = rest.get(4..len)?;
-        rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();
-        Some((u16::from_ne_bytes([c, d]), value))
-    })
+/// The value of an attribute, of those that follow the `header` bytes of a message's body.
+fn attribute(body: &[u8], header: usize, kind: u16) -> Option<&[u8]> {
+    Some(NlasIterator::new(body.get(header..)?).ok()?.find(|it| it.kind_bare() == kind)?.value())
 }
 
 fn word(bytes: &[u8], at: usize) -> Option<u32> {
-    Some(u32::from_ne_bytes(*bytes.get(at..)?.first_chunk()?))
+    parse_u32(bytes.get(at..at + 4)?).ok()
 }
