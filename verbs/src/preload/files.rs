@@ -86,20 +86,20 @@ fn mode_writes(mode: Text) -> bool {
 
 /// Exports each name as the next function of that name, with the argument in brackets redirected.
 macro_rules! redirected {
-    ($($($name:ident)|+: $arguments:tt -> $result:ty $(, writes if $writes:expr)? $(, then $then:ident)?;)*) => {$(
-        redirected!(@each $($name)+, $arguments, $result, false $(|| $writes)?, [$($then)?]);
+    ($($($name:ident)|+: $arguments:tt -> $result:ty $(, writes if $writes:expr)? $(, then $then:ident)? $(, or else $instead:ident)?;)*) => {$(
+        redirected!(@each $($name)+, $arguments, $result, false $(|| $writes)?, [$($then)?; $($instead)?]);
     )*};
     (@each $($name:ident)+, $arguments:tt, $result:ty, $writes:expr, $then:tt) => {$(
         redirected!(@one $name, $arguments, $result, $writes, $then);
     )+};
-    (@one $name:ident, ($($before:ident: $b:ty,)* [$path:ident] $(, $after:ident: $a:ty)*), $result:ty, $writes:expr, [$($then:ident)?]) => {
+    (@one $name:ident, ($($before:ident: $b:ty,)* [$path:ident] $(, $after:ident: $a:ty)*), $result:ty, $writes:expr, [$($then:ident)?; $($instead:ident)?]) => {
         // Some are cancellation points, from which a thread unwinds.
         #[unsafe(no_mangle)]
         unsafe extern "C-unwind" fn $name($($before: $b,)* $path: Text $(, $after: $a)*) -> $result {
             static NEXT: Next = Next::new(concat!(stringify!($name), "\0"));
             // SAFETY: the next function has this type, and gets the program's arguments or a C string.
             unsafe {
-                let Some(next) = NEXT.get::<unsafe extern "C-unwind" fn($($b,)* Text $(, $a)*) -> $result>() else {
+                let Some(next) = NEXT.get::<unsafe extern "C-unwind" fn($($b,)* Text $(, $a)*) -> $result>()$(.or(Some($instead)))? else {
                     return missing();
                 };
                 if is_rdma_path($path) && let Some(moved) = redirect($path, $writes) {
@@ -124,8 +124,9 @@ redirected! {
     opendir: ([path]) -> Pointer;
     scandir | scandir64: ([path], list: Pointer, filter: Pointer, order: Pointer) -> c_int;
     chdir: ([path]) -> c_int;
-    stat | stat64 | lstat | lstat64: ([path], status: Pointer) -> c_int;
-    fstatat | fstatat64: (at: c_int, [path], status: Pointer, flags: c_int) -> c_int;
+    stat | stat64: ([path], status: Pointer) -> c_int, or else kernels_stat;
+    lstat | lstat64: ([path], status: Pointer) -> c_int, or else kernels_lstat;
+    fstatat | fstatat64: (at: c_int, [path], status: Pointer, flags: c_int) -> c_int, or else kernels_fstatat;
     statx: (at: c_int, [path], flags: c_int, mask: c_uint, status: Pointer) -> c_int;
     __xstat | __xstat64 | __lxstat | __lxstat64: (version: c_int, [path], status: Pointer) -> c_int;
     __fxstatat | __fxstatat64: (version: c_int, at: c_int, [path], status: Pointer, flags: c_int) -> c_int;
@@ -138,6 +139,23 @@ redirected! {
     __realpath_chk: ([path], resolved: Pointer, size: usize) -> Pointer, then strip_tree;
     getxattr | lgetxattr: ([path], name: Text, value: Pointer, size: usize) -> Length;
     listxattr | llistxattr: ([path], names: Pointer, size: usize) -> Length;
+}
+
+/// Before 2.33 glibc has no `stat` to pass a call on to. Yet `glob` below calls ours, and so does a program that
+/// looks the name up, as Java does. On 64-bit Linux the kernel's structure is the C library's.
+unsafe extern "C-unwind" fn kernels_fstatat(at: c_int, path: Text, status: Pointer, flags: c_int) -> c_int {
+    // SAFETY: these are the program's arguments to `fstatat`.
+    unsafe { libc::syscall(libc::SYS_newfstatat, at, path, status, flags) as c_int }
+}
+
+unsafe extern "C-unwind" fn kernels_stat(path: Text, status: Pointer) -> c_int {
+    // SAFETY: these are the program's arguments to `stat`.
+    unsafe { kernels_fstatat(libc::AT_FDCWD, path, status, 0) }
+}
+
+unsafe extern "C-unwind" fn kernels_lstat(path: Text, status: Pointer) -> c_int {
+    // SAFETY: these are the program's arguments to `lstat`.
+    unsafe { kernels_fstatat(libc::AT_FDCWD, path, status, libc::AT_SYMLINK_NOFOLLOW) }
 }
 
 /// `glob_t`, whose callbacks the `libc` crate hides.
