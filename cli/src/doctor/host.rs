@@ -15,7 +15,7 @@ const AMPLE_BUFFER: usize = 3 << 20;
 const ADVISED_BUFFER: usize = 8 << 20;
 /// The smallest link MTU that carries 4096 bytes of payload under any headers.
 const JUMBO: u32 = 4184;
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Gives the settings of the device's port, if it can be opened.
 pub(super) fn check(
@@ -114,8 +114,8 @@ fn traffic(config: &Config, ports: RangeInclusive<u16>, findings: &mut Findings)
         let message: Vec<u8> = (0..=u8::MAX).cycle().take(1 << 16).collect();
         b.recv(vec![0; message.len()])?;
         a.send(message.clone())?;
-        a.wait(PATIENCE)?.bytes()?;
-        anyhow::ensure!(b.wait(PATIENCE)?.bytes()? == message, "its bytes have changed");
+        a.wait(TIMEOUT)?.bytes()?;
+        anyhow::ensure!(b.wait(TIMEOUT)?.bytes()? == message, "its bytes have changed");
         Ok(())
     };
     match exchange() {

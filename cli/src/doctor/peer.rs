@@ -15,8 +15,8 @@ use urxe_net::{Addressee, Datagrams, GSI, Link, Port, QP_RANGE, Sender, Waiter};
 use super::Findings;
 
 /// Long enough for a request to be repeated twice.
-const PATIENCE: Duration = Duration::from_secs(2);
-const ICMP_PATIENCE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_secs(2);
+const ICMP_TIMEOUT: Duration = Duration::from_millis(500);
 const ICMP_TRIES: usize = 3;
 /// The port that traceroute counts on being closed.
 const CLOSED_PORT: u16 = 33434;
@@ -96,10 +96,10 @@ impl Peer {
             (Path::new((source, 1).into(), (self.address.ip(), 0).into(), mtu), Offer::default());
         offer.qpn = Qpn::new(qps);
         manager.connect(now(), PortSpace::Tcp, Transport::Rc, path, &offer)?;
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < TIMEOUT {
             manager.handle_timeout(now());
             std::iter::from_fn(|| manager.poll_transmit()).for_each(|mad| send(&mut sender, &mad));
-            let timeout = (manager.deadline() - now()).min(PATIENCE.saturating_sub(start.elapsed()));
+            let timeout = (manager.deadline() - now()).min(TIMEOUT.saturating_sub(start.elapsed()));
             waiter.wait(&mut receiver, Some(timeout), &mut |datagrams: Datagrams<'_>| {
                 for mad in datagrams.segments().filter_map(|packet| mad_in(&datagrams, packet)) {
                     manager.handle_mad(now(), datagrams.destination, datagrams.source.ip(), mad);
@@ -161,7 +161,7 @@ fn knock(address: SocketAddr, len: usize) -> ErrorKind {
             SocketAddr::V4(_) => sockopt::set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::DO)?,
             SocketAddr::V6(_) => sockopt::set_ipv6_mtu_discover(&socket, Ipv6PathMtuDiscovery::DO)?,
         }
-        socket.set_read_timeout(Some(ICMP_PATIENCE))?;
+        socket.set_read_timeout(Some(ICMP_TIMEOUT))?;
         socket.send(&vec![0; len])?;
         socket.recv(&mut [0])
     };
