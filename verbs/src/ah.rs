@@ -1,6 +1,7 @@
 //! Address vectors and address handles.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use urxe::verbs::{AddressHandle, AddressVector};
 
@@ -32,10 +33,16 @@ impl TryFrom<&ibv_ah_attr> for AddressVector {
     type Error = Error;
 
     fn try_from(attr: &ibv_ah_attr) -> Result<Self> {
-        ensure(
-            attr.is_global != 0 || is_infiniband(),
-            "RoCE addresses by GID, so ah_attr needs is_global and a GRH; for LIDs use --link-layer infiniband",
-        )?;
+        if attr.is_global == 0 && !is_infiniband() {
+            static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+            if !HAS_WARNED.swap(true, Relaxed) {
+                tracing::warn!(
+                    "the program connects by LID alone, which RoCE does not have: give it a GID index, as with -g 1, \
+                     or on one host use --link-layer infiniband"
+                );
+            }
+            return Err(Error::invalid("RoCE addresses by GID, so ah_attr needs is_global and a GRH"));
+        }
         ensure_port(attr.port_num)?;
         if attr.is_global == 0 {
             let mut address = Self::to_lid(attr.dlid)?;

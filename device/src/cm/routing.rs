@@ -43,14 +43,15 @@ impl Links {
             "{source} cannot reach {ip}: use one address family"
         );
         let link = &self.0[device];
-        let has = |link: &Link| link.addresses.contains(&ip);
-        // Default devices reach each other.
-        let is_near =
-            has(link) || link.loopback_only && ip.is_loopback() && self.0.iter().any(|other| has(other));
-        let ip = if means_this_host(ip) && !is_near { source } else { ip };
+        let reaches = |ip: IpAddr| {
+            let has = |link: &Arc<Link>| link.addresses.contains(&ip);
+            // Default devices reach each other.
+            has(link) || link.loopback_only && ip.is_loopback() && self.0.iter().any(has)
+        };
+        let ip = if means_this_host(ip) && !reaches(ip) { source } else { ip };
         ensure!(link.up, ENETDOWN, "interface {} is down", link.name);
         ensure!(
-            !link.loopback_only || is_near || (ip.is_ipv4() && ip.is_multicast()),
+            !link.loopback_only || reaches(ip) || (ip.is_ipv4() && ip.is_multicast()),
             ENETUNREACH,
             "{ip} is not on this host, and the device does not leave it: choose an interface with {}",
             Setting::Netdev

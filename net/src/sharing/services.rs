@@ -51,7 +51,11 @@ impl Service {
 impl fmt::Display for Service {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "service/{:x}/", self.id)?;
-        self.address.iter().try_for_each(|address| write!(f, "{address}"))?;
+        // gVisor takes a name that ends in a slash for a directory.
+        match self.address {
+            Some(address) => write!(f, "{address}")?,
+            None => f.write_str("*")?,
+        }
         self.interface.iter().try_for_each(|interface| write!(f, "%{interface}"))
     }
 }

@@ -10,7 +10,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use urxe_net::{Config, Doorbell, Generation, Io, Port, ProcessLocal};
 
 use crate::fixture::*;
-use crate::neighbour::{Neighbour, taker};
+use crate::neighbour::{Neighbour, from, signer, taker};
 
 fn in_a_child(work: impl FnOnce()) {
     // SAFETY: the process's only other thread is waiting for this one.
@@ -101,7 +101,9 @@ fn a_member_out_of_descriptors_keeps_its_traffic_and_does_not_spin() {
         let left = || Duration::from_millis(300).checked_sub(start.elapsed());
         let wake_ups = std::iter::from_fn(left).map(|left| node.step(left)).count();
         assert!(wake_ups < 300, "{wake_ups}");
-        assert_eq!(taker(&mut node, local(), packet(neighbour.qp, 0, 32)), neighbour.qp);
+        node.send(local(), &from(node.qp, packet(neighbour.qp, 0, 32)));
+        // The request comes too, if the neighbour's answer to the watch has freed a descriptor.
+        while signer(&node.next()) != neighbour.qp {}
         drop(files);
         drop(node);
         caller.next_notice();

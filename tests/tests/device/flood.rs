@@ -41,7 +41,7 @@ fn flood(packets: u64) {
     let socket = UdpSocket::bind((STRANGER, 0)).unwrap();
     let mut stranger = Stranger { socket, forger, victim: qpn, healthy: b.qp.qpn(), to: b.host.ip };
 
-    let mut warmed_up = 0;
+    let mut in_use = Vec::with_capacity(10);
     for round in 0..packets / BURST {
         if victim.state() != QpState::Rts {
             victim.move_to(QpState::Reset);
@@ -57,8 +57,8 @@ fn flood(packets: u64) {
         a.memory.write(0, &noise(round, 1500));
         assert_eq!(a.perform_with(&b, b.write_at(0), 1500), Success);
         assert_eq!(b.memory.read(0, 1500), noise(round, 1500));
-        if round == 1000 {
-            warmed_up = bytes_in_use();
+        if round % (packets / BURST / 10) == 0 {
+            in_use.push(bytes_in_use());
         }
     }
 
@@ -69,7 +69,10 @@ fn flood(packets: u64) {
         "a guard byte has changed"
     );
     assert!(bytes.contains(&0x55), "no packet got as far as the victim's memory");
-    let growth = bytes_in_use().saturating_sub(warmed_up);
+    // A leak shows in every tenth of the run. A lane's buffers, made when it first needs them, show in one.
+    let mut steps: Vec<_> = in_use.windows(2).map(|pair| pair[1].saturating_sub(pair[0])).collect();
+    steps.sort_unstable();
+    let growth = 10 * steps[steps.len() / 2];
     assert!(growth < 64 << 10, "{growth} more bytes are in use");
     let counters = [&a, &b].map(|end| end.host.context.counters().unwrap());
     let refused: u64 = counters.iter().map(|counters| counters.stray_pkts + counters.icrc_errors).sum();
