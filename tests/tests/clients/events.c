@@ -58,7 +58,7 @@ void a_signal_interrupts_a_wait(void)
 {
 	struct node *node = open_node();
 	sigaction(SIGALRM, &(struct sigaction){ .sa_handler = do_nothing }, NULL);
-	ualarm(1000, 1000);
+	ualarm(50000, 50000);
 	EQUAL(ibv_get_cq_event(node->channel, &(struct ibv_cq *){ 0 }, &(void *){ 0 }), -1);
 	EQUAL(errno, EINTR);
 }

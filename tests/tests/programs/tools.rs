@@ -107,10 +107,16 @@ fn perftest_measures_latency() {
     perftest(&["ib_send_lat", "ib_write_lat", "ib_read_lat"], &[""]);
 }
 
+/// The programs take the settings in turn, since perftest calibrates its clock anew for each size.
 #[test]
 fn perftest_runs_all_sizes() {
+    let (alone, (a, b)) = (Host::alone(), Link::default().hosts());
+    let settings = [(&alone, &alone), (&a, &b)].into_iter().flat_map(|hosts| BACK_ENDS.map(|io| (hosts, io)));
     let programs = ["send_bw", "write_bw", "read_bw", "send_lat", "write_lat", "read_lat"];
-    everywhere(&programs.map(|program| format!("ib_{program} -F -n 5 -a")), "8388608");
+    for (program, ((server, client), io)) in programs.into_iter().zip(settings.cycle()) {
+        let output = converse(server, client, io, &format!("ib_{program} -F -n 5 -a"));
+        assert!(output.stdout.contains(" 8388608 "), "{output}");
+    }
 }
 
 #[test]
