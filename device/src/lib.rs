@@ -68,6 +68,10 @@ pub mod internal {
     pub use crate::engine::spawn;
     pub use crate::pcap::prepare as prepare_capture;
 
+    pub mod event_loop {
+        pub use crate::verbs::event_loop::{Served, reads_events, serve};
+    }
+
     pub mod exit {
         pub use crate::exit::{
             before_descriptors_close, before_immediate_exit, main_thread_ends, promise_every_exit,

@@ -184,12 +184,8 @@ impl Host {
 
     /// Whether a TCP socket listens on `port`.
     pub fn listens_on(&self, port: u16) -> bool {
-        const LISTEN: &str = "0A";
-        let table = |name| fs::read_to_string(format!("/proc/{}/net/{name}", self.holder.pid()));
-        let sockets = table("tcp").unwrap_or_default() + &table("tcp6").unwrap_or_default();
-        sockets.lines().map(|line| line.split_whitespace().collect::<Vec<_>>()).any(|fields| {
-            matches!(fields[..], [_, local, _, LISTEN, ..] if local.ends_with(&format!(":{port:04X}")))
-        })
+        // Reading /proc/net/tcp would walk the whole machine's table of connections.
+        !self.admin(&format!("ss -Hltn sport = :{port}")).succeeds().stdout.is_empty()
     }
 
     /// Copies a file, named from the root of the repository, into the home, which is on the path.

@@ -55,7 +55,7 @@ fn acknowledge<T: Object>(object: Handle<T>, events: u32) -> Result<()> {
 }
 
 unsafe extern "C-unwind" {
-    fn pthread_testcancel();
+    pub fn pthread_testcancel();
 }
 
 fn refuse(name: &'static str, error: impl Into<Error>) -> MinusOne {

@@ -4,7 +4,7 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::UdpSocket;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{mem, ptr};
@@ -31,6 +31,16 @@ pub fn confine_to_two_cores(command: &mut Command) -> io::Result<()> {
     // SAFETY: the closure makes one system call and allocates nothing.
     unsafe { command.pre_exec(move || Ok(sched_setaffinity(None, &two)?)) };
     Ok(())
+}
+
+/// By way of the C library, as programs call it.
+pub fn epoll_wait(epoll: BorrowedFd<'_>, events: &mut [libc::epoll_event]) -> io::Result<usize> {
+    // SAFETY: there is room for that many events.
+    let count = unsafe { libc::epoll_wait(epoll.as_raw_fd(), events.as_mut_ptr(), events.len() as i32, -1) };
+    match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
+        Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(0),
+        count => count,
+    }
 }
 
 /// Not from sysfs, which may show another network namespace.

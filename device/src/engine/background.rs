@@ -8,7 +8,7 @@ use rxe_core::Instant;
 use urxe_net::Waiter;
 
 use super::doorbells::{self, Deferral};
-use super::ownership::{Duty, Input};
+use super::ownership::{Duty, Input, Owner, Role};
 use super::spin::Spin;
 use super::timing::DOORBELL_WAIT;
 use super::{Arrivals, Engine};
@@ -140,6 +140,9 @@ impl<'a> Background<'a> {
         if engine.hca.is_busy() || engine.ownership.try_read().is_none() {
             engine.renew_lease(self.now);
         } else {
+            if engine.ownership.owner() == Owner::Callers(Role::Waiter) {
+                engine.waits.note_expiry();
+            }
             engine.apply(Input::Expire);
         }
     }

@@ -39,9 +39,10 @@ use schedule::Schedule;
 pub(crate) use signals::BlockedSignals;
 pub(crate) use spawn::own_threads;
 pub use spawn::spawn;
+pub(crate) use timing::EPOLL_WAITS_AFTER_EVENT;
 use urxe_net::{Notice, Port, QP_RANGE, Receiver};
-pub(crate) use waiting::Departure;
 use waiting::Waits;
+pub(crate) use waiting::{Awaited, Departure};
 pub(crate) use wire::SocketWire;
 
 use crate::gsi::Gsi;

@@ -73,9 +73,11 @@ impl Engine {
     fn has_just_received(&self) -> bool {
         let left = POLLS_WITHOUT_LOOK.get();
         left > 0 && {
-            let now = self.now();
             POLLS_WITHOUT_LOOK.set(left - 1);
-            self.since_last_round(now) < AFTER_ARRIVAL && now < self.hca.deadline()
+            self.is_waiter() || {
+                let now = self.now();
+                self.since_last_round(now) < AFTER_ARRIVAL && now < self.hca.deadline()
+            }
         }
     }
 
@@ -124,6 +126,11 @@ impl Engine {
 thread_local! {
     static EMPTY_POLLS: Cell<u32> = const { Cell::new(0) };
     static POLLS_WITHOUT_LOOK: Cell<u32> = const { Cell::new(0) };
+}
+
+/// For a thread that serves the sockets in its waits, and is about to empty a CQ.
+pub(super) fn skip_next_looks() {
+    POLLS_WITHOUT_LOOK.set(POLLS_AFTER_ARRIVAL);
 }
 
 /// A number that no other living thread has.

@@ -28,8 +28,9 @@ impl BlockedSignals {
         }
     }
 
-    /// Whether one is pending that would have made a `read` fail with `EINTR`.
-    pub fn would_interrupt(&self) -> bool {
+    /// Whether one is pending that would have made a call fail with `EINTR`. `read` is restartable, and
+    /// `epoll_wait` is not.
+    pub fn would_interrupt(&self, is_restartable: bool) -> bool {
         // SAFETY: zeros are a valid set and a valid action, and the calls write only to those.
         unsafe {
             let (mut pending, mut action): (libc::sigset_t, libc::sigaction) = std::mem::zeroed();
@@ -39,7 +40,7 @@ impl BlockedSignals {
                     && libc::sigismember(&raw const self.before, signal) == 0
                     && libc::sigaction(signal, ptr::null(), &raw mut action) == 0
                     && ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction)
-                    && action.sa_flags & libc::SA_RESTART == 0
+                    && !(is_restartable && action.sa_flags & libc::SA_RESTART != 0)
             })
         }
     }

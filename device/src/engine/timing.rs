@@ -13,6 +13,10 @@ pub const POLLING_TO_CLAIM: Duration = micros(20);
 /// So does a thread that has begun this many waits for an event, each within [`LONGEST_WAIT`] of the
 /// last, while no other thread has waited or armed.
 pub const WAITS_TO_CLAIM: u32 = 3;
+/// It takes this many once it has let its lease run out.
+pub const WAITS_AFTER_EXPIRY: u32 = 32;
+/// This many calls of `epoll_wait` after a thread has read an event count as such waits.
+pub const EPOLL_WAITS_AFTER_EVENT: u32 = 8;
 /// How long a wait serves the sockets, with signals blocked, before it leaves that to the background thread.
 pub const LONGEST_WAIT: Duration = micros(2000);
 
@@ -22,7 +26,7 @@ pub const SHORTEST_LEASE: Duration = micros(200);
 pub const LONGEST_LEASE: Duration = micros(2000);
 /// How long polls that find completions may go without a look at the sockets.
 pub const LONGEST_WITHOUT_ROUND: Duration = micros(200);
-/// This many empty polls, within this time of a packet's arrival, do not look at the sockets.
+/// This many empty polls, within this time of a packet's arrival or after an event, do not look at the sockets.
 pub const POLLS_AFTER_ARRIVAL: u32 = 4;
 pub const AFTER_ARRIVAL: Duration = micros(10);
 /// The protocol's timers wake the background thread no more often than this.

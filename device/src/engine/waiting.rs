@@ -1,9 +1,9 @@
 //! Programs that sleep on completion events.
 //!
-//! A thread that blocks in the library serves the sockets itself, which saves a wake-up for each
-//! message. One that sleeps in `epoll` needs the background thread.
+//! A thread that blocks on a channel, or in `epoll_wait`, serves the sockets itself. That saves a wake-up for
+//! each message, and keeps the QPs in one CPU's cache.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
@@ -14,33 +14,42 @@ use urxe_net::{Doorbell, Port, Readiness};
 
 use super::doorbells::Deferral;
 use super::ownership::{Input, Owner, Role};
-use super::polling::this_thread;
+use super::polling::{skip_next_looks, this_thread};
 use super::spin::Spin;
-use super::timing::{LONGEST_WAIT, WAITS_TO_CLAIM};
+use super::timing::{LONGEST_WAIT, WAITS_AFTER_EXPIRY, WAITS_TO_CLAIM};
 use super::{Arrivals, AtomicInstant, Engine};
 use crate::sync::{Mutex, MutexGuard};
 
 pub(super) struct Waits {
-    /// The thread that last waited, how many waits it has begun in quick succession, and when the last.
+    /// The thread that last waited, how many more quick waits it takes to claim, and when the last began.
     thread: AtomicU64,
-    count: AtomicU32,
+    needed: AtomicU32,
     last_at: AtomicInstant,
     /// Held by the one wait that serves. Others only try it.
     serving: Mutex<(Readiness, Spin)>,
-    /// About how many of the events that the background thread has lately raised are still unread.
+    /// About how many of the events that have lately been signalled are still unread.
     pub unread: AtomicUsize,
 }
 
 impl Waits {
     pub fn new(port: &Arc<Port>) -> Self {
-        let (thread, count, last_at, unread) = Default::default();
+        let (thread, needed, last_at, unread) = Default::default();
         Self {
             thread,
-            count,
+            needed,
             last_at,
             unread,
             serving: Mutex::new((Readiness::new(port.clone()), Spin::default())),
         }
+    }
+
+    /// The thread that waited has stayed away, so it may be one that also sleeps in other calls.
+    pub fn note_expiry(&self) {
+        self.needed.store(WAITS_AFTER_EXPIRY, Relaxed);
+    }
+
+    fn start_over(&self) {
+        self.needed.fetch_max(WAITS_TO_CLAIM, Relaxed);
     }
 
     #[inline]
@@ -55,15 +64,32 @@ pub(crate) enum Departure {
     Now,
     /// With the next round of any thread, if more posts are likely to follow.
     Gathered,
-    /// With the background thread's next round, together with the replies to other events.
-    Background,
+    /// With the next round of the thread that raised the events, together with the replies to the others.
+    AfterEvents,
+}
+
+/// What a thread is about to sleep on.
+#[derive(Clone, Copy)]
+pub(crate) enum Awaited<'a> {
+    Channel(&'a Arc<Doorbell>),
+    /// One of the program's, which is readable once any of its channels is.
+    Descriptor(BorrowedFd<'a>),
+}
+
+impl AsFd for Awaited<'_> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match self {
+            Self::Channel(doorbell) => doorbell.as_fd(),
+            Self::Descriptor(fd) => *fd,
+        }
+    }
 }
 
 /// A wait that has claimed the sockets.
 pub(crate) struct Wait<'a> {
     engine: &'a Engine,
     serving: MutexGuard<'a, (Readiness, Spin)>,
-    doorbell: &'a Arc<Doorbell>,
+    awaited: Awaited<'a>,
     now: Instant,
     /// When the next round is due if no packet comes.
     due: Instant,
@@ -76,12 +102,19 @@ impl Engine {
         if self.waits.are_this_threads() {
             self.apply(Input::ArmByWaiter);
         } else {
-            self.waits.count.store(0, Relaxed);
-            self.apply(Input::Release);
+            self.leave_to_background();
         }
     }
 
+    pub fn leave_to_background(&self) {
+        self.waits.start_over();
+        self.apply(Input::Release);
+    }
+
     pub fn note_event_read(&self) {
+        if self.is_waiter() {
+            skip_next_looks();
+        }
         let _ = self.waits.unread.fetch_update(Relaxed, Relaxed, |unread| unread.checked_sub(1));
     }
 
@@ -89,8 +122,11 @@ impl Engine {
     pub fn departure(&self) -> Departure {
         match self.ownership.owner() {
             Owner::Callers(Role::Poller) => Departure::Gathered,
-            Owner::Callers(Role::Waiter) if self.waits.are_this_threads() => Departure::Gathered,
-            Owner::Background if self.has_unread_events() => Departure::Background,
+            Owner::Callers(Role::Waiter) if !self.waits.are_this_threads() => Departure::Now,
+            Owner::Callers(Role::Waiter) | Owner::Background if self.has_unread_events() => {
+                Departure::AfterEvents
+            }
+            Owner::Callers(Role::Waiter) => Departure::Gathered,
             Owner::Background if !self.schedule.is_asleep.load(Relaxed) => Departure::Gathered,
             _ => Departure::Now,
         }
@@ -107,22 +143,26 @@ impl Engine {
     }
 
     /// This thread is about to block until an event. If it gets no [`Wait`], the background thread serves.
-    pub fn begin_wait<'a>(&'a self, doorbell: &'a Arc<Doorbell>) -> Option<Wait<'a>> {
-        let (Waits { thread, count, last_at, serving, .. }, now) = (&*self.waits, self.now());
+    pub fn begin_wait<'a>(&'a self, awaited: Awaited<'a>) -> Option<Wait<'a>> {
+        let (Waits { thread, needed, last_at, serving, unread }, now) = (&*self.waits, self.now());
         let is_quick = now - last_at.swap(now, Relaxed) < LONGEST_WAIT;
         let is_same = thread.swap(this_thread().get(), Relaxed) == this_thread().get();
-        let streak = if is_quick && is_same { count.load(Relaxed).saturating_add(1) } else { 1 };
-        count.store(streak, Relaxed);
+        if !(is_quick && is_same) {
+            self.waits.start_over();
+        }
+        let left = needed.load(Relaxed).saturating_sub(1);
+        needed.store(left, Relaxed);
         self.polls.reset();
-        let serving = if streak >= WAITS_TO_CLAIM { serving.try_lock() } else { None };
+        let serving = if left == 0 { serving.try_lock() } else { None };
         self.apply(if serving.is_some() { Input::Claim(Role::Waiter) } else { Input::Release });
         let mut serving = serving?;
         serving.1.resume(now);
-        Some(Wait { engine: self, serving, doorbell, now, due: now })
+        unread.store(0, Relaxed);
+        Some(Wait { engine: self, serving, awaited, now, due: now })
     }
 }
 
-/// Its rounds give true if they have raised an event for its doorbell and not rung it: that event is
+/// Its rounds give true if they have raised an event for the awaited channel and not rung it: that event is
 /// the caller's to take.
 impl Wait<'_> {
     /// One round, which does not sleep.
@@ -131,8 +171,8 @@ impl Wait<'_> {
     }
 
     /// Serves the sockets until `has_event`, or for a short while and at most `limit`. After false, the
-    /// caller may sleep on the doorbell.
-    pub fn serve(mut self, has_event: impl Fn() -> bool, limit: Duration) -> bool {
+    /// caller may sleep.
+    pub fn serve(mut self, mut has_event: impl FnMut() -> bool, limit: Duration) -> bool {
         let (engine, end) = (self.engine, self.now + limit.min(LONGEST_WAIT));
         while !has_event() {
             let owner = engine.ownership.owner();
@@ -146,7 +186,7 @@ impl Wait<'_> {
             }
             let sleeps = !spin.is_on() && owner.is_callers() && self.now < self.due;
             if sleeps {
-                sockets.wait(self.doorbell.as_fd(), self.due.min(end) - self.now);
+                sockets.wait(self.awaited.as_fd(), self.due.min(end) - self.now);
             }
             if self.round(sleeps) {
                 return true;
@@ -169,10 +209,13 @@ impl Wait<'_> {
         spin.note(self.now, received > 0);
 
         let mut is_raised = false;
-        deferral.take(|rung| match !is_raised && Arc::ptr_eq(&rung, self.doorbell) {
-            true => is_raised = true,
-            false => rung.ring(),
+        let raised = deferral.take(|rung| match self.awaited {
+            Awaited::Channel(own) if !is_raised && Arc::ptr_eq(&rung, own) => is_raised = true,
+            _ => rung.ring(),
         });
+        if raised > 0 && matches!(self.awaited, Awaited::Descriptor(_)) {
+            engine.waits.unread.fetch_add(raised, Relaxed);
+        }
         is_raised
     }
 }

@@ -40,6 +40,24 @@ struct Inner {
     device_memory: Quota,
 }
 
+/// Does not keep the device open.
+#[derive(Default)]
+pub(super) struct WeakContext(Weak<Inner>);
+
+impl WeakContext {
+    pub fn of(context: &Context) -> Self {
+        Self(Arc::downgrade(&context.0))
+    }
+
+    pub fn is(&self, context: &Context) -> bool {
+        self.0.as_ptr() == Arc::as_ptr(&context.0)
+    }
+
+    pub fn upgrade(&self) -> Option<Context> {
+        self.0.upgrade().map(Context)
+    }
+}
+
 /// The state of a device's one port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -9,9 +9,9 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
 use super::events::{EventQueue, SourceId};
-use super::{Completion, Context};
+use super::{Completion, Context, event_loop};
 use crate::Result;
-use crate::engine::{BlockedSignals, Linger, os_error};
+use crate::engine::{Awaited, BlockedSignals, Linger, os_error};
 use crate::quota::Ticket;
 
 /// Carries the events of armed CQs. Its descriptor is readable while one waits.
@@ -76,22 +76,23 @@ impl CompletionChannel {
         let doorbell = &self.events.doorbell;
         if !self.events.is_empty() {
             engine.note_event_read();
+            event_loop::note_event(&self.context);
             return Ok(None);
         }
         // A packet that has come already is taken without the system calls that a wait needs.
-        let mut begun = engine.is_waiter().then(|| engine.begin_wait(doorbell));
+        let mut begun = engine.is_waiter().then(|| engine.begin_wait(Awaited::Channel(doorbell)));
         if begun.iter_mut().flatten().any(|wait| wait.look()) {
             return Ok(self.events.pop());
         }
         if !doorbell.is_blocking() {
             return Err(io::Error::from_raw_os_error(libc::EAGAIN));
         }
-        if let Some(wait) = begun.unwrap_or_else(|| engine.begin_wait(doorbell)) {
+        if let Some(wait) = begun.unwrap_or_else(|| engine.begin_wait(Awaited::Channel(doorbell))) {
             let signals = BlockedSignals::new();
             if wait.serve(|| !self.events.is_empty(), Duration::MAX) {
                 return Ok(self.events.pop());
             }
-            if self.events.is_empty() && signals.would_interrupt() {
+            if self.events.is_empty() && signals.would_interrupt(true) {
                 return Err(io::Error::from_raw_os_error(libc::EINTR));
             }
         }
@@ -116,7 +117,7 @@ impl CompletionChannel {
 
     /// Sleeps until an event waits or has been taken, or for `timeout` at most. It may end early.
     pub(crate) fn wait(&self, timeout: Duration) -> Result<()> {
-        if let Some(wait) = self.context.engine()?.begin_wait(&self.events.doorbell) {
+        if let Some(wait) = self.context.engine()?.begin_wait(Awaited::Channel(&self.events.doorbell)) {
             if wait.serve(|| !self.events.is_empty(), timeout) {
                 self.events.pop();
             }

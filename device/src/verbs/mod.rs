@@ -17,6 +17,7 @@ mod context;
 mod cq;
 mod debug;
 mod device;
+pub(crate) mod event_loop;
 pub(crate) mod events;
 mod mr;
 mod pd;

@@ -108,7 +108,7 @@ impl Drop for LockedSendQueue<'_> {
     fn drop(&mut self) {
         let engine = self.wake.0;
         let departure = engine.departure();
-        if departure != Departure::Background {
+        if departure != Departure::AfterEvents {
             self.posting.ring(departure == Departure::Gathered, || {
                 let now = engine.now();
                 self.linger.inspect(|linger| engine.note_post(linger, now));

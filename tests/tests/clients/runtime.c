@@ -1,7 +1,9 @@
 /* Who takes the packets, and what a program may rely on whoever does. */
 #include <pthread.h>
 #include <signal.h>
+#include <sys/epoll.h>
 #include <sys/prctl.h>
+#include <time.h>
 
 #include "fixture.h"
 
@@ -16,7 +18,7 @@ static pid_t start_child(void)
 
 /* What the processes of a test tell each other. */
 static volatile struct {
-	uint32_t qpn[2], is_ready[2], has_received;
+	uint32_t qpn[2], is_ready[2], has_received, answered;
 } *shared;
 
 static void share(void)
@@ -40,9 +42,21 @@ static struct node *meet(int side)
 	return node;
 }
 
+/* If it is set, the program sleeps there, and not on its channel. */
+static int epoll;
+
+static struct node *in_epoll(struct node *node)
+{
+	CHECK((epoll = epoll_create1(0)) > 0);
+	EQUAL(epoll_ctl(epoll, EPOLL_CTL_ADD, node->channel->fd, &(struct epoll_event){ .events = EPOLLIN }), 0);
+	return node;
+}
+
 static int next_event(struct node *node)
 {
 	struct ibv_cq *cq;
+	if (epoll && epoll_wait(epoll, &(struct epoll_event){}, 1, -1) != 1)
+		return errno;
 	if (ibv_get_cq_event(node->channel, &cq, &(void *){ 0 }))
 		return errno;
 	ibv_ack_cq_events(cq, 1);
@@ -74,6 +88,7 @@ static struct node *start_echo(void)
 	while (is_echo) {
 		sleep_until_message(node);
 		post_send(node, 0);
+		shared->answered++;
 	}
 	return node;
 }
@@ -93,21 +108,71 @@ static void take_events(struct node *node)
 		EQUAL(next_event(node), 0);
 }
 
-static long reads_of_this_thread(void)
+static struct calls { long reads, writes; } calls_of_this_thread(void)
 {
-	long reads;
+	struct calls calls;
 	FILE *file = fopen("/proc/thread-self/io", "r");
-	EQUAL(fscanf(file, "%*s %*d %*s %*d syscr: %ld", &reads), 1);
+	EQUAL(fscanf(file, "%*s %*d %*s %*d syscr: %ld syscw: %ld", &calls.reads, &calls.writes), 2);
 	fclose(file);
-	return reads;
+	return calls;
 }
 
 void a_blocked_thread_takes_its_packets_itself(void)
 {
 	struct node *node = start_echo();
 	/* An event that another thread raises has to be read from the channel. On a busy machine some are. */
-	for (long before = -100; reads_of_this_thread() - before > 5; ping_pong(node, 30))
-		before = reads_of_this_thread();
+	for (long before = -100; calls_of_this_thread().reads - before > 5; ping_pong(node, 30))
+		before = calls_of_this_thread().reads;
+}
+
+void a_thread_in_epoll_takes_its_packets_itself(void)
+{
+	struct node *node = in_epoll(start_echo());
+	/* The thread that raises an event writes to the channel. */
+	for (long before = calls_of_this_thread().writes; calls_of_this_thread().writes - before < 25; ping_pong(node, 30))
+		before = calls_of_this_thread().writes;
+}
+
+void epoll_keeps_its_timeout_its_errors_and_its_other_descriptors(void)
+{
+	struct node *node = in_epoll(start_echo());
+	struct epoll_event event;
+	int ends[2];
+	EQUAL(pipe(ends), 0);
+	EQUAL(epoll_ctl(epoll, EPOLL_CTL_ADD, ends[0], &(struct epoll_event){ EPOLLIN | EPOLLET, { .u32 = 7 } }), 0);
+	for (int round = 0; round < 40; round++) {
+		ping_pong(node, 50);
+		take_events(node);
+		struct timespec start, end;
+		clock_gettime(CLOCK_MONOTONIC, &start);
+		errno = EDOM;
+		EQUAL(write(ends[1], "", 1), 1);
+		EQUAL(epoll_pwait(epoll, &event, 1, round % 2 * -1, NULL), 1);
+		CHECK(event.data.u32 == 7 && errno == EDOM);
+		CHECK(epoll_wait(epoll, &event, 0, -1) == -1 && errno == EINVAL);
+		CHECK(epoll_wait(999, &event, 1, -1) == -1 && errno == EBADF);
+		EQUAL(epoll_wait(epoll, &event, 1, round % 5), 0);
+		clock_gettime(CLOCK_MONOTONIC, &end);
+		CHECK((end.tv_sec - start.tv_sec) * 1000000000 + end.tv_nsec - start.tv_nsec >= round % 5 * 1000000);
+	}
+}
+
+void a_thread_that_leaves_its_event_loop_is_still_served(void)
+{
+	struct node *node = in_epoll(start_echo());
+	for (int round = 1; round < 20; round++) {
+		ping_pong(node, 50);
+		post_send(node, 0);
+		/* With an event unread, the next post waits for company. */
+		EQUAL(epoll_wait(epoll, &(struct epoll_event){}, 1, -1), 1);
+		post_receive(node);
+		post_send(node, 0);
+		UNTIL(shared->answered == round * 52u);
+		for (int reply = 0; reply < 2; reply++)
+			while (success(node).opcode != IBV_WC_RECV)
+				;
+		post_receive(node);
+	}
 }
 
 static volatile sig_atomic_t signals;
@@ -128,10 +193,9 @@ void a_handler_with_sa_restart_interrupts_no_wait(void)
 		ping_pong(node, 1);
 }
 
-void one_signal_interrupts_a_wait_that_serves_the_sockets(void)
+static void interrupt_once(struct node *node, int flags)
 {
-	struct node *node = start_echo();
-	sigaction(SIGALRM, &(struct sigaction){ .sa_handler = count_signal }, NULL);
+	sigaction(SIGALRM, &(struct sigaction){ .sa_handler = count_signal, .sa_flags = flags }, NULL);
 	/* On a busy machine the first signal may come before the wait has begun. */
 	for (int in_a_row = 0; in_a_row < 5; in_a_row = signals == 1 ? in_a_row + 1 : 0) {
 		ping_pong(node, 20);
@@ -144,6 +208,16 @@ void one_signal_interrupts_a_wait_that_serves_the_sockets(void)
 	}
 }
 
+void one_signal_interrupts_a_wait_that_serves_the_sockets(void)
+{
+	interrupt_once(start_echo(), 0);
+}
+
+void one_signal_interrupts_epoll_even_with_sa_restart(void)
+{
+	interrupt_once(in_epoll(start_echo()), SA_RESTART);
+}
+
 static void *ping_pong_for_ever(void *node)
 {
 	for (;; shared->has_received++)
@@ -151,15 +225,24 @@ static void *ping_pong_for_ever(void *node)
 	return NULL;
 }
 
-void a_thread_whose_events_keep_coming_can_be_cancelled(void)
+static void cancel_amid_events(struct node *node)
 {
-	struct node *node = start_echo();
 	pthread_t thread;
 	EQUAL(pthread_create(&thread, NULL, ping_pong_for_ever, node), 0);
 	UNTIL(shared->has_received > 200);
 	EQUAL(pthread_cancel(thread), 0);
 	EQUAL(pthread_join(thread, NULL), 0);
 	close_node(node);
+}
+
+void a_thread_whose_events_keep_coming_can_be_cancelled(void)
+{
+	cancel_amid_events(start_echo());
+}
+
+void a_thread_in_epoll_can_be_cancelled(void)
+{
+	cancel_amid_events(in_epoll(start_echo()));
 }
 
 enum { THREADS = 3, MESSAGES = 3000 };

@@ -1,5 +1,5 @@
-//! What a program does to a device besides calling verbs: `dlsym`, reading the kernel's files, netlink, exiting
-//! and closing descriptors.
+//! What a program does to a device besides calling verbs: `dlsym`, reading the kernel's files, netlink, waiting in
+//! `epoll`, exiting and closing descriptors.
 //!
 //! These functions stand before the C library's in every process under `urxe run`, most of which
 //! never use RDMA. So a call that is not about RDMA passes through with no lock, allocation or
@@ -7,6 +7,7 @@
 
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod dlsym;
+mod epoll;
 mod files;
 mod loader;
 mod memory;
@@ -16,7 +17,7 @@ mod process;
 mod sysfs;
 mod tree;
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_int};
 use std::panic::{UnwindSafe, catch_unwind};
 
 use crate::boundary::{Convention, without_cancellation};
@@ -45,7 +46,11 @@ fn unnoticed<T>(work: impl FnOnce() -> T + UnwindSafe) -> Option<T> {
 
 /// Fails as a function that this C library lacks.
 fn missing<C: Convention>() -> C {
+    fail(libc::ENOSYS)
+}
+
+fn fail<C: Convention>(errno: c_int) -> C {
     // SAFETY: the location of this thread's errno is always valid.
-    unsafe { *libc::__errno_location() = libc::ENOSYS };
-    C::failure(libc::ENOSYS)
+    unsafe { *libc::__errno_location() = errno };
+    C::failure(errno)
 }

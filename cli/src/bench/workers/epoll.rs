@@ -7,9 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use rustix::buffer::spare_capacity;
-use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
-use rustix::io::retry_on_intr;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use super::ibverbs::{Device, MESSAGE_BYTES, Message, QpConnection};
 use crate::bench::host::Host;
@@ -17,6 +15,7 @@ use crate::bench::job::Part;
 use crate::bench::line::Line;
 use crate::bench::row::Operation;
 use crate::bench::sample::Sample;
+use crate::bench::sys::epoll_wait;
 
 trait Connection: AsFd {
     fn send(&mut self, message: &Message) -> Result<()>;
@@ -71,7 +70,7 @@ impl Connection for TcpConnection {
 
 struct Poller {
     epoll: OwnedFd,
-    events: Vec<Event>,
+    events: Vec<libc::epoll_event>,
 }
 
 impl Poller {
@@ -81,13 +80,13 @@ impl Poller {
             epoll::add(&epoll, descriptor, EventData::new_u64(count as u64), EventFlags::IN)?;
             count += 1;
         }
-        Ok(Self { epoll, events: Vec::with_capacity(count) })
+        Ok(Self { epoll, events: vec![libc::epoll_event { events: 0, u64: 0 }; count] })
     }
 
     /// The indices of the descriptors that are readable.
     fn wait(&mut self) -> Result<impl Iterator<Item = usize>> {
-        retry_on_intr(|| epoll::wait(&self.epoll, spare_capacity(&mut self.events), None))?;
-        Ok(self.events.drain(..).map(|event| event.data.u64() as usize))
+        let count = epoll_wait(self.epoll.as_fd(), &mut self.events)?;
+        Ok(self.events[..count].iter().map(|event| event.u64 as usize))
     }
 }
 
