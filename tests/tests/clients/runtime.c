@@ -108,29 +108,40 @@ static void take_events(struct node *node)
 		EQUAL(next_event(node), 0);
 }
 
-static struct calls { long reads, writes; } calls_of_this_thread(void)
+static long reads_of_this_thread(void)
 {
-	struct calls calls;
+	long reads;
 	FILE *file = fopen("/proc/thread-self/io", "r");
-	EQUAL(fscanf(file, "%*s %*d %*s %*d syscr: %ld syscw: %ld", &calls.reads, &calls.writes), 2);
+	EQUAL(fscanf(file, "%*s %*d %*s %*d syscr: %ld", &reads), 1);
 	fclose(file);
-	return calls;
+	return reads;
 }
 
 void a_blocked_thread_takes_its_packets_itself(void)
 {
 	struct node *node = start_echo();
 	/* An event that another thread raises has to be read from the channel. On a busy machine some are. */
-	for (long before = -100; calls_of_this_thread().reads - before > 5; ping_pong(node, 30))
-		before = calls_of_this_thread().reads;
+	for (long before = -100; reads_of_this_thread() - before > 5; ping_pong(node, 30))
+		before = reads_of_this_thread();
+}
+
+static long nanoseconds(clockid_t clock)
+{
+	struct timespec time;
+	clock_gettime(clock, &time);
+	return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
 void a_thread_in_epoll_takes_its_packets_itself(void)
 {
 	struct node *node = in_epoll(start_echo());
-	/* The thread that raises an event writes to the channel. */
-	for (long before = calls_of_this_thread().writes; calls_of_this_thread().writes - before < 25; ping_pong(node, 30))
-		before = calls_of_this_thread().writes;
+	/* On a busy machine the background thread steps in now and then. */
+	for (int in_a_row = 0; in_a_row < 3;) {
+		long own = -nanoseconds(CLOCK_THREAD_CPUTIME_ID), all = -nanoseconds(CLOCK_PROCESS_CPUTIME_ID);
+		ping_pong(node, 20);
+		own += nanoseconds(CLOCK_THREAD_CPUTIME_ID), all += nanoseconds(CLOCK_PROCESS_CPUTIME_ID);
+		in_a_row = 10 * (all - own) < own ? in_a_row + 1 : 0;
+	}
 }
 
 void epoll_keeps_its_timeout_its_errors_and_its_other_descriptors(void)
@@ -143,8 +154,7 @@ void epoll_keeps_its_timeout_its_errors_and_its_other_descriptors(void)
 	for (int round = 0; round < 40; round++) {
 		ping_pong(node, 50);
 		take_events(node);
-		struct timespec start, end;
-		clock_gettime(CLOCK_MONOTONIC, &start);
+		long start = nanoseconds(CLOCK_MONOTONIC);
 		errno = EDOM;
 		EQUAL(write(ends[1], "", 1), 1);
 		EQUAL(epoll_pwait(epoll, &event, 1, round % 2 * -1, NULL), 1);
@@ -152,8 +162,7 @@ void epoll_keeps_its_timeout_its_errors_and_its_other_descriptors(void)
 		CHECK(epoll_wait(epoll, &event, 0, -1) == -1 && errno == EINVAL);
 		CHECK(epoll_wait(999, &event, 1, -1) == -1 && errno == EBADF);
 		EQUAL(epoll_wait(epoll, &event, 1, round % 5), 0);
-		clock_gettime(CLOCK_MONOTONIC, &end);
-		CHECK((end.tv_sec - start.tv_sec) * 1000000000 + end.tv_nsec - start.tv_nsec >= round % 5 * 1000000);
+		CHECK(nanoseconds(CLOCK_MONOTONIC) - start >= round % 5 * 1000000);
 	}
 }
 
