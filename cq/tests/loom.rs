@@ -99,7 +99,7 @@ fn an_entry_can_be_polled_once_its_slot_is_free_and_not_before() {
         let queue = Queue::with(&[1, 2]);
         let resizer = queue.spawn(|queue| queue.cq.resize(2));
         let was_free = queue.freed.load(Ordering::Acquire) == 1;
-        let pollable = queue.cq.inspect(|ready, _| ready.len());
+        let pollable = queue.cq.inspect(|ready, _| ready.count());
         assert!(!was_free || pollable == 2);
         assert!(pollable == 1 || queue.freed.load(Ordering::Acquire) == 1);
         let _ = resizer.join().unwrap();
