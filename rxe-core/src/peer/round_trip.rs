@@ -48,9 +48,11 @@ impl RoundTrip {
         Duration::from_nanos(self.srtt + self.srtt.max(4 * self.rttvar)).max(LEAST_RTO)
     }
 
-    /// How long a silence makes a probe worthwhile, for a QP with this `timeout`.
+    /// How long a silence makes a probe worthwhile, for a QP with this `timeout`. It ends before the timeout does,
+    /// whose retry mends only one packet.
     #[inline]
     pub fn probe_delay(&self, now: Instant, timeout: Duration) -> Duration {
-        if self.is_lossy(now) { self.rto() } else { self.rto().max(CLEAN_PROBE_DELAY.min(timeout / 2)) }
+        let least = if self.is_lossy(now) { Duration::ZERO } else { CLEAN_PROBE_DELAY };
+        self.rto().max(least).min(timeout / 2)
     }
 }

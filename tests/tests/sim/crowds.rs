@@ -13,8 +13,10 @@ use crate::socket::STOCK_BUFFER;
 
 const USUAL: Setup = Setup { mtu: Mtu::Mtu4096, memory: 4096, depth: 1, timeout: 14, rd_atomic: 16, ..RC };
 const TIMEOUT: Duration = Duration::from_nanos(4096 << 14);
-/// How many retries of QPs that keep failing go to one peer in a second, at most.
-const PACED_RATE: f64 = 10_000.0;
+/// How many retries of QPs that keep failing go to one peer in a second at most, with a ping for every eight.
+const PACED_RATE: f64 = 11_250.0;
+/// A refused packet goes once, twice more unpaced and once for good, and that success pays for two retries of others.
+const MOST_COPIES: f64 = 6.0;
 
 /// Connections from the first host to the second. They complete on a few CQs, and so are in several lanes.
 struct Crowd {
@@ -242,7 +244,7 @@ fn random_crowds_fail_no_healthy_qp_and_flood_nobody() {
         let paced = PACED_RATE * (crowd.net.now() - Instant::default()).as_secs_f64();
         let (sent, dropped) = (crowd.sent(), crowd.dropped());
         assert!(
-            sent as f64 <= 4.0 * needed as f64 + paced,
+            sent as f64 <= MOST_COPIES * needed as f64 + paced,
             "a flood: {sent} packets where {needed} are needed"
         );
         assert!(dropped <= 50, "a flood: {dropped} packets find a socket full");

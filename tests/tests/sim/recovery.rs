@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use rxe_core::wire::Body;
+use rxe_core::Instant;
+use rxe_core::wire::{Aeth, Body, Syndrome};
 
 use crate::network::{Bottleneck, Faults};
 use crate::shared::fixture::*;
@@ -50,6 +51,19 @@ fn a_peer_that_is_only_slow_is_sent_nothing_twice_but_the_probes() {
         let counters = a.host.counters();
         assert!(counters.loss_probes > 0 && counters.resent_pkts == counters.loss_probes, "{counters:?}");
     }
+}
+
+#[test]
+fn a_lost_rnr_nak_costs_one_round_of_probes_and_leaves_the_round_trip_alone() {
+    let (net, a, b) = pair(Setup { timeout: 15, mtu: Mtu::Mtu256, ..RC });
+    let is_rnr_nak = |body| matches!(body, Body::Ack(Aeth { syndrome: Syndrome::Rnr(_), .. }));
+    net.lose(1, move |header| is_rnr_nak(header.body));
+    b.receive(0);
+    (0..4).for_each(|wr_id| a.send(wr_id, 3000));
+    net.run(Duration::from_millis(1));
+    (1..4).for_each(|wr_id| b.receive(wr_id));
+    assert_eq!(a.sent(4), all(0..4, Success));
+    assert!(net.now() - Instant::default() < Duration::from_millis(100), "{:?}", net.now());
 }
 
 #[test]

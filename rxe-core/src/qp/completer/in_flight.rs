@@ -46,6 +46,11 @@ impl InFlight {
         peer.acknowledged(cost, sent_at.map(|sent_at| now - sent_at));
     }
 
+    /// It has taken a probe to get an answer, so the age of these flights is not their round trip.
+    pub fn forget_times(&mut self) {
+        self.0.iter_mut().for_each(|flight| flight.sent_at = None);
+    }
+
     /// The peer has refused the oldest flight or found a gap in it, and will drop the later ones.
     pub fn abandon(&mut self, peer: &mut Peer) {
         self.0.front().filter(|flight| !flight.is_ambiguous).inspect(|flight| peer.has_read(flight.id));

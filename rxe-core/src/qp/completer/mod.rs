@@ -229,6 +229,7 @@ impl Completer {
                 // A peer that answers a probe at once was there all along, so something had been lost.
                 if cx.now - sent_at < cx.path.round_trip().rto() {
                     cx.path.with_peer(|peer| peer.lost(cx.now));
+                    self.in_flight.forget_times();
                 }
                 cx.path.retry_succeeded();
             }

@@ -57,6 +57,7 @@ impl World {
     }
 
     pub fn take_events(&mut self) {
+        let mut has_polled = false;
         for host in 0..self.managers.len() {
             for (first, kind) in self.net.host(host).events() {
                 let index = self.end_with(host, self.ends[first as usize].qpn).unwrap();
@@ -71,8 +72,13 @@ impl World {
                     assert_ne!(self.ends[index].life, Life::Gone, "Last WQE Reached comes after a reset");
                     self.poll_what_is_there(index);
                     self.ends[index].life = Life::Emptied;
+                    has_polled = true;
                 }
             }
+        }
+        // The room that those polls have made may have let another QP's event come.
+        if has_polled {
+            self.take_events();
         }
     }
 
