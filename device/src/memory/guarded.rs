@@ -79,7 +79,9 @@ fn transfer(call: ProcessVm, staged: *mut u8, theirs: *mut u8, len: usize) -> Re
         parts[count] = part(staged.wrapping_add(done), size);
         (count, done) = (count + 1, done + size);
     }
+    // glibc 2.28 has no `gettid`.
+    let thread = rustix::thread::gettid().as_raw_pid();
     // SAFETY: the parts lie in the buffer, and the kernel checks `theirs`.
-    let copied = unsafe { call(libc::gettid(), parts.as_ptr(), count as _, &part(theirs, len), 1, 0) };
+    let copied = unsafe { call(thread, parts.as_ptr(), count as _, &part(theirs, len), 1, 0) };
     if usize::try_from(copied) == Ok(len) { Ok(()) } else { Err(Fault) }
 }

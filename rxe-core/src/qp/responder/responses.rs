@@ -98,14 +98,7 @@ impl Responses {
     }
 
     pub fn read(&mut self, psn: Psn, reth: Reth, by: Accessor, msn: u32) {
-        self.queue.push_back(Response::Read(Read {
-            psn,
-            reth,
-            by,
-            msn,
-            is_started: false,
-            is_duplicate: false,
-        }));
+        self.queue.push_back(Response::Read(Read::new(psn, reth, by, msn)));
     }
 
     /// The requester has gone back to `psn`, so it will ask again for all that follows.
@@ -114,14 +107,7 @@ impl Responses {
             Response::Read(old) => (old.psn + (mtu.packets(old.reth.length) - 1)).since(psn) < 0,
             _ => true,
         });
-        self.queue.push_back(Response::Read(Read {
-            psn,
-            reth,
-            by,
-            msn,
-            is_started: false,
-            is_duplicate: true,
-        }));
+        self.queue.push_back(Response::Read(Read { is_duplicate: true, ..Read::new(psn, reth, by, msn) }));
     }
 
     pub fn fail_when_sent(&mut self, violated: Violated) {
@@ -190,6 +176,10 @@ impl Responses {
 }
 
 impl Read {
+    fn new(psn: Psn, reth: Reth, by: Accessor, msn: u32) -> Self {
+        Self { psn, reth, by, msn, is_started: false, is_duplicate: false }
+    }
+
     /// Goes on to the end of the burst, and gives whether it is done.
     fn send(&mut self, sent: &mut u32, qp: &QpContext, cx: &mut Cx<'_>) -> Result<bool, Violation> {
         while *sent < BURST {
