@@ -16,6 +16,7 @@ pub(crate) struct RoundTrip {
     /// In nanoseconds, and zero before the first sample.
     srtt: u64,
     rttvar: u64,
+    min_rtt: u64,
     lossy_until: Instant,
 }
 
@@ -23,6 +24,7 @@ impl RoundTrip {
     #[inline]
     pub(super) fn sample(&mut self, sample: Duration) {
         let sample = sample.as_nanos() as u64;
+        self.min_rtt = if self.srtt == 0 { sample } else { self.min_rtt.min(sample) };
         (self.srtt, self.rttvar) = match self.srtt {
             0 => (sample, sample / 2),
             srtt => ((srtt * 7 + sample) / 8, (self.rttvar * 3 + srtt.abs_diff(sample)) / 4),
@@ -35,6 +37,11 @@ impl RoundTrip {
 
     pub fn smoothed(&self) -> Duration {
         Duration::from_nanos(self.srtt)
+    }
+
+    /// The path's own delay, without the time that packets queue behind each other.
+    pub fn least(&self) -> Duration {
+        Duration::from_nanos(self.min_rtt)
     }
 
     #[inline]

@@ -22,7 +22,7 @@ const GATHER_REQUESTS: u64 = 64;
 const BURST: u32 = 4;
 const BURST_PAUSE: Duration = Duration::from_millis(1);
 /// The longest READ that is asked for two packets at a time, and the longest round trip at which
-/// the read slots which that takes are not missed.
+/// the read slots which that takes are not missed. Queueing does not count: whole READs cause it.
 const PAIRED_READ_PACKETS: u64 = 32;
 const PAIRED_READ_ROUND_TRIP: Duration = Duration::from_micros(500);
 
@@ -250,7 +250,7 @@ impl Requester {
         let is_paired = wqe.psns.end - wqe.psns.start <= PAIRED_READ_PACKETS.min(2 * part)
             && rest.div_ceil(2) <= free_slots
             && self.awaited.len() > 1
-            && cx.path.round_trip().smoothed() <= PAIRED_READ_ROUND_TRIP;
+            && cx.path.round_trip().least() <= PAIRED_READ_ROUND_TRIP;
         match rest {
             _ if is_paired => rest.min(2),
             // A long READ goes as several, so that the window paces its responses too.

@@ -1,5 +1,7 @@
 //! Packets of equal size share a GSO send, so streams are sent in forms that have such packets.
 
+use std::time::Duration;
+
 use rxe_core::Mapping;
 use rxe_core::wire::{Body, Position};
 
@@ -67,6 +69,18 @@ fn a_stream_of_short_reads_gets_no_middle_responses_while_read_slots_are_free() 
     (0..6).for_each(|wr_id| a.post(wr_id, b.read_at(0), 5000));
     assert_eq!((a.sent(6), a.memory.read(0, 5000)), (all(0..6, Success), noise(1, 5000)));
     assert!(positions(&b).len() == 30 && !positions(&b)[10..].contains(&Position::Middle));
+}
+
+#[test]
+fn short_reads_stay_in_pairs_on_a_short_path_whose_answers_have_been_late() {
+    let (net, a, b) = pair(Setup { rd_atomic: 16, ..RC });
+    assert_eq!(a.perform(b.read_at(0), 8), Success);
+    a.post(0, b.read_at(0), 8);
+    net.stall(1, Duration::from_millis(10));
+    assert_eq!(a.sent(1), all(0..1, Success));
+    (0..6).for_each(|wr_id| a.post(wr_id, b.read_at(0), 5000));
+    assert_eq!(a.sent(6), all(0..6, Success));
+    assert!(positions(&b).len() == 32 && !positions(&b)[12..].contains(&Position::Middle));
 }
 
 #[test]
