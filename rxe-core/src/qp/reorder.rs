@@ -80,6 +80,8 @@ struct Gap {
     /// The first packet that was seen beyond the gap, and the first that was then seen again.
     first: u64,
     first_repeat: Option<u64>,
+    /// The sender is repeating packets, so what fills the gap is no sign of reordering.
+    has_copies: bool,
 }
 
 /// Packets are known by a *place*: any number that grows with their PSNs.
@@ -97,10 +99,20 @@ impl Reorder {
         let window = &cx.path.reorder_window;
         let waiting = State::Waiting { until: cx.now + window.wait };
         let gap = self.gap.get_or_insert_with(|| {
-            let early = BTreeMap::new();
-            Box::new(Gap { early, state: waiting, missing, since: cx.now, first: place, first_repeat: None })
+            let (early, first_repeat, has_copies) = Default::default();
+            Box::new(Gap {
+                early,
+                state: waiting,
+                missing,
+                since: cx.now,
+                first: place,
+                first_repeat,
+                has_copies,
+            })
         });
-        let is_repeat = gap.early.remove(&place).is_some() || place <= gap.first;
+        let is_copy = gap.early.remove(&place).is_some();
+        gap.has_copies |= is_copy;
+        let is_repeat = is_copy || place <= gap.first;
         // The sender has gone back, and still the gap is there. The rest of that pass tells nothing new.
         if is_repeat
             && matches!(gap.state, State::Reported { .. })
@@ -134,15 +146,17 @@ impl Reorder {
             let (window, lateness) = (&mut cx.path.reorder_window, cx.now - gap.since);
             match &mut gap.state {
                 State::Waiting { until } => {
-                    window.cover(lateness);
+                    if !gap.has_copies {
+                        window.cover(lateness);
+                    }
                     *until = cx.now + window.wait;
                 }
-                State::Reported { missing, .. } if *missing == gap.missing => {
+                State::Reported { missing, .. } if *missing == gap.missing && !gap.has_copies => {
                     self.filled = Some((*missing, lateness))
                 }
                 State::Reported { .. } => {}
             }
-            (gap.missing, gap.since, gap.first_repeat) = (missing, cx.now, None);
+            (gap.missing, gap.since, gap.first_repeat, gap.has_copies) = (missing, cx.now, None, false);
         }
         while let Some(entry) = gap.early.first_entry().filter(|entry| *entry.key() <= missing) {
             if let Some(early) = Some(entry.remove()).filter(|early| cx.now - early.arrival <= LIFETIME) {

@@ -67,6 +67,22 @@ fn a_lost_rnr_nak_costs_one_round_of_probes_and_leaves_the_round_trip_alone() {
 }
 
 #[test]
+fn a_late_nak_leaves_the_round_trip_alone() {
+    let (net, a, b) = pair(RC);
+    timed(&a, b.write_at(0), 8);
+    // The second request, and the ACK of the first, which the NAK then stands for.
+    net.lose(2, |header| match header.body {
+        Body::Ack(aeth) => aeth.syndrome == Syndrome::Ack,
+        _ => header.psn == Psn::new(RC.psn) + 2,
+    });
+    net.stall(1, Duration::from_millis(10));
+    (0..3).for_each(|wr_id| a.post(wr_id, b.write_at(0), 8));
+    assert_eq!((a.sent(3), a.host.counters().rcvd_seq_err), (all(0..3, Success), 1));
+    net.lose(1, |_| true);
+    assert!(timed(&a, b.write_at(0), 8) < Duration::from_millis(1));
+}
+
+#[test]
 fn a_gap_is_mended_within_a_few_round_trips() {
     for reads in [false, true] {
         let (net, a, b) = pair(RC);

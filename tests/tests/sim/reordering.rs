@@ -63,6 +63,22 @@ fn a_nak_that_proves_needless_makes_the_responder_wait_longer() {
 }
 
 #[test]
+fn a_gap_that_the_senders_probes_fill_does_not_make_the_responder_wait_longer() {
+    // Before the gap is reported, and after.
+    for (micros, naks) in [(90, &[3][..]), (1000, &[0, 3])] {
+        let (net, _a, b) = pair(RC);
+        [1, 2].into_iter().for_each(|number| inject(&b, number, 1));
+        net.run(Duration::from_micros(micros));
+        [2, 0, 0].into_iter().for_each(|number| inject(&b, number, 1));
+        net.run(Duration::from_micros(20));
+        inject(&b, 4, 1);
+        net.run(Duration::from_micros(150));
+        let seen = syndromes(&b.packets()).into_iter().filter(|(_, syndrome)| *syndrome != Syndrome::Ack);
+        assert_eq!(Vec::from_iter(seen.map(|(psn, _)| psn)), naks);
+    }
+}
+
+#[test]
 fn an_early_request_is_forgotten_after_a_moment() {
     let (net, _a, b) = pair(RC);
     inject(&b, 1, 1);

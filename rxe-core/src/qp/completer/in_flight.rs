@@ -46,7 +46,8 @@ impl InFlight {
         peer.acknowledged(cost, sent_at.map(|sent_at| now - sent_at));
     }
 
-    /// It has taken a probe to get an answer, so the age of these flights is not their round trip.
+    /// The answer has waited for a probe or for a gap to be reported, so the age of these flights is not
+    /// their round trip.
     pub fn forget_times(&mut self) {
         self.0.iter_mut().for_each(|flight| flight.sent_at = None);
     }

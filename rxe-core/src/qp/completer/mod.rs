@@ -183,6 +183,7 @@ impl Completer {
             self.recovery = Recovery::default();
             self.retries.pause(cx.now);
             cx.path.with_peer(|peer| peer.lost(cx.now));
+            self.in_flight.forget_times();
             self.go_back(cx);
         }
     }
