@@ -172,7 +172,12 @@ impl Requester {
         let unsent = sq.numbers().end - self.cursor;
         let length = sq.newest().map_or(0, |wqe| wqe.length);
         let is_streaming = if qp.kind.is_reliable() { unacked < self.asked } else { self.burst.0 >= BURST };
-        is_streaming && unsent < GATHER_REQUESTS && length < GATHER_BYTES / unsent.max(1) as u32
+        // A program that signals rarely will soon wait for this one, and can post more while it travels.
+        let is_awaited = qp.kind.is_reliable() && sq.covered_by_newest() >= GATHER_REQUESTS / 2;
+        is_streaming
+            && !is_awaited
+            && unsent < GATHER_REQUESTS
+            && length < GATHER_BYTES / unsent.max(1) as u32
     }
 }
 

@@ -54,6 +54,8 @@ pub(crate) struct SendQueue {
     pub slots: Arc<Slots>,
     /// Finished unsignaled requests whose slots are yet to be freed.
     unfreed: u32,
+    /// How many unsignaled requests were posted in a row just before the newest, and up to it.
+    unsignaled: (u64, u64),
     end_psn: u64,
     /// The first PSN of the first request that has an error.
     failed_psn: Option<u64>,
@@ -130,6 +132,8 @@ impl SendQueue {
         let (psns, flags) = (self.end_psn..self.end_psn + packets, flags | self.always);
         let (packet_cost, cost_before) = (packet_cost(mtu, length), self.total_cost);
         (self.end_psn, self.total_cost) = (psns.end, cost_before + packets * u64::from(packet_cost));
+        let before = self.unsignaled.1;
+        self.unsignaled = (before, if flags.contains(SendFlags::SIGNALED) { 0 } else { before + 1 });
         self.slots.take();
         self.wqes.push_back(SendWqe {
             wr_id,
@@ -183,6 +187,12 @@ impl SendQueue {
     #[inline]
     pub fn newest(&self) -> Option<&SendWqe> {
         self.wqes.back()
+    }
+
+    /// How many unsignaled requests the newest one's completion will stand for, if it is to have one.
+    #[inline]
+    pub fn covered_by_newest(&self) -> u64 {
+        if self.unsignaled.1 == 0 { self.unsignaled.0 } else { 0 }
     }
 
     /// The request that has `psn`, with its number.

@@ -102,3 +102,20 @@ fn datagrams_gather_in_a_stream_and_not_in_an_exchange() {
         assert_eq!([(); 6].map(|()| leaves_at_once()), [true, true, true, true, false, false]);
     }
 }
+
+#[test]
+fn a_rare_signaled_request_ends_a_gathering_and_a_frequent_one_does_not() {
+    for (unsignaled, sent) in [(4, 1), (40, 42)] {
+        let (net, a, b) = pair(Setup { depth: 64, ..RC });
+        let post = |flags| {
+            let mut posting = a.host.hca.posting(a.qp.id);
+            posting.send(SendWr { flags, ..SendWr::new(0, b.write_at(0), &[]) }).unwrap();
+            posting.ring(true, || net.now());
+        };
+        post(SendFlags::SIGNALED);
+        (0..unsignaled).for_each(|_| post(SendFlags::empty()));
+        assert_eq!(a.packets().len(), 1);
+        post(SendFlags::SIGNALED);
+        assert_eq!(a.packets().len(), sent);
+    }
+}
