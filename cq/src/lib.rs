@@ -180,6 +180,7 @@ impl<T, H> Producer<'_, T, H> {
     /// Adds `entry`. If there is no room it waits, with what `hold` gives.
     ///
     /// A waiting entry wakes an armed queue too: only a poll can let it in.
+    #[inline]
     pub fn push(&mut self, entry: T, solicited: bool, hold: impl FnOnce() -> H) -> Wake {
         let (ticket, state) = (self.state.next_ticket, &mut *self.state);
         state.next_ticket += 1;

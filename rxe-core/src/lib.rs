@@ -37,7 +37,7 @@ pub use completion::{Completion, CompletionKind, Status};
 pub use counters::Counters;
 pub use error::{Error, Result};
 pub use event::{EventHandler, EventKind};
-pub use lane::{Adapter, Lane, Transmitted};
+pub use lane::{Adapter, Lane, Transmitted, Urgency};
 pub use limits::Limits;
 pub use memory::{Access, Fault, KeyTable, Keys, Mapping, Memory, PdId, Persist};
 pub use number_map::NumberMap;

@@ -1,7 +1,6 @@
 //! What QPs produce: packets, and the completions and events that must not be seen before them.
 
 use std::convert::Infallible;
-use std::mem::{Discriminant, discriminant};
 use std::sync::Arc;
 
 use urxe_route::Addressee;
@@ -22,6 +21,17 @@ pub(crate) enum WorkQueue {
     Xrc(Arc<Srq>),
 }
 
+impl WorkQueue {
+    #[inline]
+    fn is(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Send, Self::Send) | (Self::Receive, Self::Receive) => true,
+            (Self::Xrc(srq), Self::Xrc(other)) => Arc::ptr_eq(srq, other),
+            _ => false,
+        }
+    }
+}
+
 /// A work request that has ended with a completion.
 pub(crate) struct Finished {
     pub completion: Completion,
@@ -33,7 +43,8 @@ pub(crate) struct Finished {
 
 /// Something for the program to see.
 pub(crate) enum Outcome {
-    Finished(Finished),
+    /// So many of [`Outbox::finished`], which are of one work queue and enter its CQ in one go.
+    Finished(usize),
     Event(EventKind),
     LastWqe,
     /// The QP has gone to reset, or to RTR.
@@ -41,22 +52,16 @@ pub(crate) enum Outcome {
     Connected,
 }
 
-impl Outcome {
-    /// The same for two completions of one QP only if they are of one work queue.
-    #[inline]
-    pub fn own_queue(&self) -> Option<Discriminant<WorkQueue>> {
-        match self {
-            Self::Finished(Finished { queue: queue @ (WorkQueue::Send | WorkQueue::Receive), .. }) => {
-                Some(discriminant(queue))
-            }
-            _ => None,
-        }
-    }
-
-    #[inline]
-    pub fn into_finished(self) -> Option<Finished> {
-        if let Self::Finished(finished) = self { Some(finished) } else { None }
-    }
+/// Packets of one size, with the PSNs from `first`'s on.
+struct Run<'a> {
+    sender: Qpn,
+    addressee: Qpn,
+    route: &'a Route,
+    first: &'a Header,
+    /// Where each one's payload starts, and its length.
+    start: usize,
+    len: u32,
+    most: u32,
 }
 
 #[derive(Default)]
@@ -65,6 +70,7 @@ pub(crate) struct Outbox {
     gsi_psn: Psn,
     /// Published only once the packets before them have been sent: cause before effect.
     pub outcomes: Vec<(Qpn, Outcome)>,
+    pub finished: Vec<Finished>,
     /// Whether a receive may complete before its ACK, if its message has asked for none.
     pub delays_acks: bool,
     pub persists: Vec<Persist>,
@@ -77,11 +83,18 @@ impl Outbox {
         if finished.completion.status != Status::Success {
             self.counters.totals.count_failure(finished.completion.status);
         }
-        self.outcomes.push((finished.completion.qpn, Outcome::Finished(finished)));
+        let shares_queue = self.finished.last().is_some_and(|last| last.queue.is(&finished.queue));
+        match self.outcomes.last_mut() {
+            Some((qpn, Outcome::Finished(count))) if *qpn == finished.completion.qpn && shares_queue => {
+                *count += 1
+            }
+            _ => self.outcomes.push((finished.completion.qpn, Outcome::Finished(1))),
+        }
+        self.finished.push(finished);
     }
 
-    /// Queues a packet with `len` bytes of payload, or a run of up to `most` that are alike, and counts them.
-    /// `fill` writes each payload, given its offset in the run. If that fails, nothing is sent.
+    /// Queues a packet with `len` bytes of payload, or a run of up to `most` parts of one message, and counts
+    /// them. `fill` writes each payload, given its offset in the run. If that fails, nothing is sent.
     #[inline]
     pub fn send<E>(
         &mut self,
@@ -101,43 +114,79 @@ impl Outbox {
         wire: &mut dyn Wire,
         (sender, addressee): (Qpn, Qpn),
         route: &Route,
-        header: &Header,
+        first: &Header,
         (len, most): (u32, u32),
         mut fill: impl FnMut(u32, &mut [u8]) -> Result<(), E>,
     ) -> Result<u32, E> {
         let mut headers = [0; Header::MOST_BYTES];
-        let start = header.write(len as usize, &mut headers);
-        let end = start + len.next_multiple_of(4) as usize;
-        let size = end + ICRC_LEN;
-        let Room { bytes, identification, source_port, destination_port } = match most {
-            ..=1 => wire.reserve(route, addressee, size, sender),
-            _ => wire.reserve_run(route, header, size, most.min(RUN_BYTES / len), sender),
-        };
-        let mut count = 0;
-        for packet in bytes.chunks_mut(size) {
-            // Zeroes the padding, before the headers or the payload take the rest of its word.
-            packet[end - 4..end].fill(0);
+        let start = first.write(len as usize, &mut headers);
+        let run = Run { sender, addressee, route, first, start, len, most };
+        self.send_run(wire, run, |index, packet| {
             match packet.first_chunk_mut() {
                 // A copy of fixed size needs no call. What it spills is written over.
                 Some(room) if len as usize >= Header::MOST_BYTES => *room = headers,
                 _ => packet[..start].copy_from_slice(&headers[..start]),
             }
-            if count > 0 {
-                header.advance(&mut packet[..start], count, len);
+            if index > 0 {
+                first.advance(&mut packet[..start], index, len);
             }
-            fill(count * len, &mut packet[start..][..len as usize])?;
+            fill(index * len, &mut packet[start..])
+        })
+    }
+
+    /// As [`Self::send`], for a run of whole messages that have `first`'s opcode and route. Given its place
+    /// in the run, `make` writes each one's payload and gives its headers.
+    #[inline]
+    pub fn send_messages<E>(
+        &mut self,
+        wire: &mut dyn Wire,
+        sender: Qpn,
+        route: &Route,
+        first: &Header,
+        (len, most): (u32, u32),
+        mut make: impl FnMut(u32, &mut [u8]) -> Result<Header, E>,
+    ) -> Result<u32, E> {
+        let start = first.write(len as usize, &mut [0; Header::MOST_BYTES]);
+        let run = Run { sender, addressee: first.dest_qp, route, first, start, len, most };
+        self.send_run(wire, run, |index, packet| {
+            let (headers, payload) = packet.split_at_mut(start);
+            make(index, payload).map(|header| _ = header.write(len as usize, headers))
+        })
+    }
+
+    /// `write` fills in the headers and the payload of each packet.
+    #[inline(always)]
+    fn send_run<E>(
+        &mut self,
+        wire: &mut dyn Wire,
+        Run { sender, addressee, route, first, start, len, most }: Run<'_>,
+        mut write: impl FnMut(u32, &mut [u8]) -> Result<(), E>,
+    ) -> Result<u32, E> {
+        let end = start + len.next_multiple_of(4) as usize;
+        let size = end + ICRC_LEN;
+        let Room { bytes, identification, source_port, destination_port } = match most {
+            ..=1 => wire.reserve(route, addressee, size, sender),
+            _ => wire.reserve_run(route, first, size, most.min(RUN_BYTES / len.max(1)), sender),
+        };
+        let mut count = 0;
+        for packet in bytes.chunks_mut(size) {
+            // Zeroes the padding, before the headers or the payload take the rest of its word.
+            packet[end - 4..end].fill(0);
+            write(count, &mut packet[..start + len as usize])?;
             count += 1;
         }
         // The ICRC is of this copy, so it holds even if the program changes its memory meanwhile.
         // In a loop of their own, the CPU works on several at a time.
-        let envelope = Envelope { route: *route, source_port, destination_port };
-        for (packet, index) in bytes.chunks_mut(size).zip(0..) {
-            self.icrc.seal(&envelope, identification + index, packet);
-        }
+        self.icrc.seal_run(
+            &Envelope { route: *route, source_port, destination_port },
+            identification,
+            bytes,
+            size,
+        );
         wire.commit();
         self.counters.sent_pkts += u64::from(count);
         self.counters.totals.sent_bytes += u64::from(count) * size as u64;
-        tracing::trace!("QP {sender} sends {count} of {header:?} with {len} bytes");
+        tracing::trace!("QP {sender} sends {count} of {first:?} with {len} bytes");
         Ok(count)
     }
 

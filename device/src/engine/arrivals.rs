@@ -1,7 +1,7 @@
 //! From the sockets to the protocol.
 
 use rxe_core::fault::Parcel;
-use rxe_core::wire::Envelope;
+use rxe_core::wire::{Envelope, Segments};
 use rxe_core::{Instant, Qpn, Route};
 use urxe_net::{Datagrams, Sink};
 
@@ -45,7 +45,7 @@ impl<'a> Arrivals<'a> {
     }
 
     #[inline]
-    fn deliver<'p>(&mut self, envelope: &Envelope, packets: impl IntoIterator<Item = (u16, &'p [u8])>) {
+    fn deliver(&mut self, envelope: &Envelope, packets: Segments<'_>) {
         let (_, batch) = self.batch.get_or_insert_with(|| {
             let (hca, now) = (&self.engine.hca, self.engine.now());
             (now, self.poller.map_or_else(|| hca.receiving(now), |poller| hca.receiving_for(poller, now)))
@@ -56,7 +56,7 @@ impl<'a> Arrivals<'a> {
     /// Passes `arrivals` to the tap, and delivers what is due to come out of it.
     pub fn deliver_tapped<'p>(&mut self, arrivals: impl Iterator<Item = Parcel<&'p [u8]>>) {
         for parcel in self.engine.tap.receive(arrivals) {
-            self.deliver(&parcel.envelope, [(parcel.identification, &*parcel.bytes)]);
+            self.deliver(&parcel.envelope, Segments::one(parcel.identification, &parcel.bytes));
         }
     }
 }
@@ -71,7 +71,7 @@ impl Sink for Arrivals<'_> {
             destination_port,
         };
         // GSO numbers a batch's segments from zero.
-        let packets = (0..=u16::MAX).zip(datagrams.segments());
+        let packets = Segments { bytes: datagrams.bytes, size: datagrams.segment_size, identification: 0 };
         if self.engine.tap.sees_arrivals() {
             let parcel =
                 |(identification, bytes)| Parcel::new(envelope, identification, Qpn::default(), bytes);

@@ -4,19 +4,27 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use crossbeam_utils::CachePadded;
-use rxe_core::PathId;
-use rxe_core::wire::Envelope;
+use rxe_core::wire::{Envelope, Segments};
+use rxe_core::{PathId, Qpn};
 
 use crate::sync::{Mutex, MutexGuard};
 
 /// Past these, whoever receives works the backlog off instead of adding to it.
 const MOST_BYTES: usize = 512 << 10;
-const MOST_PACKETS: usize = 2048;
+const MOST_RUNS: usize = 2048;
+
+struct Run {
+    qpn: Qpn,
+    envelope: Envelope,
+    identification: u16,
+    size: usize,
+    place: Range<usize>,
+}
 
 #[derive(Default)]
 pub(super) struct Backlog {
     /// Packets that have been taken from the socket, and not looked at yet.
-    packets: Vec<(Envelope, u16, Range<usize>)>,
+    runs: Vec<Run>,
     bytes: Vec<u8>,
     /// Paths for which another lane has made room in a peer's window.
     pub woken: Vec<PathId>,
@@ -25,20 +33,21 @@ pub(super) struct Backlog {
 impl Backlog {
     /// Gives false if it is full.
     #[inline]
-    pub fn push(&mut self, envelope: &Envelope, identification: u16, packet: &[u8]) -> bool {
-        let place = self.bytes.len()..self.bytes.len() + packet.len();
-        let has_room = place.end <= MOST_BYTES && self.packets.len() < MOST_PACKETS;
+    pub fn push(&mut self, qpn: Qpn, envelope: &Envelope, run: &Segments<'_>) -> bool {
+        let &Segments { bytes, size, identification } = run;
+        let place = self.bytes.len()..self.bytes.len() + bytes.len();
+        let has_room = place.end <= MOST_BYTES && self.runs.len() < MOST_RUNS;
         if has_room {
-            self.packets.push((*envelope, identification, place));
-            self.bytes.extend_from_slice(packet);
+            self.runs.push(Run { qpn, envelope: *envelope, identification, size, place });
+            self.bytes.extend_from_slice(bytes);
         }
         has_room
     }
 
     #[inline]
-    pub fn drain(&mut self, mut take: impl FnMut(&Envelope, u16, &[u8])) {
-        for (envelope, identification, place) in self.packets.drain(..) {
-            take(&envelope, identification, &self.bytes[place]);
+    pub fn drain(&mut self, mut take: impl FnMut(Qpn, &Envelope, Segments<'_>)) {
+        for Run { qpn, envelope, identification, size, place } in self.runs.drain(..) {
+            take(qpn, &envelope, Segments { bytes: &self.bytes[place], size, identification });
         }
         self.bytes.clear();
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
-use rxe_core::wire::{Header, Wire};
+use rxe_core::wire::Wire;
 use rxe_core::{Instant, Lane};
 
 use super::Link;
@@ -215,10 +215,7 @@ impl Locked<'_> {
         self.cell.backlogs[self.cell.number].swap(spare);
         spare.woken.drain(..).for_each(|path| lane.wake(path));
         let mut has_write = false;
-        spare.drain(|envelope, identification, bytes| {
-            let qpn = Header::peek_dest_qp(bytes).unwrap_or_default();
-            has_write |= lane.receive(qpn, envelope, [(identification, bytes)], &mut **link)
-        });
+        spare.drain(|qpn, envelope, run| has_write |= lane.receive(qpn, envelope, run, &mut **link));
         has_write
     }
 }

@@ -1,6 +1,6 @@
 //! Posting a chain of work requests under one lock.
 
-use rxe_core::{Instant, Qpn, RecvWr, Result, SendWr};
+use rxe_core::{Instant, Qpn, RecvWr, Result, SendWr, Urgency};
 
 use super::{Hca, Locked, QpId};
 
@@ -9,12 +9,14 @@ use super::{Hca, Locked, QpId};
 pub struct Posting<'a> {
     lane: Locked<'a>,
     qpn: Qpn,
+    /// Of the newest post.
+    urgency: Urgency,
 }
 
 impl Hca {
     #[inline]
     pub fn posting(&self, id: QpId) -> Posting<'_> {
-        Posting { lane: self.lock(id.lane), qpn: id.qpn }
+        Posting { lane: self.lock(id.lane), qpn: id.qpn, urgency: Urgency::Due }
     }
 }
 
@@ -27,12 +29,12 @@ impl Posting<'_> {
 
     #[inline]
     pub fn send(&mut self, wr: SendWr<'_>) -> Result<()> {
-        self.lane.post_send(self.qpn, wr)
+        self.lane.post_send(self.qpn, wr).map(|urgency| self.urgency = urgency)
     }
 
     #[inline]
     pub fn receive(&mut self, wr: RecvWr<'_>) -> Result<()> {
-        self.lane.post_recv(self.qpn, wr)
+        self.lane.post_recv(self.qpn, wr).map(|urgency| self.urgency = urgency)
     }
 
     /// Has the send just posted fail, if `chooses` says so of its QP.
@@ -40,6 +42,7 @@ impl Posting<'_> {
     pub fn inject_failure(&mut self, chooses: impl FnOnce(Qpn) -> bool) {
         if chooses(self.qpn) {
             self.lane.with_link(|lane, link| lane.fail_newest(self.qpn, link));
+            self.urgency = Urgency::Flushed;
         }
     }
 
@@ -47,7 +50,7 @@ impl Posting<'_> {
     /// more, to share a system call with them. `now` is asked only if they leave.
     #[inline]
     pub fn ring(&mut self, may_wait: bool, now: impl FnOnce() -> Instant) {
-        if !(may_wait && self.lane.may_gather(self.qpn)) {
+        if !(may_wait && self.urgency == Urgency::MayWait) {
             self.lane.set_time(now());
             self.lane.run();
         }
@@ -57,8 +60,7 @@ impl Posting<'_> {
 impl Drop for Posting<'_> {
     #[inline]
     fn drop(&mut self) {
-        // What is posted to a QP that has failed is flushed before the post returns.
-        if self.lane.is_due() && self.lane.has_failed(self.qpn) {
+        if self.urgency == Urgency::Flushed && self.lane.is_due() {
             self.lane.run();
         }
     }

@@ -1,11 +1,9 @@
 //! Taking a batch of packets to their QPs.
 
-use std::iter::{from_fn, once};
-
 use super::backlog::Backlog;
 use super::{Hca, Locked, Poller};
 use crate::sync::MutexGuard;
-use rxe_core::wire::{Body, Envelope, GSI_QKEY, Header, Service};
+use rxe_core::wire::{Body, Envelope, GSI_QKEY, Segments, Service};
 use rxe_core::{Instant, Packet, Ping, Qpn, Route};
 
 /// A management datagram that came to QP 1.
@@ -76,26 +74,18 @@ impl Hca {
 }
 
 impl<'a> Receiving<'a> {
-    /// Takes UDP payloads, each with a guess at its IPv4 identification. Management datagrams are given to
-    /// `keep`, for the caller to handle once this batch has been dropped.
+    /// Management datagrams are given to `keep`, for the caller to handle once this batch has been dropped.
     #[inline]
-    pub fn packets<'p>(
-        &mut self,
-        envelope: &Envelope,
-        packets: impl IntoIterator<Item = (u16, &'p [u8])>,
-        mut keep: impl FnMut(Mad<'_>),
-    ) {
-        let mut packets = packets.into_iter().peekable();
-        while let Some(first @ (identification, bytes)) = packets.next() {
-            let qpn = Header::peek_dest_qp(bytes).filter(|_| !envelope.route.destination.is_multicast());
+    pub fn packets(&mut self, envelope: &Envelope, mut packets: Segments<'_>, mut keep: impl FnMut(Mad<'_>)) {
+        while let Some((qpn, run)) = packets.take_run() {
+            let qpn = qpn.filter(|_| !envelope.route.destination.is_multicast());
             let Some((qpn, lane)) = qpn.and_then(|qpn| Some((qpn, self.lane_of(qpn)?))) else {
-                self.other_packet(envelope, identification, bytes).into_iter().for_each(&mut keep);
+                run.filter_map(|(guess, bytes)| self.other_packet(envelope, guess, bytes))
+                    .for_each(&mut keep);
                 continue;
             };
-            if !(self.is_sorting && self.backlog(lane).push(envelope, identification, bytes)) {
+            if !(self.is_sorting && self.backlog(lane).push(qpn, envelope, &run)) {
                 self.stop_sorting();
-                let more = from_fn(|| packets.next_if(|(_, next)| Header::peek_dest_qp(next) == Some(qpn)));
-                let run = once(first).chain(more);
                 self.has_write |=
                     self.enter(lane).with_link(|lane, link| lane.receive(qpn, envelope, run, link));
             }

@@ -14,6 +14,7 @@ use std::collections::{BTreeMap, BinaryHeap, VecDeque};
 use std::sync::Arc;
 
 use paths::Paths;
+pub use post::Urgency;
 pub use schedule::Transmitted;
 use schedule::{Place, Timer};
 

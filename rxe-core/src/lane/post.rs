@@ -5,6 +5,16 @@ use crate::qp::Qp;
 use crate::wire::Wire;
 use crate::{Error, Payload, Qpn, RecvWr, Result, SendWr};
 
+/// How soon a post needs [`Lane::transmit`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Urgency {
+    /// It had better wait for later ones, to share a system call with them.
+    MayWait,
+    Due,
+    /// Its QP has failed, and the program may poll for the flush as soon as the post returns.
+    Flushed,
+}
+
 #[cold]
 fn destroyed() -> Error {
     Error::new(libc::EINVAL, "the QP has been destroyed")
@@ -18,35 +28,29 @@ impl Lane {
     }
 
     #[inline]
-    pub fn post_send(&mut self, qpn: Qpn, wr: SendWr<'_>) -> Result<()> {
+    pub fn post_send(&mut self, qpn: Qpn, wr: SendWr<'_>) -> Result<Urgency> {
         let (qp, place) = &mut **self.qps.get_mut(&qpn).ok_or_else(destroyed)?;
         if let (Some(uses), Payload::Sges(sges)) = (&mut self.uses, wr.payload) {
             uses.posted(qpn, sges);
         }
         qp.post_send(wr, &self.limits)?;
         self.unsettled.extend(place.unsettle().then_some(qpn));
-        Ok(())
+        Ok(if qp.has_failed() {
+            Urgency::Flushed
+        } else if qp.may_gather() {
+            Urgency::MayWait
+        } else {
+            Urgency::Due
+        })
     }
 
     #[inline]
-    pub fn post_recv(&mut self, qpn: Qpn, wr: RecvWr<'_>) -> Result<()> {
+    pub fn post_recv(&mut self, qpn: Qpn, wr: RecvWr<'_>) -> Result<Urgency> {
         let (qp, place) = &mut **self.qps.get_mut(&qpn).ok_or_else(destroyed)?;
         self.uses.iter_mut().for_each(|uses| uses.posted(qpn, wr.sges));
         qp.post_recv(wr)?;
         self.unsettled.extend((qp.has_failed() && place.unsettle()).then_some(qpn));
-        Ok(())
-    }
-
-    /// Whether what is posted to a QP is flushed, which the program may poll for at once.
-    #[inline]
-    pub fn has_failed(&self, qpn: Qpn) -> bool {
-        self.qp(qpn).is_some_and(Qp::has_failed)
-    }
-
-    /// Whether a QP's newest send had better wait for later ones, to share a system call with them.
-    #[inline]
-    pub fn may_gather(&self, qpn: Qpn) -> bool {
-        self.qp(qpn).is_some_and(Qp::may_gather)
+        Ok(if qp.has_failed() { Urgency::Flushed } else { Urgency::MayWait })
     }
 
     /// Has the send just posted fail, as an injected fault.

@@ -15,16 +15,18 @@ impl Lane {
     /// Lets completions into their CQs, and raises events. All that is on the wire must have been sent.
     #[inline]
     pub fn publish(&mut self) {
-        let mut outcomes = self.out.outcomes.drain(..).peekable();
-        while let Some((qpn, outcome)) = outcomes.next() {
+        if !self.out.outcomes.is_empty() {
+            self.publish_outcomes();
+        }
+    }
+
+    fn publish_outcomes(&mut self) {
+        let mut finished = &mut self.out.finished[..];
+        for (qpn, outcome) in self.out.outcomes.drain(..) {
+            let count = if let Outcome::Finished(count) = outcome { count } else { 0 };
+            let run = finished.split_off_mut(..count).unwrap_or_default();
             let Some(entry) = self.qps.get_mut(&qpn) else { continue };
-            // A run from one work queue enters its CQ in one go.
-            let queue = outcome.own_queue();
-            let is_same = |(next_qpn, next): &(_, Outcome)| {
-                *next_qpn == qpn && queue.is_some() && next.own_queue() == queue
-            };
-            let more = std::iter::from_fn(|| outcomes.next_if(is_same)?.1.into_finished());
-            let published = entry.0.publish(outcome, more);
+            let published = entry.0.publish(outcome, run);
             self.out.counters.cq_stalls += published.stalled;
             self.out.counters.discarded_wrs += published.discarded;
             match published.attention {
@@ -37,5 +39,6 @@ impl Lane {
                 }
             }
         }
+        self.out.finished.clear();
     }
 }

@@ -5,37 +5,35 @@ use std::fmt::Display;
 use super::Lane;
 use crate::peer::PeerId;
 use crate::qp::{Cx, Packet, Qp};
-use crate::wire::{Body, Envelope, Header, Wire};
+use crate::wire::{Body, Envelope, Header, Segments, Wire};
 use crate::{Counters, Ping, Qpn, Route};
 
 /// How many packets have their ICRCs checked before any of them is executed. The CPU then works on several at a time.
 const CHECKED_TOGETHER: usize = 8;
 
 impl Lane {
-    /// Takes UDP payloads for its QP `qpn`, each with a guess at its IPv4 identification.
+    /// Takes a run of packets for its QP `qpn`, as [`Segments::take_run`] gives it.
     /// Gives whether one ends an RDMA WRITE that no completion will tell of.
-    #[inline]
-    pub fn receive<'p>(
+    pub fn receive(
         &mut self,
         qpn: Qpn,
         envelope: &Envelope,
-        packets: impl IntoIterator<Item = (u16, &'p [u8])>,
+        mut packets: Segments<'_>,
         wire: &mut dyn Wire,
     ) -> bool {
-        let (mut packets, mut has_write) = (packets.into_iter().peekable(), false);
         let Some((qp, place)) = self.qps.get_mut(&qpn).map(|entry| &mut **entry) else {
             packets.for_each(|_| self.stray(&envelope.route, &format_args!("there is no QP {qpn}")));
             return false;
         };
         let path = &mut self.paths[place.path].path;
         let cx = &mut Cx { now: self.now, keys: &mut self.keys, out: &mut self.out, wire, path };
-        while packets.peek().is_some() {
-            let (mut group, mut count) = ([(None, &[][..]); CHECKED_TOGETHER], 0);
-            for (guess, bytes) in packets.by_ref().take(CHECKED_TOGETHER) {
-                group[count] = (self.icrc.check(envelope, guess, bytes), bytes);
-                count += 1;
+        let (prefix, mut has_write) = (self.icrc.prefix(envelope, packets.size), false);
+        while !packets.bytes.is_empty() {
+            let mut checked = [None; CHECKED_TOGETHER];
+            for (identification, (guess, bytes)) in checked.iter_mut().zip(packets.clone()) {
+                *identification = prefix.check(guess, bytes);
             }
-            for &(identification, bytes) in &group[..count] {
+            for (&identification, (_, bytes)) in checked.iter().zip(&mut packets) {
                 if let Some(packet) = &parse(&envelope.route, identification, bytes, &mut cx.out.counters) {
                     has_write |=
                         matches!(packet.header.body, Body::Write(position, _, None) if position.ends());
@@ -105,7 +103,8 @@ impl Lane {
     /// Parses a UDP payload and checks its ICRC, and counts it if either fails.
     #[inline]
     pub fn check<'p>(&mut self, envelope: &'p Envelope, guess: u16, bytes: &'p [u8]) -> Option<Packet<'p>> {
-        parse(&envelope.route, self.icrc.check(envelope, guess, bytes), bytes, &mut self.out.counters)
+        let identification = self.icrc.prefix(envelope, bytes.len()).check(guess, bytes);
+        parse(&envelope.route, identification, bytes, &mut self.out.counters)
     }
 
     pub fn stray(&mut self, route: &Route, reason: &dyn Display) {

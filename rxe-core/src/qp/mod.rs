@@ -435,10 +435,10 @@ impl Qp {
 
 /// Completions.
 impl Qp {
-    /// Shows the program an outcome. `more` gives the completions that follow it in the same work queue.
+    /// Shows the program an outcome. `run` has its completions.
     #[inline]
-    pub fn publish(&mut self, outcome: Outcome, more: impl Iterator<Item = Finished>) -> Published {
-        self.reporter.publish(outcome, more, &self.sq.slots, self.responder.receives())
+    pub fn publish(&mut self, outcome: Outcome, run: &mut [Finished]) -> Published {
+        self.reporter.publish(outcome, run, &self.sq.slots, self.responder.receives())
     }
 
     pub fn cqs(&self) -> impl Iterator<Item = &Arc<Cq>> {

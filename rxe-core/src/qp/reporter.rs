@@ -1,6 +1,5 @@
 //! Showing a QP's outcomes to the program. Every completion takes this way.
 
-use std::iter::once;
 use std::sync::Arc;
 
 use super::responder::{ReceiveSource, Receives};
@@ -41,14 +40,14 @@ impl Reporter {
     pub fn publish(
         &mut self,
         outcome: Outcome,
-        more: impl Iterator<Item = Finished>,
+        run: &mut [Finished],
         send_slots: &Arc<Slots>,
         receives: &Receives,
     ) -> Published {
         let mut discarded = 0;
         match outcome {
-            Outcome::Finished(first) => {
-                return self.complete(first, more, send_slots, receives).unwrap_or_default();
+            Outcome::Finished(_) => {
+                return self.complete(run, send_slots, receives).unwrap_or_default();
             }
             Outcome::Event(event) => self.events.raise(event),
             Outcome::LastWqe => self.events.owe_last_wqe(),
@@ -66,12 +65,11 @@ impl Reporter {
     #[inline]
     fn complete(
         &mut self,
-        first: Finished,
-        more: impl Iterator<Item = Finished>,
+        run: &mut [Finished],
         send_slots: &Arc<Slots>,
         receives: &Receives,
     ) -> Option<Published> {
-        let queue = first.queue.clone();
+        let queue = run.first()?.queue.clone();
         let (cq, slots, srq) = match (&queue, &receives.source) {
             (WorkQueue::Send, _) => (&self.send_cq, send_slots, None),
             (WorkQueue::Xrc(srq), _) => (&srq.cq, &srq.slots, Some(srq)),
@@ -80,7 +78,7 @@ impl Reporter {
             (WorkQueue::Receive, _) => return None,
         };
         let cq = cq.as_ref()?;
-        let (published, entered) = cq.publish(once(first).chain(more), slots, &self.events);
+        let (published, entered) = cq.publish(run, slots, &self.events);
         match srq {
             // An SRQ's buffers must come back to the program, so nothing that the QP does discards these.
             Some(srq) => srq.note_waiting(cq, entered.waiting, entered.first_waiting),

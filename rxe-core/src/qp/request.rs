@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Cx, QpContext, QpType};
-use crate::memory::Violation;
+use crate::memory::{KeyCache, Violation};
 use crate::queue::{SendQueue, SendWqe};
 use crate::strict::Misuse;
 use crate::wire::{Body, Header, Position, Reth, Service};
@@ -42,11 +42,41 @@ pub(super) fn send_data(
     let offset = (psn - wqe.psns.start) as u32 * mtu;
     let len = mtu.min(wqe.length - offset);
     let position = Position::new(psn == wqe.psns.start, psn + 1 == wqe.psns.end);
+    let (route, mut header) = data_header(wqe, psn, position, qp);
+    if let Body::Write(position, reth, _) = &mut header.body
+        && let Operation::Write(RemoteAddress { addr, rkey }, _) = wqe.operation
+        && wqe.is_split
+    {
+        let remote = RemoteAddress { addr: addr + u64::from(offset), rkey };
+        (*position, *reth) = (Position::Only, Some(Reth { remote, length: len }));
+    }
+    header.ack_request = ask == Ask::Ack && psn + 1 == psns.end;
+    let alike = if wqe.is_split || position == Position::Middle { (psns.end - 1 - psn) as u32 } else { 1 };
+    let sent = cx.out.send(cx.wire, qp.qpn, route, &header, (len, alike), |at, room| {
+        gather(sq.data(wqe), offset + at, room, qp, cx.keys)
+    });
+    sent.map(|count| psn + u64::from(count))
+}
+
+/// Sends the first of these requests, which are of one series, and as many more as fit its GSO send.
+/// Gives how many it has sent. If one of them has a wrong key, that is none.
+#[inline]
+pub(super) fn send_series(numbers: Range<u64>, qp: &QpContext, sq: &SendQueue, cx: &mut Cx<'_>) -> u64 {
+    let Some(wqe) = sq.get(numbers.start) else { return 0 };
+    let (route, first) = data_header(wqe, wqe.psns.start, Position::Only, qp);
+    let (run, is_reliable) = ((wqe.length, (numbers.end - numbers.start) as u32), qp.kind.is_reliable());
+    let sent = cx.out.send_messages(cx.wire, qp.qpn, route, &first, run, |index, room| {
+        let wqe = sq.get(numbers.start + u64::from(index)).ok_or(())?;
+        gather(sq.data(wqe), 0, room, qp, cx.keys).map_err(drop)?;
+        let (_, header) = data_header(wqe, wqe.psns.start, Position::Only, qp);
+        Ok::<_, ()>(Header { ack_request: is_reliable && wqe.needs_own_ack(), ..header })
+    });
+    sent.map_or(0, u64::from)
+}
+
+#[inline(always)]
+fn data_header<'a>(wqe: &'a SendWqe, psn: u64, position: Position, qp: &'a QpContext) -> (&'a Route, Header) {
     let body = match wqe.operation {
-        Operation::Write(RemoteAddress { addr, rkey }, _) if wqe.is_split => {
-            let remote = RemoteAddress { addr: addr + u64::from(offset), rkey };
-            Body::Write(Position::Only, Some(Reth { remote, length: len }), None)
-        }
         Operation::Write(remote, immediate) => {
             let reth = position.starts().then_some(Reth { remote, length: wqe.length });
             Body::Write(position, reth, immediate.filter(|_| position.ends()))
@@ -54,19 +84,25 @@ pub(super) fn send_data(
         Operation::Send(extra) if position.ends() => Body::Send(position, extra),
         _ => Body::Send(position, Extra::None),
     };
-    let (route, mut header) = address(wqe, psn, body, qp);
-    header.ack_request = ask == Ask::Ack && psn + 1 == psns.end;
-    header.solicited =
+    let (route, header) = address(wqe, psn, body, qp);
+    let solicited =
         position.ends() && wqe.flags.contains(SendFlags::SOLICITED) && wqe.operation.takes_receive();
-    let alike = if wqe.is_split || position == Position::Middle { (psns.end - 1 - psn) as u32 } else { 1 };
-    let sent = cx.out.send(cx.wire, qp.qpn, route, &header, (len, alike), |at, room| match sq.data(wqe) {
-        Payload::Sges(sges) => cx.keys.gather(qp.accessor(), sges, offset + at, room),
-        Payload::Inline(bytes) => {
-            room.copy_from_slice(&bytes[(offset + at) as usize..][..room.len()]);
-            Ok(())
-        }
-    });
-    sent.map(|count| psn + u64::from(count))
+    (route, Header { solicited, ..header })
+}
+
+#[inline(always)]
+fn gather(
+    payload: Payload<'_>,
+    offset: u32,
+    room: &mut [u8],
+    qp: &QpContext,
+    keys: &mut KeyCache,
+) -> Result<(), Violation> {
+    match payload {
+        Payload::Sges(sges) => return keys.gather(qp.accessor(), sges, offset, room),
+        Payload::Inline(bytes) => room.copy_from_slice(&bytes[offset as usize..][..room.len()]),
+    }
+    Ok(())
 }
 
 /// Sends the one packet that asks for the responses `psns`.
@@ -90,7 +126,7 @@ pub(super) fn send_for_responses(wqe: &SendWqe, psns: Range<u64>, qp: &QpContext
     cx.out.send_bytes(cx.wire, qp.qpn, route, &Header { ack_request: true, ..header }, payload);
 }
 
-#[inline]
+#[inline(always)]
 fn address<'a>(wqe: &'a SendWqe, psn: u64, body: Body, qp: &'a QpContext) -> (&'a Route, Header) {
     let (route, dest_qp, service) = match &wqe.target {
         Target::Datagram(to) => {

@@ -223,6 +223,9 @@ impl Requester {
         cx: &mut Cx<'_>,
     ) -> Result<(), (Status, Violation)> {
         if self.cursor == self.begun {
+            if self.send_series(wqe, left, qp, sq, cx) {
+                return Ok(());
+            }
             begin(wqe, qp, sq, cx)?;
             (self.begun, self.burst.0) = (self.begun + 1, self.burst.0.saturating_add(1));
         }
@@ -233,6 +236,32 @@ impl Requester {
         }
         self.cursor += u64::from(self.next == wqe.psns.end);
         Ok(())
+    }
+
+    /// Sends the start of a series as one run, if there is one. The last message of the series or of the turn
+    /// is left to [`Self::send_data`], which decides whether to ask for an ACK of them all.
+    #[inline]
+    fn send_series(
+        &mut self,
+        wqe: &SendWqe,
+        left: u32,
+        qp: &QpContext,
+        sq: &SendQueue,
+        cx: &mut Cx<'_>,
+    ) -> bool {
+        let rest @ 2.. = sq.rest_of_series(self.cursor) else { return false };
+        let most @ 2.. = rest.min((left.saturating_sub(1) / wqe.packet_cost).into()) else { return false };
+        let count = request::send_series(self.cursor..self.cursor + most, qp, sq, cx);
+        for wqe in (self.cursor..self.cursor + count).filter_map(|number| sq.get(number)) {
+            self.owes_ask |= wqe.flags.contains(SendFlags::SIGNALED);
+            self.note_sent(
+                wqe.psns.end,
+                if qp.kind.is_reliable() && wqe.needs_own_ack() { Ask::Ack } else { Ask::Nothing },
+            );
+        }
+        (self.cursor, self.begun) = (self.cursor + count, self.begun + count);
+        self.burst.0 = self.burst.0.saturating_add(count as u32);
+        count > 0
     }
 
     fn ask_for_responses(&mut self, wqe: &SendWqe, turn: Turn, qp: &QpContext, cx: &mut Cx<'_>) {
@@ -285,13 +314,9 @@ impl Requester {
         let joins = (wqe.is_split || matches!(wqe.operation, Operation::Send(_))) && follower.is_some();
         let is_whole = cost <= (left + if joins { 0 } else { turn.size / 2 }).into();
         let stop = self.next + if is_whole { rest } else { left.div_ceil(wqe.packet_cost).into() };
-        let is_signaled = wqe.flags.contains(SendFlags::SIGNALED);
-        self.owes_ask |= is_signaled;
-        // One ACK serves a whole turn. But the peer's receive waits for an ACK only if its own message asks.
+        self.owes_ask |= wqe.flags.contains(SendFlags::SIGNALED);
         let needs_ack = turn.needs_ack || self.owes_ask || self.burst.0 >= BURST || self.next < self.unsent;
-        let asks = cost >= left.into()
-            || follower.is_none() && needs_ack
-            || is_signaled && wqe.operation.takes_receive();
+        let asks = cost >= left.into() || follower.is_none() && needs_ack || wqe.needs_own_ack();
         let ask = if asks && qp.kind.is_reliable() { Ask::Ack } else { Ask::Nothing };
         while self.next < stop {
             let end = request::send_data(wqe, self.next..stop, ask, qp, sq, cx)?;

@@ -171,7 +171,7 @@ impl Cq {
     #[inline]
     pub(crate) fn publish(
         self: &Arc<Self>,
-        run: impl Iterator<Item = Finished>,
+        run: &mut [Finished],
         slots: &Arc<Slots>,
         qp: &Arc<QpEvents>,
     ) -> (Published, Entered) {
@@ -179,7 +179,8 @@ impl Cq {
         let mut producer = self.queue.producer();
         // Lanes read the clock apart, and a receive may have waited for its ACK.
         let mut timestamp = self.latest_timestamp.load(Relaxed);
-        for Finished { mut completion, solicited, mut receipt, queue } in run {
+        for &mut Finished { mut completion, solicited, ref mut receipt, ref queue } in run {
+            let mut receipt = receipt.take();
             let (ticket, has_room) = (producer.next_ticket(), producer.has_room());
             match self.policy {
                 Policy::PushBack if has_room => freed += 1,

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt::Display;
+use std::mem::discriminant;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -34,9 +35,33 @@ pub(crate) struct SendWqe {
     pub packet_cost: u32,
     /// The sum of that for all packets of earlier requests.
     cost_before: u64,
+    /// The number of the first of a *series*: one-packet messages in a row that differ in no size, opcode or route.
+    series: u64,
     /// An error that is reported once all before it have completed.
     pub error: Option<Status>,
     stored: Stored,
+}
+
+impl SendWqe {
+    /// One ACK can serve many requests, but the peer's receive waits for it only if its own message asks.
+    #[inline]
+    pub fn needs_own_ack(&self) -> bool {
+        self.flags.contains(SendFlags::SIGNALED) && self.operation.takes_receive()
+    }
+
+    /// Whether `wr`, with `length` bytes, may follow it in a series.
+    #[inline]
+    fn is_like(&self, wr: &SendWr<'_>, length: u32) -> bool {
+        let has_same_opcode = match (&self.operation, &wr.operation) {
+            (Operation::Send(first), Operation::Send(next)) => discriminant(first) == discriminant(next),
+            (Operation::Write(_, first), Operation::Write(_, next)) => first.is_some() == next.is_some(),
+            _ => false,
+        };
+        has_same_opcode
+            && self.length == length
+            && self.target == wr.target
+            && !wr.flags.contains(SendFlags::FENCE)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -54,8 +79,9 @@ pub(crate) struct SendQueue {
     pub slots: Arc<Slots>,
     /// Finished unsignaled requests whose slots are yet to be freed.
     unfreed: u32,
-    /// How many unsignaled requests were posted in a row just before the newest, and up to it.
-    unsignaled: (u64, u64),
+    /// Requests posted since the last signaled one.
+    unsignaled: u64,
+    covered_by_newest: u64,
     end_psn: u64,
     /// The first PSN of the first request that has an error.
     failed_psn: Option<u64>,
@@ -112,6 +138,8 @@ impl SendQueue {
             audit.posted(&wr, qp.accessor());
             audit.read_depth.posted(&wr, self.slots.used(), qp.attr.max_rd_atomic);
         }
+        let previous = self.newest().filter(|newest| length <= mtu.bytes() && newest.is_like(&wr, length));
+        let series = previous.map_or(self.numbers().end, |previous| previous.series);
         let SendWr { wr_id, operation, payload, flags, target } = wr;
         let packets = match operation {
             _ if operation.is_local() => 0,
@@ -132,8 +160,8 @@ impl SendQueue {
         let (psns, flags) = (self.end_psn..self.end_psn + packets, flags | self.always);
         let (packet_cost, cost_before) = (packet_cost(mtu, length), self.total_cost);
         (self.end_psn, self.total_cost) = (psns.end, cost_before + packets * u64::from(packet_cost));
-        let before = self.unsignaled.1;
-        self.unsignaled = (before, if flags.contains(SendFlags::SIGNALED) { 0 } else { before + 1 });
+        (self.covered_by_newest, self.unsignaled) =
+            if flags.contains(SendFlags::SIGNALED) { (self.unsignaled, 0) } else { (0, self.unsignaled + 1) };
         self.slots.take();
         self.wqes.push_back(SendWqe {
             wr_id,
@@ -145,6 +173,7 @@ impl SendQueue {
             is_split,
             packet_cost,
             cost_before,
+            series,
             error: None,
             stored,
         });
@@ -192,7 +221,16 @@ impl SendQueue {
     /// How many unsignaled requests the newest one's completion will stand for, if it is to have one.
     #[inline]
     pub fn covered_by_newest(&self) -> u64 {
-        if self.unsignaled.1 == 0 { self.unsignaled.0 } else { 0 }
+        self.covered_by_newest
+    }
+
+    /// How many requests follow the request `number` in its series, short of any that has an error.
+    #[inline]
+    pub fn rest_of_series(&self, number: u64) -> u64 {
+        let Some(next) = self.get(number + 1).filter(|next| next.series <= number) else { return 0 };
+        let sound_end = self.sound_end(u64::MAX);
+        let end = self.wqes.partition_point(|wqe| wqe.series <= next.series && wqe.psns.end <= sound_end);
+        (self.first + end as u64).saturating_sub(number + 1)
     }
 
     /// The request that has `psn`, with its number.
@@ -251,18 +289,20 @@ impl SendQueue {
     /// Takes out the oldest request, and gives its completion if it is signaled or has failed.
     #[inline]
     pub fn finish_oldest(&mut self, status: Status, qpn: Qpn, now: Instant) -> Option<Finished> {
-        let wqe = self.pop()?;
-        if status == Status::Success && !wqe.flags.contains(SendFlags::SIGNALED) {
+        let &SendWqe { wr_id, ref operation, flags, length, .. } = self.oldest()?;
+        let kind = CompletionKind::from(operation);
+        self.remove_oldest();
+        if status == Status::Success && !flags.contains(SendFlags::SIGNALED) {
             match &mut self.audit {
                 Some(audit) => audit.unreported(),
                 None => self.unfreed += 1,
             }
             return None;
         }
-        let completion = Completion::new(wqe.wr_id, status, CompletionKind::from(&wqe.operation), qpn, now);
+        let completion = Completion::new(wr_id, status, kind, qpn, now);
         let receipt = self.audit.as_mut().map(|audit| audit.reported(&self.slots));
         Some(Finished {
-            completion: Completion { byte_len: wqe.length, ..completion },
+            completion: Completion { byte_len: length, ..completion },
             solicited: false,
             queue: WorkQueue::Send,
             receipt,
@@ -277,19 +317,19 @@ impl SendQueue {
 
     /// Empties it with no completions, and counts the requests.
     pub fn discard(&mut self) -> u64 {
-        let count = std::iter::from_fn(|| self.pop()).count() as u32;
+        let count = self.wqes.len() as u32;
+        (0..count).for_each(|_| self.remove_oldest());
         self.slots.free(count + self.audit.as_mut().map_or(0, |audit| audit.clear()));
         count.into()
     }
 
     #[inline]
-    fn pop(&mut self) -> Option<SendWqe> {
-        let wqe = self.wqes.pop_front()?;
+    fn remove_oldest(&mut self) {
+        let Some(SendWqe { stored, .. }) = self.wqes.pop_front() else { return };
         self.first += 1;
-        match wqe.stored {
+        match stored {
             Stored::Sges(span) => self.sges.free(span),
             Stored::Inline(span) => self.inline.free(span),
         }
-        Some(wqe)
     }
 }

@@ -8,20 +8,25 @@ use crate::{EventHandler, EventKind};
 
 /// The count of a work queue's slots in use. One poster at a time takes them, and anyone frees them.
 #[derive(Default)]
-pub(crate) struct Slots(AtomicU32);
+pub(crate) struct Slots {
+    /// Apart, so that a post needs no atomic addition. Both wrap.
+    taken: AtomicU32,
+    freed: AtomicU32,
+}
 
 impl Slots {
     pub fn used(&self) -> u32 {
-        self.0.load(Acquire)
+        let freed = self.freed.load(Acquire);
+        self.taken.load(Relaxed).wrapping_sub(freed)
     }
 
     pub fn take(&self) {
-        self.0.fetch_add(1, Relaxed);
+        self.taken.store(self.taken.load(Relaxed).wrapping_add(1), Relaxed);
     }
 
     pub fn free(&self, count: u32) {
         if count > 0 {
-            self.0.fetch_sub(count, Release);
+            self.freed.fetch_add(count, Release);
         }
     }
 }

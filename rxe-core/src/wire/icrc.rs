@@ -16,69 +16,89 @@ const BTH_VARIANT_BYTE: usize = 4;
 /// Bytes of IPv4 and UDP header from the identification on.
 const FROM_IDENTIFICATION: usize = 16 + 8;
 
-/// Seals and checks packets. It keeps the CRC of the last one's IP and UDP headers, which the next
-/// is likely to share but for the identification.
+/// Keeps the last [`Prefix`], which the next packet is likely to share.
 #[derive(Default)]
-pub(crate) struct Icrc {
-    last: Option<(Envelope, usize)>,
-    prefix: u32,
-}
+pub(crate) struct Icrc(Option<(Envelope, Prefix)>);
 
 impl Icrc {
-    /// The ICRC that `packet` should end with. None if it is too short to have one.
     #[inline]
-    fn compute(&mut self, envelope: &Envelope, identification: u16, packet: &[u8]) -> Option<u32> {
+    pub fn prefix(&mut self, envelope: &Envelope, len: usize) -> Prefix {
+        match &self.0 {
+            Some((last, prefix)) if prefix.len == len && last == envelope => *prefix,
+            _ => self.0.insert((*envelope, Prefix::new(envelope, len))).1,
+        }
+    }
+
+    /// Seals packets of `len` bytes, whose identifications count up from `first`.
+    #[inline]
+    pub fn seal_run(&mut self, envelope: &Envelope, first: u16, packets: &mut [u8], len: usize) {
+        let prefix = self.prefix(envelope, len);
+        packets.chunks_mut(len).zip(0..).for_each(|(packet, index)| prefix.seal(first + index, packet));
+    }
+}
+
+/// The CRC of the IP and UDP headers of packets of one length, but for their identifications.
+#[derive(Clone, Copy)]
+pub(crate) struct Prefix {
+    crc: u32,
+    len: usize,
+    has_identification: bool,
+}
+
+impl Prefix {
+    fn new(envelope: &Envelope, len: usize) -> Self {
+        Self { crc: prefix(envelope, len), len, has_identification: envelope.route.source.is_ipv4() }
+    }
+
+    /// The ICRC that `packet` should end with. None if it is too short to have one.
+    #[inline(always)]
+    fn compute(self, identification: u16, packet: &[u8]) -> Option<u32> {
         static HIGH: [u32; 256] = moved(0, powers(ON_A_BYTE)[FROM_IDENTIFICATION]);
         static LOW: [u32; 256] = moved(8, powers(ON_A_BYTE)[FROM_IDENTIFICATION]);
         static MASK: [u32; 256] = moved(0, powers(BACK_A_BYTE)[BTH_VARIANT_BYTE]);
 
         let (covered, _) = packet.split_last_chunk::<ICRC_LEN>()?;
         let variant = covered.first_chunk::<BTH_LEN>()?[BTH_VARIANT_BYTE];
-        if !self.last.as_ref().is_some_and(|(last, len)| *len == packet.len() && last == envelope) {
-            *self = Self { last: Some((*envelope, packet.len())), prefix: prefix(envelope, packet.len()) };
-        }
         // Changing a byte is the same as changing the initial value, so one pass does for the packet.
-        let [high, low] = if envelope.route.source.is_ipv4() { identification.to_be_bytes() } else { [0; 2] };
+        let [high, low] = if self.has_identification { identification.to_be_bytes() } else { [0; 2] };
         let changes = HIGH[usize::from(high)] ^ LOW[usize::from(low)] ^ MASK[usize::from(!variant)];
-        let mut hasher = crc32fast::Hasher::new_with_initial(self.prefix ^ changes);
+        let mut hasher = crc32fast::Hasher::new_with_initial(self.crc ^ changes);
         hasher.update(covered);
         Some(hasher.finalize())
     }
 
-    /// As [`seal`].
-    #[inline]
-    pub fn seal(&mut self, envelope: &Envelope, identification: u16, packet: &mut [u8]) {
-        if let (Some(icrc), Some(end)) =
-            (self.compute(envelope, identification, packet), packet.last_chunk_mut())
-        {
+    #[inline(always)]
+    fn seal(self, identification: u16, packet: &mut [u8]) {
+        if let (Some(icrc), Some(end)) = (self.compute(identification, packet), packet.last_chunk_mut()) {
             *end = icrc.to_le_bytes();
         }
     }
 
     /// As [`check`].
-    #[inline]
-    pub fn check(&mut self, envelope: &Envelope, guess: u16, packet: &[u8]) -> Option<u16> {
-        let mismatch = self.compute(envelope, guess, packet)? ^ u32::from_le_bytes(*packet.last_chunk()?);
-        if mismatch == 0 {
-            return Some(guess);
+    #[inline(always)]
+    pub fn check(self, guess: u16, packet: &[u8]) -> Option<u16> {
+        match self.compute(guess, packet)? ^ u32::from_le_bytes(*packet.last_chunk()?) {
+            0 => Some(guess),
+            mismatch => self.explain(mismatch).map(|error| guess ^ error),
         }
-        if envelope.route.source.is_ipv6() {
-            return None;
-        }
-        // Run the mismatch back to the identification: it must then lie within those two bytes.
-        let error = u16::try_from(rewind(mismatch, FROM_IDENTIFICATION + packet.len() - ICRC_LEN)).ok()?;
-        Some(guess ^ error.swap_bytes())
+    }
+
+    /// Runs a mismatch back to the identification: it must then lie within those two bytes.
+    fn explain(self, mismatch: u32) -> Option<u16> {
+        let error = rewind(mismatch, FROM_IDENTIFICATION + self.len - ICRC_LEN);
+        u16::try_from(error).ok().filter(|_| self.has_identification).map(u16::swap_bytes)
     }
 }
 
 /// Writes the ICRC into the last four bytes of `packet`.
 pub fn seal(envelope: &Envelope, identification: u16, packet: &mut [u8]) {
-    Icrc::default().seal(envelope, identification, packet);
+    Prefix::new(envelope, packet.len()).seal(identification, packet);
 }
 
 /// Changes the ICRC of `packet` from one envelope's to another's. One that was wrong stays wrong.
 pub fn reseal(from: &Envelope, to: &Envelope, packet: &mut [u8]) {
-    let [old, new] = [from, to].map(|envelope| Icrc::default().compute(envelope, 0, packet).unwrap_or(0));
+    let [old, new] =
+        [from, to].map(|envelope| Prefix::new(envelope, packet.len()).compute(0, packet).unwrap_or(0));
     if let Some(end) = packet.last_chunk_mut() {
         *end = (u32::from_le_bytes(*end) ^ old ^ new).to_le_bytes();
     }
@@ -87,7 +107,7 @@ pub fn reseal(from: &Envelope, to: &Envelope, packet: &mut [u8]) {
 /// Checks the ICRC of `packet`, and gives the IPv4 identification that it travelled with.
 /// A right `guess` saves a little time.
 pub fn check(envelope: &Envelope, guess: u16, packet: &[u8]) -> Option<u16> {
-    Icrc::default().check(envelope, guess, packet)
+    Prefix::new(envelope, packet.len()).check(guess, packet)
 }
 
 /// The CRC of all that comes before a packet of `len` bytes, with an identification of zero.
@@ -189,7 +209,8 @@ mod tests {
             let route = Route::new(source.into(), [10, 0, 0, 9].into());
             let mut packet = vec![0; 16 + 100 * rng.usize(..2)];
             rng.fill(&mut packet);
-            icrc.seal(&Envelope { route, source_port: 1, destination_port: 2 }, identification, &mut packet);
+            let envelope = Envelope { route, source_port: 1, destination_port: 2 };
+            icrc.prefix(&envelope, packet.len()).seal(identification, &mut packet);
             assert_eq!(packet.last_chunk(), Some(&plain(source, identification, &packet)));
         }
     }

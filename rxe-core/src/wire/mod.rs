@@ -4,9 +4,11 @@ mod grh;
 mod headers;
 pub mod icrc;
 mod packet;
+mod segments;
 
 pub use grh::{GRH_LEN, grh, route_of_grh};
 pub use packet::{Aeth, Body, Header, Malformed, Nak, Position, Reth, Service, Syndrome};
+pub use segments::Segments;
 
 use crate::{Qpn, Route};
 

@@ -163,6 +163,7 @@ impl Body {
         matches!(self, Self::ReadResponse(..) | Self::Ack(_) | Self::AtomicAck(..))
     }
 
+    #[inline(always)]
     fn operation(&self) -> u8 {
         match *self {
             Self::Send(Position::Only, Extra::Invalidate(_)) => opcode::SEND_ONLY_INVALIDATE,
@@ -253,8 +254,8 @@ impl Header {
     }
 
     /// Writes the headers for a payload of `payload_len` bytes, and gives their length.
-    #[inline]
-    pub fn write(&self, payload_len: usize, out: &mut [u8; Self::MOST_BYTES]) -> usize {
+    #[inline(always)]
+    pub fn write(&self, payload_len: usize, out: &mut [u8]) -> usize {
         let service = match self.service {
             _ if self.body == Body::Cnp => 0,
             Service::Rc => opcode::RC,
@@ -392,7 +393,7 @@ impl Reader<'_> {
 const FETH_BITS: [u32; 3] = [0x01, 0x02, 0x10];
 
 struct Writer<'a> {
-    out: &'a mut [u8; Header::MOST_BYTES],
+    out: &'a mut [u8],
     len: usize,
 }
 
@@ -406,7 +407,7 @@ impl Writer<'_> {
         self.put(U32::new(word));
     }
 
-    #[inline]
+    #[inline(always)]
     fn body(&mut self, body: &Body) {
         match *body {
             Body::Send(_, Extra::None) | Body::ReadResponse(_, None) | Body::Reserved => {}

@@ -38,11 +38,8 @@ fn unsignaled_requests_and_replies_take_one_packet_each_and_never_wait_for_compa
     let (net, a, b) = delaying(DEEP);
     for _ in 0..1000 {
         b.receive(0);
-        let mut posting = a.host.hca.posting(a.qp.id);
-        posting.send(SendWr { flags: UNSIGNALED, ..SendWr::new(0, SEND, &[]) }).unwrap();
         let before = net.record().len();
-        posting.ring(true, || net.now());
-        drop(posting);
+        a.qp.post_or_gather(SendWr { flags: UNSIGNALED, ..SendWr::new(0, SEND, &[]) }).unwrap();
         assert_eq!(net.record().len(), before + 1);
         assert_eq!(b.received(1), [(0, Success)]);
         deliver(&b, &a, UNSIGNALED);

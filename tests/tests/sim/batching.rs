@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use rxe_core::Mapping;
 use rxe_core::wire::{Body, Position};
+use rxe_core::{Lkey, Mapping, Sge};
 
 use crate::rig::{IOVA, PD};
 use crate::shared::fixture::*;
@@ -86,11 +86,10 @@ fn short_reads_stay_in_pairs_on_a_short_path_whose_answers_have_been_late() {
 #[test]
 fn datagrams_gather_in_a_stream_and_not_in_an_exchange() {
     for setup in [UD, UC] {
-        let (net, a, b) = pair(setup);
+        let (_, a, b) = pair(setup);
         let leaves_at_once = || {
-            let (mut posting, before) = (a.host.hca.posting(a.qp.id), a.packets().len());
-            posting.send(SendWr { target: a.target, ..SendWr::new(0, SEND, &[]) }).unwrap();
-            posting.ring(true, || net.now());
+            let before = a.packets().len();
+            a.qp.post_or_gather(SendWr { target: a.target, ..SendWr::new(0, SEND, &[]) }).unwrap();
             a.packets().len() > before
         };
         for _ in 0..10 {
@@ -106,16 +105,69 @@ fn datagrams_gather_in_a_stream_and_not_in_an_exchange() {
 #[test]
 fn a_rare_signaled_request_ends_a_gathering_and_a_frequent_one_does_not() {
     for (unsignaled, sent) in [(4, 1), (40, 42)] {
-        let (net, a, b) = pair(Setup { depth: 64, ..RC });
-        let post = |flags| {
-            let mut posting = a.host.hca.posting(a.qp.id);
-            posting.send(SendWr { flags, ..SendWr::new(0, b.write_at(0), &[]) }).unwrap();
-            posting.ring(true, || net.now());
-        };
+        let (_, a, b) = pair(Setup { depth: 64, ..RC });
+        let post =
+            |flags| a.qp.post_or_gather(SendWr { flags, ..SendWr::new(0, b.write_at(0), &[]) }).unwrap();
         post(SendFlags::SIGNALED);
         (0..unsignaled).for_each(|_| post(SendFlags::empty()));
         assert_eq!(a.packets().len(), 1);
         post(SendFlags::SIGNALED);
         assert_eq!(a.packets().len(), sent);
     }
+}
+
+/// Posts 8-byte requests from successive places in `end`'s memory, to be sent together.
+fn gather_series(end: &End, count: u64, mut change: impl FnMut(u64, &mut Sge) -> (Operation, SendFlags)) {
+    for wr_id in 0..count {
+        let mut sge = end.memory.sge(8 * wr_id, 8);
+        let (operation, flags) = change(wr_id, &mut sge);
+        end.qp.gather(SendWr { flags, target: end.target, ..SendWr::new(wr_id, operation, &[sge]) }).unwrap();
+    }
+}
+
+#[test]
+fn each_message_of_a_series_keeps_its_own_address_immediate_data_and_flags() {
+    let (_, a, b) = pair(RC);
+    a.memory.write(0, &noise(1, 96));
+    (0..12).for_each(|wr_id| b.receive(wr_id));
+    gather_series(&a, 12, |wr_id, _| {
+        let flags = [SendFlags::empty(), SendFlags::SOLICITED, SendFlags::SIGNALED][wr_id as usize % 3];
+        (Operation::Write(b.memory.remote(8 * wr_id), Some(wr_id as u32)), flags)
+    });
+    let extras = b.wait(&b.recv_cq, 12).into_iter().map(|completion| completion.extra);
+    assert_eq!(extras.collect::<Vec<_>>(), (0..12).map(Extra::Immediate).collect::<Vec<_>>());
+    assert_eq!(
+        (a.sent(4), b.memory.read(0, 96)),
+        ([2, 5, 8, 11].map(|wr_id| (wr_id, Success)).into(), noise(1, 96))
+    );
+    let flags: Vec<_> = a.headers().iter().map(|header| (header.solicited, header.ack_request)).collect();
+    assert_eq!(flags, [(false, false), (true, false), (false, true)].repeat(4));
+}
+
+#[test]
+fn a_wrong_key_within_a_series_fails_that_request_and_sends_none_behind_it() {
+    let (_, a, b) = pair(RC);
+    a.memory.write(0, &[1; 96]);
+    gather_series(&a, 12, |wr_id, sge| {
+        sge.lkey = if wr_id == 5 { Lkey(0) } else { sge.lkey };
+        (b.write_at(8 * wr_id), SendFlags::SIGNALED)
+    });
+    assert_eq!(
+        a.sent(12),
+        [all(0..5, Success), all(5..6, LocalProtectionError), all(6..12, Flushed)].concat()
+    );
+    assert_eq!(b.memory.read(0, 96), [vec![1; 40], vec![0; 56]].concat());
+}
+
+#[test]
+fn a_fence_within_a_series_waits_for_the_read_before_it() {
+    let (net, a, b) = pair(RC);
+    a.post(0, b.read_at(0), 8);
+    gather_series(&a, 8, |wr_id, _| {
+        (b.write_at(64), if wr_id == 4 { SendFlags::FENCE } else { SendFlags::empty() })
+    });
+    a.host.hca.progress(net.now());
+    assert_eq!(a.packets().len(), 1 + 4);
+    net.settle();
+    assert_eq!(positions(&a).len(), 8);
 }

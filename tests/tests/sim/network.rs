@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use rxe_core::wire::{Envelope, Header, Room, Wire, icrc};
+use rxe_core::wire::{Envelope, Header, Room, Segments, Wire, icrc};
 use rxe_core::{Instant, Limits, Qpn, Route};
 use urxe::internal::hca::{self, Hca, Settings};
 use urxe::internal::sync::Mutex;
@@ -386,8 +386,9 @@ fn serve(host: &Host, socket: &mut Socket, now: Instant) {
     let (sorted, direct) = ours.split_at((now.as_nanos() / 7) as usize % (ours.len() + 1));
     for (frames, begin) in [(sorted, Hca::sorting as fn(_, _) -> _), (direct, Hca::receiving)] {
         let mut batch = begin(&host.hca, now);
-        for frames in frames.chunk_by(|a, b| a.route == b.route) {
-            let packets = (0..=u16::MAX).cycle().zip(frames.iter().map(|frame| &frame.bytes[..]));
+        for frames in frames.chunk_by(|a, b| a.route == b.route && a.bytes.len() == b.bytes.len()) {
+            let bytes = frames.iter().map(|frame| &frame.bytes[..]).collect::<Vec<_>>().concat();
+            let packets = Segments { bytes: &bytes, ..Segments::one(0, &frames[0].bytes) };
             let keep = |mad: hca::Mad<'_>| host.mads.borrow_mut().push((mad.route, mad.bytes.to_vec()));
             batch.packets(&envelope(frames[0].route), packets, keep);
         }

@@ -213,6 +213,12 @@ impl Qp {
         posting.send(wr).map(|()| posting.ring(false, || self.host.clock.get()))
     }
 
+    /// Posts, and sends at once unless the protocol would rather wait for more.
+    pub fn post_or_gather(&self, wr: SendWr<'_>) -> Result<()> {
+        let mut posting = self.host.hca.posting(self.id);
+        posting.send(wr).map(|()| posting.ring(true, || self.host.clock.get()))
+    }
+
     /// Posts, and leaves the sending to the device.
     pub fn gather(&self, wr: SendWr<'_>) -> Result<()> {
         self.host.hca.posting(self.id).send(wr)

@@ -4,7 +4,7 @@ use std::num::NonZero;
 use std::time::Duration;
 
 use rxe_core::Instant;
-use rxe_core::wire::{Body, Header, Position, Service};
+use rxe_core::wire::{Body, Header, Position, Segments, Service};
 use urxe::internal::hca::Poller;
 
 use crate::network::{Frame, envelope};
@@ -29,7 +29,7 @@ fn take(poller: Poller, end: &End, numbers: std::ops::Range<u32>, now: Instant) 
         let body = Body::Write(Position::Only, Some(end.reth(0, 1)), None);
         let header = Header::new(Service::Rc, end.qp.qpn(), end.psn(number), body);
         let frame = Frame::sealed(route, packet(&header, &[(number + 1) as u8]));
-        batch.packets(&envelope(route), [(0, &frame.bytes[..])], |_| {});
+        batch.packets(&envelope(route), Segments::one(0, &frame.bytes), |_| {});
     }
     drop(batch);
     end.host.hca.progress_for(poller, now);

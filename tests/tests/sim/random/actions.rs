@@ -13,7 +13,8 @@ impl World {
     pub fn act(&mut self, limit: Instant) {
         let (end, cq) = (self.rng.usize(..self.ends.len()), self.rng.usize(..self.cqs.len()));
         match self.rng.u8(..100) {
-            0..25 => (0..pick(&mut self.rng, &[1, 1, 2, 6])).for_each(|_| {
+            0..2 => self.send_series(end),
+            2..25 => (0..pick(&mut self.rng, &[1, 1, 2, 6])).for_each(|_| {
                 self.send(end, false);
                 // A post may fail the QP, and Last WQE Reached does not cover what is posted after it.
                 self.take_events();
@@ -37,12 +38,27 @@ impl World {
     }
 
     fn send(&mut self, end: usize, is_wrong: bool) {
+        let shape = self.rng.fork();
+        self.send_shaped(end, shape, is_wrong, false);
+    }
+
+    /// Requests that are alike, and are sent together.
+    fn send_series(&mut self, end: usize) {
+        let shape = self.rng.fork();
+        for _ in 0..self.rng.u8(3..12) {
+            let is_wrong = self.rng.f32() < self.malice / 16.0;
+            self.send_shaped(end, shape.clone(), is_wrong, true);
+            self.take_events();
+        }
+    }
+
+    fn send_shaped(&mut self, end: usize, shape: fastrand::Rng, is_wrong: bool, gathers: bool) {
         if self.ends[end].may_send() {
-            let mut request = self.random_request(end);
+            let mut request = self.random_request(end, shape);
             if is_wrong {
                 self.spoil(end, &mut request);
             }
-            self.post_send(end, request);
+            self.post_send(end, request, gathers);
         }
     }
 

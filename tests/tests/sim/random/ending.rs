@@ -115,12 +115,13 @@ impl World {
         self.run_until("a last message arrives", None, |world| {
             world.top_up();
             if !is_posted {
-                let mut request = world.plain_request(index);
+                let mut shape = world.rng.fork();
+                let mut request = world.plain_request(index, &mut shape);
                 request.data = noise(world.rng.u64(..), 8);
                 if world.ends[index].setup.kind == QpType::Ud {
                     request.to = Receiver::End(index);
                 }
-                is_posted = world.post_send(index, request);
+                is_posted = world.post_send(index, request, false);
             }
             let end = &world.ends[index];
             is_posted

@@ -1,5 +1,6 @@
 //! Making up work requests, and working out what each must do.
 
+use fastrand::Rng;
 use rxe_core::wire::GRH_LEN;
 use rxe_core::{Atomic, Bind, CompletionKind, Flush, Lkey, Payload, Qpn, Target, WindowType};
 
@@ -9,9 +10,9 @@ use crate::rig::{IOVA, PD};
 use crate::shared::fixture::*;
 
 impl World {
-    fn random_length(&mut self, index: usize) -> usize {
+    fn random_length(&self, index: usize, rng: &mut Rng) -> usize {
         let Setup { kind, mtu, .. } = self.ends[index].setup;
-        let (rng, mtu) = (&mut self.rng, mtu.bytes() as usize);
+        let mtu = mtu.bytes() as usize;
         let len = match rng.u8(..4) {
             0 => rng.usize(..20),
             1 => mtu * rng.usize(1..4) + rng.usize(..3) - 1,
@@ -20,28 +21,28 @@ impl World {
         len.min(self.longest).min(if kind == QpType::Ud { 4096 } else { usize::MAX })
     }
 
-    fn random_receiver(&mut self, index: usize) -> Receiver {
+    fn random_receiver(&self, index: usize, rng: &mut Rng) -> Receiver {
         let end = &self.ends[index];
         match end.setup.kind {
-            QpType::XrcSend => Receiver::Queue(pick(&mut self.rng, &self.ends[end.peer].queues)),
-            QpType::Ud if self.rng.u8(..3) == 0 => Receiver::Group,
+            QpType::XrcSend => Receiver::Queue(pick(rng, &self.ends[end.peer].queues)),
+            QpType::Ud if rng.u8(..3) == 0 => Receiver::Group,
             QpType::Ud => {
                 let datagram_ends =
                     (0..self.ends.len()).filter(|&end| self.ends[end].setup.kind == QpType::Ud);
-                Receiver::End(pick(&mut self.rng, &datagram_ends.collect::<Vec<_>>()))
+                Receiver::End(pick(rng, &datagram_ends.collect::<Vec<_>>()))
             }
             _ => Receiver::End(end.peer),
         }
     }
 
     /// A signaled SEND.
-    pub fn plain_request(&mut self, index: usize) -> Request {
-        let len = self.random_length(index);
+    pub fn plain_request(&mut self, index: usize, shape: &mut Rng) -> Request {
+        let len = self.random_length(index, shape);
         Request {
             operation: SEND,
             kind: CompletionKind::Send,
             flags: SendFlags::SIGNALED,
-            to: self.random_receiver(index),
+            to: self.random_receiver(index, shape),
             data: noise(self.rng.u64(..), len),
             place: 0..0,
             buffer: None,
@@ -51,13 +52,14 @@ impl World {
         }
     }
 
-    pub fn random_request(&mut self, index: usize) -> Request {
-        let mut request = self.plain_request(index);
+    /// Its length, receiver and opcode are drawn from `shape`.
+    pub fn random_request(&mut self, index: usize, mut shape: Rng) -> Request {
+        let mut request = self.plain_request(index, &mut shape);
         request.flags = SendFlags::from_bits_truncate(self.rng.u32(..) & self.rng.u32(..));
         request.flags.set(SendFlags::SIGNALED, self.rng.u8(..3) > 0);
-        let word = self.rng.bool().then(|| self.rng.u32(..));
+        let word = shape.bool().then(|| self.rng.u32(..));
         let kind = self.ends[index].setup.kind;
-        match self.rng.u8(..if kind == QpType::Ud {
+        match shape.u8(..if kind == QpType::Ud {
             4
         } else if kind == QpType::Uc {
             9
@@ -177,7 +179,7 @@ impl World {
     }
 
     /// Gives whether there was room.
-    pub fn post_send(&mut self, index: usize, mut request: Request) -> bool {
+    pub fn post_send(&mut self, index: usize, mut request: Request, gathers: bool) -> bool {
         let (target, end) = (self.target(index, request.to), &self.ends[index]);
         let buffer = Buffer::new(self.net.host(end.host), request.data.len(), &mut self.rng);
         let carries_data = matches!(request.operation, Operation::Send(_) | Operation::Write(..));
@@ -199,7 +201,7 @@ impl World {
             request.operation,
             request.data.len()
         );
-        let posted = if self.rng.u8(..3) == 0 { qp.gather(wr) } else { qp.post_send(wr) };
+        let posted = if gathers || self.rng.u8(..3) == 0 { qp.gather(wr) } else { qp.post_send(wr) };
 
         let (depth, room) = (end.setup.depth as usize, self.cqs[end.send_cq].capacity as usize);
         if posted.is_err() {
