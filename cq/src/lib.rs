@@ -83,7 +83,9 @@ impl<T, H> Cq<T, H> {
         {
             take(entry);
             count += 1;
-            wake = wake.max(state.admit());
+            if state.waiting.len() > 0 {
+                wake = wake.max(state.admit());
+            }
         }
         self.occupied.store(state.ready.len() > 0, Release);
         (count, wake)

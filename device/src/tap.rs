@@ -12,7 +12,7 @@ use crate::sync::{Mutex, MutexGuard};
 use rxe_core::fault::{Direction, Happening, Injector, Parcel};
 use rxe_core::wire::{Envelope, Header, Room, Wire};
 use rxe_core::{Instant, Qpn, Route};
-use urxe_net::{Addressee, Port};
+use urxe_net::{Addressee, Clock, Port};
 
 use crate::engine::SocketWire;
 use crate::hca::Link;
@@ -29,7 +29,7 @@ pub(crate) struct Tap {
     link_is_cut: AtomicBool,
     deadline: AtomicU64,
     port: Arc<Port>,
-    started: std::time::Instant,
+    clock: Clock,
 }
 
 pub(crate) struct State {
@@ -41,8 +41,8 @@ pub(crate) struct State {
 }
 
 impl Tap {
-    /// Off, until [`Self::set`]. `started` is the zero of the engine's clock.
-    pub fn new(config: &Config, port: &Arc<Port>, started: std::time::Instant) -> Result<Arc<Self>> {
+    /// Off, until [`Self::set`]. `clock` is the engine's.
+    pub fn new(config: &Config, port: &Arc<Port>, clock: Clock) -> Result<Arc<Self>> {
         let seed = config.seed.unwrap_or_else(|| fastrand::u32(..).into());
         let capture = config.pcap.as_deref().map(|path| Capture::open(path, port.udp_port())).transpose()?;
         let state =
@@ -55,7 +55,7 @@ impl Tap {
             link_is_cut: false.into(),
             deadline: Instant::NEVER.as_nanos().into(),
             port: port.clone(),
-            started,
+            clock,
         }))
     }
 
@@ -86,7 +86,7 @@ impl Tap {
     /// For what may move the deadline. The clock is read under the lock, so that time never goes back.
     fn with<R>(&self, work: impl FnOnce(&mut State, Instant) -> R) -> R {
         let mut state = self.lock();
-        let result = work(&mut state, Instant::default() + self.started.elapsed());
+        let result = work(&mut state, Instant::from_nanos(self.clock.nanos()));
         state.update_journal();
         let deadline = state.injector.deadline().as_nanos();
         if deadline != self.deadline.load(Relaxed) && deadline < self.deadline.swap(deadline, SeqCst) {

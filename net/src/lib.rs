@@ -43,6 +43,7 @@ pub use sender::{Room, Sender};
 pub use setting::Setting;
 pub use sharing::ServiceClaim;
 pub use socket::leave_by;
+pub use sys::Clock;
 pub use sys::peer_credentials;
 pub use urxe_route::{Addressee, GSI, QP_RANGE, Route};
 pub use waiter::Waiter;

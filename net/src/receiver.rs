@@ -147,13 +147,16 @@ impl Receiver {
             (_, false) => Incoming::CAPACITY,
         };
         let socket = self.sockets.view.sockets.get(index);
-        let Some(socket) = socket.filter(|socket| self.incoming.receive(socket.raw(), limit) > 0) else {
+        let Some((socket, count @ 1..)) =
+            socket.map(|socket| (socket, self.incoming.receive(socket.raw(), limit)))
+        else {
             (self.hits, self.misses) = (0, self.misses.saturating_add(1));
             return 0;
         };
         let mut delivered = 0;
         (self.hits, self.misses, self.had_large) = (self.hits.saturating_add(1), 0, false);
-        for datagrams in self.incoming.messages(socket.local) {
+        for index in 0..count {
+            let Some(datagrams) = self.incoming.message(index, &socket.local) else { continue };
             self.had_large |= datagrams.bytes.len() > LARGE;
             delivered += self.sockets.port.member.sort(&self.sockets.view, socket, datagrams, sink);
         }

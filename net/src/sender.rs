@@ -11,7 +11,7 @@ use crate::port::{Port, View};
 use crate::sharing::range::{is_ownable, range_of};
 use crate::sharing::tunnel;
 use crate::socket::{SOURCE_PORTS, UdpSocket};
-use crate::sys::{self, Outgoing, Parcel};
+use crate::sys::{self, Envelope, Outgoing};
 use crate::{Datagrams, GSI, Route};
 
 /// Four full batches, so that one system call takes a QP's whole turn. With half that, reads were slower.
@@ -59,10 +59,11 @@ impl Batch {
         self.range == range && self.route == *route
     }
 
-    /// How many datagrams fit from `start` on, given that one does.
+    /// How many more datagrams fit, given that one does.
     #[inline]
-    fn room_for(&self, start: usize, len: usize, most: u16) -> u16 {
-        if most > 1 && len == self.segment_size { most.min(((self.limit - start) / len) as u16) } else { 1 }
+    fn room_for(&self, len: usize, most: u16) -> u16 {
+        let left = self.limit - self.bytes.end;
+        if most > 1 && len == self.segment_size { most.min((left / len) as u16) } else { 1 }
     }
 
     #[inline]
@@ -71,24 +72,18 @@ impl Batch {
     }
 
     #[inline]
-    fn parcel(&self, socket: &UdpSocket) -> Parcel {
+    fn envelope(&self, socket: &UdpSocket) -> Envelope {
         let segment_size = (self.count > 1).then_some(self.segment_size as u16);
-        (socket.envelope(&self.route, self.destination_port, segment_size), self.bytes.clone())
+        socket.envelope(&self.route, self.destination_port, segment_size)
     }
 }
 
-/// Datagrams that are being written.
+/// Datagrams that are being written, behind the last of a batch.
 struct Reserved {
+    batch: usize,
     bytes: Range<usize>,
     count: u16,
     source_qp: u32,
-    place: Place,
-}
-
-enum Place {
-    /// In the batch with this index.
-    Joins(usize),
-    Starts(Batch),
 }
 
 /// Where to write a datagram, and the fields of its headers that the ICRC covers and the sender chooses.
@@ -161,6 +156,7 @@ impl Sender {
         most: u16,
         source_qp: u32,
     ) -> Room<'_> {
+        self.discard_reserved();
         let range = range_of(dest_qp);
         let ports @ (source_port, destination_port) = match self.batches.last() {
             Some(last) if last.source_qp == source_qp && last.leads_to(route, range) => {
@@ -170,23 +166,23 @@ impl Sender {
         };
         // It may pass what leaves from other ports, but not a MAD.
         let cannot_pass = |batch: &Batch| batch.source_port == source_port || batch.source_qp == GSI;
-        let (start, before, count, place) =
-            match self.batches.iter().enumerate().rfind(|(_, batch)| cannot_pass(batch)) {
-                Some((index, batch)) if source_qp != GSI && batch.admits(route, range, len) => (
-                    batch.bytes.end,
-                    batch.count,
-                    batch.room_for(batch.bytes.end, len, most),
-                    Place::Joins(index),
-                ),
-                _ => {
-                    let batch = self.start_batch(route, ports, source_qp, range, len);
-                    (batch.bytes.start, 0, batch.room_for(batch.bytes.start, len, most), Place::Starts(batch))
-                }
-            };
-        let bytes = start..start + len * usize::from(count);
-        self.reserved = Some(Reserved { bytes: bytes.clone(), count, source_qp, place });
-        let identification = if route.destination.is_ipv4() { before } else { 0 };
+        let index = match self.batches.iter().rposition(cannot_pass) {
+            Some(index) if source_qp != GSI && self.batches[index].admits(route, range, len) => index,
+            _ => self.start_batch(route, ports, source_qp, range, len),
+        };
+        let batch = &self.batches[index];
+        let count = batch.room_for(len, most);
+        let bytes = batch.bytes.end..batch.bytes.end + len * usize::from(count);
+        self.reserved = Some(Reserved { batch: index, bytes: bytes.clone(), count, source_qp });
+        let identification = if route.destination.is_ipv4() { batch.count } else { 0 };
         Room { bytes: &mut self.staging[bytes], identification, source_port, destination_port }
+    }
+
+    #[inline]
+    fn discard_reserved(&mut self) {
+        if self.reserved.take().is_some() {
+            self.batches.pop_if(|batch| batch.count == 0);
+        }
     }
 
     /// The source port and the destination port of a datagram of `len` bytes for a QP in `range`.
@@ -212,6 +208,7 @@ impl Sender {
         }
     }
 
+    /// Adds an empty batch, and gives its index.
     #[inline]
     fn start_batch(
         &mut self,
@@ -220,7 +217,7 @@ impl Sender {
         source_qp: u32,
         range: u16,
         len: usize,
-    ) -> Batch {
+    ) -> usize {
         let (source_port, destination_port) = ports;
         // Each batch is given room to grow to its full size, since short ones cost as much to send.
         let may_grow = source_qp != GSI && !route.destination.is_multicast() && self.port.has_gso();
@@ -237,11 +234,21 @@ impl Sender {
         if is_full || self.used + room > self.staging.len() {
             self.make_room(room);
         }
-        let (bytes, limit) = (self.used..self.used + len, self.used + room);
-        let (route, segment_size, count) = (*route, len, 1);
-        Batch { route, source_port, destination_port, source_qp, range, segment_size, count, bytes, limit }
+        self.batches.push(Batch {
+            route: *route,
+            source_port,
+            destination_port,
+            source_qp,
+            range,
+            segment_size: len,
+            count: 0,
+            bytes: self.used..self.used,
+            limit: self.used + room,
+        });
+        self.batches.len() - 1
     }
 
+    #[inline(never)]
     fn make_room(&mut self, room: usize) {
         if !self.try_flush() && self.used + room > MAX_STAGING {
             self.give_up();
@@ -261,18 +268,13 @@ impl Sender {
     /// Queues what was last reserved. Without this, the next `reserve` or `flush` discards it.
     #[inline]
     pub fn commit(&mut self) {
-        let Some(Reserved { bytes, count, source_qp, place }) = self.reserved.take() else { return };
+        let Some(Reserved { batch, bytes, count, source_qp }) = self.reserved.take() else { return };
         self.queued += bytes.len();
         self.datagrams.push((bytes.start, source_qp));
-        match place {
-            Place::Starts(batch) => self.batches.push(Batch { bytes, count, ..batch }),
-            Place::Joins(index) => {
-                let batch = &mut self.batches[index];
-                (batch.bytes.end, batch.count) = (bytes.end, batch.count + count);
-                if bytes.len() < batch.segment_size {
-                    batch.close();
-                }
-            }
+        let batch = &mut self.batches[batch];
+        (batch.bytes.end, batch.count) = (bytes.end, batch.count + count);
+        if bytes.len() < batch.segment_size {
+            batch.close();
         }
     }
 
@@ -281,7 +283,7 @@ impl Sender {
     /// Gives false if the send buffer is full. The rest is then kept for a later call, for a while.
     #[inline]
     pub fn try_flush(&mut self) -> bool {
-        self.reserved = None;
+        self.discard_reserved();
         self.batches.is_empty() || self.send_all()
     }
 
@@ -302,30 +304,38 @@ impl Sender {
     fn send_all(&mut self) -> bool {
         self.port.update(&mut self.view);
         self.queued = 0;
-        let (mut next, mut failures) = (0, std::mem::take(&mut self.failures));
-        let mut blocked = Vec::new();
-        while next < self.batches.len() && blocked.is_empty() {
-            let tried = self.send_from(next, &mut failures).unwrap_or_else(|error| {
-                failures.push((0, error));
+        let mut next = 0;
+        while next < self.batches.len() {
+            let tried = self.send_from(next).unwrap_or_else(|error| {
+                self.failures.push((0, error));
                 1
             });
-            for (place, error) in failures.drain(..) {
-                match error.kind() {
-                    io::ErrorKind::WouldBlock => blocked.push(next + place),
-                    _ => self.refused(next + place, error),
-                }
+            if !self.failures.is_empty() && self.is_blocked(next..next + tried) {
+                return self.batches.is_empty();
             }
             next += tried;
         }
-        self.failures = failures;
-        if blocked.is_empty() {
-            self.clear()
-        } else {
-            self.keep(|batch| batch >= next || blocked.contains(&batch))
-        }
-        self.batches.is_empty()
+        self.clear();
+        true
     }
 
+    /// Sees to the failures among the batches just `tried`. Gives whether the send buffer is full.
+    #[cold]
+    fn is_blocked(&mut self, tried: Range<usize>) -> bool {
+        let mut blocked = Vec::new();
+        for (place, error) in std::mem::take(&mut self.failures) {
+            match error.kind() {
+                io::ErrorKind::WouldBlock => blocked.push(tried.start + place),
+                _ => self.refused(tried.start + place, error),
+            }
+        }
+        if !blocked.is_empty() {
+            self.keep(|batch| batch >= tried.end || blocked.contains(&batch));
+        }
+        !blocked.is_empty()
+    }
+
+    #[inline]
     fn clear(&mut self) {
         self.batches.clear();
         self.datagrams.clear();
@@ -359,18 +369,28 @@ impl Sender {
     }
 
     /// Tries the batches from `first` on that share its socket, and counts them.
-    fn send_from(&mut self, first: usize, failures: &mut Vec<(usize, io::Error)>) -> io::Result<usize> {
+    #[inline]
+    fn send_from(&mut self, first: usize) -> io::Result<usize> {
         let (view, Batch { route, source_port, .. }) = (&*self.view, &self.batches[first]);
         if view.needs_carrier(route.destination) {
             return self.send_in_carrier(&self.batches[first]).map(|()| 1);
         }
         let socket = view.socket_for(route, *source_port)?;
-        let run = self.batches[first..].iter().take_while(|batch| {
+        let shares_socket = |batch: &&Batch| {
             (batch.route.source, batch.source_port) == (route.source, *source_port)
                 && view.reaches(batch.route.destination)
-        });
-        let parcels = run.take(MAX_BATCHES).map(|batch| batch.parcel(socket));
-        Ok(self.outgoing.send(socket.raw(), &self.staging, parcels, failures))
+        };
+        let count =
+            1 + self.batches[first + 1..].iter().take(MAX_BATCHES - 1).take_while(shares_socket).count();
+        match &self.batches[first..first + count] {
+            [batch] if !sys::has_ring() => {
+                batch.envelope(socket).send(socket.raw(), &self.staging[batch.bytes.clone()]).map(|()| 1)
+            }
+            run => {
+                let parcels = run.iter().map(|batch| (batch.envelope(socket), batch.bytes.clone()));
+                self.outgoing.send(socket.raw(), &self.staging, parcels, &mut self.failures)
+            }
+        }
     }
 
     #[cold]

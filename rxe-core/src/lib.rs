@@ -48,7 +48,7 @@ pub use queue::{Cq, Srq, SrqAttr, SrqState, XrcSrqs, Xrcd};
 pub use route::AddressVector;
 pub use secret::Secrets;
 pub use shared::{Share, Shared};
-pub use time::Instant;
+pub use time::{Instant, Interval};
 pub use totals::Totals;
 pub use urxe_route::Route;
 pub use weak_map::WeakMap;

@@ -42,6 +42,7 @@ pub(crate) struct Finished {
 }
 
 /// Something for the program to see.
+#[derive(Clone, Copy)]
 pub(crate) enum Outcome {
     /// So many of [`Outbox::finished`], which are of one work queue and enter its CQ in one go.
     Finished(usize),
@@ -168,8 +169,8 @@ impl Outbox {
             ..=1 => wire.reserve(route, addressee, size, sender),
             _ => wire.reserve_run(route, first, size, most.min(RUN_BYTES / len.max(1)), sender),
         };
-        let mut count = 0;
-        for packet in bytes.chunks_mut(size) {
+        let (mut count, mut rest) = (0, &mut *bytes);
+        while let Some(packet) = rest.split_off_mut(..size) {
             // Zeroes the padding, before the headers or the payload take the rest of its word.
             packet[end - 4..end].fill(0);
             write(count, &mut packet[..start + len as usize])?;

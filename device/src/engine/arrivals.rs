@@ -38,8 +38,8 @@ impl<'a> Arrivals<'a> {
             self.engine.writes.note(now);
         }
         self.batch = None;
-        for (route, mad) in self.mads.drain(..) {
-            self.engine.gsi.receive(self.engine, route, &mad);
+        if !self.mads.is_empty() {
+            self.mads.drain(..).for_each(|(route, mad)| self.engine.gsi.receive(self.engine, route, &mad));
         }
         now
     }
@@ -54,6 +54,7 @@ impl<'a> Arrivals<'a> {
     }
 
     /// Passes `arrivals` to the tap, and delivers what is due to come out of it.
+    #[inline(never)]
     pub fn deliver_tapped<'p>(&mut self, arrivals: impl Iterator<Item = Parcel<&'p [u8]>>) {
         for parcel in self.engine.tap.receive(arrivals) {
             self.deliver(&parcel.envelope, Segments::one(parcel.identification, &parcel.bytes));

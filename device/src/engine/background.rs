@@ -32,7 +32,7 @@ impl Engine {
             let (done, answer) = crossbeam_channel::bounded(1);
             self.command(Command::RingDoorbells(done));
             // It may be waiting for a lock of the caller's.
-            let _ = answer.recv_timeout(DOORBELL_WAIT);
+            let _ = answer.recv_timeout(DOORBELL_WAIT.into());
         }
     }
 }

@@ -6,9 +6,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::time::Duration;
 
-use rxe_core::{Cq, Instant};
+use rxe_core::{Cq, Instant, Interval};
 
 use super::ownership::Input;
 use super::polling::this_thread;
@@ -54,8 +53,8 @@ pub(crate) struct Linger {
 }
 
 impl Linger {
-    fn limit(&self) -> Duration {
-        let round_trip = Duration::from_nanos(self.round_trip.load(Relaxed));
+    fn limit(&self) -> Interval {
+        let round_trip = Interval::from_nanos(self.round_trip.load(Relaxed));
         (round_trip * LINGER_ROUND_TRIPS).clamp(SHORTEST_LINGER, LONGEST_LINGER)
     }
 
@@ -67,7 +66,7 @@ impl Linger {
             self.credit.store(0, Relaxed);
         } else if !self.is_pending.load(Relaxed)
             && self.completed_at.load(Relaxed) < written_at
-            && now - written_at < self.limit()
+            && now.since(written_at) < self.limit()
         {
             self.credit.store(LINGER_MISSES, Relaxed);
         }
@@ -77,7 +76,7 @@ impl Linger {
 
     /// Gives until when the poll that has found the completion should stay, if at all.
     fn note_completion(&self, now: Instant) -> Option<Instant> {
-        let sample = (now - self.posted_at.load(Relaxed)).min(LONGEST_LINGER).as_nanos() as u64;
+        let sample = now.since(self.posted_at.load(Relaxed)).min(LONGEST_LINGER).as_nanos();
         self.round_trip.store((7 * self.round_trip.load(Relaxed) + sample) / 8, Relaxed);
         self.is_pending.store(false, Relaxed);
         self.completed_at.store(now, Relaxed);

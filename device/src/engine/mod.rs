@@ -40,7 +40,7 @@ pub(crate) use signals::BlockedSignals;
 pub(crate) use spawn::own_threads;
 pub use spawn::spawn;
 pub(crate) use timing::EPOLL_WAITS_AFTER_EVENT;
-use urxe_net::{Notice, Port, QP_RANGE, Receiver};
+use urxe_net::{Clock, Notice, Port, QP_RANGE, Receiver};
 use waiting::Waits;
 pub(crate) use waiting::{Awaited, Departure};
 pub(crate) use wire::SocketWire;
@@ -76,7 +76,7 @@ pub(crate) struct Engine {
     unused_qp_range: Mutex<Option<u32>>,
     /// Where the port's events go: one queue for each context.
     listeners: Mutex<Vec<Weak<EventQueue<AsyncEvent>>>>,
-    pub started: std::time::Instant,
+    pub clock: Clock,
 }
 
 pub(crate) fn net_error(error: urxe_net::Error) -> Error {
@@ -101,8 +101,8 @@ impl Engine {
             lanes: std::thread::available_parallelism().map_or(1, usize::from).saturating_mul(2).min(16),
             limits,
         };
-        let started = std::time::Instant::now();
-        let tap = Tap::new(config, &port, started)?;
+        let clock = Clock::start();
+        let tap = Tap::new(config, &port, clock)?;
         let hca = Hca::new(settings, || tap.wire());
         let journal =
             config.journal.as_deref().and_then(|directory| Journal::open(directory, &identity.name));
@@ -128,14 +128,14 @@ impl Engine {
             commands,
             unused_qp_range: Mutex::new(Some(port.first_qp_range())),
             listeners: Mutex::default(),
-            started,
+            clock,
             port,
         })
     }
 
     #[inline]
     pub fn now(&self) -> Instant {
-        Instant::default() + self.started.elapsed()
+        Instant::from_nanos(self.clock.nanos())
     }
 
     pub fn claim_qp_range(&self) -> Result<Range<u32>> {

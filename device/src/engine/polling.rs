@@ -92,7 +92,7 @@ impl Engine {
             if count.fetch_add(1, Relaxed) == 0 {
                 first_at.store(self.now(), Relaxed);
             }
-        } else if self.now() - first_at.load(Relaxed) >= POLLING_TO_CLAIM {
+        } else if self.now().since(first_at.load(Relaxed)) >= POLLING_TO_CLAIM {
             self.apply(Input::Claim(Role::Poller));
         }
         false

@@ -5,10 +5,9 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
-use rxe_core::Instant;
+use rxe_core::{Instant, Interval};
 
 use super::timing::{LONGEST_LEASE, SHORTEST_LEASE, TIMER_SPACING};
 use super::{AtomicInstant, Engine};
@@ -111,7 +110,7 @@ impl Engine {
 
     fn extend_lease(&self, now: Instant) {
         let lease = &self.schedule.lease;
-        let term = (now - lease.since.load(Relaxed)).clamp(SHORTEST_LEASE, LONGEST_LEASE);
+        let term = now.since(lease.since.load(Relaxed)).clamp(SHORTEST_LEASE, LONGEST_LEASE);
         self.set_timer(|_| {
             lease.renew_at.store(now + term / 2, Relaxed);
             lease.until.store(now + term, SeqCst);
@@ -129,7 +128,7 @@ impl Engine {
     }
 
     #[inline]
-    pub(super) fn since_last_round(&self, now: Instant) -> Duration {
-        now - self.schedule.lease.last_round.load(Relaxed)
+    pub(super) fn since_last_round(&self, now: Instant) -> Interval {
+        now.since(self.schedule.lease.last_round.load(Relaxed))
     }
 }

@@ -3,9 +3,7 @@
 //! Waking a sleeping CPU takes about as long as a message's whole way, so in dense traffic a thread
 //! spins briefly. Spins that do not pay are held to a small share of the time.
 
-use std::time::Duration;
-
-use rxe_core::Instant;
+use rxe_core::{Instant, Interval};
 
 use super::timing::{
     DENSE_TRAFFIC, LONGEST_SPIN_BACKOFF, LOOKS_BEFORE_YIELD, PREEMPTED, SPIN, SPIN_BACKOFF, SPIN_LOOKS,
@@ -45,20 +43,20 @@ impl Spin {
     pub fn note(&mut self, now: Instant, has_received: bool) {
         if let Some(Current { began, last_look, looks }) = self.current {
             self.current = Some(Current { began, last_look: now, looks: looks + 1 });
-            if looks > 0 && now - last_look > PREEMPTED {
-                self.back_off(now, now - last_look);
-            } else if !has_received && looks >= SPIN_LOOKS && now - began >= SPIN {
-                self.back_off(now, now - began);
+            if looks > 0 && now.since(last_look) > PREEMPTED {
+                self.back_off(now, now.since(last_look));
+            } else if !has_received && looks >= SPIN_LOOKS && now.since(began) >= SPIN {
+                self.back_off(now, now.since(began));
             }
         }
         if has_received {
-            let is_dense = self.last_packet.replace(now).is_some_and(|last| now - last < DENSE_TRAFFIC);
+            let is_dense = self.last_packet.replace(now).is_some_and(|last| now.since(last) < DENSE_TRAFFIC);
             let next = Current { began: now, last_look: now, looks: 0 };
             self.current = (is_dense && now >= self.not_before).then_some(next);
         }
     }
 
-    fn back_off(&mut self, now: Instant, lost: Duration) {
+    fn back_off(&mut self, now: Instant, lost: Interval) {
         self.current = None;
         self.not_before = now + (lost * SPIN_BACKOFF).min(LONGEST_SPIN_BACKOFF);
     }

@@ -145,7 +145,7 @@ impl Engine {
     /// This thread is about to block until an event. If it gets no [`Wait`], the background thread serves.
     pub fn begin_wait<'a>(&'a self, awaited: Awaited<'a>) -> Option<Wait<'a>> {
         let (Waits { thread, needed, last_at, serving, unread }, now) = (&*self.waits, self.now());
-        let is_quick = now - last_at.swap(now, Relaxed) < LONGEST_WAIT;
+        let is_quick = now.since(last_at.swap(now, Relaxed)) < LONGEST_WAIT;
         let is_same = thread.swap(this_thread().get(), Relaxed) == this_thread().get();
         if !(is_quick && is_same) {
             self.waits.start_over();
@@ -173,7 +173,7 @@ impl Wait<'_> {
     /// Serves the sockets until `has_event`, or for a short while and at most `limit`. After false, the
     /// caller may sleep.
     pub fn serve(mut self, mut has_event: impl FnMut() -> bool, limit: Duration) -> bool {
-        let (engine, end) = (self.engine, self.now + limit.min(LONGEST_WAIT));
+        let (engine, end) = (self.engine, (self.now + limit).min(self.now + LONGEST_WAIT));
         while !has_event() {
             let owner = engine.ownership.owner();
             if self.now >= end || owner == Owner::Background {

@@ -4,11 +4,10 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 use rxe_core::wire::Wire;
-use rxe_core::{Instant, Lane};
+use rxe_core::{Instant, Interval, Lane};
 
 use super::Link;
 use super::backlog::{Backlog, SharedBacklog};
@@ -18,7 +17,7 @@ use crate::sync::{Mutex, MutexGuard};
 /// The most packets that one run sends, so that the lock is soon free and answers are soon read.
 const RUN_PACKETS: u32 = 256;
 /// How soon a full send buffer is tried again.
-const SEND_BUFFER_RETRY: Duration = Duration::from_micros(100);
+const SEND_BUFFER_RETRY: Interval = Interval::from_micros(100);
 
 struct Inside {
     lane: Lane,
@@ -111,7 +110,7 @@ impl LaneCell {
 
     /// Whether a thread other than `thread` has attended to it within `period`.
     #[inline]
-    pub fn is_anothers(&self, thread: u64, now: Instant, period: Duration) -> bool {
+    pub fn is_anothers(&self, thread: u64, now: Instant, period: Interval) -> bool {
         let (attendant, at) = (self.attendant.0.load(Relaxed), self.attendant.1.load(Relaxed));
         attendant != 0 && attendant != thread && now < Instant::from_nanos(at) + period
     }

@@ -15,7 +15,7 @@ mod receiving;
 use std::net::IpAddr;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use backlog::SharedBacklog;
@@ -35,6 +35,10 @@ use rxe_core::{
 
 use crate::journal::Slot;
 use crate::sync::{Mutex, RwLock};
+
+/// QP 1 has a lane to itself: at an exit from a signal handler, any other may stay locked for ever.
+const GSI_LANE: usize = 0;
+const FIRST_LANE: usize = 1;
 
 pub struct Settings {
     /// All keys and QP numbers follow from it.
@@ -72,6 +76,8 @@ pub struct Hca {
     lanes: Box<[LaneCell]>,
     /// How many CQs have been given a lane.
     lanes_given: AtomicUsize,
+    /// The highest that has had a QP.
+    last_lane: AtomicUsize,
     directory: RwLock<Directory>,
     keys: Arc<Keys>,
     secrets: Secrets,
@@ -96,7 +102,8 @@ impl Hca {
             .map(|number| LaneCell::new(Lane::new(number, adapter.clone()), link(), number, backlogs.clone()))
             .collect();
         let (lanes_given, directory, read_until) = Default::default();
-        Self { lanes, lanes_given, directory, keys, secrets: Secrets::new(seed), limits, read_until }
+        let (last_lane, secrets) = (FIRST_LANE.into(), Secrets::new(seed));
+        Self { lanes, lanes_given, last_lane, directory, keys, secrets, limits, read_until }
     }
 
     pub fn limits(&self) -> &Limits {
@@ -136,8 +143,10 @@ impl Hca {
         parts: QpParts,
         more_numbers: impl FnOnce() -> Result<Range<u32>>,
     ) -> Result<QpId> {
-        let next_lane = || self.lanes_given.fetch_add(1, Relaxed) % self.gsi_lane();
-        let lane = parts.send_cq.as_ref().map_or(0, |cq| *cq.lane.get_or_init(next_lane));
+        let next_lane =
+            || FIRST_LANE + self.lanes_given.fetch_add(1, Relaxed) % (self.lanes.len() - FIRST_LANE);
+        let lane = parts.send_cq.as_ref().map_or(FIRST_LANE, |cq| *cq.lane.get_or_init(next_lane));
+        self.last_lane.fetch_max(lane, SeqCst);
         parts.send_cq.iter().chain(&parts.recv_cq).for_each(|cq| _ = cq.lanes.fetch_or(1 << lane, Relaxed));
         let qpn = self.directory.write().add(lane, self.limits.qps, &self.secrets, more_numbers)?;
         let mut locked = self.lock(lane);
@@ -189,7 +198,7 @@ impl Hca {
     /// Removes a region or window. Once this returns, its memory is never touched again.
     pub fn deregister(&self, key: Lkey) {
         if self.limits.strict {
-            self.lock(0).report_user_of(key);
+            self.lock(FIRST_LANE).report_user_of(key);
         }
         self.keys.remove(key.0);
         self.evict(key);
@@ -223,7 +232,7 @@ impl Hca {
 
     /// Sends a management datagram from QP 1 to QP 1.
     pub fn send_mad(&self, route: &Route, mad: &[u8]) {
-        let mut lane = self.lock(self.gsi_lane());
+        let mut lane = self.lock(GSI_LANE);
         lane.with_link(|lane, link| lane.send_mad(route, mad, link));
         lane.run();
     }
@@ -253,7 +262,7 @@ impl Hca {
 
     /// Counts what belongs to no QP.
     pub fn count(&self, count: impl FnOnce(&mut Counters)) {
-        let mut lane = self.lock(0);
+        let mut lane = self.lock(FIRST_LANE);
         count(lane.counters());
         lane.update_journal();
     }
@@ -263,9 +272,10 @@ impl Hca {
         self.lanes.iter().zip(slots).for_each(|(cell, slot)| cell.lock().set_journal(slot));
     }
 
-    /// QP 1 has the last lane to itself: at an exit from a signal handler, any other may stay locked for ever.
-    fn gsi_lane(&self) -> usize {
-        self.lanes.len() - 1
+    /// Only these can have work, so a poll looks no further.
+    #[inline]
+    fn lanes_in_use(&self) -> &[LaneCell] {
+        &self.lanes[..=self.last_lane.load(SeqCst)]
     }
 
     #[inline]

@@ -5,16 +5,15 @@
 
 use std::num::NonZero;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::Duration;
 
 use super::Hca;
 use super::cell::LaneCell;
-use rxe_core::{Cq, Instant};
+use rxe_core::{Cq, Instant, Interval};
 
 /// How long a lane's work is left to the thread that attended to it last.
-const ATTENDANCE: Duration = Duration::from_micros(100);
+const ATTENDANCE: Interval = Interval::from_micros(100);
 /// How long a thread counts as one of those that poll.
-const PRESENCE: Duration = Duration::from_millis(10);
+const PRESENCE: Interval = Interval::from_millis(10);
 
 /// A thread at work in the device.
 #[derive(Clone, Copy, Debug)]
@@ -36,14 +35,14 @@ impl Hca {
     /// When [`Self::progress`] is next needed, if no packet comes first.
     #[inline]
     pub fn deadline(&self) -> Instant {
-        self.lanes.iter().map(LaneCell::deadline).min().unwrap_or(Instant::NEVER)
+        self.lanes_in_use().iter().map(LaneCell::deadline).min().unwrap_or(Instant::NEVER)
     }
 
     /// Whether a timer is due that waits for [`Self::caught_up`].
     #[inline]
     pub fn needs_catch_up(&self, now: Instant) -> bool {
         let read_until = Instant::from_nanos(self.read_until.load(Relaxed));
-        self.lanes.iter().map(LaneCell::timer).any(|timer| read_until < timer && timer <= now)
+        self.lanes_in_use().iter().map(LaneCell::timer).any(|timer| read_until < timer && timer <= now)
     }
 
     /// Every packet that had reached the sockets by `at` has been handed over. Timers run no further
@@ -56,7 +55,10 @@ impl Hca {
     /// Works off backlogs, acts on timers and sends what waits to be sent. A lane that another
     /// thread is in is left to it.
     pub fn progress(&self, now: Instant) {
-        self.lanes.iter().filter(|cell| cell.deadline() <= now).for_each(|cell| _ = self.serve(cell, now));
+        self.lanes_in_use()
+            .iter()
+            .filter(|cell| cell.deadline() <= now)
+            .for_each(|cell| _ = self.serve(cell, now));
     }
 
     /// As [`Self::progress`], but for the lanes that other threads attend to. Gives what
@@ -64,7 +66,7 @@ impl Hca {
     #[inline]
     pub fn progress_for(&self, poller: Poller, now: Instant) -> bool {
         let mut has_write = false;
-        for (index, cell) in self.lanes.iter().enumerate() {
+        for (index, cell) in self.lanes_in_use().iter().enumerate() {
             let is_own = poller.lanes & 1 << index != 0;
             if is_own {
                 cell.attend(poller.thread, now);
@@ -78,12 +80,12 @@ impl Hca {
 
     /// Whether a thread is in a lane just now.
     pub fn is_busy(&self) -> bool {
-        self.lanes.iter().any(|cell| cell.try_lock().is_none())
+        self.lanes_in_use().iter().any(|cell| cell.try_lock().is_none())
     }
 
     #[inline]
     pub(super) fn has_company(&self, poller: Poller, now: Instant) -> bool {
-        self.lanes.iter().any(|cell| cell.is_anothers(poller.thread, now, PRESENCE))
+        self.lanes_in_use().iter().any(|cell| cell.is_anothers(poller.thread, now, PRESENCE))
     }
 
     fn serve(&self, cell: &LaneCell, now: Instant) -> bool {

@@ -1,7 +1,7 @@
 //! Taking a batch of packets to their QPs.
 
 use super::backlog::Backlog;
-use super::{Hca, Locked, Poller};
+use super::{FIRST_LANE, GSI_LANE, Hca, LaneCell, Locked, Poller};
 use crate::sync::MutexGuard;
 use rxe_core::wire::{Body, Envelope, GSI_QKEY, Segments, Service};
 use rxe_core::{Instant, Packet, Ping, Qpn, Route};
@@ -60,9 +60,8 @@ impl Hca {
     #[cold]
     fn on_ping(&self, route: &Route, ping: Ping, now: Instant) {
         let directory = self.directory.read();
-        let Some(lane) = directory
-            .lane(ping.receiver)
-            .or(directory.has_range_of(ping.receiver).then_some(self.gsi_lane()))
+        let Some(lane) =
+            directory.lane(ping.receiver).or(directory.has_range_of(ping.receiver).then_some(GSI_LANE))
         else {
             return;
         };
@@ -119,15 +118,21 @@ impl<'a> Receiving<'a> {
     /// What has been sorted came first, so it is executed first.
     #[inline]
     fn stop_sorting(&mut self) {
-        if std::mem::take(&mut self.is_sorting) {
-            self.backlog = None;
-            for (index, _) in self.hca.lanes.iter().enumerate().filter(|(_, cell)| cell.has_backlog()) {
-                self.has_write |= self.enter(index).receive_backlog();
-            }
+        if std::mem::take(&mut self.is_sorting) && self.hca.lanes_in_use().iter().any(LaneCell::has_backlog) {
+            self.receive_backlogs();
+        }
+    }
+
+    #[inline(never)]
+    fn receive_backlogs(&mut self) {
+        self.backlog = None;
+        for (index, _) in self.hca.lanes.iter().enumerate().filter(|(_, cell)| cell.has_backlog()) {
+            self.has_write |= self.enter(index).receive_backlog();
         }
     }
 
     /// One for QP 1, for a group or for nobody.
+    #[inline(never)]
     fn other_packet<'p>(
         &mut self,
         envelope: &'p Envelope,
@@ -161,7 +166,7 @@ impl<'a> Receiving<'a> {
     }
 
     fn any_lane(&mut self) -> &mut Locked<'a> {
-        self.enter(self.current.as_ref().map_or(0, |(index, _)| *index))
+        self.enter(self.current.as_ref().map_or(FIRST_LANE, |(index, _)| *index))
     }
 
     #[inline]
@@ -194,6 +199,6 @@ impl Drop for Receiving<'_> {
             self.hca.lock(self.visited.trailing_zeros() as usize).run();
             self.visited &= self.visited - 1;
         }
-        self.pings.drain(..).for_each(|(route, ping)| self.hca.on_ping(&route, ping, self.now));
+        self.pings.iter().for_each(|(route, ping)| self.hca.on_ping(route, *ping, self.now));
     }
 }

@@ -5,7 +5,6 @@ use std::net::IpAddr;
 use std::ops::Deref;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
 use rxe_core::{EventHandler, ensure};
 use urxe_net::ProcessLocal;
@@ -36,7 +35,7 @@ struct Inner {
     udp_port: u16,
     limits: Limits,
     fault_seed: u64,
-    started: Instant,
+    clock: urxe_net::Clock,
     device_memory: Quota,
 }
 
@@ -103,7 +102,7 @@ impl Context {
         let events = EventQueue::new()?;
         let (engine, io) = (&running.engine, running.io);
         engine.listen(&events);
-        let (limits, fault_seed, started) = (*engine.hca.limits(), engine.tap.seed, engine.started);
+        let (limits, fault_seed, clock) = (*engine.hca.limits(), engine.tap.seed, engine.clock);
         let (udp_port, monitor) = (engine.config.udp_port, ProcessLocal::default());
         let device_memory = engine.quotas.device_memory.clone();
         let running = ProcessLocal::new(running);
@@ -116,7 +115,7 @@ impl Context {
             udp_port,
             limits,
             fault_seed,
-            started,
+            clock,
             device_memory,
         })))
     }
@@ -174,7 +173,7 @@ impl Context {
 
     /// The clock of completion timestamps, in nanoseconds.
     pub fn clock(&self) -> u64 {
-        self.0.started.elapsed().as_nanos() as u64
+        self.0.clock.nanos()
     }
 
     /// Whether it was opened before this process was forked.

@@ -96,7 +96,7 @@ impl Buffers {
         let bytes = unsafe { std::slice::from_raw_parts(self.memory.buffer(id), len) };
         if let Ok(got) = RecvMsgOut::parse(bytes, &self.shared.layout)
             && let Some(datagrams) =
-                message::parse(got.name_data(), got.control_data(), got.payload_data(), destination)
+                message::parse(got.name_data(), got.control_data(), got.payload_data(), &destination)
         {
             look(datagrams);
         }

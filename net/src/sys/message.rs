@@ -123,7 +123,7 @@ fn vector(bytes: &[u8]) -> libc::iovec {
 }
 
 /// A message to send: its envelope, and where its bytes are in a buffer.
-pub(crate) type Parcel = (Envelope, Range<usize>);
+type Parcel = (Envelope, Range<usize>);
 
 /// Room for the arguments of `sendmmsg`.
 #[derive(Default)]
@@ -137,35 +137,27 @@ pub(crate) struct Outgoing {
 unsafe impl Send for Outgoing {}
 
 impl Outgoing {
-    /// Tries the first parcels, at least one, and counts them. Adds those that did not go to `failures`.
+    /// Tries the first parcels, at least one, and counts them. Adds those that did not go to `failures`,
+    /// unless it gives the error of the first.
+    #[inline(never)]
     pub fn send(
         &mut self,
         fd: RawFd,
         buffer: &[u8],
         parcels: impl Iterator<Item = Parcel>,
         failures: &mut Vec<(usize, io::Error)>,
-    ) -> usize {
+    ) -> io::Result<usize> {
         self.parcels.clear();
         self.parcels.extend(parcels);
-        let sent = match (ring::of_this_thread(), &self.parcels[..]) {
-            (None, [(envelope, bytes)]) => envelope.send(fd, &buffer[bytes.clone()]).map(|()| 1),
-            (None, _) => {
-                let headers = self.headers(buffer);
-                let (headers, count) = (headers.as_mut_ptr(), headers.len());
-                // SAFETY: the headers point into `self` and `buffer`, and the kernel writes only `msg_len`.
-                check(unsafe { libc::syscall(libc::SYS_sendmmsg, fd, headers, count, libc::MSG_DONTWAIT) })
-            }
-            (Some(ring), _) => {
-                let headers = self.headers(buffer);
-                let fail = |place, errno| failures.push((place, io::Error::from_raw_os_error(errno)));
-                // SAFETY: the headers point into `self` and `buffer`.
-                unsafe { ring.send(fd, headers, fail) }.map(|()| headers.len())
-            }
-        };
-        sent.unwrap_or_else(|error| {
-            failures.push((0, error));
-            1
-        })
+        let headers = self.headers(buffer);
+        if let Some(ring) = ring::of_this_thread() {
+            let fail = |place, errno| failures.push((place, io::Error::from_raw_os_error(errno)));
+            // SAFETY: the headers point into `self` and `buffer`.
+            return unsafe { ring.send(fd, headers, fail) }.map(|()| headers.len());
+        }
+        let (headers, count) = (headers.as_mut_ptr(), headers.len());
+        // SAFETY: as above, and the kernel writes only `msg_len`.
+        check(unsafe { libc::syscall(libc::SYS_sendmmsg, fd, headers, count, libc::MSG_DONTWAIT) })
     }
 
     fn headers(&mut self, buffer: &[u8]) -> &mut [libc::mmsghdr] {
@@ -244,24 +236,22 @@ impl Incoming {
         self.headers[..self.filled].iter().map(|header| header.msg_len as usize)
     }
 
-    /// What the last `receive` took from a socket bound to `destination`.
-    #[inline]
-    pub fn messages(&self, destination: SocketAddr) -> impl Iterator<Item = Datagrams<'_>> {
-        (0..self.filled).filter_map(move |i| {
-            let (header, envelope) = (&self.headers[i], &self.envelopes[i]);
-            let control = envelope.control.get(..header.msg_hdr.msg_controllen as _)?;
-            parse(&envelope.name, control, &self.slots[i * SLOT..][..header.msg_len as usize], destination)
-        })
+    /// One of the messages that the last `receive` took from a socket bound to `destination`.
+    #[inline(always)]
+    pub fn message(&self, index: usize, destination: &SocketAddr) -> Option<Datagrams<'_>> {
+        let (header, envelope) = (&self.headers[index], &self.envelopes[index]);
+        let control = envelope.control.get(..header.msg_hdr.msg_controllen as _)?;
+        parse(&envelope.name, control, &self.slots[index * SLOT..][..header.msg_len as usize], destination)
     }
 }
 
 /// `None` for an empty datagram.
-#[inline]
+#[inline(always)]
 pub(super) fn parse<'a>(
     name: &[u8],
-    mut control: &[u8],
+    control: &[u8],
     bytes: &'a [u8],
-    destination: SocketAddr,
+    destination: &SocketAddr,
 ) -> Option<Datagrams<'a>> {
     let (destination, destination_port) = (destination.ip(), destination.port());
     let ip = match destination {
@@ -279,19 +269,19 @@ pub(super) fn parse<'a>(
         segment_size: bytes.len(),
         bytes,
     };
-    while let Some(len) = field(control, 0).map(usize::from_ne_bytes) {
-        let int = |at| field(control, at).map(c_int::from_ne_bytes);
-        let Some(value) = control.get(CONTROL_HEADER..len) else { break };
+    // Those that the socket has asked for each hold one integer, so all are of one size.
+    for message in control.as_chunks::<CONTROL_SPACE>().0 {
+        let int = |at| field(message, at).map(c_int::from_ne_bytes);
+        let value = int(CONTROL_HEADER)?;
         match (int(WORD)?, int(WORD + 4)?) {
-            (libc::SOL_IP, libc::IP_TOS) => parsed.traffic_class = *value.first()?,
-            (libc::SOL_IPV6, libc::IPV6_TCLASS) => parsed.traffic_class = int(CONTROL_HEADER)? as u8,
+            (libc::SOL_IP, libc::IP_TOS) => parsed.traffic_class = message[CONTROL_HEADER],
+            (libc::SOL_IPV6, libc::IPV6_TCLASS) => parsed.traffic_class = value as u8,
             (libc::SOL_IP, libc::IP_TTL) | (libc::SOL_IPV6, libc::IPV6_HOPLIMIT) => {
-                parsed.hop_limit = int(CONTROL_HEADER)? as u8;
+                parsed.hop_limit = value as u8
             }
-            (libc::SOL_UDP, libc::UDP_GRO) => parsed.segment_size = int(CONTROL_HEADER)? as usize,
+            (libc::SOL_UDP, libc::UDP_GRO) => parsed.segment_size = value as usize,
             _ => {}
         }
-        control = control.get(len.next_multiple_of(WORD)..).unwrap_or_default();
     }
     (parsed.segment_size > 0).then_some(parsed)
 }

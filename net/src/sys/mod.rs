@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod buffers;
+mod clock;
 mod message;
 mod ring;
 
@@ -13,9 +14,10 @@ use std::ptr;
 use std::time::Duration;
 
 pub(crate) use buffers::Buffers;
+pub use clock::Clock;
 use libc::{c_int, c_long};
-pub(crate) use message::{Envelope, Incoming, Outgoing, Parcel};
-pub(crate) use ring::{Completion, Ring};
+pub(crate) use message::{Envelope, Incoming, Outgoing};
+pub(crate) use ring::{Completion, Ring, has_ring};
 
 /// Longer timeouts are cut to this, which every kernel's clock can hold.
 const FOR_EVER: Duration = Duration::from_secs(1 << 30);

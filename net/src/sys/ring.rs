@@ -136,6 +136,12 @@ impl Drop for Ring {
     }
 }
 
+/// Whether the calling thread sends through a ring.
+#[inline]
+pub(crate) fn has_ring() -> bool {
+    of_this_thread().is_some()
+}
+
 /// The ring of the calling thread, if it has one.
 #[inline]
 pub(super) fn of_this_thread() -> Option<Rc<Shared>> {

@@ -69,7 +69,7 @@ pub(super) struct Outbox {
 }
 
 fn total_wait(timeout: u8) -> Duration {
-    ib_timeout(timeout) * (u32::from(MAX_RETRIES) + 1)
+    (ib_timeout(timeout) * (u32::from(MAX_RETRIES) + 1)).into()
 }
 
 impl Outbox {

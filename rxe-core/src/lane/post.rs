@@ -34,7 +34,7 @@ impl Lane {
             uses.posted(qpn, sges);
         }
         qp.post_send(wr, &self.limits)?;
-        self.unsettled.extend(place.unsettle().then_some(qpn));
+        place.unsettle(qpn, &mut self.unsettled);
         Ok(if qp.has_failed() {
             Urgency::Flushed
         } else if qp.may_gather() {
@@ -49,8 +49,11 @@ impl Lane {
         let (qp, place) = &mut **self.qps.get_mut(&qpn).ok_or_else(destroyed)?;
         self.uses.iter_mut().for_each(|uses| uses.posted(qpn, wr.sges));
         qp.post_recv(wr)?;
-        self.unsettled.extend((qp.has_failed() && place.unsettle()).then_some(qpn));
-        Ok(if qp.has_failed() { Urgency::Flushed } else { Urgency::MayWait })
+        if !qp.has_failed() {
+            return Ok(Urgency::MayWait);
+        }
+        place.unsettle(qpn, &mut self.unsettled);
+        Ok(Urgency::Flushed)
     }
 
     /// Has the send just posted fail, as an injected fault.

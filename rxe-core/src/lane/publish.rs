@@ -22,7 +22,7 @@ impl Lane {
 
     fn publish_outcomes(&mut self) {
         let mut finished = &mut self.out.finished[..];
-        for (qpn, outcome) in self.out.outcomes.drain(..) {
+        for &(qpn, outcome) in &self.out.outcomes {
             let count = if let Outcome::Finished(count) = outcome { count } else { 0 };
             let run = finished.split_off_mut(..count).unwrap_or_default();
             let Some(entry) = self.qps.get_mut(&qpn) else { continue };
@@ -39,6 +39,7 @@ impl Lane {
                 }
             }
         }
+        self.out.outcomes.clear();
         self.out.finished.clear();
     }
 }

@@ -41,7 +41,7 @@ impl Lane {
                 }
             }
         }
-        self.unsettled.extend(place.unsettle().then_some(qpn));
+        place.unsettle(qpn, &mut self.unsettled);
         has_write
     }
 
@@ -53,7 +53,7 @@ impl Lane {
         };
         let path = &mut self.paths[place.path].path;
         qp.receive(packet, &mut Cx { now: self.now, keys: &mut self.keys, out: &mut self.out, wire, path });
-        self.unsettled.extend(place.unsettle().then_some(qpn));
+        place.unsettle(qpn, &mut self.unsettled);
     }
 
     /// Answers a ping that has come by `route`, or takes the answer to one of its own.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::Lane;
 use super::paths::NO_PEER;
-use crate::peer::{Class, PeerId};
+use crate::peer::{Class, Grant, PeerId};
 use crate::qp::{Cx, Qp};
 use crate::wire::Wire;
 use crate::{Instant, Ping, QpState, Qpn};
@@ -37,10 +37,12 @@ impl Default for Place {
 }
 
 impl Place {
-    /// Gives false if it is listed already.
+    /// Lists its QP, unless that has been done.
     #[inline]
-    pub fn unsettle(&mut self) -> bool {
-        !std::mem::replace(&mut self.is_unsettled, true)
+    pub fn unsettle(&mut self, qpn: Qpn, unsettled: &mut Vec<Qpn>) {
+        if !std::mem::replace(&mut self.is_unsettled, true) {
+            unsettled.push(qpn);
+        }
     }
 }
 
@@ -50,22 +52,59 @@ pub struct Transmitted {
     pub has_more: bool,
 }
 
+/// What one [`Lane::transmit`] has sent so far.
+#[derive(Default)]
+struct Tally {
+    packets: u32,
+    has_whole_turn: bool,
+}
+
+impl Tally {
+    /// It stops after a whole turn, so that the peer can work on that while the next is made.
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.packets < MOST_PACKETS && !self.has_whole_turn
+    }
+}
+
 impl Lane {
-    /// Puts packets on `wire`. It stops after a whole turn, so that the peer can work on that while the next is made.
+    /// Puts packets on `wire`.
     #[inline]
     pub fn transmit(&mut self, wire: &mut dyn Wire) -> Transmitted {
-        self.settle(wire);
-        let (mut packets, mut is_whole_turn) = (0, false);
-        // Answers and requests alternate, so that neither starves the other.
-        while packets < MOST_PACKETS && !is_whole_turn && self.has_packets() {
+        let mut tally = Tally::default();
+        if !self.overrun.is_empty() {
+            self.settle(wire);
+        }
+        for index in 0..self.unsettled.len() {
+            let is_first = tally.has_room() && !self.has_packets();
+            self.with_place(self.unsettled[index], wire, |qp, place, cx| {
+                place.is_unsettled = false;
+                if is_first {
+                    bypass_queues(qp, &mut tally, cx);
+                }
+            });
+        }
+        self.unsettled.clear();
+        if self.has_packets() {
+            self.take_turns(&mut tally, wire);
+        }
+        Transmitted { packets: tally.packets, has_more: self.has_packets() }
+    }
+
+    /// Answers and requests alternate, so that neither starves the other.
+    #[inline(never)]
+    fn take_turns(&mut self, tally: &mut Tally, wire: &mut dyn Wire) {
+        while tally.has_room() && self.has_packets() {
             if let Some(qpn) = self.to_serve.pop_front() {
-                packets += self.serve(qpn, wire);
+                self.with_place(qpn, wire, |qp, place, cx| {
+                    place.is_to_be_served = false;
+                    tally.packets += qp.serve(cx);
+                });
             }
-            if let Some((steps, is_whole)) = self.paths.next().and_then(|path| self.give_turn(path, wire)) {
-                (packets, is_whole_turn) = (packets + steps, is_whole);
+            if let Some(path) = self.paths.next() {
+                self.give_turn(path, tally, wire);
             }
         }
-        Transmitted { packets, has_more: self.has_packets() }
     }
 
     #[inline]
@@ -74,7 +113,7 @@ impl Lane {
     }
 
     /// Schedules the QPs that have had posts or packets, and fails those whose CQ has overrun.
-    #[inline]
+    #[inline(never)]
     fn settle(&mut self, wire: &mut dyn Wire) {
         for index in 0..self.unsettled.len() {
             self.with_place(self.unsettled[index], wire, |_, place, _| place.is_unsettled = false);
@@ -85,18 +124,9 @@ impl Lane {
         }
     }
 
-    #[inline]
-    fn serve(&mut self, qpn: Qpn, wire: &mut dyn Wire) -> u32 {
-        let serve = |qp: &mut Qp, place: &mut Place, cx: &mut Cx<'_>| {
-            place.is_to_be_served = false;
-            qp.serve(cx)
-        };
-        self.with_place(qpn, wire, serve).unwrap_or(0)
-    }
-
     /// Lets the next QP of a path send, if the peer's window allows.
     #[inline]
-    fn give_turn(&mut self, index: usize, wire: &mut dyn Wire) -> Option<(u32, bool)> {
+    fn give_turn(&mut self, index: usize, tally: &mut Tally, wire: &mut dyn Wire) {
         let path = &mut self.paths[index].path;
         let (class, qpn, grant) = loop {
             let (class, qpn) = match path.front(self.now) {
@@ -132,27 +162,20 @@ impl Lane {
         self.with_place(qpn, wire, |qp, place, cx| {
             place.in_class[class as usize] = false;
             // Its ACKs go first, so that no reply overtakes them.
-            let answers = if place.is_to_be_served { qp.serve(cx) } else { 0 };
-            let (route, receiver) = (qp.context().route, qp.context().attr.dest_qpn);
-            if let Some(depth) = qp.take_read_depth() {
-                cx.out.send_mad(cx.wire, &route, &Ping::of_read_depth(qpn, receiver, depth).mad());
+            if place.is_to_be_served {
+                tally.packets += qp.serve(cx);
             }
-            let (steps, is_whole_turn) = qp.send(&grant, cx);
-            if let Some(flight) = grant.ping {
-                cx.out.send_mad(cx.wire, &route, &Ping::new(qpn, receiver, flight).mad());
-            }
-            (answers + steps, is_whole_turn)
-        })
+            use_turn(qp, &grant, tally, cx);
+        });
     }
 
     /// The path cannot send before `until`, unless it is woken.
-    fn wait<T>(&mut self, index: usize, until: Instant) -> Option<T> {
+    fn wait(&mut self, index: usize, until: Instant) {
         if until < self.paths[index].timer {
             self.paths[index].timer = until;
             self.timers.push(Reverse((until, Timer::Path(index))));
         }
         self.paths.pass_on_wake_ups(index);
-        None
     }
 
     /// Lets `work` at a QP, and then schedules whatever that QP has to do.
@@ -259,4 +282,37 @@ impl Lane {
         let timer = self.timers.peek().map_or(Instant::NEVER, |Reverse((at, _))| *at);
         self.moderated.first_key_value().map_or(timer, |((at, _), _)| timer.min(*at))
     }
+}
+
+/// A QP that nobody waits before need not join the queues. What it cannot send now is queued as usual.
+#[inline]
+fn bypass_queues(qp: &mut Qp, tally: &mut Tally, cx: &mut Cx<'_>) {
+    qp.end_batch(cx);
+    if qp.needs_service() {
+        tally.packets += qp.serve(cx);
+    }
+    if qp.class() == Some(Class::Requests)
+        && !cx.path.has_qps()
+        && let Ok(grant) = cx.path.take(Class::Requests, qp.demand(), cx.now)
+    {
+        qp.wait_for_turn(cx.now);
+        use_turn(qp, &grant, tally, cx);
+    }
+}
+
+fn use_turn(qp: &mut Qp, grant: &Grant, tally: &mut Tally, cx: &mut Cx<'_>) {
+    if let Some(depth) = qp.take_read_depth() {
+        send_ping(qp, |own, peer| Ping::of_read_depth(own, peer, depth), cx);
+    }
+    let (steps, is_whole_turn) = qp.send(grant, cx);
+    (tally.packets, tally.has_whole_turn) = (tally.packets + steps, is_whole_turn);
+    if let Some(flight) = grant.ping {
+        send_ping(qp, |own, peer| Ping::new(own, peer, flight), cx);
+    }
+}
+
+#[cold]
+fn send_ping(qp: &Qp, ping: impl FnOnce(Qpn, Qpn) -> Ping, cx: &mut Cx<'_>) {
+    let qp = qp.context();
+    cx.out.send_mad(cx.wire, &qp.route, &ping(qp.qpn, qp.attr.dest_qpn).mad());
 }

@@ -15,7 +15,6 @@ mod window;
 use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use buffer::{BufferShare, Sharers};
 use flights::Flights;
@@ -29,11 +28,11 @@ use urxe_route::QP_RANGE;
 use window::Window;
 pub(crate) use window::packet_cost;
 
-use crate::{Instant, Qpn, Share, Shared, WeakMap};
+use crate::{Instant, Interval, Qpn, Share, Shared, WeakMap};
 
 /// Retries that have failed before go in bursts of this many, this far apart: 10,000 a second.
 const RETRY_BURST: u32 = 8;
-const RETRY_BURST_INTERVAL: Duration = Duration::from_micros(800);
+const RETRY_BURST_INTERVAL: Interval = Interval::from_micros(800);
 /// What a ping takes of the window.
 const PING_COST: u32 = 1024;
 
@@ -138,7 +137,7 @@ impl Peer {
         path: PathId,
         class: Class,
         demand: Demand,
-        timeout: Duration,
+        timeout: Interval,
         now: Instant,
     ) -> Result<Grant, Instant> {
         let size = self.size(demand.load == Load::Responses);
@@ -244,7 +243,7 @@ impl Peer {
     }
 
     #[inline]
-    pub(crate) fn acknowledged(&mut self, cost: u64, round_trip: Option<Duration>) {
+    pub(crate) fn acknowledged(&mut self, cost: u64, round_trip: Option<Interval>) {
         self.window.grow(cost);
         round_trip.into_iter().for_each(|sample| self.round_trip.sample(sample));
     }
@@ -266,7 +265,7 @@ impl Peer {
         self.congested(now);
     }
 
-    pub(crate) fn silent_for(&self, now: Instant) -> Duration {
+    pub(crate) fn silent_for(&self, now: Instant) -> Interval {
         self.silence.length(now)
     }
 }

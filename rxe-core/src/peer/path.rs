@@ -2,15 +2,14 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::window::GSO_SEND;
 use super::{Demand, Grant, Peer, RETRY_BURST, RoundTrip};
 use crate::qp::ReorderWindow;
-use crate::{Instant, Qpn, Shared};
+use crate::{Instant, Interval, Qpn, Shared};
 
 /// The longest timeout that a peer's silence is measured with, so that even QPs which wait for ever go on asking.
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(2);
+const LONGEST_TIMEOUT: Interval = Interval::from_millis(2000);
 /// A retry that gets through pays for this many more, so that a crowd is soon served once the peer is ready.
 const RETRIES_PER_SUCCESS: u32 = 2;
 
@@ -50,7 +49,7 @@ pub(crate) struct Path {
     /// The peer's, as of the last call to it.
     round_trip: RoundTrip,
     /// The shortest that any of its QPs has had.
-    timeout: Duration,
+    timeout: Interval,
     queues: [VecDeque<Qpn>; Class::ALL.len()],
     last_class: Class,
     /// How many paced packets it may send, and from when.
@@ -99,8 +98,8 @@ impl Path {
         &self.round_trip
     }
 
-    pub fn silent_for(&self, now: Instant) -> Duration {
-        self.peer.as_ref().map_or(Duration::ZERO, |peer| peer.read(|peer| peer.silent_for(now)))
+    pub fn silent_for(&self, now: Instant) -> Interval {
+        self.peer.as_ref().map_or(Interval::ZERO, |peer| peer.read(|peer| peer.silent_for(now)))
     }
 
     pub fn add_qps(&mut self, count: i32) {
@@ -108,7 +107,7 @@ impl Path {
     }
 
     /// Gives whether it is the shortest yet.
-    pub fn note_timeout(&mut self, timeout: Duration) -> bool {
+    pub fn note_timeout(&mut self, timeout: Interval) -> bool {
         let is_shortest = timeout < self.timeout;
         self.timeout = self.timeout.min(timeout);
         is_shortest

@@ -1,15 +1,13 @@
 //! The round trip to a peer, estimated as TCP does (RFC 6298), and the waits that follow from it.
 
-use std::time::Duration;
+use crate::{Instant, Interval};
 
-use crate::Instant;
-
-const LEAST_RTO: Duration = Duration::from_micros(200);
+const LEAST_RTO: Interval = Interval::from_micros(200);
 /// The wait before a probe where nothing has been lost. Silence there more likely means that the
 /// peer is not running just now.
-const CLEAN_PROBE_DELAY: Duration = Duration::from_millis(30);
+const CLEAN_PROBE_DELAY: Interval = Interval::from_millis(30);
 /// How long a path counts as lossy after a loss.
-const LOSS_MEMORY: Duration = Duration::from_secs(5);
+const LOSS_MEMORY: Interval = Interval::from_millis(5000);
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct RoundTrip {
@@ -22,8 +20,8 @@ pub(crate) struct RoundTrip {
 
 impl RoundTrip {
     #[inline]
-    pub(super) fn sample(&mut self, sample: Duration) {
-        let sample = sample.as_nanos() as u64;
+    pub(super) fn sample(&mut self, sample: Interval) {
+        let sample = sample.as_nanos();
         self.min_rtt = if self.srtt == 0 { sample } else { self.min_rtt.min(sample) };
         (self.srtt, self.rttvar) = match self.srtt {
             0 => (sample, sample / 2),
@@ -35,13 +33,13 @@ impl RoundTrip {
         self.lossy_until = now + LOSS_MEMORY;
     }
 
-    pub fn smoothed(&self) -> Duration {
-        Duration::from_nanos(self.srtt)
+    pub fn smoothed(&self) -> Interval {
+        Interval::from_nanos(self.srtt)
     }
 
     /// The path's own delay, without the time that packets queue behind each other.
-    pub fn least(&self) -> Duration {
-        Duration::from_nanos(self.min_rtt)
+    pub fn least(&self) -> Interval {
+        Interval::from_nanos(self.min_rtt)
     }
 
     #[inline]
@@ -51,15 +49,15 @@ impl RoundTrip {
 
     /// The longest that an answer should take.
     #[inline]
-    pub fn rto(&self) -> Duration {
-        Duration::from_nanos(self.srtt + self.srtt.max(4 * self.rttvar)).max(LEAST_RTO)
+    pub fn rto(&self) -> Interval {
+        Interval::from_nanos(self.srtt + self.srtt.max(4 * self.rttvar)).max(LEAST_RTO)
     }
 
     /// How long a silence makes a probe worthwhile, for a QP with this `timeout`. It ends before the timeout does,
     /// whose retry mends only one packet.
     #[inline]
-    pub fn probe_delay(&self, now: Instant, timeout: Duration) -> Duration {
-        let least = if self.is_lossy(now) { Duration::ZERO } else { CLEAN_PROBE_DELAY };
+    pub fn probe_delay(&self, now: Instant, timeout: Interval) -> Interval {
+        let least = if self.is_lossy(now) { Interval::ZERO } else { CLEAN_PROBE_DELAY };
         self.rto().max(least).min(timeout / 2)
     }
 }

@@ -3,28 +3,26 @@
 //! Time counts only while a packet awaits its answer, and for no longer than that packet's timeout.
 //! So a peer is not blamed for the time in which this process was stopped.
 
-use std::time::Duration;
-
-use crate::Instant;
+use crate::{Instant, Interval};
 
 #[derive(Default)]
 pub(super) struct Silence {
     /// The latest packet since the last answer: when it left, and its timeout.
-    unanswered: Option<(Instant, Duration)>,
+    unanswered: Option<(Instant, Interval)>,
     /// What had been counted when that packet left.
-    counted: Duration,
+    counted: Interval,
     /// From when the wait for the next probe counts.
     probe_from: Instant,
 }
 
 impl Silence {
     #[inline]
-    pub fn length(&self, now: Instant) -> Duration {
-        self.unanswered.map_or(Duration::ZERO, |(sent, timeout)| self.counted + timeout.min(now - sent))
+    pub fn length(&self, now: Instant) -> Interval {
+        self.unanswered.map_or(Interval::ZERO, |(sent, timeout)| self.counted + timeout.min(now.since(sent)))
     }
 
     #[inline]
-    pub fn sent(&mut self, now: Instant, timeout: Duration) {
+    pub fn sent(&mut self, now: Instant, timeout: Interval) {
         if self.unanswered.is_none() {
             self.probe_from = now;
         }
@@ -41,7 +39,7 @@ impl Silence {
     }
 
     /// Probes start `delay` apart and back off, but stay close enough for all the time to count.
-    pub fn next_probe(&self, delay: Duration, timeout: Duration) -> Instant {
+    pub fn next_probe(&self, delay: Interval, timeout: Interval) -> Instant {
         self.probe_from + delay.max((self.counted / 2).min(timeout / 2))
     }
 }
@@ -53,11 +51,11 @@ mod tests {
     #[test]
     fn only_time_within_a_packets_timeout_counts() {
         let at = |millis: u64| Instant::from_nanos(millis * 1_000_000);
-        let (mut silence, timeout) = (Silence::default(), Duration::from_millis(10));
-        assert_eq!(silence.length(at(500)), Duration::ZERO);
+        let (mut silence, timeout) = (Silence::default(), Interval::from_millis(10));
+        assert_eq!(silence.length(at(500)), Interval::ZERO);
         [500, 504, 9000].into_iter().for_each(|millis| silence.sent(at(millis), timeout));
-        assert_eq!(silence.length(at(9001)).as_millis(), 4 + 10 + 1);
+        assert_eq!(silence.length(at(9001)), Interval::from_millis(4 + 10 + 1));
         silence.answered(at(9002));
-        assert_eq!(silence.length(at(9999)), Duration::ZERO);
+        assert_eq!(silence.length(at(9999)), Interval::ZERO);
     }
 }

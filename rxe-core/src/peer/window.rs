@@ -1,9 +1,7 @@
 //! The congestion window: how much may be in flight to one peer. It follows TCP's slow start and
 //! congestion avoidance, and is counted in [`packet_cost`].
 
-use std::time::Duration;
-
-use crate::{Instant, Mtu};
+use crate::{Instant, Interval, Mtu};
 
 const LEAST: u64 = 32 << 10;
 const INITIAL: u64 = 128 << 10;
@@ -61,8 +59,8 @@ impl Window {
     }
 
     /// Shrinks it to 70%. Signs of congestion within one round trip count as one.
-    pub fn cut(&mut self, now: Instant, round_trip: Duration) {
-        if self.last_cut.is_none_or(|cut| now - cut > round_trip) {
+    pub fn cut(&mut self, now: Instant, round_trip: Interval) {
+        if self.last_cut.is_none_or(|cut| now.since(cut) > round_trip) {
             self.last_cut = Some(now);
             self.cwnd = (self.cwnd * 7 / 10).max(LEAST);
             self.ssthresh = self.cwnd;
@@ -74,7 +72,7 @@ impl Window {
 mod tests {
     use super::*;
 
-    const ROUND_TRIP: Duration = Duration::from_micros(100);
+    const ROUND_TRIP: Interval = Interval::from_micros(100);
 
     /// Its size after a round trip in which all of it was acknowledged.
     fn after_a_round_trip(window: &mut Window) -> u64 {

@@ -1,14 +1,12 @@
 //! What the three pipelines of a QP work with.
 
-use std::time::Duration;
-
 use super::{QpAttr, QpType};
 use crate::memory::{Accessor, KeyCache, PdId};
 use crate::outbox::{Outbox, Outcome};
 use crate::peer::Path;
 use crate::time::ib_timeout;
 use crate::wire::{Header, Wire};
-use crate::{EventKind, Instant, Qpn, Route};
+use crate::{EventKind, Instant, Interval, Qpn, Route};
 
 /// 16.8 ms. A peer in software can be off its CPU for longer than hardware would ever wait.
 const LEAST_TIMEOUT: u8 = 12;
@@ -31,8 +29,12 @@ impl QpContext {
 
     /// How long a packet's answer is waited for. With a `timeout` of zero that is for ever.
     #[inline]
-    pub fn timeout(&self) -> Duration {
-        if self.attr.timeout == 0 { Duration::MAX } else { ib_timeout(self.attr.timeout.max(LEAST_TIMEOUT)) }
+    pub fn timeout(&self) -> Interval {
+        if self.attr.timeout == 0 {
+            Interval::FOR_EVER
+        } else {
+            ib_timeout(self.attr.timeout.max(LEAST_TIMEOUT))
+        }
     }
 
     pub(super) fn raise(&self, event: EventKind, cx: &mut Cx<'_>) {

@@ -1,16 +1,14 @@
 //! A snapshot of a queue pair.
 
-use std::time::Duration;
-
 use super::{Qp, QpState, QpType, ReceiveSource};
 use crate::inspect::{Ids, Peer, QpSnapshot, Stall, Use};
 use crate::peer::Path;
-use crate::{Instant, Psn};
+use crate::{Instant, Interval, Psn};
 
 /// One probe is the ordinary answer to a lost packet.
 const PROBES_OF_SILENCE: u8 = 2;
 /// About as long as those take, for a QP that waits for the window and so sends none.
-const SILENCE: Duration = Duration::from_millis(90);
+const SILENCE: Interval = Interval::from_millis(90);
 
 impl Qp {
     pub fn inspect(&self, ids: &Ids, path: &Path, now: Instant) -> QpSnapshot {

@@ -207,7 +207,7 @@ impl Qp {
     /// Follows each batch of posts, packets or other calls.
     #[inline]
     pub fn settle(&mut self, cx: &mut Cx<'_>) -> Wants {
-        self.completer.end_batch(&self.context, cx);
+        self.end_batch(cx);
         if self.has_failed() {
             self.flush(cx);
         } else if self.context.attr.draining && !self.is_under_way() {
@@ -216,16 +216,37 @@ impl Qp {
                 self.context.raise(EventKind::SendQueueDrained, cx);
             }
         }
-        let ready = self
-            .requester
-            .ready(&self.context, &self.sq)
-            .filter(|_| self.completer.class() == Some(Class::Requests));
-        let service = self.responder.owes_response() || ready.is_some_and(|wqe| wqe.operation.is_local());
         let turn = self.class();
-        if turn.is_some() && self.context.kind.is_reliable() {
-            self.completer.wait_for_turn(cx.now, &self.context);
+        if turn.is_some() {
+            self.wait_for_turn(cx.now);
         }
-        Wants { service, turn, deadline: self.completer.deadline().min(self.responder.deadline()) }
+        let deadline = self.completer.deadline().min(self.responder.deadline());
+        Wants { service: self.needs_service(), turn, deadline }
+    }
+
+    /// Frees the room in the window of what has been answered.
+    #[inline]
+    pub fn end_batch(&mut self, cx: &mut Cx<'_>) {
+        self.completer.end_batch(&self.context, cx);
+    }
+
+    #[inline]
+    pub fn wait_for_turn(&mut self, now: Instant) {
+        if self.context.kind.is_reliable() {
+            self.completer.wait_for_turn(now, &self.context);
+        }
+    }
+
+    #[inline]
+    pub fn needs_service(&self) -> bool {
+        self.responder.owes_response()
+            || self.has_local_request() && self.completer.class() == Some(Class::Requests)
+    }
+
+    #[inline]
+    fn has_local_request(&self) -> bool {
+        self.sq.has_had_local_requests()
+            && self.requester.ready(&self.context, &self.sq).is_some_and(|wqe| wqe.operation.is_local())
     }
 
     #[inline]
@@ -250,7 +271,7 @@ impl Qp {
     #[inline]
     pub fn serve(&mut self, cx: &mut Cx<'_>) -> u32 {
         let mut steps = self.respond(cx, Responder::respond);
-        if self.requester.ready(&self.context, &self.sq).is_some_and(|wqe| wqe.operation.is_local()) {
+        if self.has_local_request() {
             steps += self
                 .requester
                 .send(Turn::LOCAL, self.completer.unacked(), &self.context, &mut self.sq, cx)
@@ -279,7 +300,10 @@ impl Qp {
         } else {
             completer.sent_unreliably(requester.next());
         }
-        self.complete(cx, Completer::retire);
+        // A reliable request that has just left ends only with its answer.
+        if !qp.kind.is_reliable() || sq.has_had_local_requests() || sq.has_failures() {
+            self.complete(cx, Completer::retire);
+        }
         (sent.steps, sent.cost >= grant.turn)
     }
 

@@ -4,14 +4,13 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::time::Duration;
 
 use super::request::{self, Ask};
 use super::{Cx, QpContext, QpState};
 use crate::memory::Violation;
 use crate::peer::{Demand, Grant, Load};
 use crate::queue::{SendQueue, SendWqe};
-use crate::{Access, Instant, Operation, Psn, SendFlags, Status};
+use crate::{Access, Instant, Interval, Operation, Psn, SendFlags, Status};
 
 /// How much a program may post before it is sent without waiting for the next poll.
 const GATHER_BYTES: u32 = 32 << 10;
@@ -20,11 +19,11 @@ const GATHER_REQUESTS: u64 = 64;
 /// From this many messages in a row, with none from the peer between them, a QP is streaming and
 /// not exchanging requests and replies. A longer pause than this ends the row too.
 const BURST: u32 = 4;
-const BURST_PAUSE: Duration = Duration::from_millis(1);
+const BURST_PAUSE: Interval = Interval::from_millis(1);
 /// The longest READ that is asked for two packets at a time, and the longest round trip at which
 /// the read slots which that takes are not missed. Queueing does not count: whole READs cause it.
 const PAIRED_READ_PACKETS: u64 = 32;
-const PAIRED_READ_ROUND_TRIP: Duration = Duration::from_micros(500);
+const PAIRED_READ_ROUND_TRIP: Interval = Interval::from_micros(500);
 
 #[derive(Clone, Copy)]
 pub(super) struct Turn {
@@ -192,7 +191,7 @@ impl Requester {
         cx: &mut Cx<'_>,
     ) -> Sent {
         let (mut sent, unsent) = (Sent::default(), self.unsent);
-        self.burst = (if cx.now - self.burst.1 < BURST_PAUSE { self.burst.0 } else { 0 }, cx.now);
+        self.burst = (if cx.now.since(self.burst.1) < BURST_PAUSE { self.burst.0 } else { 0 }, cx.now);
         while let Some(wqe) =
             self.ready(qp, sq).filter(|wqe| sent.cost < turn.size || wqe.operation.is_local())
         {

@@ -202,7 +202,9 @@ impl Cq {
             timestamp = timestamp.max(completion.timestamp);
             completion.timestamp = timestamp;
             let has_failed = completion.status != Status::Success;
-            entered.failed.extend(has_failed.then_some(ticket));
+            if has_failed {
+                entered.failed.push(ticket);
+            }
             wake = wake
                 .max(producer.push((completion, receipt), solicited || has_failed, || Hold::new(slots, qp)));
         }
@@ -219,6 +221,7 @@ impl Cq {
         (Published { stalled, discarded: 0, attention }, entered)
     }
 
+    #[cold]
     fn on_full(&self, Completion { qpn, wr_id, .. }: &Completion) -> Option<Attention> {
         if !self.has_been_full.swap(true, Relaxed) {
             let capacity = self.capacity();

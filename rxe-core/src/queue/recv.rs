@@ -58,7 +58,10 @@ impl RecvQueue {
     pub fn pop(&mut self, sges: &mut Vec<Sge>) -> Option<RecvWqe> {
         let (wr_id, span) = self.wqes.pop_front()?;
         sges.clear();
-        sges.extend(self.sges.get(span));
+        match self.sges.get(span) {
+            [one] => sges.push(*one),
+            several => sges.extend(several),
+        }
         self.sges.free(span);
         Some(RecvWqe { wr_id, capacity: total_length(sges).try_into().unwrap_or(u32::MAX) })
     }

@@ -193,6 +193,11 @@ impl SendQueue {
         self.has_had_local_requests
     }
 
+    #[inline]
+    pub fn has_failures(&self) -> bool {
+        self.failed_psn.is_some()
+    }
+
     /// In strict mode, a number of READs and atomics in flight that the peer has yet to hear of.
     #[inline]
     pub fn take_read_depth(&mut self) -> Option<u8> {

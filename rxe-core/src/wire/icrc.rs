@@ -31,9 +31,12 @@ impl Icrc {
 
     /// Seals packets of `len` bytes, whose identifications count up from `first`.
     #[inline]
-    pub fn seal_run(&mut self, envelope: &Envelope, first: u16, packets: &mut [u8], len: usize) {
-        let prefix = self.prefix(envelope, len);
-        packets.chunks_mut(len).zip(0..).for_each(|(packet, index)| prefix.seal(first + index, packet));
+    pub fn seal_run(&mut self, envelope: &Envelope, first: u16, mut packets: &mut [u8], len: usize) {
+        let (prefix, mut identification) = (self.prefix(envelope, len), first);
+        while let Some(packet) = packets.split_off_mut(..len) {
+            prefix.seal(identification, packet);
+            identification += 1;
+        }
     }
 }
 

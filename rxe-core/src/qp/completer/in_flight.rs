@@ -43,7 +43,7 @@ impl InFlight {
             cost += u64::from(flight.cost);
             sent_at = flight.sent_at;
         }
-        peer.acknowledged(cost, sent_at.map(|sent_at| now - sent_at));
+        peer.acknowledged(cost, sent_at.map(|sent_at| now.since(sent_at)));
     }
 
     /// The answer has waited for a probe or for a gap to be reported, so the age of these flights is not

@@ -228,7 +228,7 @@ impl Completer {
         match std::mem::take(&mut self.recovery) {
             Recovery::Probing { sent_at, .. } => {
                 // A peer that answers a probe at once was there all along, so something had been lost.
-                if cx.now - sent_at < cx.path.round_trip().rto() {
+                if cx.now.since(sent_at) < cx.path.round_trip().rto() {
                     cx.path.with_peer(|peer| peer.lost(cx.now));
                     self.in_flight.forget_times();
                 }

@@ -1,16 +1,14 @@
 //! What a QP does about packets that are not answered, or that the peer is not ready for.
 
-use std::time::Duration;
-
-use crate::Instant;
 use crate::peer::Class;
 use crate::time::rnr_delay;
+use crate::{Instant, Interval};
 
 /// This many probes or RNR retries in a row go as soon as the window allows. Later ones are paced.
 const FIRST_RETRIES: u8 = 2;
-const LONGEST_PROBE_DELAY: Duration = Duration::from_secs(1);
+const LONGEST_PROBE_DELAY: Interval = Interval::from_millis(1000);
 /// RNR retries back off up to this, unless the peer asks for longer.
-const LONGEST_RNR_BACKOFF: Duration = Duration::from_millis(10);
+const LONGEST_RNR_BACKOFF: Interval = Interval::from_millis(10);
 
 /// Which packet a probe repeats.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,12 +65,12 @@ impl Recovery {
 
     /// Packets have left, whose answer should take no longer than `delay`.
     #[inline]
-    pub fn sent(&mut self, now: Instant, delay: Duration) {
+    pub fn sent(&mut self, now: Instant, delay: Interval) {
         *self = match *self {
             Self::Open { probe_at } => Self::Open { probe_at: probe_at.min(now + delay) },
             Self::ProbeDue { probes, .. } => {
                 let probes = probes.saturating_add(1);
-                let delay = delay.saturating_mul(1 << probes.min(16)).min(LONGEST_PROBE_DELAY);
+                let delay = (delay * (1 << probes.min(16))).min(LONGEST_PROBE_DELAY);
                 Self::Probing { probes, sent_at: now, probe_at: now + delay }
             }
             Self::RnrDue { .. } => Self::RnrRetrying { probe_at: now + delay },

@@ -2,11 +2,9 @@
 //! packets of its own have left and gone unanswered, or the peer process has answered nothing at all.
 //! The time that it waits for the window of a peer which does answer counts for neither.
 
-use std::time::Duration;
-
-use crate::Instant;
 use crate::peer::Path;
 use crate::qp::QpContext;
+use crate::{Instant, Interval};
 
 /// InfiniBand's transport timer.
 #[derive(Clone, Copy, Default)]
@@ -18,7 +16,7 @@ enum Timer {
     },
     /// The packet is to be sent again, and waits for the window.
     Paused {
-        left: Duration,
+        left: Interval,
     },
 }
 
@@ -51,7 +49,7 @@ impl Retries {
     /// which never arrives ends in an error however many NAKs come.
     pub fn pause(&mut self, now: Instant) {
         if let Timer::Running { until } = self.timer {
-            self.timer = Timer::Paused { left: until - now };
+            self.timer = Timer::Paused { left: until.since(now) };
         }
     }
 
@@ -69,8 +67,8 @@ impl Retries {
 
     pub fn expire(&mut self, now: Instant, qp: &QpContext, path: &Path) -> Expiry {
         if let Some(check) = self.silence_check.as_mut().filter(|check| **check <= now) {
-            match all_timeouts(qp).saturating_sub(path.silent_for(now)) {
-                Duration::ZERO => return Expiry::GiveUp,
+            match all_timeouts(qp) - path.silent_for(now) {
+                Interval::ZERO => return Expiry::GiveUp,
                 left => *check = now + left.max(qp.timeout() / 8),
             }
         }
@@ -83,6 +81,6 @@ impl Retries {
 }
 
 #[inline]
-fn all_timeouts(qp: &QpContext) -> Duration {
-    qp.timeout().saturating_mul(u32::from(qp.attr.retry_count) + 1)
+fn all_timeouts(qp: &QpContext) -> Interval {
+    qp.timeout() * (u32::from(qp.attr.retry_count) + 1)
 }

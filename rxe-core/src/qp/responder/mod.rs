@@ -4,8 +4,6 @@ mod executor;
 mod receives;
 mod responses;
 
-use std::time::Duration;
-
 use executor::{Executed, Executor, Filled, Refusal, Violated};
 pub(super) use receives::{ReceiveSource, Receives};
 use responses::Responses;
@@ -13,13 +11,13 @@ use responses::Responses;
 use super::reorder::Reorder;
 use super::{Cx, Failed, Packet, QpContext, QpState, QpType};
 use crate::wire::{Body, Header, Nak, Service, Syndrome};
-use crate::{EventKind, Instant, Psn, Status};
+use crate::{EventKind, Instant, Interval, Psn, Status};
 
 /// The least time between two congestion notifications of one QP.
-const CNP_INTERVAL: Duration = Duration::from_micros(50);
+const CNP_INTERVAL: Interval = Interval::from_micros(50);
 
 /// How long the ACK of a message that has asked for none waits for others to cover.
-const ACK_DELAY: Duration = Duration::from_millis(2);
+const ACK_DELAY: Interval = Interval::from_millis(2);
 
 /// What has become of the request with the expected PSN.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 //! here until its ACK has been made.
 
 use std::collections::VecDeque;
+use std::iter::from_fn;
 
 use super::Violated;
 use crate::memory::{Accessor, Violation};
@@ -148,9 +149,10 @@ impl Responses {
     #[inline]
     fn send_packet(&mut self, psn: Psn, body: Body, receives: usize, qp: &QpContext, cx: &mut Cx<'_>) {
         cx.out.send_bytes(cx.wire, qp.qpn, &qp.route, &header(psn, body, qp), &[]);
-        self.held.drain(..receives).for_each(|finished| cx.out.complete(finished));
+        from_fn(|| self.held.pop_front()).take(receives).for_each(|finished| cx.out.complete(finished));
     }
 
+    #[inline(never)]
     fn send_read(
         &mut self,
         mut read: Read,

@@ -1,0 +1,21 @@
+//! The monotonic clock, as one integer. `std::time` takes longer to subtract two times than to read one.
+
+/// Counts nanoseconds from its start.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    zero: u64,
+}
+
+impl Clock {
+    pub fn start() -> Clock {
+        Clock { zero: Clock { zero: 0 }.nanos() }
+    }
+
+    #[inline]
+    pub fn nanos(self) -> u64 {
+        let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the call writes one `timespec`.
+        unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut now) };
+        (now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64).saturating_sub(self.zero)
+    }
+}
