@@ -89,9 +89,11 @@ EOF
 }
 
 # Some nested KVMs open but cannot run Linux, so this boots the kernel, as far as its panic for want of a root.
+# One on a CPU without VMX or SVM is not tried.
 kvm_works() {
-    timeout --foreground 5 qemu-system-x86_64 -accel kvm -cpu host -m 512M -nodefaults -display none -no-reboot \
-        -kernel "$kernel" -append "$boot_options" -serial "file:$scratch/probe" &>/dev/null &&
+    grep -qwE 'vmx|svm' /proc/cpuinfo &&
+        timeout --foreground 5 qemu-system-x86_64 -accel kvm -cpu host -m 512M -nodefaults -display none -no-reboot \
+            -kernel "$kernel" -append "$boot_options" -serial "file:$scratch/probe" &>/dev/null &&
         grep -q 'Unable to mount root' "$scratch/probe"
 }
 
