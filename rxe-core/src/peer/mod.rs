@@ -26,7 +26,7 @@ use round_trip::RoundTrip;
 use silence::Silence;
 use urxe_route::QP_RANGE;
 use window::Window;
-pub(crate) use window::packet_cost;
+pub(crate) use window::{gso_send, packet_cost};
 
 use crate::{Instant, Interval, Qpn, Share, Shared, WeakMap};
 
@@ -74,7 +74,16 @@ impl Peers {
 #[derive(Clone, Copy)]
 pub(crate) struct Demand {
     pub cost: u64,
+    /// What a full GSO send of such packets would cost.
+    pub gso_send: u32,
     pub load: Load,
+}
+
+impl Demand {
+    /// A probe's or a retry's.
+    pub fn one_packet(cost: u32) -> Self {
+        Self { cost: cost.into(), gso_send: window::GSO_SEND, load: Load::Requests }
+    }
 }
 
 /// Leave to send one flight.
@@ -101,8 +110,8 @@ pub struct Peer {
     host: BufferShare,
     /// Likewise, the responses to READs from all peers come to our one socket.
     own_socket: BufferShare,
-    /// The lanes' paths that wait for room, in order.
-    waiting: VecDeque<PathId>,
+    /// The lanes' paths that wait for room, in order, each with its [`Demand::gso_send`].
+    waiting: VecDeque<(PathId, u32)>,
     /// Room that is set aside for paths whose wait is over.
     set_aside: Vec<(PathId, u32)>,
     next_retry_burst: Instant,
@@ -141,7 +150,7 @@ impl Peer {
         now: Instant,
     ) -> Result<Grant, Instant> {
         let size = self.size(demand.load == Load::Responses);
-        let mut turn = window::turn(size);
+        let mut turn = window::turn(size, demand.gso_send);
         let has_room =
             self.take_set_aside(path, demand.cost) || self.waiting.is_empty() && self.used() < size;
         let mut pings = false;
@@ -152,7 +161,8 @@ impl Peer {
             if next_probe <= now {
                 self.silence.probed(now);
             } else if !has_room {
-                self.waiting.extend((!self.waiting.contains(&path)).then_some(path));
+                let is_new = self.waiting.iter().all(|&(other, _)| other != path);
+                self.waiting.extend(is_new.then_some((path, demand.gso_send)));
                 return Err(next_probe);
             }
             turn = if has_room { turn } else { 1 };
@@ -192,7 +202,7 @@ impl Peer {
 
     /// `path` has no more to send.
     fn leave(&mut self, path: PathId) {
-        self.waiting.retain(|&other| other != path);
+        self.waiting.retain(|&(other, _)| other != path);
         self.set_aside.retain(|&(other, _)| other != path);
     }
 
@@ -209,9 +219,12 @@ impl Peer {
         let is_reading = self.flights.has(Load::Responses);
         self.host.set(is_reading || self.flights.has(Load::Requests));
         self.own_socket.set(is_reading);
-        while !self.waiting.is_empty() && self.used() < self.size(is_reading) {
-            let turn = window::turn(self.size(is_reading));
-            woken.extend(self.waiting.pop_front().inspect(|&path| self.set_aside.push((path, turn))));
+        while let Some(&(path, gso_send)) = self.waiting.front()
+            && self.used() < self.size(is_reading)
+        {
+            self.waiting.pop_front();
+            self.set_aside.push((path, window::turn(self.size(is_reading), gso_send)));
+            woken.push(path);
         }
     }
 }

@@ -9,7 +9,7 @@ const INITIAL: u64 = 128 << 10;
 const INCREASE: u64 = 4 << 10;
 /// A window that is divided among several peers still leaves each this much.
 const LEAST_SHARE: u64 = 16 << 10;
-/// What the packets cost that fill one GSO send, at the largest MTU.
+/// The payload of a full GSO send, and the least that one costs.
 pub(crate) const GSO_SEND: u32 = 60 << 10;
 const LONGEST_TURN: u64 = 4 * GSO_SEND as u64;
 
@@ -20,11 +20,18 @@ pub(crate) fn packet_cost(mtu: Mtu, message: u32) -> u32 {
     (message.min(mtu.bytes()) + 512).next_power_of_two().clamp(1024, mtu.bytes().max(2048))
 }
 
-/// The most that a QP sends before the next one has a go: half of `window`, in whole GSO sends.
+/// What the packets cost that fill one GSO send, if each costs `packet_cost`.
 #[inline]
-pub(super) fn turn(window: u64) -> u32 {
-    let turn = (window / 2).min(LONGEST_TURN) as u32;
-    if turn < GSO_SEND { turn } else { turn - turn % GSO_SEND }
+pub(crate) fn gso_send(mtu: Mtu, packet_cost: u32) -> u32 {
+    (packet_cost * (GSO_SEND / mtu.bytes().max(1024))).max(GSO_SEND)
+}
+
+/// The most that a QP sends before the next one has a go: about half of `window`, in whole GSO sends.
+/// It is never more than `window`.
+#[inline]
+pub(super) fn turn(window: u64, gso_send: u32) -> u32 {
+    let half = (window / 2).min(LONGEST_TURN) as u32;
+    if half < GSO_SEND { half } else { (half / gso_send).max(1) * gso_send }
 }
 
 pub(super) struct Window {
@@ -113,6 +120,12 @@ mod tests {
 
     #[test]
     fn a_turn_is_half_a_window_in_whole_gso_sends() {
-        assert_eq!([32, 128, 256, 1024].map(|kib| turn(kib << 10) >> 10), [16, 60, 120, 240]);
+        let packets = |mtu: Mtu, message| {
+            let cost = packet_cost(mtu, message);
+            [32, 128, 256, 1024].map(|kib| turn(kib << 10, gso_send(mtu, cost)) / cost)
+        };
+        assert_eq!(packets(Mtu::Mtu4096, 1 << 20), [4, 15, 30, 60]);
+        assert_eq!(packets(Mtu::Mtu1024, 1 << 20), [8, 60, 60, 120]);
+        assert_eq!(packets(Mtu::Mtu1024, 64), [16, 60, 120, 240]);
     }
 }

@@ -32,7 +32,7 @@ use responder::{ReceiveSource, Responder};
 pub use transition::PortView;
 
 use crate::outbox::{Finished, Outcome};
-use crate::peer::{Class, Demand, Grant, Load};
+use crate::peer::{Class, Demand, Grant};
 use crate::queue::{Published, SendQueue};
 use crate::strict::Misuse;
 use crate::wire::{Body, Service};
@@ -259,11 +259,8 @@ impl Qp {
     #[inline]
     pub fn demand(&self) -> Demand {
         match self.completer.next() {
-            Next::Requests => self.requester.demand(&self.sq),
-            _ => Demand {
-                cost: self.sq.oldest().map_or(0, |wqe| wqe.packet_cost.into()),
-                load: Load::Requests,
-            },
+            Next::Requests => self.requester.demand(&self.context, &self.sq),
+            _ => Demand::one_packet(self.sq.oldest().map_or(0, |wqe| wqe.packet_cost)),
         }
     }
 

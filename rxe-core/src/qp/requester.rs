@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::request::{self, Ask};
 use super::{Cx, QpContext, QpState};
 use crate::memory::Violation;
-use crate::peer::{Demand, Grant, Load};
+use crate::peer::{Demand, Grant, Load, gso_send};
 use crate::queue::{SendQueue, SendWqe};
 use crate::{Access, Instant, Interval, Operation, Psn, SendFlags, Status};
 
@@ -156,10 +156,12 @@ impl Requester {
     }
 
     #[inline]
-    pub fn demand(&self, sq: &SendQueue) -> Demand {
-        let is_read = sq.get(self.cursor).is_some_and(|wqe| matches!(wqe.operation, Operation::Read(_)));
+    pub fn demand(&self, qp: &QpContext, sq: &SendQueue) -> Demand {
+        let wqe = sq.get(self.cursor);
+        let is_read = wqe.is_some_and(|wqe| matches!(wqe.operation, Operation::Read(_)));
         Demand {
             cost: sq.cost_from(self.cursor, self.next),
+            gso_send: gso_send(qp.attr.path_mtu, wqe.map_or(0, |wqe| wqe.packet_cost)),
             load: if is_read { Load::Responses } else { Load::Requests },
         }
     }
