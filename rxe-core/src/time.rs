@@ -24,6 +24,11 @@ impl Instant {
     pub fn since(self, earlier: Self) -> Interval {
         Interval(self.0.saturating_sub(earlier.0))
     }
+
+    #[inline]
+    pub(crate) fn round_down(self, tick: Interval) -> Self {
+        Self(self.0 - self.0 % tick.0)
+    }
 }
 
 /// A length of time for the packet path, where `Duration`'s two fields would cost divisions. Its arithmetic saturates.

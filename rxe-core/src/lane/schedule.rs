@@ -11,6 +11,8 @@ use crate::{Instant, Ping, QpState, Qpn};
 
 /// The most packets that one [`Lane::transmit`] makes.
 const MOST_PACKETS: u32 = 256;
+/// Answers go on until there are this many. An ACK between two requests would cut their GSO send.
+const ANSWERS_TOGETHER: u32 = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Timer {
@@ -95,7 +97,10 @@ impl Lane {
     #[inline(never)]
     fn take_turns(&mut self, tally: &mut Tally, wire: &mut dyn Wire) {
         while tally.has_room() && self.has_packets() {
-            if let Some(qpn) = self.to_serve.pop_front() {
+            let enough = tally.packets + ANSWERS_TOGETHER;
+            while tally.packets < enough
+                && let Some(qpn) = self.to_serve.pop_front()
+            {
                 self.with_place(qpn, wire, |qp, place, cx| {
                     place.is_to_be_served = false;
                     tally.packets += qp.serve(cx);

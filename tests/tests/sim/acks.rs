@@ -77,6 +77,46 @@ fn a_delayed_ack_leaves_by_itself_and_before_its_qp_or_its_process_ends() {
     }
 }
 
+/// Twenty connections in one lane, whose far ends have come to owe an ACK one after the other.
+fn owing_acks() -> (Net, Vec<(End, End)>) {
+    let (net, ..) = delaying(DEEP);
+    let cqs = [0, 1].map(|host| net.host(host).cq(256));
+    let end = |host: usize| End::with(&net, host, DEEP, [&cqs[host]; 2], None);
+    let pairs: Vec<_> = (0..20).map(|_| join(end(0), end(1))).collect();
+    assert_eq!(pairs[0].0.perform(pairs[0].1.write_at(0), 8), Success);
+    for (a, b) in &pairs {
+        deliver(a, b, UNSIGNALED);
+        net.run(Duration::from_micros(20));
+    }
+    (net, pairs)
+}
+
+#[test]
+fn the_delayed_acks_of_many_qps_leave_together() {
+    let (net, pairs) = owing_acks();
+    let before = net.record().len();
+    net.run(Duration::from_millis(2));
+    let mut times: Vec<_> = net.record()[before..].iter().map(|ack| ack.at).collect();
+    assert_eq!(times.len(), pairs.len());
+    times.dedup();
+    assert!(times.len() <= 2, "{times:?}");
+}
+
+#[test]
+fn acks_do_not_come_between_the_requests_that_leave_with_them() {
+    let (net, pairs) = owing_acks();
+    net.stall(1, Duration::from_millis(2));
+    for (a, b) in pairs.iter().rev() {
+        a.receive(0);
+        b.qp.gather(SendWr::new(0, SEND, &[])).unwrap();
+    }
+    let before = net.record().len();
+    net.run(Duration::from_millis(2));
+    let are_acks: Vec<_> =
+        net.record()[before..].iter().map(|sent| matches!(sent.header.body, Body::Ack(_))).collect();
+    assert_eq!(are_acks[..40], [[true; 20], [false; 20]].concat());
+}
+
 #[test]
 fn a_program_that_never_signals_gets_its_slots_back_without_waiting_for_a_delayed_ack() {
     for depth in [1, 2, 5, 64] {

@@ -16,8 +16,10 @@ use crate::{EventKind, Instant, Interval, Psn, Status};
 /// The least time between two congestion notifications of one QP.
 const CNP_INTERVAL: Interval = Interval::from_micros(50);
 
-/// How long the ACK of a message that has asked for none waits for others to cover.
+/// How long at most the ACK of a message that has asked for none waits for others to cover.
 const ACK_DELAY: Interval = Interval::from_millis(2);
+/// Such ACKs fall due on ticks this far apart, so that those of many QPs share a GSO send.
+const ACK_TICK: Interval = Interval::from_millis(1);
 
 /// What has become of the request with the expected PSN.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -153,7 +155,8 @@ impl Responder {
             // The responder may acknowledge any other message when it likes.
             Executed::Placed(filled) => {
                 filled.into_iter().for_each(|filled| self.complete_receive(filled, packet, qp, cx));
-                self.ack_at = ack_at.or_else(|| (!self.executor.is_in_message()).then(|| cx.now + ACK_DELAY));
+                let due = || (cx.now + ACK_DELAY).round_down(ACK_TICK);
+                self.ack_at = ack_at.or_else(|| (!self.executor.is_in_message()).then(due));
             }
             // A READ takes one PSN for each response, and must not see what a later request changes.
             Executed::Read(reth, by) => {
