@@ -1,6 +1,6 @@
 //! The background thread. It serves the sockets unless callers do, and keeps the slow timers.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender};
@@ -60,10 +60,7 @@ impl<'a> Background<'a> {
                 Duty::StandBy => self.stand_by(),
             }
             self.keep_house();
-            let raised = deferral.take(|doorbell| self.waiter.ring(doorbell));
-            if raised > 0 {
-                engine.waits.unread.fetch_add(raised, Relaxed);
-            }
+            engine.waits.unread.note_raised(deferral.take(|doorbell| self.waiter.ring(doorbell)));
         }
         self.waiter.ring_now();
         engine.tap.drain();
@@ -89,8 +86,7 @@ impl<'a> Background<'a> {
         self.now = arrivals.finish();
         self.spin.note(self.now, received > 0);
         if engine.take_timer(self.now) {
-            // Events that the program never reads must not divert its posts for ever.
-            engine.waits.unread.store(0, Relaxed);
+            engine.waits.unread.forget_if_due(self.now);
         }
         engine.catch_up(self.now, || Some(engine.ownership.read()));
         engine.hca.progress(self.now);
@@ -123,7 +119,6 @@ impl<'a> Background<'a> {
     fn hand_over(&mut self) {
         self.now = self.engine.now();
         self.engine.begin_lease(self.now);
-        self.engine.waits.unread.store(0, Relaxed);
         self.spin = Spin::default();
     }
 

@@ -17,6 +17,7 @@ mod signals;
 mod spawn;
 mod spin;
 mod timing;
+mod unread;
 mod waiting;
 mod wire;
 

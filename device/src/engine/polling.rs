@@ -47,7 +47,7 @@ impl Engine {
             return;
         }
         // The background thread would send what has been gathered, but may be waiting for this very CPU.
-        if self.hca.deadline() == Instant::default() && !self.has_unread_events() {
+        if self.hca.deadline() == Instant::default() && !self.waits.unread.any() {
             self.hca.progress(self.now());
             self.wake_if_due();
         }
@@ -101,7 +101,11 @@ impl Engine {
     /// Receives, acts on timers and sends. Gives whether anything came.
     #[inline]
     fn round(&self, cq: &Cq) -> bool {
-        let poller = Poller::new(this_thread(), cq);
+        self.counting_events(|| self.round_for(Poller::new(this_thread(), cq)))
+    }
+
+    #[inline]
+    fn round_for(&self, poller: Poller) -> bool {
         let mut arrivals = Arrivals::for_poller(self, poller);
         let received = self.ownership.try_read().map_or(0, |mut receiver| receiver.poll(&mut arrivals));
         let now = arrivals.finish();

@@ -10,8 +10,8 @@ const fn micros(count: u64) -> Interval {
 /// the draining that comes before a sleep.
 pub const POLLS_TO_CLAIM: u32 = 32;
 pub const POLLING_TO_CLAIM: Interval = micros(20);
-/// So does a thread that has begun this many waits for an event, each within [`LONGEST_WAIT`] of the
-/// last, while no other thread has waited or armed.
+/// So does a thread that has begun this many waits for an event, each within [`LONGEST_WAIT`] of its
+/// last wait or event, while no other thread has waited or armed.
 pub const WAITS_TO_CLAIM: u32 = 3;
 /// It takes this many once it has let its lease run out.
 pub const WAITS_AFTER_EXPIRY: u32 = 32;
@@ -19,6 +19,8 @@ pub const WAITS_AFTER_EXPIRY: u32 = 32;
 pub const EPOLL_WAITS_AFTER_EVENT: u32 = 8;
 /// How long a wait serves the sockets, with signals blocked, before it leaves that to the background thread.
 pub const LONGEST_WAIT: Interval = micros(2000);
+/// How long events that nobody reads can make the program leave its posts to the background thread.
+pub const UNREAD_MEMORY: Interval = micros(20_000);
 
 /// Callers that stop calling lose the sockets after as long as they have had them, within these bounds.
 /// The upper one is the longest that a packet, a gathered post or a timer can be left waiting.

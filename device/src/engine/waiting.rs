@@ -6,7 +6,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use rxe_core::Instant;
@@ -17,27 +17,31 @@ use super::ownership::{Input, Owner, Role};
 use super::polling::{skip_next_looks, this_thread};
 use super::spin::Spin;
 use super::timing::{LONGEST_WAIT, WAITS_AFTER_EXPIRY, WAITS_TO_CLAIM};
+use super::unread::UnreadEvents;
 use super::{Arrivals, AtomicInstant, Engine};
 use crate::sync::{Mutex, MutexGuard};
 
 pub(super) struct Waits {
-    /// The thread that last waited, how many more quick waits it takes to claim, and when the last began.
+    /// The thread that last waited, how many more quick waits it takes to claim, and when it last
+    /// began one or read an event.
     thread: AtomicU64,
     needed: AtomicU32,
     last_at: AtomicInstant,
+    /// Whether that wait was on a descriptor of the program's.
+    is_event_loop: AtomicBool,
     /// Held by the one wait that serves. Others only try it.
     serving: Mutex<(Readiness, Spin)>,
-    /// About how many of the events that have lately been signalled are still unread.
-    pub unread: AtomicUsize,
+    pub unread: UnreadEvents,
 }
 
 impl Waits {
     pub fn new(port: &Arc<Port>) -> Self {
-        let (thread, needed, last_at, unread) = Default::default();
+        let (thread, needed, last_at, is_event_loop, unread) = Default::default();
         Self {
             thread,
             needed,
             last_at,
+            is_event_loop,
             unread,
             serving: Mutex::new((Readiness::new(port.clone()), Spin::default())),
         }
@@ -115,7 +119,11 @@ impl Engine {
         if self.is_waiter() {
             skip_next_looks();
         }
-        let _ = self.waits.unread.fetch_update(Relaxed, Relaxed, |unread| unread.checked_sub(1));
+        // One wait may bring so many events that they take long to work through.
+        if self.waits.are_this_threads() {
+            self.waits.last_at.store(self.now(), Relaxed);
+        }
+        self.waits.unread.note_read();
     }
 
     #[inline]
@@ -123,7 +131,7 @@ impl Engine {
         match self.ownership.owner() {
             Owner::Callers(Role::Poller) => Departure::Gathered,
             Owner::Callers(Role::Waiter) if !self.waits.are_this_threads() => Departure::Now,
-            Owner::Callers(Role::Waiter) | Owner::Background if self.has_unread_events() => {
+            Owner::Callers(Role::Waiter) | Owner::Background if self.waits.unread.any() => {
                 Departure::AfterEvents
             }
             Owner::Callers(Role::Waiter) => Departure::Gathered,
@@ -132,9 +140,15 @@ impl Engine {
         }
     }
 
+    /// Does `work`, and counts the events that it raises if this thread's event loop is going to read them.
     #[inline]
-    pub(super) fn has_unread_events(&self) -> bool {
-        self.waits.unread.load(Relaxed) > 0
+    pub(super) fn counting_events<R>(&self, work: impl FnOnce() -> R) -> R {
+        let deferral = (self.waits.is_event_loop.load(Relaxed) && self.is_waiter()).then(Deferral::begin);
+        let result = work();
+        if let Some(deferral) = deferral {
+            self.waits.unread.note_raised(deferral.take(|doorbell| doorbell.ring()));
+        }
+        result
     }
 
     /// Whether this thread has the sockets from its earlier waits.
@@ -144,7 +158,8 @@ impl Engine {
 
     /// This thread is about to block until an event. If it gets no [`Wait`], the background thread serves.
     pub fn begin_wait<'a>(&'a self, awaited: Awaited<'a>) -> Option<Wait<'a>> {
-        let (Waits { thread, needed, last_at, serving, unread }, now) = (&*self.waits, self.now());
+        let (Waits { thread, needed, last_at, is_event_loop, serving, unread }, now) =
+            (&*self.waits, self.now());
         let is_quick = now.since(last_at.swap(now, Relaxed)) < LONGEST_WAIT;
         let is_same = thread.swap(this_thread().get(), Relaxed) == this_thread().get();
         if !(is_quick && is_same) {
@@ -157,7 +172,10 @@ impl Engine {
         self.apply(if serving.is_some() { Input::Claim(Role::Waiter) } else { Input::Release });
         let mut serving = serving?;
         serving.1.resume(now);
-        unread.store(0, Relaxed);
+        is_event_loop.store(matches!(awaited, Awaited::Descriptor(_)), Relaxed);
+        if matches!(awaited, Awaited::Channel(_)) {
+            unread.forget();
+        }
         Some(Wait { engine: self, serving, awaited, now, due: now })
     }
 }
@@ -174,6 +192,8 @@ impl Wait<'_> {
     /// caller may sleep.
     pub fn serve(mut self, mut has_event: impl FnMut() -> bool, limit: Duration) -> bool {
         let (engine, end) = (self.engine, (self.now + limit).min(self.now + LONGEST_WAIT));
+        // The thread has found nothing to do, so it does not read those events.
+        engine.waits.unread.forget();
         while !has_event() {
             let owner = engine.ownership.owner();
             if self.now >= end || owner == Owner::Background {
@@ -213,8 +233,8 @@ impl Wait<'_> {
             Awaited::Channel(own) if !is_raised && Arc::ptr_eq(&rung, own) => is_raised = true,
             _ => rung.ring(),
         });
-        if raised > 0 && matches!(self.awaited, Awaited::Descriptor(_)) {
-            engine.waits.unread.fetch_add(raised, Relaxed);
+        if matches!(self.awaited, Awaited::Descriptor(_)) {
+            engine.waits.unread.note_raised(raised);
         }
         is_raised
     }
