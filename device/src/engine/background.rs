@@ -119,7 +119,8 @@ impl<'a> Background<'a> {
     fn hand_over(&mut self) {
         self.now = self.engine.now();
         self.engine.begin_lease(self.now);
-        self.spin = Spin::default();
+        self.engine.waits.note_grant();
+        self.spin.stop();
     }
 
     fn stand_by(&mut self) {

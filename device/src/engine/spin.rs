@@ -39,6 +39,11 @@ impl Spin {
         self.current = self.current.map(|_| Current { began: now, last_look: now, looks: 0 });
     }
 
+    /// Another thread takes the packets from now on. A back-off stays in force.
+    pub fn stop(&mut self) {
+        (self.current, self.last_packet) = (None, None);
+    }
+
     /// Takes the outcome of a look at the sockets.
     pub fn note(&mut self, now: Instant, has_received: bool) {
         if let Some(Current { began, last_look, looks }) = self.current {
@@ -95,5 +100,14 @@ mod tests {
         assert_eq!([look(10, true), look(20, true), look(21, false)], [false, true, true]);
         assert_eq!([look(3021, true), look(3030, true)], [false, false]);
         assert_eq!([look(60_000, true), look(60_010, true)], [false, true]);
+    }
+
+    #[test]
+    fn a_back_off_outlasts_a_hand_over() {
+        let (mut spin, at) = (Spin::default(), |micros: u64| Instant::from_nanos(micros * 1000));
+        spin.back_off(at(3000), Interval::from_micros(3000));
+        spin.stop();
+        [4000, 4010].into_iter().for_each(|micros| spin.note(at(micros), true));
+        assert!(!spin.is_on());
     }
 }

@@ -4,9 +4,9 @@
 //! each message, and keeps the QPs in one CPU's cache.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::{Arc, Condvar};
 use std::time::Duration;
 
 use rxe_core::Instant;
@@ -16,7 +16,7 @@ use super::doorbells::Deferral;
 use super::ownership::{Input, Owner, Role};
 use super::polling::{skip_next_looks, this_thread};
 use super::spin::Spin;
-use super::timing::{LONGEST_WAIT, WAITS_AFTER_EXPIRY, WAITS_TO_CLAIM};
+use super::timing::{LONGEST_WAIT, SHORTEST_LEASE, WAITS_AFTER_EXPIRY, WAITS_TO_CLAIM};
 use super::unread::UnreadEvents;
 use super::{Arrivals, AtomicInstant, Engine};
 use crate::sync::{Mutex, MutexGuard};
@@ -32,17 +32,20 @@ pub(super) struct Waits {
     /// Held by the one wait that serves. Others only try it.
     serving: Mutex<(Readiness, Spin)>,
     pub unread: UnreadEvents,
+    /// Where that wait sleeps until its claim is granted.
+    grant: (Mutex<()>, Condvar),
 }
 
 impl Waits {
     pub fn new(port: &Arc<Port>) -> Self {
-        let (thread, needed, last_at, is_event_loop, unread) = Default::default();
+        let (thread, needed, last_at, is_event_loop, unread, grant) = Default::default();
         Self {
             thread,
             needed,
             last_at,
             is_event_loop,
             unread,
+            grant,
             serving: Mutex::new((Readiness::new(port.clone()), Spin::default())),
         }
     }
@@ -50,6 +53,11 @@ impl Waits {
     /// The thread that waited has stayed away, so it may be one that also sleeps in other calls.
     pub fn note_expiry(&self) {
         self.needed.store(WAITS_AFTER_EXPIRY, Relaxed);
+    }
+
+    pub fn note_grant(&self) {
+        drop(self.grant.0.lock());
+        self.grant.1.notify_one();
     }
 
     fn start_over(&self) {
@@ -151,6 +159,13 @@ impl Engine {
         result
     }
 
+    /// Offering the CPU instead could give it to a busy program for a whole time slice, and so lose the lease.
+    fn wait_for_grant(&self) {
+        let (lock, granted) = &self.waits.grant;
+        let is_pending = |(): &mut ()| matches!(self.ownership.owner(), Owner::Claimed(_));
+        drop(granted.wait_timeout_while(lock.lock(), SHORTEST_LEASE.into(), is_pending));
+    }
+
     /// Whether this thread has the sockets from its earlier waits.
     pub fn is_waiter(&self) -> bool {
         self.ownership.owner() == Owner::Callers(Role::Waiter) && self.waits.are_this_threads()
@@ -158,7 +173,7 @@ impl Engine {
 
     /// This thread is about to block until an event. If it gets no [`Wait`], the background thread serves.
     pub fn begin_wait<'a>(&'a self, awaited: Awaited<'a>) -> Option<Wait<'a>> {
-        let (Waits { thread, needed, last_at, is_event_loop, serving, unread }, now) =
+        let (Waits { thread, needed, last_at, is_event_loop, serving, unread, .. }, now) =
             (&*self.waits, self.now());
         let is_quick = now.since(last_at.swap(now, Relaxed)) < LONGEST_WAIT;
         let is_same = thread.swap(this_thread().get(), Relaxed) == this_thread().get();
@@ -201,7 +216,9 @@ impl Wait<'_> {
                 break;
             }
             let (sockets, spin) = &mut *self.serving;
-            if spin.should_yield() || !owner.is_callers() || engine.waits_for_a_lane(self.now) {
+            if !owner.is_callers() {
+                engine.wait_for_grant();
+            } else if spin.should_yield() || engine.waits_for_a_lane(self.now) {
                 std::thread::yield_now();
             }
             let sleeps = !spin.is_on() && owner.is_callers() && self.now < self.due;
