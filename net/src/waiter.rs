@@ -6,12 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::uring::Uring;
-use crate::{Doorbell, Error, Io, Notice, Port, Readiness, Receiver, Sink, sys};
+use crate::{Datagrams, Doorbell, Error, Io, Notice, Port, Readiness, Receiver, Sink, sys};
 
 /// By default the kernel lets a timer of this thread run 50 µs late.
 const TIMER_SLACK_NANOS: u64 = 1000;
 
 const PEEKS_BETWEEN_CHORES: u32 = 64;
+/// The ring takes a microsecond longer than `recvmsg` to hand over a packet, and makes up for that only with a
+/// batch or an event. So after this many packets in a row that came alone and raised none, peeks do without it.
+const LONE_PACKETS: u32 = 16;
 
 /// The descriptors that end a sleep, apart from the UDP sockets.
 pub(crate) struct Chores {
@@ -53,8 +56,10 @@ pub struct Waiter {
     uring: Option<Uring>,
     sockets: Readiness,
     port: Arc<Port>,
-    /// Calls of [`Self::peek`] since the last sleep.
+    /// Calls of [`Self::peek`] that have not used the ring, since the last look at the chores.
     peeks: u32,
+    /// Since the last sleep, batch or event.
+    lone_packets: u32,
 }
 
 impl Waiter {
@@ -70,7 +75,7 @@ impl Waiter {
         if let Err(error) = rustix::thread::set_current_timer_slack(NonZero::new(TIMER_SLACK_NANOS)) {
             tracing::debug!(%error, "timers keep their default slack");
         }
-        Ok(Waiter { uring, sockets: Readiness::new(port.clone()), port, peeks: 0 })
+        Ok(Waiter { uring, sockets: Readiness::new(port.clone()), port, peeks: 0, lone_packets: 0 })
     }
 
     /// The back end in use. Never [`Io::Auto`].
@@ -91,32 +96,55 @@ impl Waiter {
 
     /// Sleeps until datagrams, [`Port::wake`], [`Port::wake_after`], housekeeping or the timeout.
     pub fn sleep(&mut self, timeout: Option<Duration>) {
+        self.lone_packets = 0;
+        self.wait_for_any(timeout);
+    }
+
+    fn wait_for_any(&mut self, timeout: Option<Duration>) {
         self.peeks = 0;
         let mut chores = Chores::of(&self.port);
-        if self.uring.is_none() {
+        if self.receives_by_ring() {
+            self.on_ring(|uring| uring.sleep(&mut chores, timeout));
+        } else {
             self.sockets.wait_for_any(&mut chores.fds, timeout);
         }
-        self.on_ring(|uring| uring.sleep(&mut chores, timeout));
         chores.run(&self.port);
+    }
+
+    fn receives_by_ring(&self) -> bool {
+        self.uring.is_some() && self.lone_packets < LONE_PACKETS
     }
 
     /// As [`Self::sleep`] with no timeout left, but cheaper, for a thread that spins.
     pub fn peek(&mut self) {
-        if self.uring.is_some() || self.peeks == PEEKS_BETWEEN_CHORES {
-            self.sleep(Some(Duration::ZERO));
-        } else {
-            self.peeks += 1;
+        if self.receives_by_ring() || self.peeks == PEEKS_BETWEEN_CHORES {
+            return self.wait_for_any(Some(Duration::ZERO));
         }
+        if self.peeks == 0 {
+            let mut chores = Chores::of(&self.port);
+            self.on_ring(|uring| uring.stop_receiving(&mut chores));
+            chores.run(&self.port);
+        }
+        self.peeks += 1;
     }
 
     /// Delivers what ended the last sleep: a bounded number of [`Datagrams`](crate::Datagrams),
     /// which it returns.
     pub fn deliver(&mut self, receiver: &mut Receiver, sink: &mut impl Sink) -> usize {
-        match &mut self.uring {
-            Some(uring) => uring.deliver(receiver, sink),
-            None if self.peeks > 0 => receiver.poll(sink),
-            None => receiver.read_ready(&self.sockets, sink),
+        let mut has_batch = false;
+        let sink = &mut |datagrams: Datagrams<'_>| {
+            has_batch |= datagrams.bytes.len() > datagrams.segment_size;
+            sink.receive(datagrams);
+        };
+        let mut delivered = self.uring.as_mut().map_or(0, |uring| uring.deliver(receiver, sink));
+        if self.peeks > 0 {
+            delivered += receiver.poll(sink);
+        } else if !self.receives_by_ring() {
+            delivered += receiver.read_ready(&self.sockets, sink);
         }
+        let is_lone = delivered <= 1 && !has_batch;
+        self.lone_packets = if is_lone { self.lone_packets.saturating_add(delivered as u32) } else { 0 };
+        delivered
     }
 
     /// Sleeps as [`Self::sleep`] does, but leaves datagrams to other threads and is not woken by one.
@@ -131,6 +159,7 @@ impl Waiter {
 
     /// Rings `doorbell` no later than the next sleep or peek. On io_uring that shares its system call.
     pub fn ring(&mut self, doorbell: Arc<Doorbell>) {
+        self.lone_packets = 0;
         match &mut self.uring {
             Some(uring) if doorbell.may_be_nonblocking() => uring.doorbells.push(doorbell),
             _ => doorbell.ring(),

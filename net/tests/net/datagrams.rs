@@ -102,6 +102,35 @@ fn order_holds_while_callers_and_the_waiter_take_turns() {
 }
 
 #[test]
+fn order_holds_while_a_spin_meets_lone_packets_and_bursts_by_turns() {
+    on_each_back_end(|io| {
+        let (mut node, mut random) = (Node::open(io), fastrand::Rng::with_seed(1));
+        let mut sent = Vec::new();
+        for _ in 0..2000 {
+            let first = sent.len();
+            for _ in 0..if random.u8(..20) == 0 { random.u32(2..40) } else { 1 } {
+                sent.push(packet(node.qp, sent.len() as u32, 64));
+                node.queue(local(), &sent[sent.len() - 1]);
+                if random.bool() {
+                    node.sender.flush();
+                }
+            }
+            node.sender.flush();
+            let start = std::time::Instant::now();
+            while node.got.len() <= first {
+                assert!(start.elapsed() < LIMIT, "packet {first} does not come");
+                node.waiter.peek();
+                node.waiter.deliver(&mut node.receiver, &mut record(&mut node.got));
+            }
+        }
+        while node.got.len() < sent.len() {
+            node.step(LIMIT);
+        }
+        assert!(node.got.drain(..).map(|got| got.bytes).eq(sent));
+    });
+}
+
+#[test]
 fn polling_alone_finds_traffic_on_every_address() {
     isolated(|| {
         let mut node = Node::open(Io::Sockets);
