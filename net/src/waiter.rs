@@ -5,6 +5,7 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::receiver::LARGE;
 use crate::uring::Uring;
 use crate::{Datagrams, Doorbell, Error, Io, Notice, Port, Readiness, Receiver, Sink, sys};
 
@@ -12,9 +13,9 @@ use crate::{Datagrams, Doorbell, Error, Io, Notice, Port, Readiness, Receiver, S
 const TIMER_SLACK_NANOS: u64 = 1000;
 
 const PEEKS_BETWEEN_CHORES: u32 = 64;
-/// The ring takes a microsecond longer than `recvmsg` to hand over a packet, and makes up for that only with a
-/// batch or an event. So after this many packets in a row that came alone and raised none, peeks do without it.
-const LONE_PACKETS: u32 = 16;
+/// The ring hands over a packet a microsecond later than `recvmsg`, which only bulk or an event to signal makes
+/// up for. So after this many deliveries in a row with neither, peeks do without it.
+const SMALL_DELIVERIES: u32 = 16;
 
 /// The descriptors that end a sleep, apart from the UDP sockets.
 pub(crate) struct Chores {
@@ -58,8 +59,8 @@ pub struct Waiter {
     port: Arc<Port>,
     /// Calls of [`Self::peek`] that have not used the ring, since the last look at the chores.
     peeks: u32,
-    /// Since the last sleep, batch or event.
-    lone_packets: u32,
+    /// Since the last sleep, event or large delivery.
+    small_deliveries: u32,
 }
 
 impl Waiter {
@@ -75,7 +76,7 @@ impl Waiter {
         if let Err(error) = rustix::thread::set_current_timer_slack(NonZero::new(TIMER_SLACK_NANOS)) {
             tracing::debug!(%error, "timers keep their default slack");
         }
-        Ok(Waiter { uring, sockets: Readiness::new(port.clone()), port, peeks: 0, lone_packets: 0 })
+        Ok(Waiter { uring, sockets: Readiness::new(port.clone()), port, peeks: 0, small_deliveries: 0 })
     }
 
     /// The back end in use. Never [`Io::Auto`].
@@ -96,7 +97,7 @@ impl Waiter {
 
     /// Sleeps until datagrams, [`Port::wake`], [`Port::wake_after`], housekeeping or the timeout.
     pub fn sleep(&mut self, timeout: Option<Duration>) {
-        self.lone_packets = 0;
+        self.small_deliveries = 0;
         self.wait_for_any(timeout);
     }
 
@@ -112,7 +113,7 @@ impl Waiter {
     }
 
     fn receives_by_ring(&self) -> bool {
-        self.uring.is_some() && self.lone_packets < LONE_PACKETS
+        self.uring.is_some() && self.small_deliveries < SMALL_DELIVERIES
     }
 
     /// As [`Self::sleep`] with no timeout left, but cheaper, for a thread that spins.
@@ -131,9 +132,9 @@ impl Waiter {
     /// Delivers what ended the last sleep: a bounded number of [`Datagrams`](crate::Datagrams),
     /// which it returns.
     pub fn deliver(&mut self, receiver: &mut Receiver, sink: &mut impl Sink) -> usize {
-        let mut has_batch = false;
+        let mut has_large = false;
         let sink = &mut |datagrams: Datagrams<'_>| {
-            has_batch |= datagrams.bytes.len() > datagrams.segment_size;
+            has_large |= datagrams.bytes.len() > LARGE;
             sink.receive(datagrams);
         };
         let mut delivered = self.uring.as_mut().map_or(0, |uring| uring.deliver(receiver, sink));
@@ -142,8 +143,8 @@ impl Waiter {
         } else if !self.receives_by_ring() {
             delivered += receiver.read_ready(&self.sockets, sink);
         }
-        let is_lone = delivered <= 1 && !has_batch;
-        self.lone_packets = if is_lone { self.lone_packets.saturating_add(delivered as u32) } else { 0 };
+        self.small_deliveries =
+            if has_large { 0 } else { self.small_deliveries.saturating_add((delivered > 0).into()) };
         delivered
     }
 
@@ -159,7 +160,7 @@ impl Waiter {
 
     /// Rings `doorbell` no later than the next sleep or peek. On io_uring that shares its system call.
     pub fn ring(&mut self, doorbell: Arc<Doorbell>) {
-        self.lone_packets = 0;
+        self.small_deliveries = 0;
         match &mut self.uring {
             Some(uring) if doorbell.may_be_nonblocking() => uring.doorbells.push(doorbell),
             _ => doorbell.ring(),

@@ -102,16 +102,17 @@ fn order_holds_while_callers_and_the_waiter_take_turns() {
 }
 
 #[test]
-fn order_holds_while_a_spin_meets_lone_packets_and_bursts_by_turns() {
+fn order_holds_while_a_spin_meets_small_packets_and_bulk_by_turns() {
     on_each_back_end(|io| {
         let (mut node, mut random) = (Node::open(io), fastrand::Rng::with_seed(1));
         let mut sent = Vec::new();
         for _ in 0..2000 {
             let first = sent.len();
-            for _ in 0..if random.u8(..20) == 0 { random.u32(2..40) } else { 1 } {
-                sent.push(packet(node.qp, sent.len() as u32, 64));
+            let (count, len) = if random.u8(..20) == 0 { (random.u32(2..40), 1024) } else { (1, 64) };
+            for _ in 0..count {
+                sent.push(packet(node.qp, sent.len() as u32, len));
                 node.queue(local(), &sent[sent.len() - 1]);
-                if random.bool() {
+                if random.u8(..16) == 0 {
                     node.sender.flush();
                 }
             }
