@@ -121,7 +121,10 @@ impl Bench {
     fn sample(&self, case: Case, seconds: u32, earlier: Option<Sample>) -> Result<Sample> {
         let job = Job { case, seconds, iterations: 0 };
         let sample = if case.needs_iterations() { self.counted(job, earlier)? } else { self.timed(job)? };
-        ensure!(sample.messages_per_s.is_normal(), "no message completed: try more --seconds");
+        ensure!(
+            sample.messages_per_s.is_normal(),
+            "a rate of zero was reported: try more --seconds, or a quieter machine"
+        );
         Ok(sample)
     }
 
