@@ -27,6 +27,7 @@ pub(crate) struct Tap {
     is_on: AtomicBool,
     sees_arrivals: AtomicBool,
     link_is_cut: AtomicBool,
+    /// No later than the injector's. Written under the lock.
     deadline: AtomicU64,
     port: Arc<Port>,
     clock: Clock,
@@ -74,8 +75,15 @@ impl Tap {
     }
 
     /// When the background thread must next release packets, or ask what has happened.
+    ///
+    /// A deadline is put off only once it has passed. Most reordered packets are overtaken at once,
+    /// and each would otherwise wake that thread.
     #[inline]
-    pub fn deadline(&self) -> Instant {
+    pub fn deadline(&self, now: Instant) -> Instant {
+        if self.deadline.load(SeqCst) <= now.as_nanos() {
+            let state = self.lock();
+            self.deadline.store(state.injector.deadline().as_nanos(), SeqCst);
+        }
         Instant::from_nanos(self.deadline.load(SeqCst))
     }
 
@@ -89,7 +97,8 @@ impl Tap {
         let result = work(&mut state, Instant::from_nanos(self.clock.nanos()));
         state.update_journal();
         let deadline = state.injector.deadline().as_nanos();
-        if deadline != self.deadline.load(Relaxed) && deadline < self.deadline.swap(deadline, SeqCst) {
+        if deadline < self.deadline.load(Relaxed) {
+            self.deadline.store(deadline, SeqCst);
             self.port.wake();
         }
         result

@@ -144,7 +144,7 @@ impl<'a> Background<'a> {
     }
 
     fn until_housekeeping(&self) -> Option<Duration> {
-        let deadline = self.engine.gsi.deadline().min(self.engine.tap.deadline());
+        let deadline = self.engine.gsi.deadline().min(self.engine.tap.deadline(self.now));
         (deadline != Instant::NEVER).then(|| deadline - self.engine.now())
     }
 
@@ -159,7 +159,7 @@ impl<'a> Background<'a> {
         if engine.gsi.deadline() <= self.now {
             engine.gsi.expire(engine, self.now);
         }
-        if engine.tap.deadline() <= self.now {
+        if engine.tap.deadline(self.now) <= self.now {
             engine.expire_faults();
         }
     }
