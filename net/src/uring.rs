@@ -76,6 +76,10 @@ impl Uring {
         self.enter(chores, Some(Duration::ZERO))
     }
 
+    pub fn send_by_ring(&self, by_ring: bool) {
+        self.ring.set_bypassed(!by_ring);
+    }
+
     pub fn ring_now(&mut self) {
         self.doorbells.drain(..).for_each(|doorbell| doorbell.ring());
     }

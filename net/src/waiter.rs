@@ -132,6 +132,8 @@ impl Waiter {
     /// Delivers what ended the last sleep: a bounded number of [`Datagrams`](crate::Datagrams),
     /// which it returns.
     pub fn deliver(&mut self, receiver: &mut Receiver, sink: &mut impl Sink) -> usize {
+        // A small answer leaves sooner by a plain call too.
+        self.uring.iter().for_each(|uring| uring.send_by_ring(self.receives_by_ring()));
         let mut has_large = false;
         let sink = &mut |datagrams: Datagrams<'_>| {
             has_large |= datagrams.bytes.len() > LARGE;

@@ -35,6 +35,7 @@ pub(super) struct Shared {
     set_aside: RefCell<VecDeque<Completion>>,
     /// A call has failed with entries queued, which may point at memory that has gone since.
     is_broken: Cell<bool>,
+    is_bypassed: Cell<bool>,
     /// Tells a multishot receive how much room to leave for the name and the control messages.
     pub layout: libc::msghdr,
 }
@@ -69,9 +70,15 @@ impl Ring {
         let ring = Private::open(|| builder.build(ENTRIES))?.into();
         let mut layout = message::empty_header();
         (layout.msg_namelen, layout.msg_controllen) = (NAME as _, CONTROL as _);
-        let shared = Rc::new(Shared { ring, set_aside: RefCell::default(), is_broken: false.into(), layout });
+        let (set_aside, is_broken, is_bypassed) = Default::default();
+        let shared = Rc::new(Shared { ring, set_aside, is_broken, is_bypassed, layout });
         drop(OF_THIS_THREAD.replace(Some(ManuallyDrop::new(shared.clone()))).map(ManuallyDrop::into_inner));
         Ok(Ring(shared))
+    }
+
+    /// While it is bypassed, its thread sends with plain system calls.
+    pub fn set_bypassed(&self, is_bypassed: bool) {
+        self.0.is_bypassed.set(is_bypassed);
     }
 
     /// Receives into [`Buffers`](super::Buffers) until they run out or it is cancelled.
@@ -142,11 +149,11 @@ pub(crate) fn has_ring() -> bool {
     of_this_thread().is_some()
 }
 
-/// The ring of the calling thread, if it has one.
+/// The ring that the calling thread sends through.
 #[inline]
 pub(super) fn of_this_thread() -> Option<Rc<Shared>> {
     let current = OF_THIS_THREAD.take()?;
-    let shared = (!current.is_broken.get()).then(|| Rc::clone(&current));
+    let shared = (!current.is_broken.get() && !current.is_bypassed.get()).then(|| Rc::clone(&current));
     OF_THIS_THREAD.set(Some(current));
     shared
 }
