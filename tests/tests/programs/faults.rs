@@ -63,7 +63,9 @@ fn the_printed_seed_repeats_the_decisions_of_a_run() {
         let seeds: Vec<_> = log.lines().filter_map(|line| Some(line.split_once("repeat with ")?.1)).collect();
         assert_eq!(seeds.len(), 1, "{log}");
         let decisions = log.lines().filter_map(|line| Some(line.split_once("injected: ")?.1.to_owned()));
-        (seeds[0].to_owned(), decisions.filter(|line| !line.contains("repeat")).collect::<BTreeSet<_>>())
+        // Timing decides how many resends and pings there are.
+        let is_in_every_run = |line: &String| line.contains(" Requests ") && !line.contains("repeat");
+        (seeds[0].to_owned(), decisions.filter(is_in_every_run).collect::<BTreeSet<_>>())
     };
     let first = run("");
     assert!(first.1.len() > 20, "{first:?}");
