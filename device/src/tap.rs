@@ -5,8 +5,8 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::sync::{Mutex, MutexGuard};
 use rxe_core::fault::{Direction, Happening, Injector, Parcel};
@@ -14,7 +14,7 @@ use rxe_core::wire::{Envelope, Header, Room, Wire};
 use rxe_core::{Instant, Qpn, Route};
 use urxe_net::{Addressee, Clock, Port};
 
-use crate::engine::SocketWire;
+use crate::engine::{AtomicInstant, SocketWire};
 use crate::hca::Link;
 use crate::journal::Slot;
 use crate::pcap::Capture;
@@ -28,7 +28,7 @@ pub(crate) struct Tap {
     sees_arrivals: AtomicBool,
     link_is_cut: AtomicBool,
     /// No later than the injector's. Written under the lock.
-    deadline: AtomicU64,
+    deadline: AtomicInstant,
     port: Arc<Port>,
     clock: Clock,
 }
@@ -54,7 +54,7 @@ impl Tap {
             is_on: false.into(),
             sees_arrivals: false.into(),
             link_is_cut: false.into(),
-            deadline: Instant::NEVER.as_nanos().into(),
+            deadline: Instant::NEVER.into(),
             port: port.clone(),
             clock,
         }))
@@ -80,11 +80,11 @@ impl Tap {
     /// and each would otherwise wake that thread.
     #[inline]
     pub fn deadline(&self, now: Instant) -> Instant {
-        if self.deadline.load(SeqCst) <= now.as_nanos() {
+        if self.deadline.load(SeqCst) <= now {
             let state = self.lock();
-            self.deadline.store(state.injector.deadline().as_nanos(), SeqCst);
+            self.deadline.store(state.injector.deadline(), SeqCst);
         }
-        Instant::from_nanos(self.deadline.load(SeqCst))
+        self.deadline.load(SeqCst)
     }
 
     pub fn lock(&self) -> MutexGuard<'_, State> {
@@ -96,7 +96,7 @@ impl Tap {
         let mut state = self.lock();
         let result = work(&mut state, Instant::from_nanos(self.clock.nanos()));
         state.update_journal();
-        let deadline = state.injector.deadline().as_nanos();
+        let deadline = state.injector.deadline();
         if deadline < self.deadline.load(Relaxed) {
             self.deadline.store(deadline, SeqCst);
             self.port.wake();

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rxe_core::Instant;
 
 #[derive(Default)]
-pub(super) struct AtomicInstant(AtomicU64);
+pub(crate) struct AtomicInstant(AtomicU64);
 
 impl From<Instant> for AtomicInstant {
     fn from(at: Instant) -> Self {

@@ -29,7 +29,7 @@ use arrivals::Arrivals;
 use background::Command;
 use crossbeam_channel::Sender;
 use crossbeam_utils::CachePadded;
-use instant::AtomicInstant;
+pub(crate) use instant::AtomicInstant;
 pub(crate) use linger::Linger;
 use linger::Writes;
 use ownership::{Input, Ownership};
