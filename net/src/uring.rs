@@ -76,8 +76,8 @@ impl Uring {
         self.enter(chores, Some(Duration::ZERO))
     }
 
-    pub fn send_by_ring(&self, by_ring: bool) {
-        self.ring.set_bypassed(!by_ring);
+    pub fn set_bypassed(&self, is_bypassed: bool) {
+        self.ring.set_bypassed(is_bypassed);
     }
 
     pub fn ring_now(&mut self) {

@@ -133,7 +133,7 @@ impl Waiter {
     /// which it returns.
     pub fn deliver(&mut self, receiver: &mut Receiver, sink: &mut impl Sink) -> usize {
         // A small answer leaves sooner by a plain call too.
-        self.uring.iter().for_each(|uring| uring.send_by_ring(self.receives_by_ring()));
+        self.uring.iter().for_each(|uring| uring.set_bypassed(!self.receives_by_ring()));
         let mut has_large = false;
         let sink = &mut |datagrams: Datagrams<'_>| {
             has_large |= datagrams.bytes.len() > LARGE;
