@@ -1,6 +1,7 @@
 //! What crosses the boundary between this crate and the device.
 
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 /// One datagram, or a GRO batch of them.
 #[derive(Clone, Copy, Debug)]
@@ -13,6 +14,20 @@ pub struct Datagrams<'a> {
     /// The length of each datagram but the last, which may be shorter. Never zero.
     pub segment_size: usize,
     pub bytes: &'a [u8],
+    /// The time from their arrival at this host to their delivery. Zero if unknown.
+    pub waited: Duration,
+    /// Whether the socket has dropped something since its last delivery, as it does when its buffer is full.
+    pub follows_overflow: bool,
+}
+
+/// [`Datagrams`] as a socket hands them over, with `waited` and `follows_overflow` still to be worked out.
+#[derive(Clone, Copy)]
+pub(crate) struct Received<'a> {
+    pub datagrams: Datagrams<'a>,
+    /// When they arrived, in nanoseconds of the wall clock.
+    pub stamp: Option<u64>,
+    /// How many messages the socket had dropped in all by then.
+    pub drops: u32,
 }
 
 impl<'a> Datagrams<'a> {

@@ -27,6 +27,7 @@ mod sys;
 mod timer;
 mod uring;
 mod waiter;
+mod wall_clock;
 
 pub use alarm::Notice;
 pub use config::{Config, Io, ParseIoError};
@@ -45,7 +46,7 @@ pub use sharing::ServiceClaim;
 pub use socket::leave_by;
 pub use sys::Clock;
 pub use sys::peer_credentials;
-pub use urxe_route::{Addressee, GSI, QP_RANGE, Route};
+pub use urxe_route::{Addressee, GSI, QP_RANGE, Route, VENDOR_ATTRIBUTE, VENDOR_CLASS};
 pub use waiter::Waiter;
 
 /// Ignores poisoning: a panic has been reported to its own caller, and must not fail every later call.

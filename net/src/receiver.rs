@@ -1,11 +1,14 @@
 //! Receiving without blocking, on whichever thread calls.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use crate::datagram::Received;
 use crate::port::Port;
 use crate::socket::UdpSocket;
 use crate::sys::Incoming;
+use crate::wall_clock::WallClock;
 use crate::{Datagrams, Readiness, Sink};
 
 /// One poll in this many looks at every socket, and so does one in fewer while nothing comes.
@@ -26,6 +29,7 @@ const LEAST_OVERHEAD: usize = 256;
 pub struct Receiver {
     sockets: Readiness,
     incoming: Incoming,
+    clock: WallClock,
     /// The socket that last had traffic.
     active: usize,
     /// How many reads in a row have brought something, and how many nothing.
@@ -41,6 +45,7 @@ impl Receiver {
         Receiver {
             sockets: Readiness::new(port),
             incoming: Incoming::new(),
+            clock: WallClock::new(),
             active: 0,
             hits: 0,
             misses: 0,
@@ -115,7 +120,7 @@ impl Receiver {
     pub(crate) fn deliver(
         &mut self,
         socket: &Arc<UdpSocket>,
-        datagrams: Datagrams<'_>,
+        received: Received<'_>,
         sink: &mut impl Sink,
     ) -> usize {
         self.update();
@@ -123,7 +128,7 @@ impl Receiver {
             return 0;
         };
         self.activate(index);
-        self.sockets.port.member.sort(&self.sockets.view, socket, datagrams, sink)
+        pass_on(&self.sockets, &mut self.clock, socket, received, sink)
     }
 
     #[inline]
@@ -156,10 +161,30 @@ impl Receiver {
         let mut delivered = 0;
         (self.hits, self.misses, self.had_large) = (self.hits.saturating_add(1), 0, false);
         for index in 0..count {
-            let Some(datagrams) = self.incoming.message(index, &socket.local) else { continue };
-            self.had_large |= datagrams.bytes.len() > LARGE;
-            delivered += self.sockets.port.member.sort(&self.sockets.view, socket, datagrams, sink);
+            let Some(received) = self.incoming.message(index, &socket.local) else { continue };
+            self.had_large |= received.datagrams.bytes.len() > LARGE;
+            delivered += pass_on(&self.sockets, &mut self.clock, socket, received, sink);
         }
         delivered
     }
+}
+
+/// Completes what `socket` has received, and has it sorted. Returns the number of deliveries.
+#[inline(always)]
+fn pass_on(
+    sockets: &Readiness,
+    clock: &mut WallClock,
+    socket: &UdpSocket,
+    Received { datagrams, stamp, drops }: Received<'_>,
+    sink: &mut impl Sink,
+) -> usize {
+    let waited = stamp.map_or(Duration::ZERO, |stamp| clock.since(stamp));
+    // The count wraps, and two CPUs may queue their datagrams in the other order than they read it.
+    let follows_overflow = drops.wrapping_sub(socket.reported_drops.load(Relaxed)) as i32 > 0;
+    let datagrams = Datagrams { waited, follows_overflow, ..datagrams };
+    let delivered = sockets.port.member.sort(&sockets.view, socket, datagrams, sink);
+    if follows_overflow && delivered > 0 {
+        socket.reported_drops.store(drops, Relaxed);
+    }
+    delivered
 }

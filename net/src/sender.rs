@@ -406,6 +406,8 @@ impl Sender {
             hop_limit,
             segment_size,
             bytes,
+            waited: Duration::ZERO,
+            follows_overflow: false,
         };
         let carrier = Route::new(Ipv4Addr::LOCALHOST.into(), tunnel::carrier_of(destination));
         let socket = self.view.socket_for(&carrier, source_port)?;

@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
 
 use libc::{SOL_IP, SOL_IPV6, SOL_UDP};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
@@ -49,6 +50,8 @@ pub(crate) struct UdpSocket {
     pub role: Role,
     /// It must take nothing from other hosts.
     pub is_host_only: bool,
+    /// The kernel's count of drops when a delivery last told of one.
+    pub reported_drops: AtomicU32,
     /// Sockets on the same address that only send, each opened when first needed. `None` if that failed.
     senders: [OnceLock<Option<Box<UdpSocket>>>; SOURCE_PORTS],
     /// That of its first unicast send, which it keeps: a control message would slow each one.
@@ -150,6 +153,8 @@ impl UdpSocket {
         let this = UdpSocket { role, is_host_only, ..UdpSocket::unbound(local, address.interface)? };
         let socket = &*this.socket;
         socket.set_recv_buffer_size(BUFFER)?;
+        optional("SO_TIMESTAMPNS", set_option(socket, libc::SOL_SOCKET, libc::SO_TIMESTAMPNS, 1));
+        optional("SO_RXQ_OVFL", set_option(socket, libc::SOL_SOCKET, libc::SO_RXQ_OVFL, 1));
         if local.is_ipv4() {
             optional("IP_RECVTOS", socket.set_recv_tos_v4(true));
             optional("IP_RECVTTL", set_option(socket, SOL_IP, libc::IP_RECVTTL, 1));
@@ -173,6 +178,7 @@ impl UdpSocket {
             ifindex,
             role: Role::Nothing,
             is_host_only: true,
+            reported_drops: 0.into(),
             senders: Default::default(),
             hop_limit: OnceLock::new(),
         })

@@ -89,9 +89,9 @@ impl Uring {
         self.had_large &= self.received.is_empty();
         receiver.update();
         for (socket, completion) in self.received.drain(..) {
-            self.buffers.take(completion, socket.local, |datagrams| {
-                self.had_large |= datagrams.bytes.len() > LARGE;
-                delivered += receiver.deliver(&socket, datagrams, sink);
+            self.buffers.take(completion, socket.local, |received| {
+                self.had_large |= received.datagrams.bytes.len() > LARGE;
+                delivered += receiver.deliver(&socket, received, sink);
             });
         }
         delivered

@@ -24,7 +24,12 @@ pub mod attribute {
 pub const QP_MASK: u32 = 0xff_ffff;
 /// The QP of the connection manager, which every process has.
 pub const GSI: u32 = 1;
-const CM_CLASS: u32 = 0x07;
+const CM_CLASS: u8 = 0x07;
+/// The management class of the MADs that two urxe QPs exchange. Other stacks drop them.
+pub const VENDOR_CLASS: u8 = 0x0f;
+/// The attribute of those MADs, which have the sender's QP number at [`offset::LOCAL_ID`] and the receiver's at
+/// [`offset::REMOTE_ID`].
+pub const VENDOR_ATTRIBUTE: u16 = 0xff01;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Addressee {
@@ -34,7 +39,7 @@ pub enum Addressee {
     Listener(u32),
     /// The listener that has had a request, which this REJ withdraws. urxe names the service in its transaction id.
     Withdrawal(u32),
-    /// It is malformed, or not for the connection manager.
+    /// The packet is malformed, or a MAD of an unknown kind.
     Anyone,
 }
 
@@ -51,8 +56,10 @@ impl Addressee {
     pub fn of_mad(mad: &[u8]) -> Self {
         let word = |at| word(mad, at - offset::MAD);
         let parse = || {
-            word(offset::MAD).filter(|word| word >> 16 & 0xff == CM_CLASS)?;
-            Some(match (word(offset::ATTRIBUTE)? & attribute::MASK, word(offset::REMOTE_ID)?) {
+            let (class, kind) = (*mad.get(1)?, word(offset::ATTRIBUTE)? & attribute::MASK);
+            let is_vendors = class == VENDOR_CLASS && kind >> 16 == u32::from(VENDOR_ATTRIBUTE);
+            Some(match (kind, word(offset::REMOTE_ID)?) {
+                _ if class != CM_CLASS && !is_vendors => Self::Anyone,
                 (attribute::REQ | attribute::SIDR_REQ, _) => Self::Listener(word(offset::SERVICE)?),
                 (attribute::SIDR_REP, _) => Self::Qp(word(offset::LOCAL_ID)? & QP_MASK),
                 (attribute::REJ, 0) => Self::Withdrawal(word(offset::TRANSACTION)?),

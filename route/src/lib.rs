@@ -6,7 +6,7 @@ pub mod addressee;
 
 use std::net::{IpAddr, Ipv4Addr};
 
-pub use addressee::{Addressee, GSI};
+pub use addressee::{Addressee, GSI, VENDOR_ATTRIBUTE, VENDOR_CLASS};
 
 /// How many QP numbers a process claims at a time. Numbers of two such ranges may be in two
 /// processes, which have a socket buffer each and can be stopped apart.

@@ -35,7 +35,15 @@ impl Member {
         // A batch is steered by its first datagram, so it may hold packets for several devices.
         let alone = |bytes| Datagrams { bytes, ..datagrams };
         let kept = datagrams.segments().filter_map(|packet| self.sort_one(view, socket, alone(packet)));
-        kept.map(|packet| sink.receive(packet)).count()
+        let Datagrams { waited, mut follows_overflow, .. } = datagrams;
+        let deliver = |packet| {
+            sink.receive(Datagrams {
+                waited,
+                follows_overflow: std::mem::take(&mut follows_overflow),
+                ..packet
+            })
+        };
+        kept.map(deliver).count()
     }
 
     /// Gives the packet to deliver here. A device takes those that have no owner, so as to count or reject them.

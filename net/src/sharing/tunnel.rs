@@ -1,6 +1,7 @@
 //! A packet inside another datagram, with the IP and UDP headers that its ICRC covers. It never leaves the host.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
 
 use crate::Datagrams;
 
@@ -27,6 +28,8 @@ pub(super) fn unwrap(bytes: &[u8]) -> Option<Datagrams<'_>> {
         hop_limit,
         segment_size: bytes.len(),
         bytes,
+        waited: Duration::ZERO,
+        follows_overflow: false,
     })
 }
 

@@ -12,7 +12,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::message::{self, SLOT};
 use super::ring::{Completion, Ring, Shared};
-use crate::Datagrams;
+use crate::datagram::Received;
 
 pub(super) const GROUP: u16 = 0;
 const COUNT: u16 = Buffers::COUNT as u16;
@@ -84,21 +84,16 @@ impl Buffers {
 
     /// Shows `look` what a receive on a socket bound to `destination` has brought, and frees its buffer.
     #[inline]
-    pub fn take(
-        &mut self,
-        completion: Completion,
-        destination: SocketAddr,
-        look: impl FnOnce(Datagrams<'_>),
-    ) {
+    pub fn take(&mut self, completion: Completion, destination: SocketAddr, look: impl FnOnce(Received<'_>)) {
         let Some(id) = cqueue::buffer_select(completion.0.flags()) else { return };
         let len = usize::try_from(completion.0.result()).unwrap_or(0).min(SLOT);
         // SAFETY: the buffer is mapped, and ours until it is provided again.
         let bytes = unsafe { std::slice::from_raw_parts(self.memory.buffer(id), len) };
         if let Ok(got) = RecvMsgOut::parse(bytes, &self.shared.layout)
-            && let Some(datagrams) =
+            && let Some(received) =
                 message::parse(got.name_data(), got.control_data(), got.payload_data(), &destination)
         {
-            look(datagrams);
+            look(received);
         }
         self.free.push(id);
     }

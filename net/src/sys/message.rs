@@ -5,10 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::os::fd::RawFd;
 use std::ptr;
+use std::time::Duration;
 
 use libc::c_int;
 
 use super::{check, ring};
+use crate::datagram::Received;
 use crate::{Datagrams, Route};
 
 /// A `sockaddr_in6`, rounded up so that what follows it is aligned.
@@ -16,8 +18,8 @@ pub(super) const NAME: usize = 32;
 const WORD: usize = size_of::<usize>();
 const CONTROL_HEADER: usize = size_of::<libc::cmsghdr>();
 const CONTROL_SPACE: usize = (CONTROL_HEADER + size_of::<c_int>()).next_multiple_of(WORD);
-/// Traffic class, hop limit and segment size.
-pub(super) const CONTROL: usize = 3 * CONTROL_SPACE;
+/// Traffic class, hop limit, segment size and count of drops, and the time of arrival.
+pub(super) const CONTROL: usize = 4 * CONTROL_SPACE + CONTROL_HEADER + 2 * WORD;
 /// Holds any datagram or GRO batch. The odd size keeps slots from sharing cache sets.
 pub(super) const SLOT: usize = (64 << 10) + 320;
 
@@ -238,7 +240,7 @@ impl Incoming {
 
     /// One of the messages that the last `receive` took from a socket bound to `destination`.
     #[inline(always)]
-    pub fn message(&self, index: usize, destination: &SocketAddr) -> Option<Datagrams<'_>> {
+    pub fn message(&self, index: usize, destination: &SocketAddr) -> Option<Received<'_>> {
         let (header, envelope) = (&self.headers[index], &self.envelopes[index]);
         let control = envelope.control.get(..header.msg_hdr.msg_controllen as _)?;
         parse(&envelope.name, control, &self.slots[index * SLOT..][..header.msg_len as usize], destination)
@@ -249,10 +251,10 @@ impl Incoming {
 #[inline(always)]
 pub(super) fn parse<'a>(
     name: &[u8],
-    control: &[u8],
+    mut control: &[u8],
     bytes: &'a [u8],
     destination: &SocketAddr,
-) -> Option<Datagrams<'a>> {
+) -> Option<Received<'a>> {
     let (destination, destination_port) = (destination.ip(), destination.port());
     let ip = match destination {
         IpAddr::V4(_) => IpAddr::from(field::<4>(name, 4)?),
@@ -260,7 +262,7 @@ pub(super) fn parse<'a>(
     };
     let source = SocketAddr::new(ip, u16::from_be_bytes(field(name, 2)?));
     let (traffic_class, hop_limit) = (0, Route::DEFAULT_HOP_LIMIT);
-    let mut parsed = Datagrams {
+    let mut datagrams = Datagrams {
         source,
         destination,
         destination_port,
@@ -268,22 +270,31 @@ pub(super) fn parse<'a>(
         hop_limit,
         segment_size: bytes.len(),
         bytes,
+        waited: Duration::ZERO,
+        follows_overflow: false,
     };
-    // Those that the socket has asked for each hold one integer, so all are of one size.
-    for message in control.as_chunks::<CONTROL_SPACE>().0 {
+    let (mut stamp, mut drops) = (None, 0);
+    while let Some(message) = control.first_chunk::<CONTROL_SPACE>() {
         let int = |at| field(message, at).map(c_int::from_ne_bytes);
+        let word = |at| field(control, at).map(usize::from_ne_bytes);
         let value = int(CONTROL_HEADER)?;
         match (int(WORD)?, int(WORD + 4)?) {
-            (libc::SOL_IP, libc::IP_TOS) => parsed.traffic_class = message[CONTROL_HEADER],
-            (libc::SOL_IPV6, libc::IPV6_TCLASS) => parsed.traffic_class = value as u8,
+            (libc::SOL_IP, libc::IP_TOS) => datagrams.traffic_class = message[CONTROL_HEADER],
+            (libc::SOL_IPV6, libc::IPV6_TCLASS) => datagrams.traffic_class = value as u8,
             (libc::SOL_IP, libc::IP_TTL) | (libc::SOL_IPV6, libc::IPV6_HOPLIMIT) => {
-                parsed.hop_limit = value as u8
+                datagrams.hop_limit = value as u8
             }
-            (libc::SOL_UDP, libc::UDP_GRO) => parsed.segment_size = value as usize,
+            (libc::SOL_UDP, libc::UDP_GRO) => datagrams.segment_size = value as usize,
+            (libc::SOL_SOCKET, libc::SO_RXQ_OVFL) => drops = value as u32,
+            (libc::SOL_SOCKET, libc::SCM_TIMESTAMPNS) => {
+                stamp =
+                    Some(word(CONTROL_HEADER)? as u64 * 1_000_000_000 + word(CONTROL_HEADER + WORD)? as u64)
+            }
             _ => {}
         }
+        control = control.get(word(0)?.max(CONTROL_HEADER).next_multiple_of(WORD)..).unwrap_or_default();
     }
-    (parsed.segment_size > 0).then_some(parsed)
+    (datagrams.segment_size > 0).then_some(Received { datagrams, stamp, drops })
 }
 
 #[inline]

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 pub(crate) use buffers::Buffers;
 pub use clock::Clock;
+pub(crate) use clock::wall_nanos;
 use libc::{c_int, c_long};
 pub(crate) use message::{Envelope, Incoming, Outgoing};
 pub(crate) use ring::{Completion, Ring, has_ring};

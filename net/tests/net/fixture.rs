@@ -131,6 +131,13 @@ pub fn mad(attribute: u16, local_id: u32, remote_id: u32, service: u32) -> Vec<u
     bytes
 }
 
+/// A message from one urxe QP to another.
+pub fn vendor_mad(from: u32, to: u32) -> Vec<u8> {
+    let mut bytes = mad(urxe_net::VENDOR_ATTRIBUTE, from, to, 0);
+    bytes[21] = urxe_net::VENDOR_CLASS;
+    bytes
+}
+
 pub fn word(bytes: &[u8], at: usize) -> u32 {
     u32::from_be_bytes(bytes[at..at + 4].try_into().unwrap())
 }
@@ -142,6 +149,8 @@ pub struct Got {
     pub bytes: Vec<u8>,
     /// How many datagrams arrived with it.
     pub batch: usize,
+    pub waited: Duration,
+    pub follows_overflow: bool,
 }
 
 impl Got {
@@ -152,10 +161,18 @@ impl Got {
 
 pub fn record(got: &mut VecDeque<Got>) -> impl FnMut(Datagrams<'_>) {
     |datagrams| {
-        let Datagrams { source, destination, traffic_class, hop_limit, .. } = datagrams;
+        let Datagrams { source, destination, traffic_class, hop_limit, waited, follows_overflow, .. } =
+            datagrams;
         let route = Route { source: source.ip(), destination, traffic_class, hop_limit };
         let batch = datagrams.segments().count();
-        got.extend(datagrams.segments().map(|bytes| Got { route, source, bytes: bytes.to_vec(), batch }));
+        got.extend(datagrams.segments().map(|bytes| Got {
+            route,
+            source,
+            bytes: bytes.to_vec(),
+            batch,
+            waited,
+            follows_overflow,
+        }));
     }
 }
 

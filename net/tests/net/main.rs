@@ -1,6 +1,7 @@
 //! The crate on a real kernel. Each test runs in a process and a network namespace of its own.
 #![allow(unsafe_code)]
 
+mod backlog;
 mod datagrams;
 mod fixture;
 mod links;

@@ -101,6 +101,7 @@ fn each_device_gets_its_own(mut site: Site) {
             mad(REP, own, id, 0),
             mad(REJ, own, id, 0),
             mad(SIDR_REP, id, own, 0),
+            vendor_mad(own, neighbour.qp),
         ];
         messages.iter().for_each(|message| site.reaches(message, neighbour.qp));
     }
@@ -174,7 +175,12 @@ fn nothing_depends_on_a_stopped_neighbour() {
         site.node.got.clear();
         for _ in 0..20 {
             site.reaches_qp(server.qp);
-            for message in [mad(REQ, 0, 0, 7), mad(REP, 0, server.qp, 0), mad(SIDR_REP, server.qp, 0, 0)] {
+            for message in [
+                mad(REQ, 0, 0, 7),
+                mad(REP, 0, server.qp, 0),
+                mad(SIDR_REP, server.qp, 0, 0),
+                vendor_mad(0, server.qp),
+            ] {
                 site.reaches(&message, server.qp);
             }
         }
