@@ -5,8 +5,9 @@ use std::net::IpAddr;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use rxe_core::Route;
-use rxe_core::wire::{Body, Envelope, Header, grh, icrc, route_of_grh};
+
+use rxe_core::wire::{Body, Envelope, Header, Service, grh, icrc, route_of_grh};
+use rxe_core::{Psn, Qpn, Route};
 
 fn envelopes() -> impl Strategy<Value = Envelope> {
     let ipv4 = any::<[[u8; 4]; 2]>().prop_map(|ips| ips.map(IpAddr::from));
@@ -104,4 +105,10 @@ fn no_flipped_bit_passes_for_another_identification() {
         bit / 8 != 4 && icrc::check(&envelope, 0, &packet).is_some()
     };
     assert_eq!(Vec::from_iter((0..8 * packet.len()).filter(passes)), []);
+}
+
+#[test]
+fn a_congestion_notification_has_becn_set_and_migreq_clear() {
+    let header = Header::new(Service::Rc, Qpn::new(0x12_3456), Psn::default(), Body::Cnp);
+    assert_eq!(packet(&header, &[])[..12], [0x81, 0, 0xff, 0xff, 0x40, 0x12, 0x34, 0x56, 0, 0, 0, 0]);
 }

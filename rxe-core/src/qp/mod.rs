@@ -289,7 +289,7 @@ impl Qp {
             Next::Probe(probe) => {
                 cx.out.counters.loss_probes += u64::from(probe != Probe::Retry);
                 let newest = sq.sound_end(requester.next()).saturating_sub(1).max(unacked);
-                requester.repeat(if probe == Probe::Newest { newest } else { unacked }, qp, sq, cx)
+                requester.repeat(if probe == Probe::Newest { newest } else { unacked }, unacked, qp, sq, cx)
             }
         };
         if qp.kind.is_reliable() {

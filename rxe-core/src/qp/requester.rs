@@ -135,7 +135,7 @@ impl Requester {
     pub fn ready<'a>(&self, qp: &QpContext, sq: &'a SendQueue) -> Option<&'a SendWqe> {
         let wqe = sq.get(self.cursor).filter(|wqe| wqe.error.is_none())?;
         let may_begin = || qp.attr.state == QpState::Rts && !self.is_fenced(wqe, sq);
-        let has_read_slot = || self.awaited.len() < qp.attr.max_rd_atomic.max(1).into();
+        let has_read_slot = || self.awaited.len() < sq.read_slots(self.cursor, qp.attr.max_rd_atomic);
         let is_ready = (self.has_begun(self.cursor) || may_begin())
             && (!wqe.operation.wants_response() || self.next < self.unsent || has_read_slot());
         is_ready.then_some(wqe)
@@ -205,7 +205,7 @@ impl Requester {
                 sq.fail(self.cursor, status, qp.qpn, &violation);
                 // The failure is reported after the requests before it, whose ACK was left to this one to ask for.
                 if qp.kind.is_reliable() && self.asked.max(unacked) < sq.sound_end(self.next) {
-                    self.repeat(sq.sound_end(self.next) - 1, qp, sq, cx);
+                    self.repeat(sq.sound_end(self.next) - 1, unacked, qp, sq, cx);
                 }
             }
         }
@@ -231,7 +231,7 @@ impl Requester {
             (self.begun, self.burst.0) = (self.begun + 1, self.burst.0.saturating_add(1));
         }
         if wqe.operation.wants_response() {
-            self.ask_for_responses(wqe, turn, qp, cx);
+            self.ask_for_responses(wqe, turn, qp, sq, cx);
         } else if !wqe.operation.is_local() {
             self.send_data(wqe, left, turn, qp, sq, cx).map_err(|why| (Status::LocalProtectionError, why))?;
         }
@@ -265,10 +265,17 @@ impl Requester {
         count > 0
     }
 
-    fn ask_for_responses(&mut self, wqe: &SendWqe, turn: Turn, qp: &QpContext, cx: &mut Cx<'_>) {
+    fn ask_for_responses(
+        &mut self,
+        wqe: &SendWqe,
+        turn: Turn,
+        qp: &QpContext,
+        sq: &SendQueue,
+        cx: &mut Cx<'_>,
+    ) {
         let start = self.next;
         let end = self.end_of_awaited(start).unwrap_or_else(|| {
-            let end = start + self.read_part(wqe, turn, qp, cx);
+            let end = start + self.read_part(wqe, turn, qp, sq, cx);
             self.awaited.push_back(start..end);
             end
         });
@@ -278,9 +285,10 @@ impl Requester {
     }
 
     /// How many responses the next request packet asks for.
-    fn read_part(&self, wqe: &SendWqe, turn: Turn, qp: &QpContext, cx: &Cx<'_>) -> u64 {
+    fn read_part(&self, wqe: &SendWqe, turn: Turn, qp: &QpContext, sq: &SendQueue, cx: &Cx<'_>) -> u64 {
         let (rest, part) = (wqe.psns.end - self.next, u64::from(turn.size / wqe.packet_cost).max(1));
-        let free_slots = u64::from(qp.attr.max_rd_atomic).saturating_sub(self.awaited.len() as u64);
+        let free_slots =
+            sq.read_slots(self.cursor, qp.attr.max_rd_atomic).saturating_sub(self.awaited.len()) as u64;
         // Middle responses are shorter than the others, which cuts the peer's GSO sends. A pair has none.
         let is_paired = wqe.psns.end - wqe.psns.start <= PAIRED_READ_PACKETS.min(2 * part)
             && rest.div_ceil(2) <= free_slots
@@ -336,9 +344,19 @@ impl Requester {
     }
 
     /// Sends the one packet for `psn` again, asking for an answer. It does not go back.
-    pub fn repeat(&mut self, psn: u64, qp: &QpContext, sq: &mut SendQueue, cx: &mut Cx<'_>) -> Sent {
+    pub fn repeat(
+        &mut self,
+        psn: u64,
+        unacked: u64,
+        qp: &QpContext,
+        sq: &mut SendQueue,
+        cx: &mut Cx<'_>,
+    ) -> Sent {
         let Some((number, wqe)) = sq.find(psn) else { return Sent::default() };
         let end = self.end_of_awaited(psn).filter(|_| wqe.operation.wants_response());
+        // Kernel rxe never again answers a READ from an offset before one that it has been asked for.
+        let piece = self.awaited.iter().find(|psns| psns.contains(&psn));
+        let psn = piece.map_or(psn, |psns| psns.start.max(unacked));
         let (steps, cost) = (end.map_or(1, |end| end - psn) as u32, wqe.packet_cost);
         if let Some(end) = end {
             request::send_for_responses(wqe, psn..end, qp, cx);

@@ -6,6 +6,7 @@
 
 mod cq;
 mod fifo;
+mod read_count;
 mod recv;
 mod send;
 mod send_check;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::Slots;
 use super::fifo::{Fifo, Span};
+use super::read_count::ReadCount;
 use super::send_check::checked_length;
 use super::write_span::WriteSpan;
 use crate::outbox::{Finished, WorkQueue};
@@ -89,6 +90,7 @@ pub(crate) struct SendQueue {
     sges: Fifo<Sge>,
     inline: Fifo<u8>,
     write_span: WriteSpan,
+    read_count: ReadCount,
     has_had_local_requests: bool,
     always: SendFlags,
     /// In strict mode.
@@ -162,6 +164,11 @@ impl SendQueue {
         (self.end_psn, self.total_cost) = (psns.end, cost_before + packets * u64::from(packet_cost));
         (self.covered_by_newest, self.unsignaled) =
             if flags.contains(SendFlags::SIGNALED) { (self.unsignaled, 0) } else { (0, self.unsignaled + 1) };
+        self.read_count.post(
+            self.numbers().end,
+            operation.wants_response(),
+            flags.contains(SendFlags::FENCE),
+        );
         self.slots.take();
         self.wqes.push_back(SendWqe {
             wr_id,
@@ -202,6 +209,12 @@ impl SendQueue {
     #[inline]
     pub fn take_read_depth(&mut self) -> Option<u8> {
         self.audit.as_mut()?.read_depth.take_news()
+    }
+
+    /// How many read slots the program's own requests would take while the request `number` is being sent.
+    #[inline]
+    pub fn read_slots(&self, number: u64, max_rd_atomic: u8) -> usize {
+        self.read_count.unfenced(number).min(max_rd_atomic.into()).max(1) as usize
     }
 
     pub fn end_psn(&self) -> u64 {
@@ -330,7 +343,8 @@ impl SendQueue {
 
     #[inline]
     fn remove_oldest(&mut self) {
-        let Some(SendWqe { stored, .. }) = self.wqes.pop_front() else { return };
+        let Some(SendWqe { stored, operation, .. }) = self.wqes.pop_front() else { return };
+        self.read_count.finish(self.first, operation.wants_response());
         self.first += 1;
         match stored {
             Stored::Sges(span) => self.sges.free(span),

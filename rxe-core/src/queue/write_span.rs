@@ -4,7 +4,10 @@
 //! alike. But the peer then checks bounds packet by packet, and a WRITE that it refuses must place no
 //! byte. So a WRITE is split only within the span of unfinished WRITEs ahead of it that have the same
 //! key. A region has no holes, so if it were out of bounds, one of those would fail the QP first.
+//! A finished WRITE proves nothing: the peer may have given the key other bounds since.
 
+use std::cmp::Reverse;
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use crate::{RemoteAddress, Rkey};
@@ -15,13 +18,12 @@ const LONGEST: u32 = 256 << 10;
 #[derive(Default)]
 pub(super) struct WriteSpan {
     rkey: Rkey,
-    span: Range<u64>,
-    /// The number of the request behind the latest of those WRITEs.
-    end: u64,
+    lowest_start: SlidingMax<Reverse<u64>>,
+    highest_end: SlidingMax<u64>,
 }
 
 impl WriteSpan {
-    /// Adds a WRITE behind the unfinished `requests`, and gives whether it may be split.
+    /// Adds a WRITE behind the unfinished `requests`, and returns whether it may be split.
     #[inline]
     pub fn add(
         &mut self,
@@ -30,12 +32,41 @@ impl WriteSpan {
         requests: Range<u64>,
     ) -> bool {
         let Some(end) = addr.checked_add(length.into()) else { return false };
-        // Once they have all finished, the peer may give the key other bounds.
-        let continues = rkey == self.rkey && requests.start < self.end;
-        let is_within = continues && self.span.start <= addr && end <= self.span.end;
-        let span = if continues { self.span.start.min(addr)..self.span.end.max(end) } else { addr..end };
-        *self = Self { rkey, span, end: requests.end + 1 };
+        let first =
+            if std::mem::replace(&mut self.rkey, rkey) == rkey { requests.start } else { requests.end };
+        let starts_within = self.lowest_start.add(Reverse(addr), first..requests.end);
+        let ends_within = self.highest_end.add(end, first..requests.end);
         // At any other address, an aligned word could lie across two of the parts.
-        is_within && length <= LONGEST && addr.is_multiple_of(8)
+        starts_within && ends_within && length <= LONGEST && addr.is_multiple_of(8)
     }
+}
+
+/// The greatest value among a moving range of requests: those values that no later one reaches,
+/// each with its request's number.
+#[derive(Default)]
+struct SlidingMax<T>(VecDeque<(u64, T)>);
+
+impl<T: Ord> SlidingMax<T> {
+    /// Adds the value of the request behind `requests`. Returns whether one of theirs is as great.
+    #[inline]
+    fn add(&mut self, value: T, requests: Range<u64>) -> bool {
+        while self.0.pop_front_if(|(number, _)| *number < requests.start).is_some() {}
+        let is_within = self.0.front().is_some_and(|(_, greatest)| value <= *greatest);
+        while self.0.pop_back_if(|(_, other)| *other <= value).is_some() {}
+        self.0.push_back((requests.end, value));
+        is_within
+    }
+}
+
+#[test]
+fn only_unfinished_writes_with_the_same_key_vouch_for_bounds() {
+    let mut span = WriteSpan::default();
+    let mut add =
+        |addr, length, key, requests| span.add(RemoteAddress { addr, rkey: Rkey(key) }, length, requests);
+    assert!(!add(0, 3000, 1, 0..0));
+    assert!(add(0, 2048, 1, 0..1));
+    assert!(!add(0, 3000, 1, 1..2), "the first has finished");
+    assert!(add(8, 2992, 1, 1..3));
+    assert!(!add(0, 2048, 1, 3..4), "only the one from 8 on is unfinished");
+    assert!(!add(8, 2000, 2, 3..5));
 }

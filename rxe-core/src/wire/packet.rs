@@ -264,10 +264,12 @@ impl Header {
             Service::Xrc { .. } => opcode::XRC,
         };
         let pad = (payload_len.wrapping_neg() % 4) as u8;
+        // The RoCEv2 annex gives a CNP's MigReq as zero.
+        let migrated = if self.body == Body::Cnp { 0 } else { MIGRATED };
         let mut writer = Writer { out, len: 0 };
         writer.put(Bth {
             opcode: service | self.body.operation(),
-            flags: if self.solicited { SOLICITED } else { 0 } | MIGRATED | pad << 4,
+            flags: if self.solicited { SOLICITED } else { 0 } | migrated | pad << 4,
             pkey: DEFAULT_PKEY.into(),
             dest_qp: (self.dest_qp.get() | if self.body == Body::Cnp { BECN } else { 0 }).into(),
             psn: (self.psn.get() | if self.ack_request { ACK_REQUEST } else { 0 }).into(),

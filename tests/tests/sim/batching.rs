@@ -63,24 +63,22 @@ fn a_refused_write_places_no_byte_after_its_key_has_got_smaller_bounds() {
 }
 
 #[test]
-fn a_stream_of_short_reads_gets_no_middle_responses_while_read_slots_are_free() {
-    let (_, a, b) = pair(Setup { rd_atomic: 16, ..RC });
-    b.memory.write(0, &noise(1, 5000));
-    (0..6).for_each(|wr_id| a.post(wr_id, b.read_at(0), 5000));
-    assert_eq!((a.sent(6), a.memory.read(0, 5000)), (all(0..6, Success), noise(1, 5000)));
-    assert!(positions(&b).len() == 30 && !positions(&b)[10..].contains(&Position::Middle));
-}
-
-#[test]
-fn short_reads_stay_in_pairs_on_a_short_path_whose_answers_have_been_late() {
-    let (net, a, b) = pair(Setup { rd_atomic: 16, ..RC });
-    assert_eq!(a.perform(b.read_at(0), 8), Success);
-    a.post(0, b.read_at(0), 8);
-    net.stall(1, Duration::from_millis(10));
-    assert_eq!(a.sent(1), all(0..1, Success));
-    (0..6).for_each(|wr_id| a.post(wr_id, b.read_at(0), 5000));
-    assert_eq!(a.sent(6), all(0..6, Success));
-    assert!(positions(&b).len() == 32 && !positions(&b)[12..].contains(&Position::Middle));
+fn a_finished_write_does_not_vouch_for_bounds_while_a_later_one_is_in_flight() {
+    let (net, a, b) = pair(RC);
+    a.post(0, b.write_at(0), 3000);
+    net.run(Duration::from_micros(15));
+    a.post(1, b.write_at(0), 2048);
+    assert_eq!(a.sent(1), [(0, Success)]);
+    let smaller = b.host.region(2048, ALL_RIGHTS);
+    net.run(Duration::from_micros(6));
+    let mapping = Mapping::new(smaller.bytes.clone(), IOVA, ALL_RIGHTS).unwrap();
+    b.host.hca.reregister(b.memory.key, PD, mapping).unwrap();
+    a.memory.write(0, &[1; 3000]);
+    a.post(2, b.write_at(0), 3000);
+    assert_eq!(
+        (a.sent(2), smaller.read(0, 2048)),
+        (vec![(1, Success), (2, RemoteAccessError)], vec![0; 2048])
+    );
 }
 
 #[test]

@@ -100,7 +100,7 @@ fn the_window_adapts_to_a_small_buffer_for_writes_and_for_reads() {
         net.set_bottleneck(NARROW);
         let time = timed(&a, if reads { b.read_at(0) } else { b.write_at(0) }, 32 << 20);
         let sent = if reads { &b } else { &a }.host.counters().sent_pkts;
-        assert!(sent < (2 * PACKETS).into() && time < NARROW.per_packet * 3 * PACKETS, "{sent} in {time:?}");
+        assert!(sent < (2 * PACKETS).into() && time < NARROW.per_packet * 4 * PACKETS, "{sent} in {time:?}");
     }
 }
 

@@ -35,6 +35,8 @@ enum Expected {
 pub(super) struct Responder {
     /// The PSN of the next request, extended to 64 bits.
     psn: u64,
+    /// The PSN of the latest SEND or WRITE packet that was executed.
+    last_placed: u64,
     expected: Expected,
     /// Requests that have overtaken the expected one.
     reorder: Reorder,
@@ -52,6 +54,7 @@ impl Responder {
         let (psn, expected, reorder, responses, ack_at, is_established, next_cnp) = Default::default();
         Self {
             psn,
+            last_placed: 0,
             expected,
             reorder,
             executor: Executor::new(receives),
@@ -64,7 +67,7 @@ impl Responder {
 
     /// Begins a connection.
     pub fn start(&mut self, psn: Psn) {
-        (self.psn, self.is_established) = (psn.first(), false);
+        (self.psn, self.last_placed, self.is_established) = (psn.first(), psn.first() - 1, false);
         self.executor.start();
     }
 
@@ -141,6 +144,9 @@ impl Responder {
         let msn = self.executor.msn();
         // Any answer covers the messages before it.
         let ack_at = self.ack_at.take();
+        if let Executed::Placed(_) = executed {
+            self.last_placed = self.psn;
+        }
         match executed {
             // A request that asks for an ACK gets one, and its receive completes only behind that.
             Executed::Placed(filled)
@@ -261,9 +267,10 @@ impl Responder {
                 .into_iter()
                 .for_each(|old| self.responses.atomic(psn, old, msn)),
             Body::AtomicWrite(_) | Body::Flush(..) => self.responses.empty(psn, msn),
-            // The ACK of a duplicate SEND or WRITE carries the latest PSN that was executed.
-            _ if ack_request => {
-                self.responses.acknowledge(self.expected_psn().previous(), Syndrome::Ack, msn, cx)
+            // An ACK never carries the PSN of a request that has a response of its own: kernel rxe
+            // would complete that request, a READ too, with no data.
+            _ if ack_request && place <= self.last_placed => {
+                self.responses.acknowledge(Psn::new(self.last_placed as u32), Syndrome::Ack, msn, cx)
             }
             _ => {}
         }
