@@ -23,7 +23,6 @@ use std::time::Duration;
 use events::{Event, Events};
 use group::Groups;
 use names::{Listing, Names, Socket};
-use places::Place;
 use range::{RANGE_COUNT, Range, RangePorts};
 pub(crate) use services::Service;
 use services::Services;
@@ -157,9 +156,9 @@ impl Member {
         if lock(&self.groups).is_empty() {
             return;
         }
-        let (places, mut discard) = (Place::list(neighbours), |_: Datagrams<'_>| {});
+        let mut discard = |_: Datagrams<'_>| {};
         for _ in 0..SETTLING_ROUNDS {
-            lock(&self.groups).act_on(&places, true);
+            lock(&self.groups).act_on(neighbours);
             receiver.wait(PROBE_WAIT, &mut discard);
             receiver.drain(&mut discard);
             if lock(&self.groups).knows_its_places() {

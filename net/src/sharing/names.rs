@@ -63,6 +63,11 @@ pub(crate) struct Listing {
 }
 
 impl Listing {
+    /// Whether the table could be read. Even with no socket in it, it has a heading.
+    pub(super) fn is_known(&self) -> bool {
+        !self.table.is_empty()
+    }
+
     /// What follows `start` in each name.
     pub(super) fn after(&self, start: &str) -> BTreeSet<&str> {
         // Connections show their listener's name too.

@@ -87,7 +87,7 @@ impl Member {
             tunnel::unwrap(outer.bytes).filter(|it| is_trusted && it.destination == outer.destination)?;
         let is_local = view.is_local(inner.source.ip());
         if !is_local && matches!(Addressee::of(inner.bytes), Addressee::Qp(_)) {
-            lock(&self.groups).steer_soon();
+            lock(&self.groups).on_forwarded(socket);
         }
         (is_local || !view.link.loopback_only).then_some(inner)
     }

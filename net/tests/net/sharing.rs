@@ -244,6 +244,34 @@ fn steering_is_repaired_after_each_death_without_a_stopped_neighbours_help() {
 }
 
 #[test]
+fn the_device_that_moves_is_reached_though_all_others_are_stopped() {
+    on_each_back_end(|io| {
+        // The last of 4 watches all others, and the last of 12 does not.
+        for count in [4, 12] {
+            let mut site = Site::two_hosts(io);
+            let mut others: Vec<_> = (1..count).map(|_| site.start(0)).collect();
+            let last = site.start(0);
+            others.iter().for_each(Neighbour::stop);
+            for leaver in [1, 0] {
+                drop(others.remove(leaver));
+                // The kernel's hash could send one flow to the right socket by chance, but hardly all of these.
+                for _ in 0..10 {
+                    let flow = within(&site.node.home, || UdpSocket::bind((FAR_V4, 0)).unwrap());
+                    let datagram = from(site.node.qp, packet(last.qp, 0, 32));
+                    site.node.until(|node| {
+                        flow.send_to(&datagram, (NEAR_V4, PORT)).unwrap();
+                        node.got.pop_front()
+                    });
+                    site.node.rest();
+                    site.node.got.clear();
+                }
+            }
+            shell("ip link delete near");
+        }
+    });
+}
+
+#[test]
 fn devices_that_start_at_once_are_reached_at_once() {
     at_each_site(|mut site| {
         let neighbours = site.crowd(24);
