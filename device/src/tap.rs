@@ -263,4 +263,8 @@ impl Link for TappedWire {
     fn take_oversized(&mut self) -> Option<Qpn> {
         self.wire.take_oversized().or_else(|| self.tap.lock().wire.take_oversized())
     }
+
+    fn take_refused(&mut self) -> u64 {
+        self.wire.take_refused() + self.tap.lock().wire.take_refused()
+    }
 }

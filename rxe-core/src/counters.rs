@@ -48,7 +48,7 @@ counters! {
     retry_rnr_exceeded_err,
     /// Times that a requester went back after a gap or a timeout.
     completer_retry_err,
-    /// Packets that were too large for their path.
+    /// Packets that this host did not send: too large for their path, or refused by a firewall or a route.
     send_err,
     /// SEND requests completed.
     rdma_sends,

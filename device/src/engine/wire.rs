@@ -51,4 +51,8 @@ impl Link for SocketWire {
     fn take_oversized(&mut self) -> Option<Qpn> {
         self.sender.take_oversized().map(Qpn::new)
     }
+
+    fn take_refused(&mut self) -> u64 {
+        self.sender.take_refused()
+    }
 }

@@ -180,7 +180,7 @@ impl Locked<'_> {
         self.flush();
     }
 
-    /// Gives whether all has gone to the kernel.
+    /// Returns whether all has gone to the kernel.
     #[inline]
     fn flush(&mut self) -> bool {
         let Inside { lane, link, flush_at, .. } = &mut *self.guard;
@@ -189,6 +189,7 @@ impl Locked<'_> {
             lane.on_oversized(qpn, &mut **link);
             is_sent = link.flush();
         }
+        lane.counters().send_err += link.take_refused();
         *flush_at = (!is_sent).then(|| lane.now() + SEND_BUFFER_RETRY);
         is_sent
     }

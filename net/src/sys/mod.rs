@@ -76,6 +76,22 @@ pub(crate) fn attach(socket: &impl AsRawFd, name: c_int, program: &[libc::sock_f
     set_raw_option(socket, libc::SOL_SOCKET, name, &header)
 }
 
+/// Makes the descriptor of `target` refer to what that of `source` does, in one step.
+///
+/// The C library's `dup3` is interposed, and would take this for the program closing a descriptor of the device's.
+pub(crate) fn duplicate_onto(source: &impl AsRawFd, target: &impl AsRawFd) -> io::Result<()> {
+    // SAFETY: both descriptors stay open, with the same owners.
+    check(unsafe { libc::syscall(libc::SYS_dup3, source.as_raw_fd(), target.as_raw_fd(), libc::O_CLOEXEC) })
+        .map(drop)
+}
+
+/// The first two numbers of the kernel's release.
+pub(crate) fn kernel_version() -> Option<(u32, u32)> {
+    let name = rustix::system::uname();
+    let mut numbers = name.release().to_str().ok()?.split(|it: char| !it.is_ascii_digit());
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+}
+
 /// The tokens of what is ready now. `rustix` leaves an argument of this call unset, which valgrind reports.
 pub(crate) fn ready_in_epoll(epoll: RawFd) -> Vec<u64> {
     let mut events = [libc::epoll_event { events: 0, u64: 0 }; 256];

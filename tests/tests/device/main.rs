@@ -2,6 +2,7 @@
 
 mod allocator;
 mod engine;
+mod firewall;
 mod flood;
 mod isolation;
 mod rig;

@@ -1,3 +1,7 @@
+mod dead_hosts;
+mod offloads;
+mod refusals;
+
 use std::io::Read;
 use std::net::UdpSocket;
 
@@ -6,6 +10,17 @@ use urxe_net::{Io, QP_RANGE, Route};
 
 use crate::fixture::*;
 use crate::neighbour::Neighbour;
+
+/// A near node and a far one, each of which has resolved the other's addresses.
+fn hosts(io: Io) -> (Node, Node) {
+    let (mut far, mut near) = (far_host(io), Node::on(Some("near"), io));
+    warm_up(&mut near, &mut far);
+    for (from, to) in [(NEAR_V4, FAR_V4), (ip("fd00::1"), ip("fd00::2"))] {
+        near.send(Route::new(from, to), &packet(far.qp, 0, 16));
+        far.next();
+    }
+    (near, far)
+}
 
 #[test]
 fn a_datagram_arrives_with_its_ip_header() {
@@ -192,26 +207,6 @@ fn a_datagram_over_the_mtu_is_reported_and_gso_stays_on() {
             assert_eq!(node.next().serial(), 4);
         }
         assert!(node.port.has_gso());
-    });
-}
-
-#[test]
-fn gso_is_given_up_once_it_is_refused() {
-    isolated(|| {
-        let mut node = Node::open(Io::Sockets);
-        // The kernel refuses GSO on a socket that sends no checksum, as it does for some drivers.
-        for fd in 3..64 {
-            // SAFETY: the option is one `int`, and a descriptor that is no socket refuses it.
-            unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_NO_CHECK, [1i32].as_ptr().cast(), 4) };
-        }
-        let mut burst = |first| {
-            let ids = [first, first + 1].map(|serial| node.queue(local(), &packet(node.qp, serial, 100)));
-            node.sender.flush();
-            ids
-        };
-        assert_eq!([burst(0), burst(2)], [[0, 1], [0, 0]]);
-        assert_eq!([(); 3].map(|()| node.next().serial()), [0, 2, 3]);
-        assert_eq!(node.sender.take_oversized(), None);
     });
 }
 

@@ -1,82 +1,39 @@
 //! Gathers datagrams into GSO batches, and batches into system calls.
 
+mod batch;
+mod refusal;
+
 use std::collections::VecDeque;
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use batch::{Batch, BatchLimit, MAX_BATCH_BYTES};
 
 use crate::port::{Port, View};
 use crate::sharing::range::{is_ownable, range_of};
 use crate::sharing::tunnel;
 use crate::socket::{SOURCE_PORTS, UdpSocket};
-use crate::sys::{self, Envelope, Outgoing};
+use crate::sys::{self, Outgoing};
 use crate::{Datagrams, GSI, Route};
 
 /// Four full batches, so that one system call takes a QP's whole turn. With half that, reads were slower.
 const FLUSH_BYTES: usize = 264 << 10;
 /// With room for an open batch on each source port. Its pages become resident only as they are used.
 const STAGING: usize = FLUSH_BYTES + SOURCE_PORTS * MAX_BATCH_BYTES;
-/// The largest UDP payload that older kernels take on both IPv4 and IPv6.
-const MAX_BATCH_BYTES: usize = 65_535 - 40 - 8;
-const MAX_SEGMENTS: usize = 64;
 const MAX_BATCHES: usize = 64;
 const MAX_OVERSIZED: usize = 1024;
 /// How far the staging buffer grows while the send buffer is full. Past that, what it holds is lost.
 const MAX_STAGING: usize = 3 * STAGING;
-/// How long datagrams are kept while the send buffer takes none.
-const SEND_BUFFER_WAIT: Duration = Duration::from_millis(5);
-
-/// Datagrams that leave in one message.
-#[derive(Clone)]
-struct Batch {
-    route: Route,
-    source_port: u16,
-    destination_port: u16,
-    /// The QP that sends its first datagram.
-    source_qp: u32,
-    /// That of the QP numbers of its receiver.
-    range: u16,
-    segment_size: usize,
-    count: u16,
-    bytes: Range<usize>,
-    /// How far in the staging buffer it may grow.
-    limit: usize,
-}
-
-impl Batch {
-    /// A batch is steered whole, so all of it must be for one process.
-    #[inline]
-    fn admits(&self, route: &Route, range: u16, len: usize) -> bool {
-        self.bytes.end + len <= self.limit
-            && (1..=self.segment_size).contains(&len)
-            && self.leads_to(route, range)
-    }
-
-    #[inline]
-    fn leads_to(&self, route: &Route, range: u16) -> bool {
-        self.range == range && self.route == *route
-    }
-
-    /// How many more datagrams fit, given that one does.
-    #[inline]
-    fn room_for(&self, len: usize, most: u16) -> u16 {
-        let left = self.limit - self.bytes.end;
-        if most > 1 && len == self.segment_size { most.min((left / len) as u16) } else { 1 }
-    }
-
-    #[inline]
-    fn close(&mut self) {
-        self.limit = self.bytes.end;
-    }
-
-    #[inline]
-    fn envelope(&self, socket: &UdpSocket) -> Envelope {
-        let segment_size = (self.count > 1).then_some(self.segment_size as u16);
-        socket.envelope(&self.route, self.destination_port, segment_size)
-    }
-}
+/// A send buffer that takes nothing for this long is stalled. A link of 3 Mb/s frees the room of a full batch sooner,
+/// and a QP with the usual timeout lasts longer.
+const STALL: Duration = Duration::from_millis(200);
+/// How long [`Sender::flush`] sleeps before it tries a full send buffer again.
+const FLUSH_RETRY: Duration = Duration::from_millis(5);
+/// When more routes than this refuse GSO, the cause is taken to be the interface.
+const MAX_UNBATCHED: usize = 4;
 
 /// Datagrams that are being written, behind the last of a batch.
 struct Reserved {
@@ -117,6 +74,11 @@ pub struct Sender {
     /// When the full send buffer last took a batch.
     blocked_since: Option<Instant>,
     oversized: VecDeque<u32>,
+    /// Datagrams that did not go for any other reason, since the last [`Self::take_refused`].
+    refused: u64,
+    batch_limit: BatchLimit,
+    /// Destinations whose route refuses GSO, as one through IPsec does.
+    unbatched: Vec<IpAddr>,
 }
 
 impl Sender {
@@ -135,12 +97,15 @@ impl Sender {
             failures: Vec::new(),
             blocked_since: None,
             oversized: VecDeque::new(),
+            refused: 0,
+            batch_limit: BatchLimit::of_this_kernel(),
+            unbatched: Vec::new(),
         }
     }
 
     /// Room for one datagram of `len` bytes. Flushes first if the staging buffer is full.
     ///
-    /// For a MAD, `source_qp` is [`GSI`], and `dest_qp` is what [`Addressee::qp`](crate::Addressee::qp) gives.
+    /// For a MAD, `source_qp` is [`GSI`], and `dest_qp` is what [`Addressee::qp`](crate::Addressee::qp) returns.
     #[inline]
     pub fn reserve(&mut self, route: &Route, dest_qp: u32, len: usize, source_qp: u32) -> Room<'_> {
         self.reserve_run(route, dest_qp, len, 1, source_qp)
@@ -164,7 +129,7 @@ impl Sender {
             }
             _ => self.ports(route, range, len, source_qp),
         };
-        // It may pass what leaves from other ports, but not a MAD.
+        // A datagram may pass what leaves from other ports, but not a MAD.
         let cannot_pass = |batch: &Batch| batch.source_port == source_port || batch.source_qp == GSI;
         let index = match self.batches.iter().rposition(cannot_pass) {
             Some(index) if source_qp != GSI && self.batches[index].admits(route, range, len) => index,
@@ -202,13 +167,14 @@ impl Sender {
         match view.shared_socket(route.source).filter(|_| !view.link.loopback_only) {
             Some(_) if route.destination.is_multicast() => (shared, shared),
             Some(socket) => {
-                (socket.source_port(self.port.spread.index(source_qp, len, self.shared_port)), shared)
+                let index = self.port.spread.index(source_qp, len, self.shared_port);
+                (socket.sender(index, self.port.has_gso()).local.port(), shared)
             }
             None => (own, shared),
         }
     }
 
-    /// Adds an empty batch, and gives its index.
+    /// Adds an empty batch, and returns its index.
     #[inline]
     fn start_batch(
         &mut self,
@@ -220,10 +186,9 @@ impl Sender {
     ) -> usize {
         let (source_port, destination_port) = ports;
         // Each batch is given room to grow to its full size, since short ones cost as much to send.
-        let may_grow = source_qp != GSI && !route.destination.is_multicast() && self.port.has_gso();
-        let room =
-            if may_grow { len.saturating_mul(MAX_SEGMENTS).min(MAX_BATCH_BYTES).max(len) } else { len };
-        // It keeps that room until the next batch from its port, since QPs of several ports send in turn.
+        let may_grow = source_qp != GSI && self.takes_gso(route, source_port);
+        let room = if may_grow { self.batch_limit.bytes(len) } else { len };
+        // A batch keeps that room until the next batch from its port, since QPs of several ports send in turn.
         if let Some(last) = self.batches.last_mut() {
             if last.source_port == source_port {
                 last.close();
@@ -244,8 +209,18 @@ impl Sender {
             count: 0,
             bytes: self.used..self.used,
             limit: self.used + room,
+            has_final_hop_limit: false,
         });
         self.batches.len() - 1
+    }
+
+    #[inline]
+    fn takes_gso(&self, route: &Route, source_port: u16) -> bool {
+        // The socket on RoCEv2's own port sends no checksum, which GSO needs.
+        self.port.has_gso()
+            && source_port != self.port.udp_port()
+            && !route.destination.is_multicast()
+            && !self.unbatched.contains(&route.destination)
     }
 
     #[inline(never)]
@@ -278,9 +253,9 @@ impl Sender {
         }
     }
 
-    /// Hands everything to the kernel, in order. What the kernel refuses is lost, and logged.
+    /// Hands everything to the kernel, in order. What the kernel refuses is lost, counted and logged.
     ///
-    /// Gives false if the send buffer is full. The rest is then kept for a later call, for a while.
+    /// Returns false if the send buffer is full. The rest is then kept for a later call, for a while.
     #[inline]
     pub fn try_flush(&mut self) -> bool {
         self.discard_reserved();
@@ -301,6 +276,12 @@ impl Sender {
         self.oversized.pop_front()
     }
 
+    /// How many datagrams the kernel has refused since the last call, apart from oversized ones.
+    #[inline]
+    pub fn take_refused(&mut self) -> u64 {
+        std::mem::take(&mut self.refused)
+    }
+
     fn send_all(&mut self) -> bool {
         self.port.update(&mut self.view);
         self.queued = 0;
@@ -310,23 +291,27 @@ impl Sender {
                 self.failures.push((0, error));
                 1
             });
-            if !self.failures.is_empty() && self.is_blocked(next..next + tried) {
-                return self.batches.is_empty();
+            if self.failures.is_empty() || !self.is_blocked(next..next + tried) {
+                next += tried;
+            } else if self.relieve() {
+                next = 0;
+            } else {
+                return false;
             }
-            next += tried;
         }
         self.clear();
         true
     }
 
-    /// Sees to the failures among the batches just `tried`. Gives whether the send buffer is full.
+    /// Sees to the failures among the batches just `tried`. Returns whether the send buffer is full, and then
+    /// keeps only the batches that have yet to go.
     #[cold]
     fn is_blocked(&mut self, tried: Range<usize>) -> bool {
         let mut blocked = Vec::new();
         for (place, error) in std::mem::take(&mut self.failures) {
             match error.kind() {
                 io::ErrorKind::WouldBlock => blocked.push(tried.start + place),
-                _ => self.refused(tried.start + place, error),
+                _ => self.on_refusal(tried.start + place, error),
             }
         }
         if !blocked.is_empty() {
@@ -357,14 +342,28 @@ impl Sender {
         if self.batches.len() < before {
             self.blocked_since = None;
         }
-        if self.blocked_since.get_or_insert_with(Instant::now).elapsed() >= SEND_BUFFER_WAIT {
+    }
+
+    /// Deals with the full send buffer of the first batch. Returns false if there is nothing to do but wait.
+    #[cold]
+    fn relieve(&mut self) -> bool {
+        let is_stalled = self.blocked_since.get_or_insert_with(Instant::now).elapsed() >= STALL;
+        let Batch { route, source_port, .. } = &self.batches[0];
+        if self.view.socket_for(route, *source_port).is_ok_and(|socket| socket.relieve(is_stalled)) {
+            self.blocked_since = Some(Instant::now());
+            return true;
+        }
+        if is_stalled {
             self.give_up();
         }
+        is_stalled
     }
 
     #[cold]
     fn give_up(&mut self) {
-        (0..self.batches.len()).for_each(|batch| self.refused(batch, io::ErrorKind::WouldBlock.into()));
+        for batch in 0..self.batches.len() {
+            self.on_refusal(batch, io::Error::from_raw_os_error(libc::EAGAIN));
+        }
         self.clear();
     }
 
@@ -382,7 +381,9 @@ impl Sender {
         };
         let count =
             1 + self.batches[first + 1..].iter().take(MAX_BATCHES - 1).take_while(shares_socket).count();
-        match &self.batches[first..first + count] {
+        let run = &mut self.batches[first..first + count];
+        keep_apart(socket, run);
+        let tried = match &*run {
             [batch] if !sys::has_ring() => {
                 batch.envelope(socket).send(socket.raw(), &self.staging[batch.bytes.clone()]).map(|()| 1)
             }
@@ -390,7 +391,16 @@ impl Sender {
                 let parcels = run.iter().map(|batch| (batch.envelope(socket), batch.bytes.clone()));
                 self.outgoing.send(socket.raw(), &self.staging, parcels, &mut self.failures)
             }
+        }?;
+        if let Some(mut egress) = socket.egress() {
+            for (place, batch) in run[..tried].iter().enumerate() {
+                if !self.failures.iter().any(|&(failed, _)| failed == place) {
+                    egress.flows.charge(batch.route.destination, batch.bytes.len());
+                }
+            }
+            egress.prune();
         }
+        Ok(tried)
     }
 
     #[cold]
@@ -418,18 +428,26 @@ impl Sender {
     fn wait_for_room(&self) {
         if let Ok(socket) = self.view.socket_for(&self.batches[0].route, self.batches[0].source_port) {
             let mut fds = [libc::pollfd { fd: socket.raw(), events: libc::POLLOUT, revents: 0 }];
-            sys::poll(&mut fds, Some(SEND_BUFFER_WAIT));
+            sys::poll(&mut fds, Some(FLUSH_RETRY));
         }
     }
 
     #[cold]
-    fn refused(&mut self, batch: usize, mut error: io::Error) {
+    fn on_refusal(&mut self, batch: usize, mut error: io::Error) {
         let batch = self.batches[batch].clone();
+        let Route { source, destination, .. } = batch.route;
+        tracing::debug!(%source, %destination, count = batch.count, %error, "datagrams not sent");
         if batch.count > 1 && matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EIO)) {
             // On older kernels a segment over the MTU is EINVAL too. The first datagram, whose
             // identification is 0 either way, tells the causes apart.
             match self.send_first_alone(&batch) {
-                Ok(()) => self.port.give_up_gso(&error),
+                Ok(()) => {
+                    self.refused += u64::from(batch.count - 1);
+                    if !self.batch_limit.learn_from(&batch) {
+                        self.stop_batching(destination, &error);
+                    }
+                    return;
+                }
                 Err(alone) => error = alone,
             }
         }
@@ -441,9 +459,26 @@ impl Sender {
                     self.oversized.push_back(*qp);
                 }
             }
+            return;
         }
-        let Route { source, destination, .. } = batch.route;
-        tracing::debug!(%source, %destination, count = batch.count, %error, "datagrams not sent");
+        self.refused += u64::from(batch.count);
+        // A lost source address has its own event. That the default device does not leave the host has been said where
+        // the peer's address was given.
+        let has_lost_source = matches!(error.raw_os_error(), Some(libc::EADDRNOTAVAIL | libc::ENOTSOCK));
+        if !has_lost_source && (self.view.reaches(destination) || destination.is_multicast()) {
+            refusal::report(&batch.route, batch.destination_port, &error);
+        }
+    }
+
+    fn stop_batching(&mut self, destination: IpAddr, error: &io::Error) {
+        if self.unbatched.contains(&destination) {
+            return;
+        }
+        if self.unbatched.len() == MAX_UNBATCHED {
+            return self.port.give_up_gso(error);
+        }
+        self.unbatched.push(destination);
+        refusal::report_gso(destination, error);
     }
 
     fn send_first_alone(&self, batch: &Batch) -> io::Result<()> {
@@ -451,5 +486,21 @@ impl Sender {
         socket
             .envelope(&batch.route, batch.destination_port, None)
             .send(socket.raw(), &self.staging[batch.bytes.start..][..batch.segment_size])
+    }
+}
+
+/// Chooses hop limits with which no GRO on the path renumbers the datagrams of `batches`.
+#[inline]
+fn keep_apart(socket: &UdpSocket, batches: &mut [Batch]) {
+    if socket.local.is_ipv4()
+        && socket.has_checksum()
+        && let Some(mut egress) = socket.egress()
+    {
+        for batch in batches.iter_mut().filter(|batch| !batch.has_final_hop_limit) {
+            let Route { destination, hop_limit, .. } = batch.route;
+            batch.route.hop_limit =
+                egress.flows.hop_limit(destination, hop_limit, batch.segment_size, batch.count);
+            batch.has_final_hop_limit = true;
+        }
     }
 }

@@ -1,11 +1,16 @@
 //! UDP sockets as RoCEv2 needs them.
 
+mod egress;
+mod flows;
+mod resolution;
+
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsRawFd, RawFd};
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
+use std::sync::{Mutex, MutexGuard, OnceLock};
 
+use egress::Egress;
 use libc::{SOL_IP, SOL_IPV6, SOL_UDP};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
@@ -16,7 +21,7 @@ use crate::netlink::Address;
 use crate::sharing::legacy;
 use crate::sharing::range::FIRST_RANGE_PORT;
 use crate::sys::{self, Envelope, set_option};
-use crate::{Link, Route};
+use crate::{Link, Route, lock};
 
 /// The kernel grants no more than `rmem_max` and `wmem_max`.
 const BUFFER: usize = 8 << 20;
@@ -56,6 +61,9 @@ pub(crate) struct UdpSocket {
     senders: [OnceLock<Option<Box<UdpSocket>>>; SOURCE_PORTS],
     /// That of its first unicast send, which it keeps: a control message would slow each one.
     hop_limit: OnceLock<u8>,
+    /// Only the sockets in `senders` have one.
+    egress: Option<Mutex<Egress>>,
+    has_checksum: bool,
 }
 
 impl UdpSocket {
@@ -75,7 +83,8 @@ impl UdpSocket {
 
     /// Joins the `SO_REUSEPORT` group of `address`, which belongs to one user.
     pub fn in_group(link: &Link, address: Address, port: u16) -> io::Result<UdpSocket> {
-        let this = UdpSocket::unicast(link, address, port, Role::Shared, false)?;
+        let mut this = UdpSocket::unicast(link, address, port, Role::Shared, false)?;
+        this.omit_checksum();
         let socket = &*this.socket;
         this.leave_by(address.interface);
         socket.set_reuse_port(true)?;
@@ -181,7 +190,21 @@ impl UdpSocket {
             reported_drops: 0.into(),
             senders: Default::default(),
             hop_limit: OnceLock::new(),
+            egress: None,
+            has_checksum: true,
         })
+    }
+
+    /// Has an IPv4 socket send no UDP checksum, as cards do. No GRO then merges and renumbers its datagrams, and the
+    /// kernel refuses it GSO.
+    fn omit_checksum(&mut self) {
+        self.has_checksum =
+            self.local.is_ipv6() || !sys::has_effect(&*self.socket, libc::SOL_SOCKET, libc::SO_NO_CHECK, 1);
+    }
+
+    #[inline]
+    pub fn has_checksum(&self) -> bool {
+        self.has_checksum
     }
 
     /// Binding an address does not choose the interface.
@@ -205,18 +228,19 @@ impl UdpSocket {
         socket.set_send_buffer_size(BUFFER)
     }
 
-    /// One of the [`SOURCE_PORTS`] of this socket's address. If that cannot be had, its own port, from then on.
+    /// The socket of one of the [`SOURCE_PORTS`] of this socket's address. If that cannot be had, this socket, from
+    /// then on.
     #[inline]
-    pub fn source_port(&self, index: usize) -> u16 {
+    pub fn sender(&self, index: usize, uses_gso: bool) -> &UdpSocket {
         let open = || {
             let report =
                 |error: &io::Error| tracing::info!(%error, "some QPs send from the device's own port");
-            self.open_sender().inspect_err(report).ok().map(Box::new)
+            self.open_sender(uses_gso).inspect_err(report).ok().map(Box::new)
         };
-        self.senders[index].get_or_init(open).as_deref().unwrap_or(self).local.port()
+        self.senders[index].get_or_init(open).as_deref().unwrap_or(self)
     }
 
-    /// The socket behind a port that [`Self::source_port`] gave, or behind its own.
+    /// The socket at this port, of this one and those that [`Self::sender`] has returned.
     #[inline]
     pub fn at_port(&self, port: u16) -> Option<&UdpSocket> {
         let senders = self.senders.iter().filter_map(|sender| sender.get()?.as_deref());
@@ -224,9 +248,12 @@ impl UdpSocket {
     }
 
     #[cold]
-    fn open_sender(&self) -> io::Result<UdpSocket> {
+    fn unbound_sender(&self, has_checksum: bool) -> io::Result<UdpSocket> {
         let mut sender = UdpSocket::unbound(self.local, self.ifindex)?;
         sender.prepare_to_send()?;
+        if !has_checksum {
+            sender.omit_checksum();
+        }
         sender.leave_by(self.ifindex);
         if self.local.is_ipv6() {
             // IPv6 would still take a route with a lower metric. This needs Linux 5.7, and limits what is received.
@@ -238,6 +265,13 @@ impl UdpSocket {
         let drop_all = Program::default().answer(0);
         optional("the filter", sys::attach(&*sender.socket, libc::SO_ATTACH_FILTER, drop_all.instructions()));
         sender.socket.set_recv_buffer_size(0)?;
+        Ok(sender)
+    }
+
+    #[cold]
+    fn open_sender(&self, uses_gso: bool) -> io::Result<UdpSocket> {
+        let mut sender = self.unbound_sender(uses_gso)?;
+        sender.egress = Some(Egress::new(self.address(), sender.socket.send_buffer_size()?).into());
         // The thread's generator would give a forked child the ports of its parent.
         let mut random = fastrand::Rng::with_seed(fastrand::u64(..) ^ u64::from(std::process::id()));
         for _ in 0..BIND_ATTEMPTS {
@@ -248,6 +282,42 @@ impl UdpSocket {
             }
         }
         Err(io::ErrorKind::AddrInUse.into())
+    }
+
+    /// `None` unless this is one of the sockets that only send.
+    #[inline]
+    pub fn egress(&self) -> Option<MutexGuard<'_, Egress>> {
+        self.egress.as_ref().map(lock)
+    }
+
+    /// Gets an empty send buffer in place of a full one, if packets for dead hosts hold that or it `is_stalled` for
+    /// any reason. Returns whether it did.
+    #[cold]
+    pub fn relieve(&self, is_stalled: bool) -> bool {
+        let Some(mut egress) = self.egress() else { return false };
+        if !is_stalled && !egress.is_held_by_dead_hosts() {
+            return false;
+        }
+        let replaced = self.replace();
+        tracing::debug!(local = %self.local, is_stalled, ?replaced, "replacing a socket whose send buffer is held");
+        egress.flows.keep_charges(|_| false);
+        replaced.is_ok()
+    }
+
+    /// Puts a new socket behind the same descriptor and port. What the old one has queued still goes, if it can.
+    fn replace(&self) -> io::Result<()> {
+        let new = self.unbound_sender(self.has_checksum)?;
+        if let Some(&hop_limit) = self.hop_limit.get() {
+            new.adopt(hop_limit);
+        }
+        // Both have the port for a moment, so that other threads can send throughout.
+        let take_over = || {
+            self.socket.set_reuse_address(true)?;
+            new.socket.set_reuse_address(true)?;
+            new.socket.bind(&self.local.into())?;
+            sys::duplicate_onto(&*new.socket, &*self.socket)
+        };
+        take_over().and(self.socket.set_reuse_address(false))
     }
 
     #[inline]
@@ -279,7 +349,7 @@ impl UdpSocket {
         Envelope::new(route, port, self.ifindex, own_hop_limit, segment_size)
     }
 
-    /// Gives the hop limit that it has afterwards.
+    /// Returns the hop limit that the socket has afterwards.
     #[cold]
     fn adopt(&self, hop_limit: u8) -> u8 {
         let set = if self.local.is_ipv4() { Socket::set_ttl_v4 } else { Socket::set_unicast_hops_v6 };

@@ -1,0 +1,95 @@
+//! One GSO send.
+
+use std::ops::Range;
+
+use crate::Route;
+use crate::socket::UdpSocket;
+use crate::sys::{self, Envelope};
+
+/// An IPv6 header and a UDP header.
+const HEADERS: usize = 40 + 8;
+/// The largest UDP payload that older kernels take on both IPv4 and IPv6.
+pub(super) const MAX_BATCH_BYTES: usize = 65_535 - HEADERS;
+const MAX_SEGMENTS: usize = 64;
+
+/// How large a batch the kernel takes.
+#[derive(Clone, Copy)]
+pub(super) struct BatchLimit {
+    /// Before Linux 5.16 the headers count towards the size of 64 segments.
+    counted_headers: usize,
+}
+
+impl BatchLimit {
+    pub fn of_this_kernel() -> BatchLimit {
+        BatchLimit { counted_headers: if sys::kernel_version() < Some((5, 16)) { HEADERS } else { 0 } }
+    }
+
+    /// Adopts the older limit if that explains why `batch` was refused, since a release may not say what a kernel
+    /// does. Returns whether it did.
+    pub fn learn_from(&mut self, batch: &Batch) -> bool {
+        let older = BatchLimit { counted_headers: HEADERS };
+        let explains = batch.bytes.len() > older.bytes(batch.segment_size);
+        if explains {
+            *self = older;
+        }
+        explains
+    }
+
+    #[inline]
+    pub fn bytes(self, segment_size: usize) -> usize {
+        let segments = segment_size.saturating_mul(MAX_SEGMENTS).saturating_sub(self.counted_headers);
+        segments.min(MAX_BATCH_BYTES).max(segment_size)
+    }
+}
+
+/// Datagrams that leave in one message.
+#[derive(Clone)]
+pub(super) struct Batch {
+    pub route: Route,
+    pub source_port: u16,
+    pub destination_port: u16,
+    /// The QP that sends its first datagram.
+    pub source_qp: u32,
+    /// The range of QP numbers that its receiver has.
+    pub range: u16,
+    pub segment_size: usize,
+    pub count: u16,
+    pub bytes: Range<usize>,
+    /// How far in the staging buffer it may grow.
+    pub limit: usize,
+    /// The hop limit in `route` is the one to send with.
+    pub has_final_hop_limit: bool,
+}
+
+impl Batch {
+    /// A batch is steered whole, so all of it must be for one process.
+    #[inline]
+    pub fn admits(&self, route: &Route, range: u16, len: usize) -> bool {
+        self.bytes.end + len <= self.limit
+            && (1..=self.segment_size).contains(&len)
+            && self.leads_to(route, range)
+    }
+
+    #[inline]
+    pub fn leads_to(&self, route: &Route, range: u16) -> bool {
+        self.range == range && self.route == *route
+    }
+
+    /// How many more datagrams fit, given that one does.
+    #[inline]
+    pub fn room_for(&self, len: usize, most: u16) -> u16 {
+        let left = self.limit - self.bytes.end;
+        if most > 1 && len == self.segment_size { most.min((left / len) as u16) } else { 1 }
+    }
+
+    #[inline]
+    pub fn close(&mut self) {
+        self.limit = self.bytes.end;
+    }
+
+    #[inline]
+    pub fn envelope(&self, socket: &UdpSocket) -> Envelope {
+        let segment_size = (self.count > 1).then_some(self.segment_size as u16);
+        socket.envelope(&self.route, self.destination_port, segment_size)
+    }
+}
