@@ -13,6 +13,7 @@ mod network;
 mod operations;
 mod packets;
 mod pitfalls;
+mod plain;
 mod random;
 mod recovery;
 mod reordering;

@@ -1,6 +1,6 @@
 //! Hosts joined by a link that misbehaves as its seed says, and the clock that they share.
 
-use std::cell::{Cell, Ref, RefCell};
+use std::cell::{Cell, OnceCell, Ref, RefCell};
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::rc::Rc;
@@ -13,6 +13,7 @@ use rxe_core::{Instant, Limits, Qpn, Route};
 use urxe::internal::hca::{self, Hca, Settings};
 use urxe::internal::sync::Mutex;
 
+use crate::plain::PlainHost;
 use crate::rig::Host;
 use crate::socket::Socket;
 
@@ -218,6 +219,7 @@ pub struct Net(Rc<Inner>);
 
 struct Inner {
     hosts: Vec<Host>,
+    plain: OnceCell<PlainHost>,
     sockets: RefCell<Vec<Socket>>,
     clock: Rc<Cell<Instant>>,
     flushed: Flushed,
@@ -260,7 +262,12 @@ impl Net {
         let sockets = RefCell::new((0..hosts).map(|_| Socket::new(buffer)).collect());
         let hosts = (1..=hosts).map(|n| Host::new(address(n), n, settings(n), &clock, &flushed)).collect();
         let link = RefCell::new(Link { rng, ..Link::default() });
-        Self(Rc::new(Inner { hosts, sockets, clock, flushed, link, idle_steps: Cell::new(0) }))
+        let (plain, idle_steps) = (OnceCell::new(), Cell::new(0));
+        Self(Rc::new(Inner { hosts, plain, sockets, clock, flushed, link, idle_steps }))
+    }
+
+    pub fn set_plain_host(&self, host: PlainHost) {
+        assert!(self.0.plain.set(host).is_ok(), "a network has one plain host at most");
     }
 
     pub fn host(&self, index: usize) -> &Host {
@@ -275,6 +282,9 @@ impl Net {
     fn link(&self) -> std::cell::RefMut<'_, Link> {
         let mut link = self.0.link.borrow_mut();
         for frame in self.0.flushed.lock().drain(..) {
+            if let Some(plain) = self.0.plain.get() {
+                plain.overhear(&frame);
+            }
             link.launch(frame, self.now());
             self.0.idle_steps.set(0);
         }
@@ -344,12 +354,16 @@ impl Net {
             socket.stalled_until.max(if socket.is_empty() { host.hca.deadline() } else { Instant::default() })
         };
         let next = self.0.hosts.iter().zip(&*sockets).map(due).fold(arrival, Instant::min);
+        let next = next.min(self.0.plain.get().map_or(Instant::NEVER, PlainHost::deadline));
         let now = next.min(limit).max(self.now());
         let idle_steps = if self.0.clock.replace(now) == now { self.0.idle_steps.get() + 1 } else { 0 };
         assert!(idle_steps < 10_000 || next > limit, "a device spins");
         self.0.idle_steps.set(idle_steps);
         let arrived: Vec<_> =
             self.link().flying.extract_if(..=(now, u64::MAX), |_, _| true).map(|(_, frame)| frame).collect();
+        if let Some(plain) = self.0.plain.get() {
+            plain.serve(&arrived, now);
+        }
         for (host, socket) in self.0.hosts.iter().zip(sockets) {
             let is_ours =
                 |frame: &&Frame| frame.route.destination == host.ip || frame.route.destination.is_multicast();

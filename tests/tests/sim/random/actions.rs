@@ -12,6 +12,10 @@ impl World {
     /// Does one thing. Time does not pass beyond `limit`.
     pub fn act(&mut self, limit: Instant) {
         let (end, cq) = (self.rng.usize(..self.ends.len()), self.rng.usize(..self.cqs.len()));
+        if !self.mixed.is_empty() && self.rng.u8(..4) == 0 {
+            let index = self.rng.usize(..self.mixed.len());
+            self.mixed[index].act();
+        }
         match self.rng.u8(..100) {
             0..2 => self.send_series(end),
             2..25 => (0..pick(&mut self.rng, &[1, 1, 2, 6])).for_each(|_| {

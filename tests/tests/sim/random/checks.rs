@@ -95,7 +95,8 @@ impl World {
                 body if body.is_response() => sent.header.psn,
                 _ => continue,
             };
-            let end = self.ends.iter_mut().rfind(|end| end.qpn == sent.sender).unwrap();
+            // The connections to the plain host have a referee of their own.
+            let Some(end) = self.ends.iter_mut().rfind(|end| end.qpn == sent.sender) else { continue };
             end.answered = end.answered.filter(|old| old.since(answered) > 0).or(Some(answered));
         }
     }

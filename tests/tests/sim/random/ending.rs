@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::mixed::Mixed;
 use super::model::{Endpoint, Life, Owner, Receiver};
 use super::requests::unreliable_byte;
 use super::world::{World, first_arena, trace};
@@ -17,6 +18,9 @@ impl World {
         self.net.set_faults(Faults::default());
         (0..self.ends.len()).for_each(|end| self.resume(end));
         self.outlast_a_neglected_cq();
+        self.run_until("the connections to the plain host finish", None, |world| {
+            world.mixed.iter_mut().all(Mixed::finish)
+        });
         self.finish_the_healthy();
         self.check_nothing_had_to_be_recovered();
         self.drain_all();
@@ -140,6 +144,7 @@ impl World {
         if self.faults == Faults::default()
             && !self.ends.iter().any(|end| end.is_reliable() && end.is_excused)
         {
+            assert!(self.mixed.iter().all(|it| it.timeouts() == 0), "the plain host needs retries");
             for counters in (0..self.managers.len()).map(|host| self.net.host(host).counters()) {
                 let recoveries = [counters.loss_probes, counters.completer_retry_err, counters.icrc_errors];
                 assert_eq!(recoveries, [0; 3], "a faultless link needs probes or retries");

@@ -6,6 +6,7 @@ mod actions;
 mod checks;
 mod connecting;
 mod ending;
+mod mixed;
 mod model;
 mod requests;
 mod world;
@@ -13,13 +14,21 @@ mod world;
 use std::ops::Range;
 use std::time::Duration;
 
+use fastrand::Rng;
+
 pub use connecting::offer;
+use mixed::Mixed;
 use world::World;
 pub use world::pick;
+
+use crate::network::{Bottleneck, Faults, Net};
+use crate::plain::{Habits, PlainHost};
 
 const STEPS: usize = 250;
 /// Shorter than any QP's retries last, so that faults alone never break a connection.
 const FAULTY_TIME: Duration = Duration::from_millis(800);
+/// The programs of an idle network act again after this, so that it does not use up the faulty time.
+const LONGEST_PAUSE: Duration = Duration::from_millis(2);
 
 /// Runs `test` on the seeds that `SIM_SEEDS` names (`7` or `0..1000`), or else on `usual`.
 pub fn for_seeds(usual: Range<u64>, test: impl Fn(u64)) {
@@ -62,6 +71,37 @@ fn simulate(seed: u64) -> World {
 #[test]
 fn random_programs_keep_the_completion_contract() {
     for_seeds(0..5000, |seed| drop(simulate(seed)));
+}
+
+/// Connections to the plain host alone, with messages that are longer than either side's window.
+#[test]
+fn random_programs_get_the_right_data_to_and_from_a_plain_host() {
+    for_seeds(0..600, |seed| {
+        let mut rng = Rng::with_seed(seed);
+        let net = Net::seeded(seed, 1, rng.bool());
+        let [loss, duplication, reordering, delay] =
+            [(); 4].map(|()| pick(&mut rng, &[0.0, 0.002, 0.02, 0.1]));
+        net.set_faults(Faults { loss, duplication, reordering, delay: delay / 10.0, ..Faults::default() });
+        if rng.bool() {
+            net.set_bottleneck(Bottleneck { buffer: pick(&mut rng, &[100, u32::MAX]), ..Bottleneck::SLOW });
+        }
+        if rng.bool() {
+            net.host(0).hca.allow_delayed_acks();
+        }
+        let plain = PlainHost::join(&net, Habits::random(&mut rng));
+        let longest = pick(&mut rng, &[3000, 20_000, 150_000]);
+        let mut connections: Vec<_> =
+            (0..rng.usize(1..=3)).map(|_| Mixed::new(&net, 0, &plain, longest, rng.fork())).collect();
+        let end = net.now() + FAULTY_TIME;
+        for _ in 0..STEPS {
+            let index = rng.usize(..connections.len());
+            connections[index].act();
+            (0..pick(&mut rng, &[0, 1, 3, 20]))
+                .for_each(|_| _ = net.step(end.min(net.now() + LONGEST_PAUSE)));
+        }
+        net.set_faults(Faults::default());
+        net.until(|| connections.iter_mut().all(Mixed::finish));
+    });
 }
 
 #[test]

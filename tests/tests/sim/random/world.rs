@@ -6,8 +6,10 @@ use fastrand::Rng;
 use rxe_core::cm::Manager;
 
 use super::connecting;
+use super::mixed::Mixed;
 use super::model::{Endpoint, Life, Owner, Queue, User, Watched};
 use crate::network::Faults;
+use crate::plain::{Habits, PlainHost};
 use crate::shared::fixture::*;
 
 pub struct World {
@@ -18,6 +20,8 @@ pub struct World {
     pub cqs: Vec<Watched>,
     pub queues: Vec<Queue>,
     pub ends: Vec<Endpoint>,
+    /// The connections to the plain host, if the seed has one.
+    pub mixed: Vec<Mixed>,
     pub group: IpAddr,
     /// The length of the longest message.
     pub longest: usize,
@@ -62,6 +66,7 @@ impl World {
             cqs: Vec::new(),
             queues: Vec::new(),
             ends: Vec::new(),
+            mixed: Vec::new(),
             group: if ipv6 { "ff0e::1" } else { "239.0.0.1" }.parse().unwrap(),
             longest: pick(&mut rng, &[64, 600, 600, 3000, 3000, 9000, 20_000]),
             malice: pick(&mut rng, &[0.0, 0.1, 0.5]),
@@ -75,7 +80,20 @@ impl World {
         trace!(world, "{faults:?}");
         (0..hosts.into()).for_each(|host| world.equip(host));
         (0..world.rng.usize(1..=4)).for_each(|_| world.add_pair());
+        if world.rng.u8(..3) == 0 {
+            world.add_plain_host();
+        }
         world
+    }
+
+    fn add_plain_host(&mut self) {
+        let habits = Habits::random(&mut self.rng);
+        trace!(self, "the plain host has {habits:?}");
+        let plain = PlainHost::join(&self.net, habits);
+        for _ in 0..self.rng.usize(1..=2) {
+            let host = self.rng.usize(..self.managers.len());
+            self.mixed.push(Mixed::new(&self.net, host, &plain, self.longest, self.rng.fork()));
+        }
     }
 
     /// Gives a host its CQs, an SRQ and two XRC SRQs.
