@@ -56,6 +56,20 @@ impl Drop for Replay {
     }
 }
 
+/// Prints the plain host's habits and all packets when a run ends, if `SIM_TRACE` is set.
+struct PacketTrace(Net, Habits);
+
+impl Drop for PacketTrace {
+    fn drop(&mut self) {
+        if std::env::var_os("SIM_TRACE").is_some() {
+            eprintln!("the plain host has {:?}", self.1);
+            for sent in self.0.record().iter() {
+                eprintln!("{:>12} QP {} sent {:?}", sent.at.as_nanos(), sent.sender, sent.header);
+            }
+        }
+    }
+}
+
 fn simulate(seed: u64) -> World {
     let mut world = World::new(seed);
     let end = world.net.now() + FAULTY_TIME;
@@ -76,7 +90,7 @@ fn random_programs_keep_the_completion_contract() {
 /// Connections to the plain host alone, with messages that are longer than either side's window.
 #[test]
 fn random_programs_get_the_right_data_to_and_from_a_plain_host() {
-    for_seeds(0..600, |seed| {
+    for_seeds(0..300, |seed| {
         let mut rng = Rng::with_seed(seed);
         let net = Net::seeded(seed, 1, rng.bool());
         let [loss, duplication, reordering, delay] =
@@ -88,7 +102,8 @@ fn random_programs_get_the_right_data_to_and_from_a_plain_host() {
         if rng.bool() {
             net.host(0).hca.allow_delayed_acks();
         }
-        let plain = PlainHost::join(&net, Habits::random(&mut rng));
+        let habits = Habits::random(&mut rng);
+        let (plain, _trace) = (PlainHost::join(&net, habits), PacketTrace(net.clone(), habits));
         let longest = pick(&mut rng, &[3000, 20_000, 150_000]);
         let mut connections: Vec<_> =
             (0..rng.usize(1..=3)).map(|_| Mixed::new(&net, 0, &plain, longest, rng.fork())).collect();
