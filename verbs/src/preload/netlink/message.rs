@@ -155,12 +155,17 @@ impl<'a> Request<'a> {
         self.flags & libc::NLM_F_DUMP != 0
     }
 
+    /// The value of the first attribute of that type. As in the kernel, the list ends at an impossible length.
     pub fn u32(&self, wanted: Attribute) -> Option<u32> {
         let mut rest = self.attributes;
-        while u16_at(rest, 2)? != wanted as u16 {
-            rest = rest.get(usize::from(u16_at(rest, 0)?).max(ATTRIBUTE_HEADER).next_multiple_of(4)..)?;
+        loop {
+            let (len, kind) = (usize::from(u16_at(rest, 0)?), u16_at(rest, 2)?);
+            let value = rest.get(ATTRIBUTE_HEADER..len)?;
+            if kind & libc::NLA_TYPE_MASK as u16 == wanted as u16 {
+                return u32_at(value, 0);
+            }
+            rest = rest.get(len.next_multiple_of(4)..)?;
         }
-        u32_at(rest, ATTRIBUTE_HEADER)
     }
 
     /// The messages of an answer, with the end that the request asks for.
@@ -185,5 +190,32 @@ impl<'a> Request<'a> {
         let (sequence, port_id) = (self.sequence.to_ne_bytes(), self.port_id.to_ne_bytes());
         [&len.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &sequence, &port_id, payload]
             .concat()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The device index in a request whose attributes are these 16-bit words.
+    fn device_index(words: &[u16]) -> Option<u32> {
+        let mut bytes = ((HEADER + 2 * words.len()) as u32).to_ne_bytes().to_vec();
+        bytes.extend((DEVICE_CLIENT << COMMAND_BITS | command::GET).to_ne_bytes());
+        bytes.resize(HEADER, 0);
+        bytes.extend(words.iter().flat_map(|word| word.to_ne_bytes()));
+        Request::parse(&bytes, 0).unwrap().u32(Attribute::DevIndex)
+    }
+
+    #[test]
+    fn an_attribute_is_found_behind_padding_and_whatever_its_flags() {
+        assert_eq!(device_index(&[5, 2, 0, 0, 8, 1, 7, 7]), Some(0x7_0007));
+        assert_eq!(device_index(&[8, 1 | libc::NLA_F_NESTED as u16, 7, 7]), Some(0x7_0007));
+    }
+
+    #[test]
+    fn a_value_is_never_taken_from_outside_its_attribute() {
+        assert_eq!(device_index(&[4, 1, 8, 3, 7, 7]), None);
+        assert_eq!(device_index(&[12, 1, 7, 7]), None);
+        assert_eq!(device_index(&[0, 2, 8, 1, 7, 7]), None);
     }
 }
