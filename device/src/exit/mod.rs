@@ -7,8 +7,7 @@ mod last_thread;
 mod leaks;
 mod worker;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 use std::{panic, process};
 
@@ -27,7 +26,7 @@ const LOCK_WAIT: Duration = Duration::from_millis(200);
 const WORKER_WAIT: Duration = Duration::from_secs(1);
 
 static REGISTRY: ProcessStatic<Registry> = ProcessStatic::new();
-static SEES_EVERY_EXIT: AtomicBool = AtomicBool::new(false);
+static SEES_EVERY_EXIT: OnceLock<fn() -> bool> = OnceLock::new();
 
 struct Registry {
     /// The child of a `vfork` shares this memory, and no fork handler has run in it.
@@ -75,7 +74,7 @@ impl Registered {
         let device = Arc::new(Device { engine: engine.clone(), running, worker: Worker::default() });
         REGISTRY.get().devices.lock().push(device.clone());
         let registered = Self { engine, io, device };
-        if SEES_EVERY_EXIT.load(Relaxed) {
+        if SEES_EVERY_EXIT.get().is_some_and(|sees_every_exit| sees_every_exit()) {
             registered.engine.hca.allow_delayed_acks();
         }
         if registered.engine.config.strict {
@@ -109,8 +108,11 @@ extern "C" fn at_exit() {
 }
 
 /// The caller promises to call [`before_immediate_exit`] before `_exit`, `_Exit` and `quick_exit`.
-pub fn promise_every_exit() {
-    SEES_EVERY_EXIT.store(true, Relaxed);
+///
+/// `has_no_other_exit` returns whether the program ends only through the C library. It is asked when a device starts,
+/// so a process that opens none pays nothing for the answer.
+pub fn promise_every_exit(has_no_other_exit: fn() -> bool) {
+    SEES_EVERY_EXIT.get_or_init(|| has_no_other_exit);
 }
 
 /// For an exit that runs no destructors. Safe in a signal handler, and in the child of a `fork` or `vfork`.

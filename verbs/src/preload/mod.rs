@@ -14,6 +14,7 @@ mod memory;
 mod netlink;
 mod port;
 mod process;
+mod raw_exit;
 mod sysfs;
 mod tree;
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use urxe::internal::exit;
 
 use super::loader::{Next, Object};
-use super::{missing, unnoticed};
+use super::{missing, raw_exit, unnoticed};
 
 /// A key whose destructor runs if the main thread ends alone.
 static MAIN_THREAD: AtomicU32 = AtomicU32::new(0);
@@ -30,7 +30,7 @@ extern "C" fn at_load() {
     unsafe {
         // Handlers run in reverse order, so this one runs after the program's.
         if is_interposed && __cxa_at_quick_exit(before_immediate_exit, ptr::null_mut()) == 0 {
-            exit::promise_every_exit();
+            exit::promise_every_exit(raw_exit::is_absent);
         }
         if libc::pthread_key_create(&mut key, Some(main_thread_ends)) == 0 {
             MAIN_THREAD.store(key, Relaxed);
