@@ -13,7 +13,7 @@ pub fn conflict(netdev: &str, udp_port: u16) -> Option<String> {
     let card = roce_device_under(Path::new("/sys/class"), &name)?;
     Some(format!(
         "{name} is a RoCE NIC ({card}), which keeps UDP port {udp_port} for itself: \
-         use the card without urxe, or choose another port on both ends with --udp-port"
+         use the card without urxe, turn its RoCE off, or choose another port on both ends with --udp-port"
     ))
 }
 
@@ -32,10 +32,22 @@ fn roce_device_under(class: &Path, interface: &str) -> Option<String> {
     let own = entries(class.join("net").join(interface).join("device/infiniband"));
     // iWARP and InfiniBand cards leave UDP alone.
     let is_roce = |card: &PathBuf| {
-        !says(card.join("node_type"), "RNIC") && !says(card.join("ports/1/link_layer"), "InfiniBand")
+        !says(card.join("node_type"), "RNIC")
+            && !says(card.join("ports/1/link_layer"), "InfiniBand")
+            && !has_roce_off(card)
     };
     let card = own.chain(entries(class.join("infiniband")).filter(serves_it)).find(is_roce)?;
     Some(card.file_name()?.to_string_lossy().into_owned())
+}
+
+/// mlx5 keeps its RDMA device for raw Ethernet QPs when RoCE is off. Its port then has no GID.
+fn has_roce_off(card: &Path) -> bool {
+    // An empty entry of the table reads as a zero GID, and its interface cannot be read.
+    let is_filled = |file| fs::read_to_string(file).is_ok_and(|text| text.contains(|c| !"0:\n".contains(c)));
+    let has_gid = |port: PathBuf| {
+        entries(port.join("gids")).chain(entries(port.join("gid_attrs/ndevs"))).any(is_filled)
+    };
+    card.join("ports").exists() && !entries(card.join("ports")).any(has_gid)
 }
 
 fn entries(directory: PathBuf) -> impl Iterator<Item = PathBuf> {
@@ -49,6 +61,9 @@ fn only_a_roce_card_under_the_interface_counts() {
         ("net/eth0/device/infiniband/mlx5_0/node_type", "1: CA\n"),
         ("net/eth1/device/infiniband/cxgb4_0/node_type", "4: RNIC\n"),
         ("net/ib0/device/infiniband/mlx5_1/ports/1/link_layer", "InfiniBand\n"),
+        ("net/on/device/infiniband/mlx5_2/ports/1/gids/0", "fe80:0000:0000:0000:0000:00ff:fe00:0001\n"),
+        ("net/off/device/infiniband/mlx5_3/ports/1/link_layer", "Ethernet\n"),
+        ("net/zeros/device/infiniband/mlx5_4/ports/1/gids/0", "0000:0000:0000:0000:0000:0000:0000:0000\n"),
         ("infiniband/mlx5_0/device/vendor", ""),
         ("infiniband/mlx5_0/ports/1/gid_attrs/ndevs/4", "eth0.7\n"),
         ("infiniband/rxe0/ports/1/gid_attrs/ndevs/0", "eth2\n"),
@@ -58,4 +73,6 @@ fn only_a_roce_card_under_the_interface_counts() {
     }
     let found = ["eth0", "eth0.7", "eth1", "ib0", "eth2"].map(|name| roce_device_under(class.path(), name));
     assert_eq!(found.each_ref().map(Option::as_deref), [Some("mlx5_0"), Some("mlx5_0"), None, None, None]);
+    let found = ["on", "off", "zeros"].map(|name| roce_device_under(class.path(), name));
+    assert_eq!(found.each_ref().map(Option::as_deref), [Some("mlx5_2"), None, None]);
 }
