@@ -36,6 +36,10 @@ pub struct DeviceOptions {
     #[arg(long, value_name = "auto|uring|sockets")]
     pub io: Option<String>,
 
+    /// Send each packet by itself, for NICs that give all segments of a GSO send one IPv4 identification; slower [env: URXE_NO_GSO]
+    #[arg(long)]
+    pub no_gso: bool,
+
     /// Survive access to registered memory that was unmapped since; slower [env: URXE_GUARD_MEMORY]
     #[arg(long)]
     pub guard_memory: bool,
@@ -86,6 +90,7 @@ impl DeviceOptions {
             ("URXE_LINK_LAYER", self.link_layer.clone()),
             ("URXE_UDP_PORT", self.udp_port.clone()),
             ("URXE_IO", self.io.clone()),
+            ("URXE_NO_GSO", self.no_gso.then(|| "1".to_owned())),
             ("URXE_GUARD_MEMORY", self.guard_memory.then(|| "1".to_owned())),
             ("URXE_STRICT", self.strict.then(|| "1".to_owned())),
             ("URXE_FAULT", (!self.fault.is_empty()).then(|| self.fault.join(","))),

@@ -31,6 +31,9 @@ pub struct Config {
     pub udp_port: u16,
     /// How to do I/O.
     pub io: Io,
+    /// Whether to send each packet by itself, which is slower. It is for a NIC that gives all segments of a GSO send
+    /// one IPv4 identification, so that an RDMA card finds their ICRCs wrong.
+    pub no_gso: bool,
     /// Whether to survive access to any region that the program has unmapped, at a cost in speed.
     /// On-demand regions are always guarded.
     pub guard_memory: bool,
@@ -48,21 +51,20 @@ pub struct Config {
 
 impl Default for Config {
     fn default() -> Self {
-        let (netdevs, names, infiniband, io, guard_memory, strict, fault, seed, pcap, journal) =
-            Default::default();
         Self {
-            netdevs,
+            netdevs: Vec::new(),
             devices: 1,
-            names,
-            infiniband,
+            names: Vec::new(),
+            infiniband: false,
             udp_port: 4791,
-            io,
-            guard_memory,
-            strict,
-            fault,
-            seed,
-            pcap,
-            journal,
+            io: Io::Auto,
+            no_gso: false,
+            guard_memory: false,
+            strict: false,
+            fault: Faults::default(),
+            seed: None,
+            pcap: None,
+            journal: None,
         }
     }
 }
@@ -109,6 +111,7 @@ impl Config {
             io: variables
                 .parse("URXE_IO", "auto, uring or sockets", |text| text.parse().ok())?
                 .unwrap_or(default.io),
+            no_gso: variables.switch("URXE_NO_GSO")?,
             guard_memory: variables.switch("URXE_GUARD_MEMORY")?,
             strict: variables.switch("URXE_STRICT")?,
             fault: variables.text("URXE_FAULT").parse()?,
@@ -170,7 +173,9 @@ mod tests {
             ("URXE_UDP_PORT", " 4792\r"),
             ("URXE_IO", "Sockets "),
             ("URXE_GUARD_MEMORY", "YES"),
+            ("URXE_NO_GSO", " On\r"),
         ];
+        assert!(config(&typed).unwrap().no_gso);
         let Config { netdevs, udp_port, io, guard_memory, .. } = config(&typed).unwrap();
         assert_eq!(
             (netdevs, udp_port, io, guard_memory),

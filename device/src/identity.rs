@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use rxe_core::ensure;
-use urxe_net::Link;
+use urxe_net::{GidIndexes, Link};
 
 use crate::config::DEVICES;
 use crate::engine::net_error;
@@ -24,9 +24,22 @@ impl Identity {
         let netdevs = netdevs(config)?;
         let names = names(config, netdevs.len())?;
         config.fault.ensure_devices(&Vec::from_iter(names.iter().map(String::as_str)))?;
+        // One interface that is missing or has no address must not take the other devices with it.
+        let may_start_down = netdevs.len() > 1 && config.devices == 1;
+        if may_start_down && !netdevs.iter().any(|netdev| Link::query(netdev.as_deref()).is_ok()) {
+            Link::query(netdevs[0].as_deref()).map_err(net_error)?;
+        }
         let identity = |(index, (name, netdev))| {
             let default_device = (config.devices > 1).then_some(index as u8);
-            let port = urxe_net::Config { netdev, default_device, udp_port: config.udp_port, io: config.io };
+            let port = urxe_net::Config {
+                netdev,
+                default_device,
+                udp_port: config.udp_port,
+                io: config.io,
+                no_gso: config.no_gso,
+                may_start_down,
+                gid_indexes: GidIndexes::default(),
+            };
             Self { name, port, is_removed: false.into() }
         };
         Ok(names.into_iter().zip(netdevs).enumerate().map(identity).collect())

@@ -4,6 +4,8 @@ use std::fmt;
 use std::net::Ipv4Addr;
 use std::str::FromStr;
 
+use crate::GidIndexes;
+
 /// The I/O back end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -44,7 +46,7 @@ impl FromStr for Io {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug)]
 pub struct Config {
     /// The interface to serve. `None` is the default device, which only this host can reach.
     pub netdev: Option<String>,
@@ -52,6 +54,11 @@ pub struct Config {
     pub default_device: Option<u8>,
     pub udp_port: u16,
     pub io: Io,
+    /// Sends each datagram by itself, and so with IPv4 identification 0.
+    pub no_gso: bool,
+    /// The port opens even if its interface is missing or has no address, and works once that changes.
+    pub may_start_down: bool,
+    pub gid_indexes: GidIndexes,
 }
 
 impl Config {
@@ -65,6 +72,14 @@ impl Config {
 
 impl Default for Config {
     fn default() -> Config {
-        Config { netdev: None, default_device: None, udp_port: 4791, io: Io::Auto }
+        Config {
+            netdev: None,
+            default_device: None,
+            udp_port: 4791,
+            io: Io::Auto,
+            no_gso: false,
+            may_start_down: false,
+            gid_indexes: GidIndexes::default(),
+        }
     }
 }

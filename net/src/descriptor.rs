@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut, RangeInclusive};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard};
 
@@ -68,6 +68,15 @@ pub(crate) fn close_all() {
         // SAFETY: the descriptor's owner is of an old generation, so it is never used or closed again.
         unsafe { rustix::io::close(fd) };
     }
+}
+
+/// Closes the socket behind `fd`, which a [`Private`] owns, while other threads may still use that number.
+///
+/// The number then stands for `placeholder` until its owner is dropped, so no call reaches a file opened later.
+pub(crate) fn close_in_place(fd: RawFd, placeholder: impl AsFd) -> io::Result<()> {
+    // SAFETY: the descriptor is open while its owner lives, and this second owner never closes it.
+    let mut target = ManuallyDrop::new(unsafe { OwnedFd::from_raw_fd(fd) });
+    Ok(rustix::io::dup3(placeholder, &mut target, rustix::io::DupFlags::CLOEXEC)?)
 }
 
 pub(crate) fn note_closure_by_program() {

@@ -14,7 +14,7 @@ use crate::socket::UdpSocket;
 use crate::{Error, Link};
 
 /// A process that has used io_uring holds its port for some 20 ms after it has gone.
-const PORT_WAIT: Duration = Duration::from_millis(100);
+pub(crate) const PORT_WAIT: Duration = Duration::from_millis(100);
 const PORT_WAIT_STEP: Duration = Duration::from_millis(5);
 
 pub(crate) struct Endpoint {
@@ -27,11 +27,17 @@ pub(crate) struct Endpoint {
 }
 
 impl Endpoint {
-    fn open(link: &Link, address: Address, port: u16, ranges: Vec<UdpSocket>) -> io::Result<Endpoint> {
+    fn open(
+        link: &Link,
+        address: Address,
+        port: u16,
+        ranges: Vec<UdpSocket>,
+        wait: Duration,
+    ) -> io::Result<Endpoint> {
         let shared = match link.loopback_only {
-            false => Some(once_free(|| UdpSocket::in_group(link, address, port))?),
+            false => Some(once_free(wait, || UdpSocket::in_group(link, address, port))?),
             true if address.ip.is_loopback() => {
-                Some(once_free(|| UdpSocket::on_loopback(link, address, port))?)
+                Some(once_free(wait, || UdpSocket::on_loopback(link, address, port))?)
             }
             true => None,
         };
@@ -52,44 +58,53 @@ impl Endpoint {
     }
 }
 
-fn once_free(bind: impl Fn() -> io::Result<UdpSocket>) -> io::Result<UdpSocket> {
+fn once_free(wait: Duration, bind: impl Fn() -> io::Result<UdpSocket>) -> io::Result<UdpSocket> {
     let start = Instant::now();
     loop {
         match bind() {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse && start.elapsed() < PORT_WAIT => {}
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && start.elapsed() < wait => {}
             bound => return bound,
         }
         std::thread::sleep(PORT_WAIT_STEP);
     }
 }
 
-/// Gives each address an endpoint, from `endpoints` if it has one, and drops those that get none from the survey.
-/// `ranges` is asked for each new one's. Returns the first failure on an address that the device cannot do without.
+/// An address that has got no endpoint, for a reason that may pass.
+pub(crate) struct Failure {
+    pub error: Error,
+    /// The device can do without the address, which is another interface's.
+    pub is_minor: bool,
+}
+
+/// Adds an endpoint for each address that has none, and drops from the survey the addresses that get none.
+///
+/// `ranges` opens an address's sockets for the ranges of QP numbers. A held `port` is waited for up to `wait`.
 pub(crate) fn bind(
     survey: &mut Survey,
     endpoints: &mut Vec<Endpoint>,
-    port: u16,
+    (port, wait): (u16, Duration),
     mut ranges: impl FnMut(Address) -> io::Result<Vec<UdpSocket>>,
-) -> Option<Error> {
-    let (link, mut old, mut failure) = (survey.link.clone(), std::mem::take(endpoints), None);
-    survey.retain(|&address| {
-        let endpoint = match old.iter().position(|endpoint| endpoint.address == address) {
-            Some(position) => Ok(old.swap_remove(position)),
-            None => ranges(address).and_then(|ranges| Endpoint::open(&link, address, port, ranges)),
-        };
+) -> Vec<Failure> {
+    let (link, mut failures) = (&survey.link, Vec::new());
+    survey.addresses.retain(|&address| {
+        if endpoints.iter().any(|endpoint| endpoint.address == address) {
+            return true;
+        }
+        let ranges = ranges(address);
+        let has_ranges = ranges.is_ok();
+        let endpoint = ranges.and_then(|ranges| Endpoint::open(link, address, port, ranges, wait));
         let Err(error) = endpoint.map(|endpoint| endpoints.push(endpoint)) else { return true };
         tracing::info!(address = %address.ip, %error, "cannot bind");
-        let essential = address.interface == link.ifindex;
-        failure = failure.take().or(match error.raw_os_error() {
-            None | Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT) => None,
-            Some(libc::EADDRINUSE) if essential => Some(Error::PortHeld { address: address.ip, port }),
-            Some(libc::EACCES) if essential && port < 1024 => Some(Error::PortForbidden { port }),
-            errno if essential || errno == Some(libc::EMFILE) => {
-                Some(Error::during("bind a UDP socket")(error))
-            }
-            _ => None,
-        });
+        let is_minor = address.interface != link.ifindex && error.raw_os_error() != Some(libc::EMFILE);
+        let error = match error.raw_os_error() {
+            // The address has just gone, or this kernel cannot serve it.
+            None | Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT) => return false,
+            Some(libc::EADDRINUSE) if has_ranges => Error::PortHeld { address: address.ip, port },
+            Some(libc::EACCES) if port < 1024 => Error::PortForbidden { port },
+            _ => Error::during("bind a UDP socket")(error),
+        };
+        failures.push(Failure { error, is_minor });
         false
     });
-    failure
+    failures
 }

@@ -1,8 +1,13 @@
 //! The interface under a device, and its GID table.
 
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Read;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use crate::descriptor::Private;
+use crate::gids::{Layout, Present};
 use crate::netlink::{self, Address, Interface};
 use crate::{Config, Error};
 
@@ -13,19 +18,22 @@ const IPV6_WAIT: Duration = Duration::from_millis(3500);
 const IPV6_WAIT_STEP: Duration = Duration::from_millis(20);
 /// Stands for the interface of the default route, unless one has this name.
 const AUTO: &str = "auto";
+/// The MTU that is shown for an interface that does not exist.
+const ETHERNET_MTU: u32 = 1500;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Link {
     pub name: String,
+    /// Zero until the interface exists.
     pub ifindex: u32,
     pub mtu: u32,
     pub up: bool,
+    /// The MAC address from when the port was opened, or a made-up one if the interface had none.
     pub mac: [u8; 6],
     /// Nothing enters or leaves the host.
     pub loopback_only: bool,
     /// The GID table: the link-local IPv6 address (`::1` on loopback), the IPv4 address, then the
-    /// others. Where one of the first two is missing the other stands in for it. Empty only if the
-    /// interface has lost every address since the port was opened.
+    /// others. An index that has no address holds `::`. The table is empty while the interface has no address.
     pub addresses: Vec<IpAddr>,
 }
 
@@ -37,7 +45,20 @@ impl Link {
 
     /// Describes the link that a port with `config` would have. Binds nothing.
     pub fn of(config: &Config) -> Result<Link, Error> {
-        Survey::settled(config)?.with_an_address().map(|survey| survey.link)
+        let mut survey = Survey::first(config)?;
+        survey.lay_out(&mut config.gid_indexes.load());
+        Ok(survey.link)
+    }
+
+    /// Whether `address` is in the GID table.
+    #[inline]
+    pub fn has(&self, address: IpAddr) -> bool {
+        !address.is_unspecified() && self.addresses.contains(&address)
+    }
+
+    /// The entries of the GID table that have an address, with their indexes.
+    pub fn gids(&self) -> impl Iterator<Item = (usize, IpAddr)> {
+        self.addresses.iter().copied().enumerate().filter(|(_, gid)| !gid.is_unspecified())
     }
 
     /// Whether `netdev` asks for the interface of the default route.
@@ -48,45 +69,77 @@ impl Link {
 
 /// A link, with the interface of each of its addresses.
 pub(crate) struct Survey {
+    /// Its GID table is empty until [`Self::lay_out`].
     pub link: Link,
     pub addresses: Vec<Address>,
     /// The addresses that lead from the link to this host, sorted.
     pub host: Vec<IpAddr>,
-    /// The link has just come up, and a link-local address may yet take GID 0 from the IPv4 one.
+    /// The link has just come up, and a link-local address may yet come for GID 0.
     pub awaits_ipv6: bool,
     /// Several default devices reach each other by IPv4 alone, so on them that takes GID 0 too.
     is_one_of_several: bool,
+    /// Why there is no such interface.
+    absence: Option<Error>,
 }
 
 impl Survey {
-    /// As [`Self::take`], after waiting for a new link's GID 0 to get its lasting family.
-    pub fn settled(config: &Config) -> Result<Survey, Error> {
+    /// The survey that a port starts from. Waits for a new link's link-local address.
+    pub fn first(config: &Config) -> Result<Survey, Error> {
         let start = Instant::now();
-        loop {
-            let survey = Survey::take(config)?;
-            if !survey.awaits_ipv6 || start.elapsed() >= IPV6_WAIT {
-                return Ok(survey);
-            }
+        let mut survey = Survey::take(config, None, &[])?;
+        while survey.awaits_ipv6 && start.elapsed() < IPV6_WAIT {
             std::thread::sleep(IPV6_WAIT_STEP);
+            survey = Survey::take(config, None, &[])?;
+        }
+        survey.awaits_ipv6 = false;
+        if survey.link.mac == [0; 6] && !survey.link.loopback_only {
+            survey.link.mac = made_up_mac(&survey.link.name);
+        }
+        match config.may_start_down {
+            true => Ok(survey),
+            false => survey.take_defect().map_or(Ok(survey), Err),
         }
     }
 
-    /// For a link whose interface has been deleted.
-    pub fn of_lost(link: &Link) -> Survey {
-        let (addresses, host) = Default::default();
+    /// A later survey, for a port that has the link `before` and sockets on the addresses `bound`.
+    pub fn next(config: &Config, before: &Link, bound: &[Address]) -> Result<Survey, Error> {
+        let mut survey = Survey::take(config, Some(before), bound)?;
+        // The device's GUID must not change.
+        survey.link.mac = before.mac;
+        // A port that comes up is active only once it has its GID 0.
+        survey.link.up &= before.up || !survey.awaits_ipv6;
+        Ok(survey)
+    }
+
+    fn of_absent(name: &str, before: Option<&Link>, absence: Error) -> Survey {
+        let link = Link {
+            name: before.map_or(name.trim(), |link| &link.name).into(),
+            ifindex: before.map_or(0, |link| link.ifindex),
+            mtu: before.map_or(ETHERNET_MTU, |link| link.mtu),
+            up: false,
+            mac: [0; 6],
+            loopback_only: before.is_some_and(|link| link.loopback_only),
+            addresses: Vec::new(),
+        };
         Survey {
-            link: Link { up: false, ..link.clone() },
-            addresses,
-            host,
+            link,
+            addresses: Vec::new(),
+            host: Vec::new(),
             awaits_ipv6: false,
             is_one_of_several: false,
+            absence: Some(absence),
         }
     }
 
-    pub fn take(config: &Config) -> Result<Survey, Error> {
+    fn take(config: &Config, before: Option<&Link>, bound: &[Address]) -> Result<Survey, Error> {
         let netdev = config.netdev.as_deref();
         let interfaces = netlink::interfaces().map_err(Error::during("list the network interfaces"))?;
-        let chosen = choose(&interfaces, netdev)?;
+        let chosen = match choose(&interfaces, netdev) {
+            Err(error @ Error::UnknownInterface { .. }) => {
+                return Ok(Survey::of_absent(netdev.unwrap_or("lo"), before, error));
+            }
+            chosen => chosen?,
+        };
         let enabled = |index| interfaces.iter().any(|other| other.index == index && other.is_enabled());
         let (mut addresses, tentative) =
             netlink::addresses().map_err(Error::during("list the host's addresses"))?;
@@ -94,7 +147,7 @@ impl Survey {
             list.iter().any(|address| address.interface == chosen.index && wanted(address.ip))
         };
         let awaits_ipv6 = chosen.is_up()
-            && !own(&addresses, |ip| ip.is_ipv6())
+            && !own(&addresses, is_link_local)
             && (chosen.is_coming_up() || own(&tentative, is_link_local));
         let leads_here = |address: &&Address| {
             !is_link_local(address.ip) || address.interface == chosen.index || netdev.is_none()
@@ -106,7 +159,9 @@ impl Survey {
         });
         addresses.sort_by_key(|address| {
             let foreign = address.interface != chosen.index;
-            (foreign, !address.ip.is_loopback(), is_link_local(address.ip) == foreign)
+            // A bound address comes first, so that the limit never drops it for a new one.
+            let is_new = !bound.contains(address);
+            (is_new, foreign, !address.ip.is_loopback(), is_link_local(address.ip) == foreign)
         });
         let mut mac = chosen.mac;
         if let Some(ip) = config.sole_address() {
@@ -123,32 +178,53 @@ impl Survey {
             addresses: Vec::new(),
         };
         let is_one_of_several = config.default_device.is_some();
-        let mut survey = Survey { link, addresses, host, awaits_ipv6, is_one_of_several };
         let mut seen = Vec::new();
-        survey.retain(|address| {
+        addresses.retain(|address| {
             let keep = seen.len() < MAX_ADDRESSES && !seen.contains(&address.ip);
             seen.extend(keep.then_some(address.ip));
             keep
         });
-        Ok(survey)
+        Ok(Survey { link, addresses, host, awaits_ipv6, is_one_of_several, absence: None })
     }
 
-    pub fn with_an_address(self) -> Result<Survey, Error> {
-        if self.link.addresses.is_empty() { Err(Error::NoAddress { name: self.link.name }) } else { Ok(self) }
+    /// Returns why the link cannot carry anything, if its interface is missing or has no address.
+    pub fn take_defect(&mut self) -> Option<Error> {
+        let has_address = self.addresses.iter().any(|address| address.interface == self.link.ifindex);
+        self.absence
+            .take()
+            .or_else(|| (!has_address).then(|| Error::NoAddress { name: self.link.name.clone() }))
     }
 
-    /// Drops addresses, and lays out the GID table from those that remain.
-    pub fn retain(&mut self, keep: impl FnMut(&Address) -> bool) {
-        self.addresses.retain(keep);
-        let own = self.addresses.iter().filter(|address| address.interface == self.link.ifindex);
-        let first = |v6| own.clone().map(|address| address.ip).find(|ip| ip.is_ipv6() == v6);
-        let (v6, v4) = (first(true).filter(|_| !self.is_one_of_several), first(false));
-        self.link.addresses = v6.or(v4).into_iter().chain(v4.or(v6)).collect();
-        if !self.link.addresses.is_empty() {
-            let all = self.addresses.iter().map(|address| address.ip);
-            self.link.addresses.extend(all.filter(|&ip| Some(ip) != v6 && Some(ip) != v4));
-        }
+    /// Fills in the link's GID table.
+    pub fn lay_out(&mut self, layout: &mut Layout) {
+        let addresses = |is_own| {
+            let wanted =
+                self.addresses.iter().filter(|address| (address.interface == self.link.ifindex) == is_own);
+            wanted.map(|address| address.ip).collect()
+        };
+        self.link.addresses = layout.update(&Present {
+            own: addresses(true),
+            foreign: addresses(false),
+            is_settled: self.link.up && !self.awaits_ipv6,
+            prefers_ipv4: self.is_one_of_several,
+        });
     }
+}
+
+/// A locally administered address for an interface that has none, such as a tunnel. All processes of a host get the
+/// same one until it reboots, and other hosts and containers get others.
+fn made_up_mac(interface: &str) -> [u8; 6] {
+    // Unlike the machine id, the boot id differs between the copies of one disk image.
+    let mut boot = String::new();
+    let file = Private::open(|| File::open("/proc/sys/kernel/random/boot_id"));
+    if let Err(error) = file.and_then(|mut file| file.read_to_string(&mut boot)) {
+        tracing::debug!(%error, "without a boot id, the GUID follows from the host's name");
+        boot = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    }
+    let mut hasher = DefaultHasher::new();
+    (boot, fs::read_link("/proc/thread-self/ns/net").ok(), interface).hash(&mut hasher);
+    let [a, b, c, d, e, f, ..] = hasher.finish().to_be_bytes();
+    [a & !1 | 2, b, c, d, e, f]
 }
 
 fn choose<'a>(interfaces: &'a [Interface], netdev: Option<&str>) -> Result<&'a Interface, Error> {

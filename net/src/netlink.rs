@@ -1,11 +1,11 @@
 //! Interfaces and addresses from rtnetlink. `getifaddrs` does not say which addresses are tentative.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{OwnedFd, RawFd};
 
 use netlink_packet_core::{
-    ErrorBuffer, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NlasIterator, parse_ip, parse_u32,
+    ErrorBuffer, NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NlasIterator, parse_ip, parse_u32,
 };
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
@@ -17,6 +17,7 @@ const MESSAGE_HEADER: usize = 16;
 const LINK_HEADER: usize = 16;
 const ADDRESS_HEADER: usize = 8;
 const ROUTE_HEADER: usize = 12;
+const NEIGHBOUR_HEADER: usize = 12;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Interface {
@@ -112,6 +113,38 @@ pub(crate) fn default_route() -> io::Result<Option<u32>> {
     Ok(dump(libc::RTM_GETROUTE, ROUTE_HEADER, parse)?.into_iter().min().map(|(.., interface)| interface))
 }
 
+/// Whether the route to `destination` through this interface leads to a router.
+pub(crate) fn has_gateway(destination: Ipv6Addr, interface: u32) -> io::Result<bool> {
+    let mut body = vec![0; ROUTE_HEADER];
+    (body[0], body[1]) = (libc::AF_INET6 as u8, 128);
+    for (kind, value) in
+        [(libc::RTA_DST, &destination.octets()[..]), (libc::RTA_OIF, &interface.to_ne_bytes())]
+    {
+        body.extend([4 + value.len() as u16, kind].into_iter().flat_map(u16::to_ne_bytes));
+        body.extend(value);
+    }
+    let gateway = |body: &[u8]| attribute(body, ROUTE_HEADER, libc::RTA_GATEWAY).map(drop);
+    Ok(!ask(libc::RTM_GETROUTE, NLM_F_ACK, &body, gateway)?.is_empty())
+}
+
+/// An entry of the kernel's neighbour table.
+pub(crate) struct Neighbour {
+    pub ip: IpAddr,
+    /// Neighbour discovery has asked for it, with no answer so far.
+    pub is_unanswered: bool,
+}
+
+pub(crate) fn ipv6_neighbours(interface: u32) -> io::Result<Vec<Neighbour>> {
+    let mut header = [0; NEIGHBOUR_HEADER];
+    header[0] = libc::AF_INET6 as u8;
+    ask(libc::RTM_GETNEIGH, NLM_F_DUMP, &header, |body| {
+        let state = u16::from_ne_bytes(*body.get(8..)?.first_chunk()?);
+        let ip = parse_ip(attribute(body, NEIGHBOUR_HEADER, libc::NDA_DST)?).ok()?;
+        let is_unanswered = state & (libc::NUD_INCOMPLETE | libc::NUD_FAILED) != 0;
+        (word(body, 4)? == interface).then_some(Neighbour { ip, is_unanswered })
+    })
+}
+
 /// Becomes readable when any interface or address changes.
 #[derive(Debug)]
 pub(crate) struct Monitor(Private<OwnedFd>);
@@ -141,12 +174,17 @@ fn route_socket() -> io::Result<Private<OwnedFd>> {
 }
 
 fn dump<T>(kind: u16, header: usize, parse: fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
+    ask(kind, NLM_F_DUMP, &vec![0; header], parse)
+}
+
+/// Returns the answers that `parse` takes. `flags` must ask for a dump or an acknowledgement, which ends them.
+fn ask<T>(kind: u16, flags: u16, body: &[u8], parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
     let socket = &route_socket()?;
-    let mut request = vec![0; MESSAGE_HEADER + header];
-    request[..4].copy_from_slice(&((MESSAGE_HEADER + header) as u32).to_ne_bytes());
+    let mut request = [&[0; MESSAGE_HEADER], body].concat();
+    request[..4].copy_from_slice(&((MESSAGE_HEADER + body.len()) as u32).to_ne_bytes());
     let mut request = NetlinkBuffer::new(request).map_err(io::Error::other)?;
     request.set_message_type(kind);
-    request.set_flags(NLM_F_REQUEST | NLM_F_DUMP);
+    request.set_flags(NLM_F_REQUEST | flags);
     net::send(socket, request.inner(), SendFlags::empty())?;
 
     let (mut found, mut buffer) = (Vec::new(), vec![0; 32 << 10]);
@@ -159,7 +197,10 @@ fn dump<T>(kind: u16, header: usize, parse: fn(&[u8]) -> Option<T>) -> io::Resul
                 libc::NLMSG_ERROR => {
                     let error =
                         ErrorBuffer::new(message.payload(), message.flags()).map_err(io::Error::other)?;
-                    return Err(io::Error::from_raw_os_error(error.code().wrapping_neg()));
+                    return match error.code() {
+                        0 => Ok(found),
+                        code => Err(io::Error::from_raw_os_error(code.wrapping_neg())),
+                    };
                 }
                 _ => found.extend(parse(message.payload())),
             }

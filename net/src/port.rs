@@ -1,24 +1,33 @@
 //! The sockets of one device, kept in step with its link.
 
+mod claims;
+mod following;
+
 use std::collections::HashMap;
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use claims::Claims;
+pub use claims::ServiceClaim;
+use following::Retry;
 
 use crate::alarm::Alarm;
 use crate::endpoint::{self, Endpoint};
+use crate::gids::Layout;
 use crate::link::Survey;
 use crate::netlink::{Address, Monitor};
+use crate::off_link::OffLinkCheck;
 use crate::sharing::range::{is_ownable, range_of};
-use crate::sharing::{self, Member, Service, ServiceClaim, tunnel};
+use crate::sharing::{self, Member, tunnel};
 use crate::socket::{Role, UdpSocket};
 use crate::spread::Spread;
 use crate::timer::Timer;
-use crate::{Config, Error, Link, Notice, QP_RANGE, Receiver, Route, Sender, lock};
+use crate::{Config, Error, Link, QP_RANGE, Receiver, Route, Sender, lock};
 
 /// The link and its sockets at one moment. Each user keeps one, so the packet path takes no lock.
 pub(crate) struct View {
@@ -72,7 +81,7 @@ impl View {
         !self.link.loopback_only
             || destination.is_loopback()
             || (destination.is_ipv4() && destination.is_multicast())
-            || self.link.addresses.contains(&destination)
+            || self.link.has(destination)
     }
 }
 
@@ -86,6 +95,11 @@ struct State {
     endpoints: Vec<Endpoint>,
     ranges: Vec<u16>,
     groups: HashMap<IpAddr, Group>,
+    claims: Claims,
+    layout: Layout,
+    /// Set while a change of the link has not been followed in full.
+    retry: Option<Retry>,
+    is_unplugged: bool,
 }
 
 pub struct Port {
@@ -96,6 +110,9 @@ pub struct Port {
     pub(crate) member: Arc<Member>,
     /// Locked before the locks of `member`.
     state: Mutex<State>,
+    off_link: Mutex<OffLinkCheck>,
+    /// Whether [`Self::run_timers`] may have anything to do.
+    has_timers: AtomicBool,
     pub(crate) spread: Spread,
     pub(crate) alarm: Arc<Alarm>,
     pub(crate) monitor: Monitor,
@@ -111,27 +128,48 @@ impl Port {
         }
         // Opened first, so that no change after the survey is missed.
         let monitor = Monitor::open().map_err(Error::during("watch the network interfaces"))?;
-        let mut survey = Survey::settled(config)?.with_an_address()?;
+        let mut survey = Survey::first(config)?;
         let alarm = Arc::new(Alarm::new().map_err(Error::during("make an eventfd"))?);
         let neighbours = sharing::neighbours(config.udp_port)?;
         let (member, sockets) = Member::join(config.udp_port, &survey, alarm.clone())?;
         let (mut endpoints, mut sockets) = (Vec::new(), sockets.into_iter());
         let first_range = |_| sockets.next().into_iter().collect();
-        endpoint::bind(&mut survey, &mut endpoints, config.udp_port, first_range).map_or(Ok(()), Err)?;
-        let Survey { link, host, .. } = survey.with_an_address()?;
+        let failures =
+            endpoint::bind(&mut survey, &mut endpoints, (config.udp_port, endpoint::PORT_WAIT), first_range);
+        if let Some(failure) = failures.into_iter().find(|failure| !failure.is_minor) {
+            return Err(failure.error);
+        }
+        match survey.take_defect() {
+            Some(defect) if config.may_start_down => {
+                tracing::warn!("{defect}; until then its device has no GID")
+            }
+            Some(defect) => return Err(defect),
+            None => {}
+        }
+        let mut layout = config.gid_indexes.load();
+        survey.lay_out(&mut layout);
+        config.gid_indexes.store(&layout);
+        let Survey { link, host, .. } = survey;
         let sockets: Vec<_> = endpoints.iter().flat_map(Endpoint::sockets).cloned().collect();
         member.set_steered(endpoints.iter().filter_map(Endpoint::steered));
+        let sample = sockets.first().cloned().map_or_else(|| sample_socket(&link), Ok)?;
         let port = Arc::new(Port {
             config: config.clone(),
-            receive_buffer: sockets[0].receive_buffer().map_err(Error::during("read SO_RCVBUF"))?,
-            gso: sockets[0].has_gso().into(),
+            receive_buffer: sample.receive_buffer().map_err(Error::during("read SO_RCVBUF"))?,
+            gso: (!config.no_gso && sample.has_gso()).into(),
             version: 0.into(),
             state: Mutex::new(State {
                 view: Arc::new(View { version: 0, link: link.into(), host: host.into(), sockets }),
                 endpoints,
                 ranges: vec![member.first_range],
                 groups: HashMap::new(),
+                claims: Claims::default(),
+                layout,
+                retry: None,
+                is_unplugged: false,
             }),
+            off_link: Mutex::default(),
+            has_timers: false.into(),
             member,
             spread: Spread::new(),
             alarm,
@@ -198,21 +236,30 @@ impl Port {
         self.view().is_local(address)
     }
 
-    /// Claims the connection requests for `service`, the low 32 bits of a CM service id, on one
-    /// address, on the device's addresses of one family (`0.0.0.0` or `::`), or on all of them.
-    pub fn claim_service(&self, service: u32, address: Option<IpAddr>) -> Result<ServiceClaim, Error> {
-        // The first default device's wildcard seems to cover the others' addresses, and must not exclude
-        // their claims. So each claims its address by name, which a request looks for first.
-        if let Some(own) = self.config.sole_address() {
-            let own =
-                if address.is_some_and(|it| it.is_ipv6()) { own.to_ipv6_mapped().into() } else { own.into() };
-            return self
-                .member
-                .claim_service(Service { id: service, address: Some(own), interface: None }, &[]);
+    /// Has one warning logged if `peer` turns out to be behind a router. Its address or the source is link-local.
+    pub fn expect_on_link(&self, peer: Ipv6Addr) {
+        if lock(&self.off_link).add(peer, Instant::now()) {
+            self.has_timers.store(true, Release);
+            self.wake();
         }
-        let state = lock(&self.state);
-        let interface = self.config.netdev.as_ref().map(|_| state.view.link.ifindex);
-        self.member.claim_service(Service { id: service, address, interface }, &state.addresses())
+    }
+
+    /// Does the work that waits for a time, and returns how soon to call again. The waiter's thread calls it after
+    /// each sleep.
+    #[inline]
+    pub fn run_timers(&self) -> Option<Duration> {
+        if self.has_timers.load(Acquire) { self.run_due_timers() } else { None }
+    }
+
+    #[cold]
+    fn run_due_timers(&self) -> Option<Duration> {
+        // Cleared first, so that a timer which another thread adds meanwhile sets it again.
+        self.has_timers.store(false, Release);
+        let (now, link) = (Instant::now(), self.link());
+        let deadlines = [self.follow_link_if_due(now), lock(&self.off_link).run(now, &link)];
+        let next = deadlines.into_iter().flatten().min()?;
+        self.has_timers.store(true, Release);
+        Some(next.saturating_duration_since(now))
     }
 
     /// Starts to receive the datagrams of a multicast group. Joins are counted.
@@ -225,20 +272,23 @@ impl Port {
             joined.joins += 1;
             return Ok(());
         }
-        let view = &state.view;
-        let socket = match view.needs_carrier(group) {
-            true => UdpSocket::multicast(
-                &view.link,
-                tunnel::carrier_of(group),
-                self.carrier_port(),
-                Role::Carrier(group),
-            ),
-            false => UdpSocket::multicast(&view.link, group, self.udp_port(), Role::Multicast),
-        };
-        let socket = Arc::new(socket.map_err(Error::during("join the multicast group"))?);
+        let socket = self.group_socket(&state.view, group)?;
         state.groups.insert(group, Group { joins: 1, socket });
         self.publish_sockets(&mut state);
         Ok(())
+    }
+
+    fn group_socket(&self, view: &View, group: IpAddr) -> Result<Arc<UdpSocket>, Error> {
+        let link = &view.link;
+        let socket = if link.ifindex == 0 {
+            // The kernel would choose an interface by itself.
+            Err(io::Error::from_raw_os_error(libc::ENODEV))
+        } else if view.needs_carrier(group) {
+            UdpSocket::multicast(link, tunnel::carrier_of(group), self.carrier_port(), Role::Carrier(group))
+        } else {
+            UdpSocket::multicast(link, group, self.udp_port(), Role::Multicast)
+        };
+        socket.map(Arc::new).map_err(Error::during("join the multicast group"))
     }
 
     pub fn leave(&self, group: IpAddr) {
@@ -293,37 +343,6 @@ impl Port {
         }
     }
 
-    /// Looks at the link again, binds its new addresses and closes those that have gone.
-    pub(crate) fn follow_link(&self) {
-        let mut state = lock(&self.state);
-        let before = state.view.link.clone();
-        let mut survey = match Survey::take(&self.config) {
-            Ok(survey) => survey,
-            Err(Error::UnknownInterface { .. }) => Survey::of_lost(&before),
-            Err(error) => return tracing::warn!(%error, "missed a change of the link"),
-        };
-        // A port that comes up is active only once its GID table has its lasting form.
-        survey.link.up &= before.up || !survey.awaits_ipv6;
-        let (link, State { endpoints, ranges, .. }) = (survey.link.clone(), &mut *state);
-        let bind = |address, range| UdpSocket::of_range(&link, address, self.member.ports.of(range));
-        let bind_ranges = |address| ranges.iter().map(|&range| bind(address, range)).collect();
-        if let Some(error) = endpoint::bind(&mut survey, endpoints, self.udp_port(), bind_ranges) {
-            tracing::warn!(%error, "an address is left out of the GID table");
-        }
-        let after = Arc::new(survey.link);
-        let has_same_sockets =
-            state.sockets().map(Arc::as_ptr).eq(state.view.sockets.iter().map(Arc::as_ptr));
-        if !has_same_sockets {
-            self.member.set_steered(state.endpoints.iter().filter_map(Endpoint::steered));
-        }
-        if !has_same_sockets || after != before || *survey.host != *state.view.host {
-            self.publish(&mut state, after.clone(), survey.host.into());
-        }
-        if after != before {
-            self.alarm.post(Notice::LinkChanged { before, after });
-        }
-    }
-
     fn publish_sockets(&self, state: &mut State) {
         self.publish(state, state.view.link.clone(), state.view.host.clone());
     }
@@ -334,6 +353,12 @@ impl Port {
         self.version.store(state.view.version, Release);
         self.wake();
     }
+}
+
+/// A socket that shows what the kernel grants, for a link that has none yet.
+fn sample_socket(link: &Link) -> Result<Arc<UdpSocket>, Error> {
+    let any = Address { ip: Ipv4Addr::UNSPECIFIED.into(), interface: link.ifindex };
+    UdpSocket::of_range(link, any, 0).map(Arc::new).map_err(Error::during("open a UDP socket"))
 }
 
 impl State {

@@ -69,14 +69,20 @@ impl AddressVector {
         lid_of(self.destination.to_canonical()).into()
     }
 
+    /// Returns the route for a GID table in which an index with no address holds `::`.
     #[doc(hidden)]
     pub fn resolve(&self, gids: &[IpAddr]) -> Result<Route> {
         let (destination, index) = (self.destination.to_canonical(), usize::from(self.gid_index));
         ensure!(index < gids.len(), EINVAL, "GID index {index} is past the table's {} entries", gids.len());
+        ensure!(
+            !gids[index].is_unspecified(),
+            EINVAL,
+            "GID index {index} has no address at present; use another index, or wait for IBV_EVENT_GID_CHANGE"
+        );
         ensure!(!destination.is_unspecified(), EINVAL, "the destination GID is zero; use the peer's GID");
         // A group does not care which of our addresses a packet comes from.
         let others = if destination.is_multicast() { gids } else { &[] };
-        let same_family = |gid: &&IpAddr| gid.is_ipv4() == destination.is_ipv4();
+        let same_family = |gid: &&IpAddr| !gid.is_unspecified() && gid.is_ipv4() == destination.is_ipv4();
         let source = [&gids[index]].into_iter().chain(others).find(same_family).ok_or_else(|| {
             let reason =
                 format!("GID {index} ({}) cannot reach {destination}; use one of its family", gids[index]);
@@ -93,4 +99,15 @@ impl AddressVector {
             },
         })
     }
+}
+
+#[test]
+fn an_index_with_no_address_is_never_a_source() {
+    let gids = ["::", "192.0.2.1", "2001:db8::1"].map(|gid| gid.parse().unwrap());
+    let resolve = |to: &str, index| AddressVector::new(to.parse().unwrap(), index).resolve(&gids);
+    for destination in ["2001:db8::2", "192.0.2.2", "ff0e::1"] {
+        let error = resolve(destination, 0).unwrap_err();
+        assert!(error.errno() == libc::EINVAL && error.to_string().contains("has no address"), "{error}");
+    }
+    assert_eq!(resolve("ff0e::1", 1).unwrap().source, gids[2]);
 }

@@ -166,18 +166,20 @@ pub fn lid(gids: &[IpAddr]) -> Option<u16> {
 }
 
 fn gid_entries(port: &PortAttr) -> impl Iterator<Item = ibv_gid_entry> {
-    (0..GID_TABLE_LENGTH).zip(&port.gids).map(|(gid_index, &address)| ibv_gid_entry {
-        gid: address.into(),
-        gid_index,
-        port_num: PORT.into(),
-        gid_type: if is_infiniband() { IBV_GID_TYPE_IB } else { IBV_GID_TYPE_ROCE_V2 },
-        ndev_ifindex: if is_infiniband() { 0 } else { port.ifindex },
-    })
+    (0..GID_TABLE_LENGTH).zip(&port.gids).filter(|(_, address)| !address.is_unspecified()).map(
+        |(gid_index, &address)| ibv_gid_entry {
+            gid: address.into(),
+            gid_index,
+            port_num: PORT.into(),
+            gid_type: if is_infiniband() { IBV_GID_TYPE_IB } else { IBV_GID_TYPE_ROCE_V2 },
+            ndev_ifindex: if is_infiniband() { 0 } else { port.ifindex },
+        },
+    )
 }
 
 fn gid_entry(context: Handle<Context>, number: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
     ensure(index < GID_TABLE_LENGTH, "the GID index is past the table")?;
-    Ok(gid_entries(&port(context, number)?).nth(index as usize))
+    Ok(gid_entries(&port(context, number)?).find(|entry| entry.gid_index == index))
 }
 
 exports! {

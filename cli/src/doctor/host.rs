@@ -10,9 +10,8 @@ use urxe_net::{Link, Port, Waiter};
 
 use super::Findings;
 
-/// A device keeps a third of its receive buffer in flight, and gains nothing beyond a mebibyte.
-const AMPLE_BUFFER: usize = 3 << 20;
-const ADVISED_BUFFER: usize = 8 << 20;
+/// The limit that grants a socket all that the device asks for, since the kernel doubles it.
+const ADVISED_LIMIT: usize = 4 << 20;
 /// The smallest link MTU that carries 4096 bytes of payload under any headers.
 const JUMBO: u32 = 4184;
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -26,14 +25,14 @@ pub(super) fn check(
     let link = findings.need("interface", Link::query(netdev.as_deref()))?;
     interface(&link, findings);
     let settings =
-        urxe_net::Config { netdev, default_device: None, udp_port: config.udp_port, io: Io::Uring };
+        urxe_net::Config { netdev, udp_port: config.udp_port, io: Io::Uring, ..Default::default() };
     let (port, receiver) = findings.need("port", Port::open(&settings))?;
     match super::nic::conflict(&link.name, config.udp_port) {
         Some(conflict) => findings.fail("port", conflict),
         None => findings.ok("port", format_args!("UDP port {} can be used", config.udp_port)),
     }
     let has_io = io_uring(&port, config.io, findings);
-    batching(&port, findings);
+    batching(&port, config, findings);
     buffers(&port, findings);
     mtu(&link, findings);
     let local_ports = port.local_ports();
@@ -46,9 +45,9 @@ pub(super) fn check(
     Some(urxe_net::Config { io: Io::Sockets, ..settings })
 }
 
-fn interface(Link { name, up, addresses, .. }: &Link, findings: &mut Findings) {
+fn interface(link @ Link { name, up, .. }: &Link, findings: &mut Findings) {
     if *up {
-        let gids: Vec<_> = addresses.iter().take(2).map(ToString::to_string).collect();
+        let gids: Vec<_> = link.gids().take(2).map(|(_, gid)| gid.to_string()).collect();
         findings.ok("interface", format_args!("{name} is up, and its first GIDs are {}", gids.join(" and ")));
     } else {
         findings
@@ -76,8 +75,11 @@ fn io_uring(port: &Arc<Port>, wanted: Io, findings: &mut Findings) -> bool {
     true
 }
 
-fn batching(port: &Port, findings: &mut Findings) {
+fn batching(port: &Port, config: &Config, findings: &mut Findings) {
     match port.has_gso() {
+        true if config.no_gso => {
+            findings.warn("GSO", "packets leave one by one, which is slow, because of --no-gso")
+        }
         true => findings.ok("GSO", "the kernel takes packets in batches"),
         false => findings.warn(
             "GSO",
@@ -86,13 +88,19 @@ fn batching(port: &Port, findings: &mut Findings) {
     }
 }
 
+/// RC has flow control and does not depend on the buffer, so a small one is no cause for a warning.
 fn buffers(port: &Port, findings: &mut Findings) {
     let fact = format!("a socket can hold {} KiB", port.receive_buffer() >> 10);
-    if port.receive_buffer() >= AMPLE_BUFFER {
+    if port.receive_buffer() >= ADVISED_LIMIT {
         return findings.ok("buffers", fact);
     }
-    let advice = format!("sysctl -w net.core.rmem_max={ADVISED_BUFFER} net.core.wmem_max={ADVISED_BUFFER}");
-    findings.warn("buffers", format_args!("{fact}, which limits bandwidth: as root, run {advice}"));
+    findings.ok(
+        "buffers",
+        format_args!(
+            "{fact}, which is enough for RC; bursts of UD or UC, and a receiver that is often off its CPU, \
+             lose less with sysctl -w net.core.rmem_max={ADVISED_LIMIT} net.core.wmem_max={ADVISED_LIMIT}"
+        ),
+    );
 }
 
 fn mtu(&Link { ref name, mtu, .. }: &Link, findings: &mut Findings) {

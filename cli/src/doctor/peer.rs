@@ -72,8 +72,7 @@ impl Peer {
         });
         let Some(&source) = findings.need("route", source).filter(|_| !ports.is_empty()) else { return };
         let with_link = |port: urxe_net::Config| Some((Link::query(port.netdev.as_deref()).ok()?, port));
-        let found =
-            ports.into_iter().filter_map(with_link).find(|(link, _)| link.addresses.contains(&source));
+        let found = ports.into_iter().filter_map(with_link).find(|(link, _)| link.has(source));
         let advice =
             format!("the route to {peer} leaves from {source}: give that address's interface to --netdev");
         let Some((link, port)) = findings.need("route", found.ok_or(advice)) else { return };

@@ -1,7 +1,6 @@
 //! The connection manager of one running device: the state machine, and the ids that it serves.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use rxe_core::cm::{CommId, ListenerId, Manager, Requested, Scope, Service, Transport};
@@ -25,7 +24,6 @@ pub(super) struct Listener {
 
 struct Connection {
     sink: Arc<EventSink>,
-    local: IpAddr,
     /// Until the program accepts a request, it may not have told the new id from its listener. So, as
     /// on Linux, the id gets no event, and accepting fails if the peer has left.
     takes_events: bool,
@@ -71,8 +69,8 @@ impl Agent {
         self.ports.release(service, id.0);
     }
 
-    pub(super) fn attach(&mut self, connection: CommId, sink: &Arc<EventSink>, local: IpAddr) {
-        self.connections.insert(connection, Connection { sink: sink.clone(), local, takes_events: true });
+    pub(super) fn attach(&mut self, connection: CommId, sink: &Arc<EventSink>) {
+        self.connections.insert(connection, Connection { sink: sink.clone(), takes_events: true });
     }
 
     pub(super) fn note_accepted(&mut self, connection: CommId) {
@@ -105,16 +103,16 @@ impl Agent {
         self.manager.peer_died(now, |address| port.is_local(address), qp_range);
     }
 
-    pub(crate) fn link_changed(&mut self, before: &Link, after: &Link) {
+    /// As on Linux, an id gets no event when its address goes, and works again when the address returns.
+    pub(crate) fn link_changed(&mut self, _before: &Link, after: &Link) {
         self.manager.set_mtu(Mtu::for_link(after.mtu));
-        let is_lost = |ip| before.addresses.contains(&ip) && !after.addresses.contains(&ip);
-        self.ids_at(is_lost).for_each(|sink| sink.post(EventKind::AddressLost));
     }
 
     /// It is the last event of an id. A wildcard listener gets none, and goes on with the other devices.
     pub(crate) fn device_removed(&mut self) {
-        self.connections.values_mut().for_each(|it| it.takes_events = true);
-        self.ids_at(|_| true).for_each(|sink| sink.post(EventKind::DeviceRemoved));
+        let sinks = self.ports.bound_to_an_address().chain(self.connections.values().map(|it| &it.sink));
+        let by_token: HashMap<_, _> = sinks.map(|sink| (sink.token, sink)).collect();
+        by_token.into_values().for_each(|sink| sink.post(EventKind::DeviceRemoved));
         self.connections.values_mut().for_each(|it| it.takes_events = false);
     }
 
@@ -131,14 +129,6 @@ impl Agent {
             Some(IdSnapshot { port_space: sink.space as u32, local: path.local, remote: Some(path.remote) })
         });
         listening.chain(connected).collect()
-    }
-
-    /// The ids that are bound to, or connected from, one of the wanted addresses.
-    fn ids_at(&self, is_wanted: impl Fn(IpAddr) -> bool + Copy) -> impl Iterator<Item = &Arc<EventSink>> {
-        let connected = self.connections.values().filter(|it| it.takes_events && is_wanted(it.local));
-        let sinks = self.ports.bound_to(is_wanted).chain(connected.map(|it| &it.sink));
-        let by_token: HashMap<_, _> = sinks.map(|sink| (sink.token, sink)).collect();
-        by_token.into_values()
     }
 
     /// Has the death of a peer on this host reported, and another host that stays silent probed for whether any
@@ -159,8 +149,7 @@ impl Agent {
             let kind = EventKind::from_manager(event, |Requested { listener, path }| {
                 let listener = self.listeners.get(&listener)?;
                 let id = Id::requested(listener, path, connection);
-                let record =
-                    Connection { sink: id.sink.clone(), local: path.local.ip(), takes_events: false };
+                let record = Connection { sink: id.sink.clone(), takes_events: false };
                 self.connections.insert(connection, record);
                 sink = Some(listener.sink.clone());
                 Some(id)

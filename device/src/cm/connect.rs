@@ -11,6 +11,7 @@ use rxe_core::{Instant, ensure};
 use super::agent::{Agent, transport_of};
 use super::id::{Phase, State};
 use super::{Id, Offer, Path, QKEY, Reason};
+use crate::engine::net_error;
 use crate::verbs::{Access, AddressVector, Psn, Qp, QpChange, QpState, QpType};
 use crate::{Error, Result};
 
@@ -51,10 +52,13 @@ impl Id {
         };
         self.complete_offer(&state, qp, &mut offer, [u8::MAX; 2])?;
         let (engine, path) = (self.context_in(&state)?.engine()?, state.with_options(path));
+        if engine.port.is_local(path.remote.ip()) && !self.is_bound_in_process(path.remote.port()) {
+            engine.port.check_descriptors_for_request().map_err(net_error)?;
+        }
         let connection = engine.with_agent(|agent, now| {
             let connection = agent.manager.connect(now, self.space, transport_of(self.qp_type), path, &offer);
             let connection = connection.map_err(refusal)?;
-            agent.attach(connection, &self.sink, path.local.ip());
+            agent.attach(connection, &self.sink);
             Ok::<_, Error>(connection)
         })?;
         (state.phase, state.peers_rnr_retry) =
@@ -147,10 +151,9 @@ impl Id {
         let state = self.lock()?;
         let (link, local) =
             (self.context_in(&state)?.engine()?.port.link(), local.map(|it| it.ip().to_canonical()));
-        let is_usable = |gid: &IpAddr| gid.is_ipv4() == group.is_ipv4();
-        let index = (link.addresses.iter().position(|gid| Some(*gid) == local && is_usable(gid)))
-            .or_else(|| link.addresses.iter().position(is_usable))
-            .ok_or_else(|| {
+        let usable = || link.gids().filter(|(_, gid)| gid.is_ipv4() == group.is_ipv4());
+        let (index, _) =
+            (usable().find(|&(_, gid)| Some(gid) == local)).or_else(|| usable().next()).ok_or_else(|| {
                 Error::new(libc::EADDRNOTAVAIL, format!("{} has no address that reaches {group}", link.name))
             })?;
         let mut vector = AddressVector::new(group, index as u8);

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use crate::sync::{Mutex, MutexGuard};
 use rxe_core::cm::{CommId, ListenerId, Scope, Service};
 use rxe_core::{Mtu, ensure};
-use urxe_net::ProcessLocal;
+use urxe_net::{Link, ProcessLocal};
 
 use super::agent::Listener;
 use super::channel::{EventSink, Queue};
@@ -197,7 +197,8 @@ impl Id {
         let links = self.links();
         let (device, local, remote) =
             links.route(source.filter(|it| !it.ip().is_unspecified()), destination)?;
-        let mut local = scoped((local, source.map_or(0, |source| source.port())).into(), &links.0[device]);
+        let mut local =
+            scoped((local, source.map_or(0, |source| source.port())).into(), &links.links[device]);
         match state.binding {
             None => {
                 let sharing = if local.port() == 0 { Sharing::Source } else { state.sharing() };
@@ -210,7 +211,7 @@ impl Id {
         }
         local.set_port(state.binding.map_or(0, |binding| binding.address.port()));
         let remote = (remote, destination.port()).into();
-        state.phase = Phase::Resolved(Path::new(local, remote, Mtu::for_link(links.0[device].mtu)));
+        state.phase = Phase::Resolved(Path::new(local, remote, Mtu::for_link(links.links[device].mtu)));
         state.device = Some(device);
         Ok(())
     }
@@ -266,7 +267,20 @@ impl Id {
     }
 
     fn links(&self) -> Links {
-        Links(engines(&self.devices).map(|engine| engine.port.link()).collect())
+        let link = |engine: &Arc<Engine>| match engine.identity.is_removed() {
+            true => Arc::new(Link { addresses: Vec::new(), ..Link::clone(&engine.port.link()) }),
+            false => engine.port.link(),
+        };
+        Links {
+            links: engines(&self.devices).map(link).collect(),
+            default_devices: engines(&self.devices).map(|engine| engine.config.devices).max().unwrap_or(1),
+        }
+    }
+
+    /// Whether an id of this process has `port`, on one of this id's devices.
+    pub(super) fn is_bound_in_process(&self, port: u16) -> bool {
+        let service = Service::new(self.space, port);
+        engines(&self.devices).any(|engine| engine.with_agent(|agent, _| agent.ports.is_held(service)))
     }
 
     fn bind_as(&self, state: &mut State, mut address: SocketAddr, sharing: Sharing) -> Result<()> {
@@ -278,7 +292,9 @@ impl Id {
             IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (None, Scope::Any),
             ip => match self.links().locate(address) {
                 // Linux needs no device for a loopback address, and libfabric binds one to begin with.
-                Err(_) if ip.is_loopback() => (None, Scope::Address(ip)),
+                Err(_) if ip.is_loopback() && !self.links().is_a_default_devices(ip) => {
+                    (None, Scope::Address(ip))
+                }
                 found => found.map(|(device, ip)| (Some(device), Scope::Address(ip)))?,
             },
         };

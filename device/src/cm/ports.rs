@@ -73,6 +73,10 @@ impl Ports {
         }
     }
 
+    pub fn is_held(&self, service: Service) -> bool {
+        self.0.contains_key(&service)
+    }
+
     /// Each port that is held, with the address and the holder's token.
     pub fn holders(&self) -> impl Iterator<Item = (Service, IpAddr, u64)> {
         self.0.iter().flat_map(|(&service, groups)| {
@@ -83,11 +87,10 @@ impl Ports {
         })
     }
 
-    /// The ids that are bound to one of the wanted addresses, and not to a wildcard.
-    pub fn bound_to(&self, is_wanted: impl Fn(IpAddr) -> bool) -> impl Iterator<Item = &Arc<EventSink>> {
+    /// The ids that are bound to an address, and not to a wildcard.
+    pub fn bound_to_an_address(&self) -> impl Iterator<Item = &Arc<EventSink>> {
         let groups = self.0.values().flatten();
-        let wanted =
-            groups.filter(move |((scope, _), _)| matches!(scope, &Scope::Address(ip) if is_wanted(ip)));
+        let wanted = groups.filter(|((scope, _), _)| matches!(scope, Scope::Address(_)));
         wanted.flat_map(|(_, holders)| holders.values()).map(|holder| &holder.sink)
     }
 }

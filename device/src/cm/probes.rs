@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use rxe_core::Instant;
 use rxe_core::cm::{CommId, Manager, Transmit};
-use urxe_net::{Addressee, Port, Private, Setting};
+use urxe_net::{Addressee, Port, Private};
 
 use super::routing::scoped;
 
@@ -68,7 +68,7 @@ impl Probe {
                     .send(port, transmit)
                     .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
                 {
-                    report(transmit);
+                    report(transmit, port.udp_port());
                     self.waiting.drain(..suspects).for_each(|(id, _)| manager.port_unreachable(now, id));
                 }
             }
@@ -77,13 +77,13 @@ impl Probe {
     }
 }
 
-/// To a client, a server that was started without `--netdev` looks like none at all.
-fn report(Transmit { remote, mad, .. }: &Transmit) {
+/// A client cannot tell a server on a default device from none at all, so the line gives both causes and no advice.
+fn report(Transmit { remote, mad, .. }: &Transmit, port: u16) {
     match Addressee::of_mad(mad) {
-        Addressee::Listener(_) => {
+        Addressee::Listener(_) if !remote.is_loopback() => {
             tracing::warn!(
-                "no RDMA device at {remote} serves other hosts: give the server there an interface with {}",
-                Setting::Netdev
+                "no RDMA device at {remote} has UDP port {port} open: \
+                 the server is not running, or its device serves only its own host"
             );
         }
         _ => tracing::info!("no RDMA device runs at {remote}"),
@@ -105,8 +105,11 @@ impl Default for Probes {
 impl Probes {
     /// `id` has just asked its peer something.
     pub fn watch(&mut self, now: Instant, id: CommId, manager: &Manager, port: &Port) {
+        // This device answers for its host, except at the address of another default device.
+        let may_be_vacant =
+            |remote: IpAddr| !port.is_local(remote) || remote.is_loopback() && !port.link().has(remote);
         if let Some(&Transmit { local, remote, .. }) = manager.unheard(id)
-            && !port.is_local(remote)
+            && may_be_vacant(remote)
         {
             self.by_route.entry((local, remote)).or_default().waiting.push((id, now + SILENCE));
             self.deadline = self.deadline.min(now + SILENCE);

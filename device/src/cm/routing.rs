@@ -11,19 +11,32 @@ use crate::engine::os_error;
 use crate::{Error, Result};
 
 /// The links of the devices that an id may use. Answers name a device by its place here.
-pub(super) struct Links(pub Vec<Arc<Link>>);
+pub(super) struct Links {
+    /// The link of a device that has been removed has no addresses.
+    pub links: Vec<Arc<Link>>,
+    /// How many default devices there are, with those that have been removed or that the id may not use.
+    pub default_devices: u8,
+}
 
 impl Links {
     /// The device that has a local address, and its own name for that address.
     pub fn locate(&self, address: SocketAddr) -> Result<(usize, IpAddr)> {
         self.find(address).ok_or_else(|| {
-            let reason = format!(
-                "no device has the address {}: give its interface to {}",
-                address.ip(),
-                Setting::Netdev
-            );
+            let ip = address.ip().to_canonical();
+            let reason = match self.is_a_default_devices(ip) {
+                true => {
+                    format!("the device with the address {ip} has been removed, or is not among the id's")
+                }
+                false => format!("no device has the address {ip}: give its interface to {}", Setting::Netdev),
+            };
             Error::new(libc::ENODEV, reason)
         })
+    }
+
+    /// Whether `ip` is the address of one of several default devices. Such an address never stands for another.
+    pub fn is_a_default_devices(&self, ip: IpAddr) -> bool {
+        let all = Ipv4Addr::LOCALHOST..=Ipv4Addr::new(127, 0, 0, self.default_devices);
+        self.default_devices > 1 && matches!(ip, IpAddr::V4(ip) if all.contains(&ip))
     }
 
     /// The device, source and destination of packets for `destination`.
@@ -42,11 +55,12 @@ impl Links {
             EINVAL,
             "{source} cannot reach {ip}: use one address family"
         );
-        let link = &self.0[device];
+        let link = &self.links[device];
         let reaches = |ip: IpAddr| {
-            let has = |link: &Arc<Link>| link.addresses.contains(&ip);
+            let has = |link: &Arc<Link>| link.has(ip);
             // Default devices reach each other.
-            has(link) || link.loopback_only && ip.is_loopback() && self.0.iter().any(has)
+            let is_a_devices = self.is_a_default_devices(ip) || self.links.iter().any(has);
+            has(link) || link.loopback_only && ip.is_loopback() && is_a_devices
         };
         let ip = if means_this_host(ip) && !reaches(ip) { source } else { ip };
         ensure!(link.up, ENETDOWN, "interface {} is down", link.name);
@@ -64,12 +78,10 @@ impl Links {
         let routed =
             || self.locate(routed_source(destination).map_err(|error| os_error("find a route", error))?);
         let first = || {
-            let like =
-                |own: &IpAddr| own.is_ipv4() == ip.is_ipv4() && is_link_local(*own) == is_link_local(ip);
-            self.0
-                .iter()
-                .enumerate()
-                .find_map(|(device, link)| Some((device, link.addresses.iter().copied().find(like)?)))
+            let like = |&(_, own): &(usize, IpAddr)| {
+                own.is_ipv4() == ip.is_ipv4() && is_link_local(own) == is_link_local(ip)
+            };
+            self.links.iter().enumerate().find_map(|(device, link)| Some((device, link.gids().find(like)?.1)))
         };
         let found = self.find(destination).map_or_else(routed, Ok);
         // These name no interface, so where the routing table does not help, the first device serves.
@@ -83,10 +95,10 @@ impl Links {
         // VLANs share their link-local address, so its scope tells them apart.
         let in_scope =
             |link: &Link| !is_link_local(ip) || scope == 0 || link.ifindex == scope || link.loopback_only;
-        let holder =
-            |ip| Some((self.0.iter().position(|link| link.addresses.contains(&ip) && in_scope(link))?, ip));
+        let holder = |ip| Some((self.links.iter().position(|link| link.has(ip) && in_scope(link))?, ip));
         // All of 127/8 is this host, and Debian gives the host's name one of those.
-        holder(ip).or_else(|| holder(Ipv4Addr::LOCALHOST.into()).filter(|_| ip.is_ipv4() && ip.is_loopback()))
+        let is_alias = ip.is_ipv4() && ip.is_loopback() && !self.is_a_default_devices(ip);
+        holder(ip).or_else(|| holder(Ipv4Addr::LOCALHOST.into()).filter(|_| is_alias))
     }
 }
 
@@ -135,6 +147,10 @@ mod tests {
         Arc::new(Link { name, ifindex, mtu: 1500, up: true, mac: [0; 6], loopback_only, addresses })
     }
 
+    fn links(links: Vec<Arc<Link>>) -> Links {
+        Links { links, default_devices: 1 }
+    }
+
     fn route(links: &Links, source: Option<&str>, destination: &str) -> Result<String, i32> {
         let found = links.route(source.map(|source| source.parse().unwrap()), destination.parse().unwrap());
         found.map(|(device, from, to)| format!("{device}: {from} > {to}")).map_err(|error| error.errno())
@@ -142,7 +158,7 @@ mod tests {
 
     #[test]
     fn the_default_device_reaches_the_hosts_addresses_and_no_others() {
-        let links = Links(vec![link(1, &["::1", "127.0.0.1", "192.0.2.1"])]);
+        let links = links(vec![link(1, &["::1", "127.0.0.1", "192.0.2.1"])]);
         assert_eq!(route(&links, None, "192.0.2.1:1").unwrap(), "0: 192.0.2.1 > 192.0.2.1");
         assert_eq!(route(&links, None, "[::ffff:192.0.2.1]:1").unwrap(), "0: 192.0.2.1 > 192.0.2.1");
         assert_eq!(route(&links, None, "127.0.1.1:1").unwrap(), "0: 127.0.0.1 > 127.0.0.1");
@@ -152,14 +168,34 @@ mod tests {
 
     #[test]
     fn a_network_device_answers_to_localhost_but_does_not_listen_as_it() {
-        let links = Links(vec![link(2, &["fe80::1", "192.0.2.1"])]);
+        let links = links(vec![link(2, &["fe80::1", "192.0.2.1"])]);
         assert_eq!(route(&links, None, "127.0.0.1:1").unwrap(), "0: 192.0.2.1 > 192.0.2.1");
         assert_eq!(links.locate("127.0.0.1:1".parse().unwrap()).unwrap_err().errno(), libc::ENODEV);
     }
 
     #[test]
+    fn the_address_of_a_removed_default_device_is_not_taken_for_anothers() {
+        for (removed, left) in [("127.0.0.1", "127.0.0.2"), ("127.0.0.2", "127.0.0.1")] {
+            let links = Links { links: vec![link(1, &[]), link(1, &[left])], default_devices: 2 };
+            for source in [None, Some(&*format!("{left}:0"))] {
+                assert_eq!(
+                    route(&links, source, &format!("{removed}:1")).unwrap(),
+                    format!("1: {left} > {removed}")
+                );
+            }
+            assert_eq!(route(&links, Some(&format!("{removed}:0")), &format!("{left}:1")), Err(libc::ENODEV));
+        }
+    }
+
+    #[test]
+    fn an_empty_gid_index_is_no_address() {
+        let links = links(vec![link(2, &["::", "192.0.2.1", "2001:db8::1"])]);
+        assert_eq!(route(&links, None, "[::]:1").unwrap(), "0: 2001:db8::1 > 2001:db8::1");
+    }
+
+    #[test]
     fn a_scope_chooses_between_devices_with_one_link_local_address() {
-        let links = Links(vec![link(2, &["fe80::1"]), link(3, &["fe80::1"])]);
+        let links = links(vec![link(2, &["fe80::1"]), link(3, &["fe80::1"])]);
         assert_eq!(route(&links, Some("[fe80::1%3]:0"), "[fe80::2%3]:1").unwrap(), "1: fe80::1 > fe80::2");
     }
 }

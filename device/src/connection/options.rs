@@ -134,8 +134,11 @@ impl Options {
 
     pub(super) fn gid_index(&self, gids: &[IpAddr]) -> Result<u8> {
         let index = match self.address {
-            Some(address) => gids.iter().position(|&gid| gid == address),
-            None => gids.len().min(2).checked_sub(1),
+            Some(address) => gids.iter().position(|&gid| gid == address && !gid.is_unspecified()),
+            None => {
+                let has_address = |&index: &usize| gids.get(index).is_some_and(|gid| !gid.is_unspecified());
+                [1].into_iter().chain(0..gids.len()).find(has_address)
+            }
         };
         index.and_then(|index| index.try_into().ok()).ok_or_else(|| {
             let reason = match self.address {

@@ -42,11 +42,13 @@ pub(super) struct Background<'a> {
     waiter: Waiter,
     spin: Spin,
     now: Instant,
+    /// How soon the port has timed work of its own, as of the last round.
+    port_timeout: Option<Duration>,
 }
 
 impl<'a> Background<'a> {
     pub fn new(engine: &'a Engine, waiter: Waiter) -> Self {
-        Self { engine, waiter, spin: Spin::default(), now: engine.now() }
+        Self { engine, waiter, spin: Spin::default(), now: engine.now(), port_timeout: None }
     }
 
     pub fn run(&mut self, commands: &Receiver<Command>) {
@@ -145,11 +147,13 @@ impl<'a> Background<'a> {
 
     fn until_housekeeping(&self) -> Option<Duration> {
         let deadline = self.engine.gsi.deadline().min(self.engine.tap.deadline(self.now));
-        (deadline != Instant::NEVER).then(|| deadline - self.engine.now())
+        let timeout = (deadline != Instant::NEVER).then(|| deadline - self.engine.now());
+        timeout.into_iter().chain(self.port_timeout).min()
     }
 
     fn keep_house(&mut self) {
         let engine = self.engine;
+        self.port_timeout = engine.port.run_timers();
         while let Some(notice) = self.waiter.next_notice() {
             // A dead neighbour's last packets come before the news of its death.
             engine.drain(engine.ownership.read());

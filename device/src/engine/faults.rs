@@ -52,6 +52,7 @@ impl Engine {
     /// A hot unplug. Whoever gets one of its events finds the device gone, and its work flushed.
     fn remove(&self) {
         self.identity.remove();
+        self.port.unplug();
         self.hca.fail_all_qps(self.now());
         self.wake_if_due();
         self.raise_port_event(EventKind::DeviceFatal);

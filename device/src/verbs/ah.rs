@@ -1,5 +1,7 @@
 //! Address handles.
 
+use std::net::IpAddr;
+
 use rxe_core::wire::{GRH_LEN, route_of_grh};
 use rxe_core::{Route, ensure};
 
@@ -41,8 +43,9 @@ impl Context {
         let to = route.destination;
         // From the end: where GID 0 only repeats the IPv4 address, 1 is its usual index.
         let index = gids.iter().rposition(|&gid| gid == to);
-        let index =
-            index.or_else(|| gids.iter().position(|gid| to.is_multicast() && gid.is_ipv4() == to.is_ipv4()));
+        let reaches_group =
+            |gid: &IpAddr| to.is_multicast() && !gid.is_unspecified() && gid.is_ipv4() == to.is_ipv4();
+        let index = index.filter(|_| !to.is_unspecified()).or_else(|| gids.iter().position(reaches_group));
         ensure!(index.is_some(), ENOENT, "the datagram went to {to}, which is not in the GID table");
         let mut address = AddressVector::new(route.source, index.unwrap_or_default() as u8);
         (address.traffic_class, address.hop_limit) = (route.traffic_class, u8::MAX);

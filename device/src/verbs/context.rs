@@ -66,6 +66,7 @@ pub struct PortAttr {
     /// The largest MTU that the link carries.
     pub active_mtu: Mtu,
     /// The GID table. Index 1 is the IPv4 address, and index 0 the link-local IPv6 one.
+    /// An address keeps its index while others come and go, and an index that has none holds `::`.
     pub gids: Vec<IpAddr>,
     /// The network interface's name.
     pub netdev: String,

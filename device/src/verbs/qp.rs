@@ -182,6 +182,7 @@ impl Qp {
             engine.hca.detach(self.id, group)?;
             return Err(net_error(error));
         }
+        super::advice::check_group(&engine.port.link(), group);
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::{UnshareFlags, move_into_link_name_space, unshare_unsafe};
 use urxe_net::{
-    Addressee, Config, Datagrams, GSI, Io, Notice, Port, QP_RANGE, Receiver, Route, Sender, Waiter,
+    Addressee, Config, Datagrams, GSI, Io, Link, Notice, Port, QP_RANGE, Receiver, Route, Sender, Waiter,
 };
 
 pub const V4: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
@@ -201,7 +201,7 @@ impl Node {
         Node::new(open(netdev, io), None)
     }
 
-    fn new((port, receiver): (Arc<Port>, Receiver), home: Option<File>) -> Node {
+    pub fn new((port, receiver): (Arc<Port>, Receiver), home: Option<File>) -> Node {
         let (waiter, sender) = (Waiter::new(port.clone()).unwrap(), port.sender());
         Node { waiter, receiver, sender, qp: port.first_qp_range() + 5, port, got: VecDeque::new(), home }
     }
@@ -222,7 +222,10 @@ impl Node {
     }
 
     pub fn step(&mut self, timeout: Duration) -> usize {
-        let wait = || self.waiter.wait(&mut self.receiver, Some(timeout), &mut record(&mut self.got));
+        let wait = || {
+            let timeout = self.port.run_timers().map_or(timeout, |next| next.min(timeout));
+            self.waiter.wait(&mut self.receiver, Some(timeout), &mut record(&mut self.got))
+        };
         within(&self.home, wait)
     }
 
@@ -247,6 +250,12 @@ impl Node {
 
     pub fn next_notice(&mut self) -> Notice {
         self.until(|node| node.waiter.next_notice())
+    }
+
+    /// Runs until a notice tells of a link that is as `wanted`.
+    pub fn await_link(&mut self, wanted: impl Fn(&Link) -> bool) {
+        while !matches!(self.next_notice(), Notice::LinkChanged { after, .. } if wanted(&after)) {}
+        assert!(wanted(&self.port.link()));
     }
 
     /// Runs until the follow-ups of the last change are over.

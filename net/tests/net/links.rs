@@ -1,17 +1,12 @@
 use std::net::UdpSocket;
 
-use urxe_net::{Config, Error, Io, Link, Notice, Port, Route};
+use urxe_net::{Config, Error, Io, Link, Port, Route};
 
 use crate::fixture::*;
 use crate::neighbour::{Neighbour, from, signer, taker};
 
 fn addresses(netdev: Option<&str>) -> Vec<String> {
     Link::query(netdev).unwrap().addresses.iter().map(ToString::to_string).collect()
-}
-
-fn changed(node: &mut Node, wanted: impl Fn(&Link) -> bool) {
-    while !matches!(node.next_notice(), Notice::LinkChanged { after, .. } if wanted(&after)) {}
-    assert!(wanted(&node.port.link()));
 }
 
 fn pair(near: Option<&str>, io: Io) -> (Node, Node) {
@@ -40,7 +35,7 @@ fn a_tentative_address_is_not_a_gid() {
         );
         assert!(matches!(Link::query(Some("if0")), Err(Error::NoAddress { .. })));
         shell("ip address add 10.0.0.1/24 dev if0");
-        assert_eq!(addresses(Some("if0")), ["10.0.0.1", "10.0.0.1"]);
+        assert_eq!(addresses(Some("if0")), ["::", "10.0.0.1"]);
     });
 }
 
@@ -170,6 +165,18 @@ fn gso_that_the_kernel_ignores_is_not_used() {
 }
 
 #[test]
+fn with_gso_off_every_datagram_has_identification_zero() {
+    isolated(|| {
+        for (no_gso, identifications) in [(false, [0, 1, 2]), (true, [0; 3])] {
+            let mut node = Node::new(Port::open(&Config { no_gso, ..Config::default() }).unwrap(), None);
+            assert_eq!([0; 3].map(|_| node.queue(local(), &packet(node.qp, 0, 64))), identifications);
+            node.sender.flush();
+            assert_eq!(node.next().batch, if no_gso { 1 } else { 3 });
+        }
+    });
+}
+
+#[test]
 fn loopback_traffic_ignores_the_rules_of_wsl2s_mirrored_networking() {
     isolated(|| {
         shell(
@@ -208,22 +215,22 @@ fn the_port_follows_its_link() {
         warm_up(&mut near, &mut far);
         let added = ip("10.0.0.9");
         shell("ip address add 10.0.0.9/24 dev near");
-        changed(&mut near, |link| link.addresses.contains(&added));
+        near.await_link(|link| link.addresses.contains(&added));
         far.send(Route::new(FAR_V4, added), &packet(near.qp, 0, 16));
         assert_eq!(near.next().route.destination, added);
         near.send(Route::new(added, FAR_V4), &packet(far.qp, 0, 16));
         assert_eq!(far.next().route.source, added);
 
         shell("ip address delete 10.0.0.9/24 dev near");
-        changed(&mut near, |link| !link.addresses.contains(&added));
+        near.await_link(|link| !link.addresses.contains(&added));
         shell("ip link set near mtu 1300");
-        changed(&mut near, |link| link.mtu == 1300);
+        near.await_link(|link| link.mtu == 1300);
         shell("ip link set near down");
-        changed(&mut near, |link| !link.up);
+        near.await_link(|link| !link.up);
         shell("ip link set near up");
-        changed(&mut near, |link| link.up);
+        near.await_link(|link| link.up);
         shell("ip link delete near");
-        changed(&mut near, |link| !link.up && link.addresses.is_empty());
+        near.await_link(|link| !link.up && link.addresses.is_empty());
         near.send(Route::new(NEAR_V4, FAR_V4), &packet(far.qp, 0, 16));
         near.rest();
     });

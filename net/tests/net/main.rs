@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod backlog;
+mod changes;
 mod datagrams;
 mod fixture;
 mod links;

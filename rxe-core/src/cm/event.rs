@@ -40,7 +40,7 @@ macro_rules! cm_events {
                 /// What the peer rejected with, padded with zeros.
                 private_data: Vec<u8>,
             },
-            /// The device has lost the id's local address.
+            /// Linux's event for the failover of a bond. urxe raises none: an id outlives the loss of its address.
             AddressLost,
             /// A value that the program has posted to the id.
             User(value: u64),

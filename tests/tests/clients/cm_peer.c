@@ -2,6 +2,7 @@
 #include "cm.h"
 #include <dirent.h>
 #include <malloc.h>
+#include <sys/resource.h>
 
 enum { AT_ONCE = 1000, ROUNDS = 100 };
 
@@ -104,9 +105,36 @@ void stranded_client(void)
 	CHECK(expect(id, EVENT(ADDR_ERROR)) < 0);
 }
 
-void uprooted_server(void)
+/* Serves a client once its port has had two changes of its GID table, with no other event on the listener. */
+void server_whose_address_returns(void)
 {
-	EQUAL(expect(listener_in(RDMA_PS_TCP, 0), EVENT(ADDR_CHANGE)), 0);
+	struct rdma_cm_id *listener = listener_in(RDMA_PS_TCP, 0);
+	for (int change = 0; change < 2; change++) {
+		struct ibv_async_event event;
+		EQUAL(ibv_get_async_event(listener->verbs, &event), 0);
+		EQUAL(event.event_type, IBV_EVENT_GID_CHANGE);
+		ibv_ack_async_event(&event);
+		say("changed");
+	}
+	serve(listener);
+}
+
+/* With one descriptor free or none, connecting fails at once. It can be tried again. */
+void client_short_of_descriptors(void)
+{
+	struct rdma_cm_id *id = new_client();
+	int last = -1;
+	CHECK(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){ 256, 256 }));
+	for (int fd; (fd = dup(STDERR_FILENO)) >= 0;)
+		last = fd;
+	for (int spare = 0; spare < 2; spare++) {
+		FAILS(rdma_connect(id, NULL), EMFILE);
+		close(last--);
+	}
+	for (int spare = 0; spare < 8; spare++)
+		close(last--);
+	EQUAL(rdma_connect(id, NULL), 0);
+	EQUAL(expect(id, EVENT(ESTABLISHED)), 0);
 }
 
 void late_server(void)

@@ -38,3 +38,34 @@ void class_and_hops(void)
 		EQUAL(grh[gid ? 28 : 7], 9);
 	}
 }
+
+/* Waits for the address at GID index 2 to go. The one at index 3 must stay there. */
+void index_2_goes(void)
+{
+	struct node *node = open_node();
+	struct ibv_async_event event;
+	struct ibv_gid_entry before, after, table[4];
+	EQUAL(ibv_query_gid_ex(node->context, 1, 3, &before, 0), 0);
+	puts("open");
+	fflush(stdout);
+	EQUAL(ibv_get_async_event(node->context, &event), 0);
+	EQUAL(event.event_type, IBV_EVENT_GID_CHANGE);
+	EQUAL(ibv_query_gid_ex(node->context, 1, 2, &after, 0), ENODATA);
+	EQUAL(ibv_query_gid_ex(node->context, 1, 3, &after, 0), 0);
+	CHECK(!memcmp(&before, &after, sizeof(after)));
+	CHECK(ibv_query_gid_table(node->context, table, 4, 0) == 3 && table[2].gid_index == 3);
+	CHECK(access("/sys/class/infiniband/rxe0/ports/1/gid_attrs/types/2", F_OK));
+	struct ibv_ah_attr path = { .is_global = 1, .port_num = 1, .grh.sgid_index = 2 };
+	EQUAL(inet_pton(AF_INET6, "2001:db8::2", &path.grh.dgid), 1);
+	REFUSED(ibv_create_ah(node->pd, &path), EINVAL);
+}
+
+/* Joins the multicast group in GROUP, and makes an address handle for it. */
+void group(void)
+{
+	struct node *node = node_with(IBV_QPT_UD);
+	struct ibv_ah_attr path = { .is_global = 1, .port_num = 1 };
+	EQUAL(inet_pton(AF_INET6, getenv("GROUP"), &path.grh.dgid), 1);
+	EQUAL(ibv_attach_mcast(node->qp, &path.grh.dgid, 0), 0);
+	CHECK(ibv_create_ah(node->pd, &path));
+}

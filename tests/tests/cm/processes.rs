@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use urxe_tests::{Process, Signal};
+use urxe_tests::{Host, Process, Signal};
 
 use crate::Site;
 
@@ -77,6 +77,17 @@ fn an_exit_that_runs_no_destructors_disconnects_its_peer_too() {
         server.wait_for("disconnected");
         server.succeeds();
         site.client().lose_per_mille(0);
+    }
+}
+
+#[test]
+fn the_last_message_is_acknowledged_however_its_receiver_exits() {
+    for (way, is_raw) in [("-DBY_C_LIBRARY", false), ("-DBY_SYSCALL", true), ("-DBY_INSTRUCTION", true)] {
+        let host = Host::alone();
+        host.compile("last_receive", &[way, "-rdynamic", "-libverbs"]);
+        let output =
+            host.urxe("last_receive the_last_message_is_acknowledged").env("URXE_LOG", "info").succeeds();
+        assert_eq!(output.stderr.contains("ACKs are not delayed"), is_raw, "{way}: {output}");
     }
 }
 
@@ -183,11 +194,52 @@ fn the_default_device_neither_leaves_the_host_nor_lets_others_in() {
 }
 
 #[test]
-fn an_id_is_told_when_its_address_goes() {
+fn a_listener_outlives_the_removal_of_its_address() {
     let site = Site::two_hosts().with("cm_peer");
-    let server = site.serve("cm_peer uprooted_server");
-    site.server().configure(&format!("ip address delete {}/24 dev eth0", site.address));
+    let mut server = site.serve("cm_peer server_whose_address_returns");
+    for (change, sign) in [("delete", "changed"), ("add", "serving")] {
+        site.server().configure(&format!("ip address {change} {}/24 dev eth0", site.address));
+        server.wait_for(sign);
+    }
+    site.call("cm_peer client").succeeds();
     server.succeeds();
+}
+
+#[test]
+fn a_connect_with_no_descriptor_free_fails_at_once() {
+    Site::one_host().with("cm_peer").run("cm_peer server", "cm_peer client_short_of_descriptors");
+}
+
+#[test]
+fn an_interface_that_is_bare_or_missing_leaves_the_other_devices_working() {
+    let site = Site::two_hosts();
+    site.server().configure("ip link add name bare type veth peer name end");
+    let server = site.serve("env URXE_NETDEV=bare,gone,eth0 rping -s -a 0.0.0.0 -C 1");
+    site.call("rping -c -a @ -C 1").succeeds();
+    let said = server.succeeds().stderr;
+    assert!(said.contains("bare has no usable IP address") && said.contains("named \"gone\""), "{said}");
+    let refusal = site.server().command("urxe run --netdev bare --netdev gone -- true").output();
+    assert!(!refusal.status.success() && refusal.stderr.contains("bare has no usable"), "{refusal}");
+}
+
+#[test]
+fn the_address_of_a_removed_device_leads_to_no_other() {
+    let site = Site::one_host();
+    for (removed, address, other) in [("rxe1", "127.0.0.2", "127.0.0.1"), ("rxe0", "127.0.0.1", "127.0.0.2")]
+    {
+        let neighbour = site.serve(&format!("env URXE_DEVICES=2 rping -s -a {other}"));
+        let without =
+            format!("env URXE_DEVICES=2 URXE_FAULT=device={removed},remove rping -C 1 -a {address}");
+        let client = site.call(&without).arg("-c").output();
+        assert!(client.stderr.contains("REJECTED"), "{client}");
+        let server = site.call(&without).args(["-s", "-p", "9"]).output();
+        assert!(server.stderr.contains("rdma_bind_addr: No such device"), "{server}");
+        // With no process left at the address, only the kernel's ICMP error tells.
+        neighbour.signal(Signal::KILL);
+        neighbour.output();
+        let client = site.call(&without).arg("-c").output();
+        assert!(client.stderr.contains("REJECTED"), "{client}");
+    }
 }
 
 #[test]

@@ -31,10 +31,9 @@ fn examine(host: &Host, peer: impl ToString) -> Output {
 #[test]
 fn a_sound_host_passes_every_check() {
     let output = Host::alone().command("urxe doctor").output();
-    for check in ["library", "interface", "port", "io_uring", "GSO", "MTU", "traffic"] {
+    for check in ["library", "interface", "port", "io_uring", "GSO", "buffers", "MTU", "traffic"] {
         assert_finds(&output, 0, ["ok", check, ""]);
     }
-    assert!(output.stdout.contains(" buffers "));
 }
 
 #[test]
@@ -42,6 +41,7 @@ fn faults_of_the_host_are_named_with_the_way_out() {
     let host = Host::alone();
     assert_finds(&host.command("urxe doctor --netdev eth9").output(), 1, ["FAIL", "interface", "one of lo"]);
     assert_finds(&host.command("urxe doctor --udp-port 80").output(), 1, ["FAIL", "port", "--udp-port"]);
+    assert_finds(&host.command("urxe doctor --no-gso").output(), 0, ["warn", "GSO", "--no-gso"]);
     block(&host);
     assert_finds(&host.command("urxe doctor").output(), 1, ["FAIL", "traffic", "firewall"]);
 }

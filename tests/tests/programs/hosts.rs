@@ -93,9 +93,12 @@ fn a_connection_by_lid_alone_and_gids_of_two_families_are_explained() {
 #[test]
 fn a_server_without_netdev_and_its_client_from_outside_are_told_so() {
     let (a, b) = Link::default().hosts();
-    let mut server = listening(a.urxe("rping -s").env("URXE_NETDEV", ""));
     let client = || b.urxe("rping -c -C 1 -a").arg(a.ipv4().to_string()).output();
-    assert_one_line(&client(), [&a.ipv4().to_string(), "--netdev"]);
+    let with_no_server = client();
+    assert_one_line(&with_no_server, [&a.ipv4().to_string(), "the server is not running"]);
+    assert!(!with_no_server.stderr.contains("--netdev"), "{with_no_server}");
+    let mut server = listening(a.urxe("rping -s").env("URXE_NETDEV", ""));
+    assert_one_line(&client(), [&a.ipv4().to_string(), "serves only its own host"]);
 
     // With another device there, the request is rejected, and the server gets the line.
     let mut bystander = a.urxe("ibv_rc_pingpong -g 1").spawn();

@@ -48,6 +48,35 @@ fn peers_are_reached_through_a_router() {
 }
 
 #[test]
+fn a_link_local_gid_towards_a_routed_peer_is_explained() {
+    let (a, b, router) = routed(9000);
+    // Datagrams are never given up on, so the client is still there when the line comes.
+    for (server_gid, port, finding) in
+        [(0, 18515, "does not answer on eth0"), (2, 18516, "is behind a router, which")]
+    {
+        let mut server = b.urxe(&format!("ibv_ud_pingpong -e -g {server_gid} -p {port}")).spawn();
+        server.wait_until(|| b.listens_on(port));
+        let mut client = a.urxe(&format!("ibv_ud_pingpong -e -g 0 -p {port} 198.51.100.1")).spawn();
+        client.wait_for(finding);
+        client.wait_for("use GID index 1 (192.0.2.1)");
+    }
+    let (server, output) = pair(&router, &a, "ibv_rc_pingpong -e -g 0 -n 2000", "192.0.2.2");
+    assert_eq!([server.succeeds().stderr, output.stderr], ["", ""]);
+}
+
+#[test]
+fn a_multicast_group_that_cannot_leave_the_host_is_named_once() {
+    let (host, _peer) = Link::default().hosts();
+    host.compile("network", &["-rdynamic", "-libverbs"]);
+    let said = |group, netdev| {
+        host.urxe("network group").env("GROUP", group).env("URXE_NETDEV", netdev).succeeds().stderr
+    };
+    let line = said("ff01::7", Link::NETDEV);
+    assert!(line.lines().count() == 1 && line.contains("ff01::7 has a scope that does not leave"), "{line}");
+    assert_eq!([said("ff02::7", Link::NETDEV), said("ff01::7", "")], ["", ""]);
+}
+
+#[test]
 fn a_path_mtu_that_a_router_cannot_carry_is_an_error_that_says_so() {
     let (a, b, _router) = routed(1500);
     for gid in [1, 2] {
@@ -120,6 +149,17 @@ fn address_and_link_changes_raise_their_events() {
     watcher.wait_for("port error: down");
     b.configure("ip link set eth0 up");
     watcher.wait_for("port active: active");
+}
+
+#[test]
+fn a_gid_index_is_empty_while_its_address_is_away() {
+    let (host, _peer) = Link { mtu: 1500, ipv6: false }.hosts();
+    host.compile("network", &["-rdynamic", "-libverbs"]);
+    host.configure("ip address add 203.0.113.1/32 dev eth0; ip address add 203.0.113.2/32 dev eth0");
+    let mut program = host.urxe("network index_2_goes").spawn();
+    program.wait_for("open");
+    host.configure("ip address del 203.0.113.1/32 dev eth0");
+    program.succeeds();
 }
 
 #[test]

@@ -96,9 +96,10 @@ fn add_port(files: &mut Description, directory: &str, port: &Port) {
     let tables = ["gids", "gid_attrs/types", "gid_attrs/ndevs"].map(|table| format!("{directory}/{table}"));
     files.extend(tables.clone().map(|table| (table, Entry::Directory)));
     for (index, &address) in port.gids.iter().enumerate() {
-        for (table, value) in
-            tables.iter().zip([&*in_groups(&ibv_gid::from(address).raw), gid_type, &port.netdev])
-        {
+        let values = [&*in_groups(&ibv_gid::from(address).raw), gid_type, &port.netdev];
+        // An index with no address has a zero GID, and its attributes cannot be read.
+        let count = if address.is_unspecified() { 1 } else { values.len() };
+        for (table, value) in tables.iter().zip(values).take(count) {
             add_lines(files, table, [(&*index.to_string(), value)]);
         }
     }
