@@ -42,6 +42,8 @@ pub enum Program {
     Qperf,
     /// `iscsi-perf` and `tgtd`, each started by a worker.
     Iscsi,
+    /// `mooncake.py`.
+    Mooncake(Operation),
     /// This executable, as `urxe bench --worker`.
     Worker,
 }
@@ -53,7 +55,7 @@ impl Subject {
         match (self, row) {
             (Self::Urxe | Self::Sockets | Self::Baseline, _) => row != Row::Stream,
             (Self::Kernel, _) => has_own_tcp || row.traffic().is_some_and(|traffic| traffic.fault.is_none()),
-            (Self::Tcp, _) => has_own_tcp || row == Row::Stream,
+            (Self::Tcp, _) => has_own_tcp || matches!(row, Row::Stream | Row::Incast(_) | Row::Loaded(_)),
             (Self::Bare, Row::Latency(_)) => is_plain(Operation::Send) && row.size() <= MIN_PATH_MTU,
             (Self::Bare, _) => row == Row::Stream,
             (Self::Ucx, _) => is_plain(if row.is_latency() { Operation::Send } else { Operation::Write }),
@@ -82,6 +84,8 @@ impl Case {
             (_, Row::Application(Application::Fabric, _)) => Program::Fabric,
             (_, Row::Application(Application::Qperf, _)) => Program::Qperf,
             (_, Row::Application(Application::Iscsi, _)) => Program::Iscsi,
+            (_, Row::Application(Application::MooncakeWrite, _)) => Program::Mooncake(Operation::Write),
+            (_, Row::Application(Application::MooncakeRead, _)) => Program::Mooncake(Operation::Read),
             _ => Program::Worker,
         }
     }
@@ -117,7 +121,7 @@ impl Case {
 
     pub fn clients(self) -> u32 {
         match self.row {
-            Row::Checked(senders) => senders,
+            Row::Checked(senders) | Row::Incast(senders) => senders,
             _ => self.servers().max(1),
         }
     }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::case::{Program, Subject};
 use super::host::Host;
-use super::job::{Job, Part};
+use super::job::{Job, Part, Tuning};
 use super::row::{Operation, Row, Traffic};
 
 /// Kernel rxe has no larger CQ, and perftest makes one for the send queues of all its QPs.
@@ -30,6 +30,16 @@ pub fn of(part: Part, host: &Host) -> Result<Command> {
     Ok(command)
 }
 
+/// The TCP flow beside a perftest row. perftest runs on for a warm-up's time after it has measured, and so does
+/// this, so that each is measured only while the other runs.
+pub fn rival(mut part: Part) -> Command {
+    part.job.seconds += part.job.tuning.warm_up;
+    let is_read = part.job.case.row.traffic().is_some_and(|traffic| traffic.operation == Operation::Read);
+    let mut command = iperf(part);
+    command.args((is_read && !part.is_server).then_some("--reverse"));
+    command
+}
+
 fn program(part: Part, host: &Host) -> Result<Command> {
     match part.job.case.program() {
         Program::Perftest(traffic) => perftest(part, traffic, host),
@@ -37,6 +47,7 @@ fn program(part: Part, host: &Host) -> Result<Command> {
         Program::Ucx => ucx(part, host),
         Program::Fabric => Ok(fabric(part, host)),
         Program::Qperf => Ok(qperf(part)),
+        Program::Mooncake(operation) => mooncake(part, operation, host),
         Program::Iscsi | Program::Worker => worker(&env::current_exe()?, part, host),
     }
 }
@@ -44,7 +55,10 @@ fn program(part: Part, host: &Host) -> Result<Command> {
 /// A row on the Rust API needs the baseline's own worker. Every other gets its C library from `urxe run`.
 fn on_baseline(mut part: Part, host: &Host) -> Result<Command> {
     let baseline = host.baseline.as_ref().context("no --baseline")?;
-    if matches!(part.job.case.row, Row::Idle(_) | Row::Cq(_) | Row::Threads(_) | Row::Checked(_)) {
+    if matches!(
+        part.job.case.row,
+        Row::Idle(_) | Row::Cq(_) | Row::Threads(_) | Row::Checked(_) | Row::Incast(_) | Row::Loaded(_)
+    ) {
         part.job.case.on = Subject::Urxe;
         return worker(baseline, part, host);
     }
@@ -61,18 +75,23 @@ fn worker(urxe: &Path, part: Part, host: &Host) -> Result<Command> {
 }
 
 fn perftest(part: Part, traffic: Traffic, host: &Host) -> Result<Command> {
-    let Job { case, seconds, iterations } = part.job;
+    let Job { case, seconds, iterations, tuning: Tuning { warm_up, ack_timeout, depth } } = part.job;
     let (device, gid) = host.device(case.on)?;
     let (operation, transport) = (traffic.operation.name(), traffic.transport.name().to_uppercase());
     let kind = if case.row.is_latency() { "lat" } else { "bw" };
     let mut line = format!("ib_{operation}_{kind} -F -d {device} -x {gid} -c {transport} -p {}", part.port);
+    line += &format!(" -u {ack_timeout}");
     if traffic.operation != Operation::Atomic {
         line += &format!(" -s {}", traffic.size);
     }
     if !case.row.is_latency() {
-        line += &format!(" -N -q {} -t {}", traffic.qps, (MAX_IN_FLIGHT / traffic.qps).min(128));
+        line += &format!(" -N -q {} -t {}", traffic.qps, (MAX_IN_FLIGHT / traffic.qps).min(depth));
     }
-    line += &if iterations == 0 { format!(" -D {seconds} -f 0") } else { format!(" -n {iterations}") };
+    line += &match iterations {
+        // The margin is left out at both ends.
+        0 => format!(" -D {} -f {warm_up}", seconds + 2 * warm_up),
+        _ => format!(" -n {iterations}"),
+    };
     if !part.is_server {
         line += &format!(" {}", part.server);
     }
@@ -80,20 +99,22 @@ fn perftest(part: Part, traffic: Traffic, host: &Host) -> Result<Command> {
 }
 
 fn iperf(Part { server, port, job, is_server }: Part) -> Command {
+    let (seconds, warm_up) = (job.seconds, job.tuning.warm_up);
     from_line(&match is_server {
         true => format!("iperf3 --server --one-off --bind {server} --port {port}"),
-        false => format!("iperf3 --client {server} --port {port} --time {} --json", job.seconds),
+        false => format!("iperf3 --client {server} --port {port} --time {seconds} --omit {warm_up} --json"),
     })
 }
 
 fn ucx(Part { server, port, job, is_server }: Part, host: &Host) -> Result<Command> {
-    let Job { case, iterations, .. } = job;
+    let Job { case, iterations, seconds, tuning } = job;
     let test = match case.on {
         _ if case.row.is_latency() => "tag_lat",
         Subject::Ucx => "ucp_put_bw",
         _ => "tag_bw",
     };
-    let (size, warm_up) = (case.row.size(), iterations.div_ceil(20));
+    let for_link = u64::from(iterations) * u64::from(tuning.warm_up) / u64::from(seconds);
+    let (size, warm_up) = (case.row.size(), for_link.max(iterations.div_ceil(20).into()));
     let mut command = from_line(&match is_server {
         true => format!("ucx_perftest -p {port}"),
         false => {
@@ -132,6 +153,21 @@ fn qperf(Part { server, port, job, is_server }: Part) -> Command {
         true => format!("qperf -lp {port}"),
         false => format!("qperf {server} -lp {port} -t {seconds} -m {size} -uu -e 6 {test} quit"),
     })
+}
+
+fn mooncake(
+    Part { server, port, job, is_server }: Part,
+    operation: Operation,
+    host: &Host,
+) -> Result<Command> {
+    let role = if is_server { "target" } else { "initiator" };
+    let (protocol, device) =
+        if job.case.on.is_rdma() { ("rdma", host.device(job.case.on)?.0) } else { ("tcp", "") };
+    let (own, operation, size) = (host.address, operation.name(), job.case.row.size());
+    let mut command = Command::new("python3");
+    command.args(["-c", include_str!("mooncake.py"), role, protocol, device]);
+    command.args(format!("{own} {server} {port} {operation} {size} {}", job.seconds).split(' '));
+    Ok(command)
 }
 
 fn from_line(line: &str) -> Command {

@@ -7,7 +7,7 @@ use super::plot::{self, Plot};
 use super::report::Report;
 use super::table::{self, HOLDS, MISSED, Table};
 
-pub fn page(report: &Report) -> Result<String> {
+pub fn page(reports: &[Report]) -> Result<String> {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -16,7 +16,8 @@ pub fn page(report: &Report) -> Result<String> {
             title { "urxe bench" }
             style { (PreEscaped(include_str!("report.css"))) }
             h1 { "urxe bench" }
-            @for part in report.parts() { (section(part)?) }
+            (figures(&Vec::from_iter(plot::round_trips(reports)?)))
+            @for part in reports.iter().flat_map(Report::parts) { (section(part)?) }
         }
     };
     Ok(page.into_string())
@@ -74,7 +75,7 @@ mod tests {
         let report = serde_json::json!({
             "machine": machine, "peer": machine, "seconds": 1, "notes": ["<b>"], "results": [result], "ratios": [],
         });
-        let page = page(&serde_json::from_value(report).unwrap()).unwrap();
+        let page = page(&[serde_json::from_value(report).unwrap()]).unwrap();
         assert!(page.contains("stream on tcp: &lt;b&gt;&amp;") && !page.contains("<b>"), "{page}");
     }
 }

@@ -13,7 +13,7 @@ use super::procfs::read;
 use super::sys;
 
 /// The programs that a benchmark needs, with the Debian packages that have them.
-const PROGRAMS: [(&str, &str); 7] = [
+const PROGRAMS: [(&str, &str); 8] = [
     ("ib_write_bw", "perftest"),
     ("iperf3", "iperf3"),
     ("ucx_perftest", "ucx-utils"),
@@ -21,6 +21,7 @@ const PROGRAMS: [(&str, &str); 7] = [
     ("qperf", "qperf"),
     ("iscsi-perf", "libiscsi-bin"),
     ("tgtd", "tgt"),
+    ("python3", "python3"),
 ];
 const KERNEL_RXE: &str = "kernel rxe";
 const IO_URING: &str = "io_uring";
@@ -56,12 +57,14 @@ impl Inventory {
     /// Why a case cannot run there, and the way out.
     pub fn obstacle(&self, case: Case) -> Option<String> {
         let programs: &[&str] = match case.program() {
+            Program::Perftest(traffic) if traffic.has_rival => &["ib_write_bw", "iperf3"],
             Program::Perftest(_) => &["ib_write_bw"],
             Program::Iperf => &["iperf3"],
             Program::Ucx => &["ucx_perftest"],
             Program::Fabric => &["fi_pingpong", INTERFACE],
             Program::Qperf => &["qperf"],
             Program::Iscsi => &["iscsi-perf", "tgtd"],
+            Program::Mooncake(_) => &["python3"],
             Program::Worker => &[],
         };
         let device = match case.on {

@@ -17,6 +17,10 @@ pub fn servers(host: &Host, job: Job) -> Result<Group> {
         let part = Part { job, is_server: true, server: host.address, port: port_of(host, index) };
         group.start_listener(command::of(part, host)?, part.port)?;
     }
+    if job.case.row.has_rival() {
+        let part = Part { job, is_server: true, server: host.address, port: rival_port(host) };
+        group.start_listener(command::rival(part), part.port)?;
+    }
     Ok(group)
 }
 
@@ -26,14 +30,27 @@ pub fn clients(host: &Host, job: Job, server: Ipv4Addr) -> Result<Group> {
         let port = port_of(host, index % job.case.servers().max(1));
         group.start(command::of(Part { job, is_server: false, server, port }, host)?)?;
     }
+    if job.case.row.has_rival() {
+        group.start(command::rival(Part { job, is_server: false, server, port: rival_port(host) }))?;
+    }
     Ok(group)
 }
 
 /// What the processes of a group, which have ended, measured together.
 pub fn sample(job: Job, group: &mut Group) -> Result<Sample> {
-    let samples: Vec<_> =
-        group.outputs().map(|text| output::parse(job.case, &text)).collect::<Result<_>>()?;
-    samples.into_iter().reduce(Sample::beside).context("no process ran")
+    let mut outputs = Vec::from_iter(group.outputs());
+    let rival = outputs.pop_if(|_| job.case.row.has_rival());
+    let samples: Vec<_> = outputs.iter().map(|text| output::parse(job.case, text)).collect::<Result<_>>()?;
+    let mut sample = samples.into_iter().reduce(Sample::beside).context("no process ran")?;
+    if let Some(text) = rival {
+        sample.rival_gb_per_s = Some(output::parse_rival(&text)?);
+    }
+    Ok(sample)
+}
+
+/// A row with a rival has one server of its own.
+fn rival_port(host: &Host) -> u16 {
+    port_of(host, 1)
 }
 
 fn port_of(host: &Host, server: u32) -> u16 {

@@ -8,6 +8,7 @@ mod inventory;
 mod job;
 mod launch;
 mod line;
+mod link;
 mod output;
 mod plot;
 mod process;
@@ -34,6 +35,7 @@ use clap::{ValueEnum, value_parser};
 use case::Subject;
 use host::Host;
 use job::MAX_SECONDS;
+use link::Link;
 use remote::Peer;
 use report::Report;
 use rounds::{Bench, Plan};
@@ -42,7 +44,7 @@ use vm::Guests;
 #[derive(clap::Args)]
 pub struct Args {
     /// Run only these rows: a name such as write-bw-64K or epoll-send-50, a part of names such as lat, or one of
-    /// the sets summary, programs, sizes and reordering
+    /// the sets summary, programs, sizes, reordering, middleware, mooncake and incast
     #[arg(value_name = "ROW")]
     rows: Vec<String>,
 
@@ -62,7 +64,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1000))]
     rounds: Option<u32>,
 
-    /// How long each run lasts [default: 2, or 1 with --quick]
+    /// How long each run lasts [default: 2, or 3 with --link, or 1 with --quick]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=i64::from(MAX_SECONDS)))]
     seconds: Option<u32>,
 
@@ -74,7 +76,16 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
 
-    /// Run everything in QEMU guests that have kernel rxe: in one, and then between two
+    /// Measure over an emulated link: office, cloud, zones, cities, lossy, slow, all or sweep, with any of
+    /// rate=1G, rtt=2ms, queue=256K and loss=0.1%, separated by commas. May be repeated
+    #[arg(long, value_name = "LINK", conflicts_with_all = ["netdev", "server", "peer", "guests"])]
+    link: Vec<String>,
+
+    /// Also write a plot of rate against round trip as SVG, for links such as sweep
+    #[arg(long, value_name = "FILE", requires = "link")]
+    plot: Option<PathBuf>,
+
+    /// Run everything in QEMU guests that have kernel rxe: in one, and then between two. With --link, between two
     #[arg(long, conflicts_with_all = ["netdev", "port"])]
     vm: bool,
 
@@ -104,25 +115,36 @@ pub struct Args {
 
     #[arg(long, hide = true)]
     worker: Option<String>,
+
+    /// The link that the host of this guest emulates, as JSON
+    #[arg(long, hide = true, requires = "peer")]
+    guests_link: Option<String>,
 }
 
 impl Args {
     fn plan(&self) -> Result<Plan> {
         Ok(Plan {
-            rows: selection::rows(&self.rows, self.quick)?,
+            rows: selection::rows(&self.rows, self.quick, !self.link.is_empty())?,
             subjects: self.subjects(),
             rounds: self.rounds.unwrap_or(if self.quick { 2 } else { 3 }),
-            seconds: self.seconds.unwrap_or(if self.quick { 1 } else { 2 }),
+            seconds: self.seconds.unwrap_or(if self.quick {
+                1
+            } else if self.link.is_empty() {
+                2
+            } else {
+                3
+            }),
         })
     }
 
     fn subjects(&self) -> Vec<Subject> {
-        let has_set = self.rows.iter().any(|pattern| selection::is_set(pattern));
+        let has_set = !self.link.is_empty() || self.rows.iter().any(|pattern| selection::is_set(pattern));
         let is_wanted = |subject: &Subject| match subject {
             Subject::Baseline if self.baseline.is_some() => true,
             _ if !self.on.is_empty() => self.on.contains(subject),
             Subject::Baseline => false,
-            Subject::Urxe | Subject::Tcp | Subject::Bare => true,
+            Subject::Urxe | Subject::Tcp => true,
+            Subject::Bare => self.link.is_empty(),
             Subject::Kernel => !has_set || self.vm,
             Subject::Sockets => !has_set && !self.quick,
             Subject::Ucx => !has_set,
@@ -157,36 +179,88 @@ fn check_baseline(path: &Path) -> Result<PathBuf> {
 /// Fails if any run did. A missing peer or a missed target is a result, not a failure.
 fn measure(args: &Args, host: Host) -> Result<ExitCode> {
     let plan = args.plan()?;
+    let links = args.link.iter().map(|spec| link::parse(spec)).collect::<Result<Vec<_>>>()?.concat();
+    ensure!(
+        args.plot.is_none() || plot::is_series(&links),
+        "--plot needs links of one rate and loss whose round trips differ, such as sweep or rate=1G,rtt=1ms/10ms"
+    );
     // Find a bad path before the run and not after it.
-    for path in args.json.iter().chain(&args.html) {
+    for path in args.json.iter().chain(&args.html).chain(&args.plot) {
         File::options()
             .append(true)
             .create(true)
             .open(path)
             .with_context(|| format!("cannot write {path:?}"))?;
     }
-    let report = if args.vm {
-        in_guests(args, &plan)?
-    } else {
-        let peer = args.peer.as_ref().map(|peer| Peer::connect(peer, args.port)).transpose()?;
-        Bench::new(host, peer)?.run(&plan)?
+
+    // Each link's report is saved as it comes, so that a run that is cut short keeps them.
+    let mut reports = Vec::new();
+    let mut keep = |report: Report| {
+        let gap = if reports.is_empty() { "" } else { "\n" };
+        let text = Vec::from_iter(report.parts().map(table::text)).join("\n\n");
+        reports.push(report);
+        save(args, &reports)?;
+        println!("{gap}{text}");
+        Ok(())
     };
-
-    if let Some(path) = &args.json {
-        fs::write(path, serde_json::to_string_pretty(&report)? + "\n")?;
-    }
-    if let Some(path) = &args.html {
-        fs::write(path, html::page(&report)?)?;
-    }
-    println!("{}", Vec::from_iter(report.parts().map(table::text)).join("\n\n"));
-    let failed = report.parts().flat_map(|part| &part.results).any(|result| result.error.is_some());
-    Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
-}
-
-fn in_guests(args: &Args, plan: &Plan) -> Result<Report> {
     let guests =
         Guests { kernel: args.kernel.as_deref(), baseline: args.baseline.as_deref(), port: args.port };
-    match args.guests {
+    match (args.vm, links.is_empty()) {
+        (false, true) => keep(from_this_host(args, &plan, host)?)?,
+        (false, false) => on_links(args, &plan, &links, keep)?,
+        (true, true) => keep(in_guests(&guests, args.guests, &plan)?)?,
+        (true, false) => guests.on_links(&plan, &links, keep)?,
+    }
+    let mut results = reports.iter().flat_map(Report::parts).flat_map(|part| &part.results);
+    Ok(if results.any(|result| result.error.is_some()) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn save(args: &Args, reports: &[Report]) -> Result<()> {
+    if let Some(path) = &args.json {
+        let json = match reports {
+            [report] if args.link.is_empty() => serde_json::to_string_pretty(report),
+            _ => serde_json::to_string_pretty(reports),
+        };
+        fs::write(path, json? + "\n")?;
+    }
+    if let Some(path) = &args.html {
+        fs::write(path, html::page(reports)?)?;
+    }
+    if let Some(path) = &args.plot
+        && let Some(plot) = plot::round_trips(reports)?
+    {
+        fs::write(path, plot.svg)?;
+    }
+    Ok(())
+}
+
+fn from_this_host(args: &Args, plan: &Plan, host: Host) -> Result<Report> {
+    let link: Option<Link> = args.guests_link.as_deref().map(serde_json::from_str).transpose()?;
+    let path = match &link {
+        Some(link) => ratio::Path::Guests(link),
+        None if args.peer.is_some() => ratio::Path::Peer,
+        None => ratio::Path::OneHost,
+    };
+    let peer = args.peer.as_ref().map(|peer| Peer::connect(peer, args.port)).transpose()?;
+    Bench::new(host, peer, path, None)?.run(plan)
+}
+
+fn on_links(
+    args: &Args,
+    plan: &Plan,
+    links: &[Link],
+    mut keep: impl FnMut(Report) -> Result<()>,
+) -> Result<()> {
+    link::hosts::gain_rights()?;
+    for link in links {
+        eprintln!("Link {link}");
+        keep(link::hosts::run(link, plan, args.port, args.baseline.as_deref())?)?;
+    }
+    Ok(())
+}
+
+fn in_guests(guests: &Guests<'_>, count: Option<u8>, plan: &Plan) -> Result<Report> {
+    match count {
         Some(1) => guests.one(plan),
         Some(_) => guests.two(plan),
         None => {

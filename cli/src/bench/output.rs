@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use super::case::{Case, Program};
-use super::row::{MIB, Operation, Traffic};
+use super::case::{Case, Program, Subject};
+use super::row::{MIB, Operation, Row, Traffic};
 use super::sample::Sample;
 
 pub fn parse(case: Case, output: &str) -> Result<Sample> {
@@ -15,10 +15,15 @@ pub fn parse(case: Case, output: &str) -> Result<Sample> {
         Program::Fabric => fabric(output),
         Program::Qperf => qperf(output),
         Program::Iscsi => number_after("iops average", output).map(Sample::of_rate),
-        Program::Worker => serde_json::from_str(output).ok(),
+        Program::Mooncake(_) | Program::Worker => serde_json::from_str(output).ok(),
     };
     let last_line = output.trim().lines().last().unwrap_or_default();
     sample.with_context(|| format!("no result in the output, which ends {last_line:?}"))
+}
+
+/// The GB/s of the TCP flow that ran beside a case.
+pub fn parse_rival(output: &str) -> Result<f64> {
+    Ok(parse(Case { row: Row::Stream, on: Subject::Tcp }, output)?.gigabytes_per_s(Row::Stream.size()))
 }
 
 /// The number that follows the last `label`.
@@ -86,7 +91,7 @@ fn of_half_round_trip(mean_us: f64) -> Sample {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bench::case::Subject::{self, Kernel, Tcp, Ucx};
+    use crate::bench::case::Subject::{Kernel, Tcp, Ucx};
 
     fn parse(row: &str, on: Subject, output: &str) -> Result<Sample> {
         super::parse(Case { row: row.parse().unwrap(), on }, output)

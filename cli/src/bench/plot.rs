@@ -1,10 +1,13 @@
 //! The plots of a report, as SVG. The page's style sheet gives their text its colour.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 
 use super::case::{Case, Subject};
+use super::link::Link;
 use super::report::{Measurement, Report};
 use super::row::{KIB, MIB, Operation, Row, size_name};
 use super::sample::Sample;
@@ -32,6 +35,71 @@ pub fn comparisons(report: &Report) -> Result<Vec<Plot>> {
     rows.filter_map(|row| comparison(report, row).transpose()).collect()
 }
 
+/// Whether links make a curve: two or more, of one rate and loss, whose round trips differ and are not zero.
+pub fn is_series<'a>(links: impl IntoIterator<Item = &'a Link>) -> bool {
+    let mut links = Vec::from_iter(links);
+    links.sort_by(|a, b| a.round_trip_ms.total_cmp(&b.round_trip_ms));
+    let is_step = |[a, b]: &[&Link; 2]| {
+        (a.mbit_per_s, a.loss_percent) == (b.mbit_per_s, b.loss_percent)
+            && 0.0 < a.round_trip_ms
+            && a.round_trip_ms < b.round_trip_ms
+    };
+    links.len() > 1 && links.array_windows().all(is_step)
+}
+
+/// Each case's rate against the round trip, if the links make a curve. The plot has a background and labels of its
+/// own, so that it can stand alone.
+pub fn round_trips(reports: &[Report]) -> Result<Option<Plot>> {
+    let mut runs = Vec::from_iter(reports.iter().filter_map(|report| Some((report.link.as_ref()?, report))));
+    if !is_series(runs.iter().map(|run| run.0)) {
+        return Ok(None);
+    }
+    runs.sort_by(|a, b| a.0.round_trip_ms.total_cmp(&b.0.round_trip_ms));
+    let times = Vec::from_iter(runs.iter().map(|run| run.0.round_trip_ms));
+    let cases = reports.iter().flat_map(|report| &report.results).map(|result| result.case);
+    let cases = BTreeSet::from_iter(cases.filter(|case| !case.row.is_latency()));
+    let rate = runs[0].0.mbit_per_s;
+
+    let svg = draw((640, 340), |area| {
+        area.fill(&WHITE)?;
+        let axis = (times[0] / 1.2..times[times.len() - 1] * 1.2).log_scale().with_key_points(times.clone());
+        let mut chart = ChartBuilder::on(area)
+            .margin(14)
+            .x_label_area_size(40)
+            .y_label_area_size(60)
+            .build_cartesian_2d(axis, 0.0..rate * 1.02)?;
+        chart
+            .configure_mesh()
+            .x_desc("Round trip, ms")
+            .y_desc(format!("Mb/s, on a link of {rate}"))
+            .x_label_formatter(&f64::to_string)
+            .y_label_formatter(&f64::to_string)
+            .y_labels(6)
+            .label_style(FONT)
+            .axis_style(GREY)
+            .bold_line_style(GREY.mix(0.2))
+            .light_line_style(TRANSPARENT)
+            .draw()?;
+        for (index, &case) in cases.iter().enumerate() {
+            let points = runs.iter().filter_map(|(link, report)| {
+                Some((link.round_trip_ms, 8e3 * report.median(case)?.gigabytes_per_s(case.row.size())))
+            });
+            // The rows of one subject share its colour, each paler than the last.
+            let earlier = cases.iter().take(index).filter(|other| other.on == case.on).count();
+            let style = colour(case.on).mix(0.5_f64.powi(earlier as i32)).filled().stroke_width(2);
+            let label = if case.row == Row::Stream { "TCP (CUBIC)".to_owned() } else { case.to_string() };
+            let line = chart.draw_series(LineSeries::new(points, style).point_size(3))?;
+            line.label(label).legend(move |(x, y)| Circle::new((x + 12, y), 5, style));
+        }
+        Ok(chart
+            .configure_series_labels()
+            .position(SeriesLabelPosition::LowerLeft)
+            .label_font(FONT)
+            .draw()?)
+    })?;
+    Ok(Some(Plot { title: "Rate against round trip".to_owned(), hint: "higher is better", svg }))
+}
+
 fn sweep(report: &Report, operation: Operation) -> Result<Option<Plot>> {
     let point = |result: &Measurement| match result.case.row {
         Row::Bandwidth(traffic) if traffic.is_plain() && traffic.operation == operation => {
@@ -45,7 +113,7 @@ fn sweep(report: &Report, operation: Operation) -> Result<Option<Plot>> {
     let rates = || subjects.iter().flat_map(|&on| points_of(on)).map(|(_, gigabits)| gigabits);
     let Some((low, high)) = rates().reduce(f64::min).zip(rates().reduce(f64::max)) else { return Ok(None) };
 
-    let svg = draw(250, |area| {
+    let svg = draw((WIDTH, 250), |area| {
         let sizes = (2..8 * MIB).log_scale().with_key_points(vec![2, 64, KIB, 64 * KIB, MIB, 8 * MIB]);
         let mut chart = ChartBuilder::on(area)
             .margin(14)
@@ -89,7 +157,7 @@ fn comparison(report: &Report, row: Row) -> Result<Option<Plot>> {
     };
     let longest = bars.iter().map(length).fold(0.0, f64::max);
 
-    let svg = draw(22 * bars.len() as u32, |area| {
+    let svg = draw((WIDTH, 22 * bars.len() as u32), |area| {
         // The labels stand left of zero, and the figures beyond the longest bar.
         let mut chart = ChartBuilder::on(area).build_cartesian_2d(-0.9..2.1, bars.len() as f64..0.0)?;
         for (index, bar @ &(case, median)) in bars.iter().enumerate() {
@@ -106,9 +174,12 @@ fn comparison(report: &Report, row: Row) -> Result<Option<Plot>> {
     Ok(Some(Plot { title: row.to_string(), hint, svg }))
 }
 
-fn draw(height: u32, paint: impl FnOnce(&DrawingArea<SVGBackend, Shift>) -> Result<()>) -> Result<String> {
+fn draw(
+    size: (u32, u32),
+    paint: impl FnOnce(&DrawingArea<SVGBackend, Shift>) -> Result<()>,
+) -> Result<String> {
     let mut svg = String::new();
-    let area = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
+    let area = SVGBackend::with_string(&mut svg, size).into_drawing_area();
     paint(&area)?;
     area.present()?;
     drop(area);

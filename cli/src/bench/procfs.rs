@@ -8,11 +8,12 @@ pub fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().to_owned()
 }
 
-/// Whether a TCP socket listens on that port.
+/// Whether a TCP socket listens on that port, in the calling thread's network namespace.
 pub fn is_listening(port: u16) -> bool {
     const LISTEN: &str = "0A";
     let suffix = format!(":{port:04X}");
-    ["/proc/net/tcp", "/proc/net/tcp6"].map(read).iter().flat_map(|table| table.lines()).any(|socket| {
+    let tables = ["/proc/thread-self/net/tcp", "/proc/thread-self/net/tcp6"].map(read);
+    tables.iter().flat_map(|table| table.lines()).any(|socket| {
         let mut fields = socket.split_whitespace();
         fields.nth(1).is_some_and(|local| local.ends_with(&suffix)) && fields.nth(1) == Some(LISTEN)
     })

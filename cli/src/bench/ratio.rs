@@ -1,15 +1,21 @@
 //! What each row of urxe is compared with, and what the ratio should be.
 
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::case::{Case, Subject};
+use super::link::Link;
 use super::row::{Application, Fault, KIB, LARGE_CQ, MIB, Operation, Row, Traffic, Transport};
 use super::sample::Sample;
 
 /// The sizes at which bandwidth is compared with a stream's.
 const LARGE_SIZES: [u32; 2] = [64 * KIB, MIB];
+/// Where the round trip with a full queue is shorter than this, a small write can beat 10 ms.
+const SHORT_PATH: Duration = Duration::from_millis(5);
+/// From this round trip on, kernel rxe's window of 128 packets leaves most of a link idle.
+const LONG_PATH: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -22,6 +28,34 @@ pub enum Measure {
     Tail,
     /// The memory of an idle QP, in KiB. Not a ratio.
     KibPerQp,
+    /// The 99th percentile of latency over that of the other case.
+    P99,
+    /// The 99th percentile of latency, in milliseconds. Not a ratio.
+    P99Ms,
+    /// The row's part of what it and its rival carried together.
+    Share,
+    /// The data packets that were sent again, for each one that the link dropped.
+    ResentPerLost,
+}
+
+/// What joins the two ends. The targets depend on it.
+#[derive(Clone, Copy)]
+pub enum Path<'a> {
+    OneHost,
+    /// A link of which nothing is known.
+    Peer,
+    Emulated(&'a Link),
+    /// An emulated link between two guests, whose CPUs may be slower than the link.
+    Guests(&'a Link),
+}
+
+impl<'a> Path<'a> {
+    pub fn link(self) -> Option<&'a Link> {
+        match self {
+            Self::OneHost | Self::Peer => None,
+            Self::Emulated(link) | Self::Guests(link) => Some(link),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -29,6 +63,7 @@ pub enum Measure {
 pub enum Target {
     AtLeast(f64),
     AtMost(f64),
+    Between(f64, f64),
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -53,10 +88,18 @@ impl Ratio {
             Measure::Latency => Some(ours.latency_us()? / theirs.latency_us()?),
             Measure::Tail => Some(ours.p99_us? / theirs.p50_us?),
             Measure::KibPerQp => Some(ours.bytes_per_qp? / f64::from(KIB)),
+            Measure::P99 => Some(ours.p99_us? / theirs.p99_us?),
+            Measure::P99Ms => Some(ours.p99_us? / 1e3),
+            Measure::Share => {
+                let own = ours.gigabytes_per_s(self.row.size());
+                Some(own / (own + ours.rival_gb_per_s?))
+            }
+            Measure::ResentPerLost => ours.resent_per_lost,
         });
         let holds = value.zip(self.target).map(|(value, target)| match target {
             Target::AtLeast(least) => value >= least,
             Target::AtMost(most) => value <= most,
+            Target::Between(least, most) => (least..=most).contains(&value),
         });
         Self { value, holds, ..self }
     }
@@ -67,17 +110,68 @@ impl fmt::Display for Target {
         match self {
             Self::AtLeast(least) => write!(f, "≥ {least}"),
             Self::AtMost(most) => write!(f, "≤ {most}"),
+            Self::Between(least, most) => write!(f, "{least} to {most}"),
         }
     }
 }
 
-/// The ratios of a row, not yet evaluated. Over a link some have other targets than on one host.
-pub fn of(row: Row, over_link: bool) -> Vec<Ratio> {
+/// The ratios of a row, not yet evaluated.
+pub fn of(row: Row, path: Path<'_>) -> Vec<Ratio> {
+    match path {
+        _ if row == Row::Stream => Vec::new(),
+        Path::OneHost => at_full_speed(row, false),
+        Path::Peer => at_full_speed(row, true),
+        Path::Emulated(link) => on_link(row, link, false),
+        Path::Guests(link) => on_link(row, link, true),
+    }
+}
+
+/// Where the link is the limit, and the transport is measured rather than the CPU time that it takes.
+fn on_link(row: Row, link: &Link, in_guests: bool) -> Vec<Ratio> {
+    use {Measure::*, Subject::*, Target::*};
+
+    let mut ratios = Ratios { row, list: Vec::new() };
+    let is_bulk = row.size() >= 64 * KIB && !row.is_latency();
+    // TCP in an emulated guest needs far less CPU time than either RDMA device.
+    let over_tcp = |target| Some(target).filter(|_| !in_guests);
+    match row {
+        Row::Bandwidth(traffic) if traffic.has_rival => {
+            ratios.add(Share, row, Urxe, over_tcp(Between(0.3, 0.7)).filter(|_| !link.is_lossy()));
+        }
+        Row::Bandwidth(_) => {
+            let least = if link.is_lossy() { 1.2 } else { 0.9 };
+            ratios.add(Throughput, Row::Stream, Tcp, over_tcp(AtLeast(least)).filter(|_| is_bulk));
+            if link.is_lossy() && !link.offload && !in_guests {
+                ratios.add(ResentPerLost, row, Urxe, Some(AtMost(3.0)));
+            }
+        }
+        Row::Incast(_) => ratios.add_same_row(Tcp, over_tcp(AtLeast(0.8))),
+        Row::Loaded(_) => {
+            ratios.add_same_row(Tcp, None);
+            ratios.add(
+                P99Ms,
+                row,
+                Urxe,
+                over_tcp(AtMost(10.0)).filter(|_| link.loaded_round_trip() < SHORT_PATH),
+            );
+        }
+        _ => ratios.add_same_row(Tcp, over_tcp(AtLeast(0.9)).filter(|_| is_bulk)),
+    }
+    let over_kernel =
+        if is_bulk && link.round_trip() >= LONG_PATH { AtLeast(2.0) } else { ratios.within(0.0) };
+    ratios.add_same_row(Kernel, Some(over_kernel).filter(|_| !row.has_rival()));
+    ratios.add_same_row(Sockets, None);
+    ratios.add_same_row(Baseline, None);
+    ratios.list
+}
+
+/// Where the CPUs are the limit. Over a link some rows have other targets than on one host.
+fn at_full_speed(row: Row, over_link: bool) -> Vec<Ratio> {
     use {Measure::*, Subject::*, Target::*};
 
     let mut ratios = Ratios { row, list: Vec::new() };
     match row {
-        Row::Stream => return Vec::new(),
+        Row::Bandwidth(traffic) if traffic.has_rival => ratios.add(Share, row, Urxe, None),
         Row::Bandwidth(traffic) if traffic.is_plain() => ratios.add_bandwidth(traffic, over_link),
         Row::Bandwidth(traffic) => ratios.add_variant(traffic),
         Row::Latency(traffic) if traffic.is_plain() => ratios.add_latency(traffic),
@@ -85,7 +179,7 @@ pub fn of(row: Row, over_link: bool) -> Vec<Ratio> {
             let plain = Row::Latency(Traffic::plain(traffic.operation, traffic.size));
             ratios.add(Throughput, plain, Urxe, None);
         }
-        Row::Idle(0) | Row::Cq(LARGE_CQ) | Row::Threads(1) | Row::Checked(_) => {}
+        Row::Stream | Row::Idle(0) | Row::Cq(LARGE_CQ) | Row::Threads(1) | Row::Checked(_) => {}
         Row::Idle(_) => {
             ratios.add(Throughput, Row::Idle(0), Urxe, Some(AtLeast(0.95)));
             ratios.add(KibPerQp, row, Urxe, Some(AtMost(4.0)));
@@ -94,7 +188,7 @@ pub fn of(row: Row, over_link: bool) -> Vec<Ratio> {
             ratios.add(Throughput, Row::Cq(LARGE_CQ), Urxe, (entries >= 16).then_some(AtLeast(0.7)));
         }
         Row::Threads(_) => ratios.add(Throughput, Row::Threads(1), Urxe, None),
-        Row::Application(..) | Row::Epoll(..) => {
+        Row::Application(..) | Row::Epoll(..) | Row::Incast(_) | Row::Loaded(_) => {
             ratios.add_same_row(Tcp, over_tcp(row).filter(|_| over_link))
         }
     }
@@ -111,7 +205,7 @@ fn over_tcp(row: Row) -> Option<Target> {
     match row {
         Row::Application(UcxLatency | Fabric, _) => Some(AtMost(1.0)),
         Row::Application(Qperf, _) => Some(AtMost(1.5)),
-        Row::Application(UcxBandwidth, _) => Some(AtLeast(0.9)),
+        Row::Application(UcxBandwidth | MooncakeWrite | MooncakeRead, _) => Some(AtLeast(0.9)),
         Row::Application(Iscsi, _) => Some(AtLeast(1.3)),
         Row::Epoll(_, 1) => Some(AtLeast(0.7)),
         Row::Epoll(_, 50) => Some(AtLeast(1.0)),
@@ -150,13 +244,17 @@ impl Ratios {
     /// Processes that share cores are judged by their total rate.
     fn usual_measure(&self) -> Measure {
         let is_shared = self.row.traffic().is_some_and(|traffic| traffic.pairs > 1);
-        if self.row.is_latency() && !is_shared { Measure::Latency } else { Measure::Throughput }
+        match self.row {
+            Row::Loaded(_) => Measure::P99,
+            row if row.is_latency() && !is_shared => Measure::Latency,
+            _ => Measure::Throughput,
+        }
     }
 
     /// Worse by this share at most.
     fn within(&self, share: f64) -> Target {
         match self.usual_measure() {
-            Measure::Latency => Target::AtMost(1.0 + share),
+            Measure::Latency | Measure::P99 => Target::AtMost(1.0 + share),
             _ => Target::AtLeast(1.0 - share),
         }
     }
@@ -218,7 +316,7 @@ mod tests {
 
     /// Each target of a row over a link, against urxe itself, TCP or the bare loop.
     fn targets(row: &str) -> Vec<String> {
-        let ratios = of(row.parse().unwrap(), true).into_iter();
+        let ratios = of(row.parse().unwrap(), Path::Peer).into_iter();
         let ratios =
             ratios.filter(|ratio| matches!(ratio.against.on, Subject::Urxe | Subject::Tcp | Subject::Bare));
         ratios.filter_map(|ratio| Some(format!("{} {}", ratio.against, ratio.target?))).collect()
@@ -234,14 +332,27 @@ mod tests {
     }
 
     #[test]
+    fn a_share_must_be_neither_small_nor_large() {
+        let (row, link) =
+            ("write-bw-1M-rival".parse().unwrap(), &crate::bench::link::parse("office").unwrap()[0]);
+        let verdicts = [4.0, 1.0, 0.25].map(|rival| {
+            let sample = Sample::of_rate(100.0);
+            let sample = Sample { rival_gb_per_s: Some(rival * sample.gigabytes_per_s(MIB)), ..sample };
+            let share = of(row, Path::Emulated(link))[0].evaluate(|_| Some(sample));
+            format!("{:.1} {}", share.value.unwrap(), share.holds.unwrap())
+        });
+        assert_eq!(verdicts, ["0.2 false", "0.5 true", "0.8 false"]);
+    }
+
+    #[test]
     fn throughput_compares_bytes_and_an_unmeasured_peer_gives_no_verdict() {
         let median = |case: Case| match case.on {
             Subject::Urxe => Some(Sample::of_rate(7.0)),
             Subject::Tcp => Some(Sample::of_rate(160.0)),
             _ => None,
         };
-        for (over_link, holds) in [(false, false), (true, true)] {
-            for ratio in of("send-bw-1M".parse().unwrap(), over_link) {
+        for (path, holds) in [(Path::OneHost, false), (Path::Peer, true)] {
+            for ratio in of("send-bw-1M".parse().unwrap(), path) {
                 let ratio = ratio.evaluate(median);
                 let is_tcp = ratio.against.on == Subject::Tcp;
                 assert_eq!(

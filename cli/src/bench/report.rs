@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::case::Case;
 use super::inventory::Machine;
+use super::link::Link;
 use super::ratio::Ratio;
 use super::sample::Sample;
 
@@ -14,6 +15,8 @@ pub struct Report {
     pub peer: Option<Machine>,
     /// How the machine was virtualised, with `--vm`.
     pub guest: Option<String>,
+    /// The emulated link, with `--link`.
+    pub link: Option<Link>,
     pub seconds: u32,
     pub notes: Vec<String>,
     pub results: Vec<Measurement>,
@@ -39,6 +42,10 @@ impl Report {
         [self].into_iter().chain(self.two_guests.as_deref())
     }
 
+    pub fn median(&self, case: Case) -> Option<Sample> {
+        self.results.iter().find(|result| result.case == case)?.median
+    }
+
     /// Where and how it ran, as labelled lines.
     pub fn details(&self) -> Vec<(&'static str, String)> {
         let describe = |Machine { cpu, cores, linux, netdev, mtu, urxe }: &Machine| {
@@ -47,6 +54,7 @@ impl Report {
         let rounds = self.results.iter().map(|result| result.rounds.len()).max().unwrap_or(0);
         let guests = if self.peer.is_some() { "Two guests" } else { "One guest" };
         let details = [
+            ("Link", self.link.as_ref().map(Link::to_string)),
             ("Machine", Some(describe(&self.machine))),
             ("Peer", self.peer.as_ref().map(describe)),
             (guests, self.guest.as_ref().map(|guest| format!("{guest}. Only the ratios mean anything."))),

@@ -7,8 +7,9 @@ use anyhow::{Context, Result, ensure};
 use super::case::{Case, Subject};
 use super::host::Host;
 use super::inventory::Inventory;
-use super::job::Job;
-use super::ratio::{self, Ratio};
+use super::job::{Job, Tuning};
+use super::link::relay::Relay;
+use super::ratio::{self, Path, Ratio};
 use super::remote::Peer;
 use super::report::{Measurement, Report};
 use super::row::{MIB, Row, Transport};
@@ -27,16 +28,19 @@ pub struct Plan {
     pub seconds: u32,
 }
 
-pub struct Bench {
+pub struct Bench<'a> {
     host: Host,
     inventory: Inventory,
     peer: Option<Peer>,
+    path: Path<'a>,
+    /// What carries an emulated link, if this process does.
+    relay: Option<&'a Relay>,
 }
 
 impl Plan {
-    fn ratios(&self, over_link: bool) -> Vec<Ratio> {
+    fn ratios(&self, path: Path<'_>) -> Vec<Ratio> {
         let rows: BTreeSet<_> = self.rows.iter().collect();
-        let ratios = rows.into_iter().flat_map(|&row| ratio::of(row, over_link));
+        let ratios = rows.into_iter().flat_map(|&row| ratio::of(row, path));
         let is_wanted = |subject| self.subjects.contains(&subject);
         ratios.filter(|ratio| is_wanted(Subject::Urxe) && is_wanted(ratio.against.on)).collect()
     }
@@ -51,13 +55,13 @@ impl Plan {
     }
 }
 
-impl Bench {
-    pub fn new(host: Host, peer: Option<Peer>) -> Result<Self> {
-        Ok(Self { inventory: Inventory::take(&host)?, host, peer })
+impl<'a> Bench<'a> {
+    pub fn new(host: Host, peer: Option<Peer>, path: Path<'a>, relay: Option<&'a Relay>) -> Result<Self> {
+        Ok(Self { inventory: Inventory::take(&host)?, host, peer, path, relay })
     }
 
     pub fn run(&self, plan: &Plan) -> Result<Report> {
-        let ratios = plan.ratios(self.peer.is_some());
+        let ratios = plan.ratios(self.path);
         let mut notes = BTreeSet::from_iter(self.unequal_mtus());
         let mut results = Vec::new();
         for case in plan.cases(&ratios) {
@@ -78,6 +82,7 @@ impl Bench {
             machine: self.inventory.machine.clone(),
             peer: self.peer.as_ref().map(|peer| peer.inventory.machine.clone()),
             guest: None,
+            link: self.path.link().cloned(),
             two_guests: None,
             seconds: plan.seconds,
             notes: notes.into_iter().collect(),
@@ -119,7 +124,7 @@ impl Bench {
     }
 
     fn sample(&self, case: Case, seconds: u32, earlier: Option<Sample>) -> Result<Sample> {
-        let job = Job { case, seconds, iterations: 0 };
+        let job = Job { case, seconds, iterations: 0, tuning: Tuning::new(case.row, self.path.link()) };
         let sample = if case.needs_iterations() { self.counted(job, earlier)? } else { self.timed(job)? };
         ensure!(
             sample.messages_per_s.is_normal(),
@@ -135,6 +140,7 @@ impl Bench {
         match job.case.row.traffic() {
             Some(traffic)
                 if traffic.transport == Transport::Rc
+                    && !traffic.has_rival
                     && messages < f64::from(ENOUGH_MESSAGES * traffic.qps * traffic.pairs) =>
             {
                 self.run_job(Job { iterations: (ENOUGH_MESSAGES / traffic.qps).max(MIN_ITERATIONS), ..job })
@@ -158,13 +164,17 @@ impl Bench {
     }
 
     fn run_job(&self, job: Job) -> Result<Sample> {
+        self.relay.inspect(|relay| relay.forget_resends());
         let (sample, cores) = match &self.peer {
             Some(peer) => self.run_with(peer, job)?,
             None => self.run_here(job)?,
         };
-        let cores = cores.filter(|_| !job.case.row.is_latency());
+        // An emulated link's own CPU time, and a rival's, would count as the row's.
+        let cores =
+            cores.filter(|_| !job.case.row.is_latency() && !job.case.row.has_rival() && self.relay.is_none());
         Ok(Sample {
             cpu_s_per_gb: cores.map(|cores| cores / sample.gigabytes_per_s(job.case.row.size())),
+            resent_per_lost: self.relay.and_then(Relay::resent_per_lost),
             ..sample
         })
     }

@@ -15,6 +15,9 @@ pub const LARGE_CQ: u32 = 4096;
 /// What fits in one packet on any link.
 pub const MIN_PATH_MTU: u32 = 256;
 pub const ISCSI_BLOCK: u32 = 512;
+/// What the senders of `incast` and the bulk QPs of `loaded` write at a time.
+pub const BULK_MESSAGE: u32 = 64 * KIB;
+const MAX_SIZE: u32 = 8 * MIB;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
@@ -35,6 +38,10 @@ pub enum Row {
     Application(Application, u32),
     /// Requests and replies between two `epoll` loops, over this many connections. A write has an immediate.
     Epoll(Operation, u32),
+    /// This many processes write to one receiver at once.
+    Incast(u32),
+    /// An 8-byte write, beside this many QPs that write all they can.
+    Loaded(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,6 +51,8 @@ pub enum Application {
     Fabric,
     Qperf,
     Iscsi,
+    MooncakeWrite,
+    MooncakeRead,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,6 +64,8 @@ pub struct Traffic {
     pub size: u32,
     pub transport: Transport,
     pub fault: Option<Fault>,
+    /// Whether one TCP flow runs beside it, in the direction of its data.
+    pub has_rival: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -81,7 +92,15 @@ pub enum Operation {
 }
 
 impl Application {
-    const ALL: [Self; 5] = [Self::UcxLatency, Self::UcxBandwidth, Self::Fabric, Self::Qperf, Self::Iscsi];
+    const ALL: [Self; 7] = [
+        Self::UcxLatency,
+        Self::UcxBandwidth,
+        Self::Fabric,
+        Self::Qperf,
+        Self::Iscsi,
+        Self::MooncakeWrite,
+        Self::MooncakeRead,
+    ];
 
     fn name(self) -> &'static str {
         match self {
@@ -90,7 +109,14 @@ impl Application {
             Self::Fabric => "fabric-lat",
             Self::Qperf => "qperf-lat",
             Self::Iscsi => "iscsi-read",
+            Self::MooncakeWrite => "mooncake-write",
+            Self::MooncakeRead => "mooncake-read",
         }
+    }
+
+    /// Mooncake's transfers are synchronous, so only long ones fill a link.
+    fn max_size(self) -> u32 {
+        if matches!(self, Self::MooncakeWrite | Self::MooncakeRead) { 64 * MIB } else { MAX_SIZE }
     }
 }
 
@@ -138,7 +164,7 @@ impl Operation {
 
 impl Traffic {
     pub const fn plain(operation: Operation, size: u32) -> Self {
-        Self { operation, size, qps: 1, pairs: 1, transport: Transport::Rc, fault: None }
+        Self { operation, size, qps: 1, pairs: 1, transport: Transport::Rc, fault: None, has_rival: false }
     }
 
     pub fn is_plain(self) -> bool {
@@ -148,7 +174,7 @@ impl Traffic {
     fn parse(operation: &str, size: &str, options: &[&str]) -> Result<Self> {
         let known = Operation::ALL.into_iter().find(|known| known.name() == operation);
         let mut traffic =
-            Self::plain(known.context("it is not write, read, send or atomic")?, parse_size(size)?);
+            Self::plain(known.context("it is not write, read, send or atomic")?, parse_size(size, MAX_SIZE)?);
         options.iter().try_for_each(|option| traffic.set(option))?;
         ensure!(
             traffic.transport == Transport::Rc
@@ -158,6 +184,10 @@ impl Traffic {
         ensure!(
             traffic.operation != Operation::Atomic || traffic.size == ATOMIC_SIZE,
             "atomics have 8 bytes"
+        );
+        ensure!(
+            !traffic.has_rival || (traffic.pairs, traffic.transport) == (1, Transport::Rc),
+            "a rival runs beside one pair of processes on RC"
         );
         let bytes = u64::from(traffic.size) * u64::from(traffic.qps * traffic.pairs);
         ensure!(bytes <= 1 << 30, "size times QPs times pairs is over 1 GiB");
@@ -171,10 +201,11 @@ impl Traffic {
             ("delay", _) => self.fault = Some(Fault::Delay),
             ("jitter", _) => self.fault = Some(Fault::Jitter),
             ("reorder", _) => self.fault = Some(Fault::Reorder),
+            ("rival", _) => self.has_rival = true,
             (_, Some(("q", qps))) => self.qps = count(qps, 1, 1024, "QPs")?,
             (_, Some(("x", pairs))) => self.pairs = count(pairs, 1, MAX_PAIRS, "pairs")?,
             _ => bail!(
-                "{option:?} is none of qN (QPs), xN (pairs of processes), uc, ud, delay, jitter and reorder"
+                "{option:?} is none of qN (QPs), xN (pairs of processes), uc, ud, delay, jitter, reorder and rival"
             ),
         }
         Ok(())
@@ -188,6 +219,7 @@ impl Traffic {
             counted('x', self.pairs),
             (self.transport != Transport::Rc).then(|| self.transport.name().to_owned()),
             self.fault.map(|fault| fault.name().to_owned()),
+            self.has_rival.then(|| "rival".to_owned()),
         ];
         Vec::from_iter(words.into_iter().flatten()).join("-")
     }
@@ -201,16 +233,22 @@ impl Row {
             Self::Stream | Self::Checked(_) => 64 * KIB,
             Self::Idle(_) | Self::Cq(_) | Self::Threads(_) | Self::Epoll(..) => 64,
             Self::Application(_, size) => size,
+            Self::Incast(_) => BULK_MESSAGE,
+            Self::Loaded(_) => 8,
         }
     }
 
     pub fn is_latency(self) -> bool {
         use Application::*;
-        matches!(self, Self::Latency(_) | Self::Application(UcxLatency | Fabric | Qperf, _))
+        matches!(self, Self::Latency(_) | Self::Loaded(_) | Self::Application(UcxLatency | Fabric | Qperf, _))
     }
 
     pub fn fault(self) -> Option<Fault> {
         self.traffic()?.fault
+    }
+
+    pub fn has_rival(self) -> bool {
+        self.traffic().is_some_and(|traffic| traffic.has_rival)
     }
 
     pub fn traffic(self) -> Option<Traffic> {
@@ -223,7 +261,7 @@ impl Row {
     fn parse(name: &str) -> Result<Self> {
         let (stem, size) = name.rsplit_once('-').unwrap_or_default();
         if let Some(application) = Application::ALL.into_iter().find(|known| known.name() == stem) {
-            let size = parse_size(size)?;
+            let size = parse_size(size, application.max_size())?;
             ensure!(
                 application != Application::Iscsi || size.is_multiple_of(ISCSI_BLOCK),
                 "iSCSI reads whole blocks of {ISCSI_BLOCK} bytes"
@@ -237,6 +275,8 @@ impl Row {
             ["cq", entries] => Self::Cq(count(entries, 1, LARGE_CQ, "entries")?),
             ["threads", threads] => Self::Threads(count(threads, 1, 64, "threads")?),
             ["checked", senders] => Self::Checked(count(senders, 1, MAX_PAIRS, "senders")?),
+            ["incast", senders] => Self::Incast(count(senders, 1, 64, "senders")?),
+            ["loaded", qps] => Self::Loaded(count(qps, 1, 256, "bulk QPs")?),
             ["epoll", "send", number] => Self::Epoll(Operation::Send, connections(number)?),
             ["epoll", "write", number] => Self::Epoll(Operation::Write, connections(number)?),
             [operation, "bw", size, ref options @ ..] => {
@@ -245,6 +285,7 @@ impl Row {
             [operation, "lat", size, ref options @ ..] => {
                 let traffic = Traffic::parse(operation, size, options)?;
                 ensure!(traffic.qps == 1, "latency is measured on one QP");
+                ensure!(!traffic.has_rival, "a rival runs beside bandwidth rows only");
                 Self::Latency(traffic)
             }
             _ => bail!(
@@ -280,6 +321,8 @@ impl From<Row> for String {
             Row::Cq(entries) => format!("cq-{entries}"),
             Row::Threads(threads) => format!("threads-{threads}"),
             Row::Checked(senders) => format!("checked-{senders}"),
+            Row::Incast(senders) => format!("incast-{senders}"),
+            Row::Loaded(qps) => format!("loaded-{qps}"),
             Row::Application(application, size) => format!("{}-{}", application.name(), size_name(size)),
             Row::Epoll(operation, connections) => format!("epoll-{}-{connections}", operation.name()),
         }
@@ -300,14 +343,15 @@ pub fn size_name(size: u32) -> String {
     }
 }
 
-fn parse_size(text: &str) -> Result<u32> {
+fn parse_size(text: &str, most: u32) -> Result<u32> {
     let (digits, unit) = match (text.strip_suffix('k'), text.strip_suffix('m')) {
         (Some(digits), _) => (digits, KIB),
         (_, Some(digits)) => (digits, MIB),
         _ => (text, 1),
     };
     let size = digits.parse::<u32>().ok().and_then(|number| number.checked_mul(unit));
-    size.filter(|size| (2..=8 * MIB).contains(size)).context("sizes go from 2 to 8M, such as 64, 4K or 1M")
+    size.filter(|size| (2..=most).contains(size))
+        .with_context(|| format!("sizes go from 2 to {}, such as 64, 4K or 1M", size_name(most)))
 }
 
 fn count(text: &str, least: u32, most: u32, what: &str) -> Result<u32> {
@@ -333,6 +377,10 @@ mod tests {
             ("epoll-send-0", "1 to 500"),
             ("atomic-bw-64", "8 bytes"),
             ("send-lat-2-q2", "one QP"),
+            ("mooncake-read-65M", "2 to 64M"),
+            ("incast-0", "1 to 64 senders"),
+            ("write-bw-1M-x2-rival", "one pair"),
+            ("write-lat-2-rival", "bandwidth rows"),
             ("copy-bw-2", "write, read"),
         ] {
             let error = Row::try_from(name.to_owned()).unwrap_err();

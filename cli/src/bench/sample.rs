@@ -20,6 +20,12 @@ pub struct Sample {
     pub cpu_s_per_gb: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bytes_per_qp: Option<f64>,
+    /// The rate of the traffic beside the row's own: a TCP flow, or bulk QPs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rival_gb_per_s: Option<f64>,
+    /// The data packets that were sent again, for each one that an emulated link dropped.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub resent_per_lost: Option<f64>,
 }
 
 impl Sample {
@@ -50,6 +56,8 @@ impl Sample {
             mean_us: of(|sample| sample.mean_us),
             cpu_s_per_gb: of(|sample| sample.cpu_s_per_gb),
             bytes_per_qp: of(|sample| sample.bytes_per_qp),
+            rival_gb_per_s: of(|sample| sample.rival_gb_per_s),
+            resent_per_lost: of(|sample| sample.resent_per_lost),
         })
     }
 
@@ -69,6 +77,11 @@ pub fn median(mut values: Vec<f64>) -> Option<f64> {
     Some(values[last / 2].midpoint(values[last.div_ceil(2)]))
 }
 
+/// The least of the sorted values that this share of them does not exceed.
+pub fn percentile(sorted: &[f64], share: f64) -> Option<f64> {
+    sorted.get(((share * sorted.len() as f64).ceil() as usize).checked_sub(1)?).copied()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -78,5 +91,15 @@ mod tests {
         assert_eq!(median(vec![9.0, 1.0, 2.0]), Some(2.0));
         assert_eq!(median(vec![9.0, 1.0, 2.0, 4.0]), Some(3.0));
         assert_eq!(median(vec![]), None);
+    }
+
+    #[test]
+    fn a_high_percentile_of_few_values_is_the_largest() {
+        let values = Vec::from_iter((1..=200).map(f64::from));
+        assert_eq!(
+            [0.5, 0.99, 0.999].map(|share| percentile(&values, share)),
+            [100.0, 198.0, 200.0].map(Some)
+        );
+        assert_eq!(percentile(&[], 0.99), None);
     }
 }

@@ -12,6 +12,11 @@ const SIZES: &str = "write-bw-2K write-bw-4K write-bw-8K write-bw-16K write-bw-3
     read-bw-128K read-bw-256K read-bw-512K read-bw-1M";
 const SMALL: &str = "send-bw-64-uc send-bw-64-ud send-lat-2";
 const REORDERING: &str = "write-bw-64K-jitter write-bw-64K-reorder read-bw-64K-jitter read-bw-64K-reorder";
+/// What runs on emulated links unless rows are named.
+const ON_LINKS: &str = "write-bw-1M read-bw-1M";
+const MIDDLEWARE: &str = "ucx-bw-1M iscsi-read-128K";
+const MOONCAKE: &str = "mooncake-write-64M mooncake-read-64M";
+const INCAST: &str = "incast-8 incast-32";
 const REST: &str = "send-bw-1M write-bw-2 write-bw-1K write-bw-8M read-bw-2 read-bw-64 read-bw-8M send-bw-2
     send-bw-64 send-bw-4K send-bw-8M atomic-bw-8 read-lat-2 atomic-lat-8 send-lat-4K send-lat-64K write-bw-64K-q16
     write-bw-64K-q128 write-bw-64K-q1024 send-bw-64K-x4 send-lat-2-x4 idle-10000 cq-16 threads-2";
@@ -23,6 +28,9 @@ fn set(pattern: &str) -> Option<&'static [&'static str]> {
         "programs" => Some(&[PROGRAMS]),
         "sizes" => Some(&[SIZES]),
         "reordering" => Some(&[REORDERING]),
+        "middleware" => Some(&[MIDDLEWARE]),
+        "mooncake" => Some(&[MOONCAKE]),
+        "incast" => Some(&[INCAST]),
         _ => None,
     }
 }
@@ -32,10 +40,10 @@ pub fn is_set(pattern: &str) -> bool {
 }
 
 /// The rows that `patterns` name: each is a set, a row's whole name, or part of the names of standard rows.
-pub fn rows(patterns: &[String], quick: bool) -> Result<Vec<Row>> {
+pub fn rows(patterns: &[String], quick: bool, on_links: bool) -> Result<Vec<Row>> {
     let standard = parse(if quick { &[QUICK] } else { STANDARD })?;
     if patterns.is_empty() {
-        return Ok(standard);
+        return if on_links { parse(&[ON_LINKS]) } else { Ok(standard) };
     }
     let lists =
         patterns.iter().map(|pattern| set(pattern).map_or_else(|| matching(pattern, &standard), parse));
@@ -62,7 +70,7 @@ mod tests {
 
     fn names(patterns: &[&str]) -> Vec<String> {
         let patterns: Vec<_> = patterns.iter().map(|&pattern| pattern.to_owned()).collect();
-        rows(&patterns, false).unwrap().into_iter().map(String::from).collect()
+        rows(&patterns, false, false).unwrap().into_iter().map(String::from).collect()
     }
 
     #[test]

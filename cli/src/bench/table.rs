@@ -44,6 +44,12 @@ pub fn tables(report: &Report) -> Vec<Table> {
             lines: results(true).map(latency_line).collect(),
         },
         Table {
+            title: "Other traffic, and resends",
+            headings: &["row", "on", "Gb/s beside it", "resent for each lost"],
+            labels: 2,
+            lines: report.results.iter().filter_map(contention_line).collect(),
+        },
+        Table {
             title: "Ratios of urxe",
             headings: &["row", "measure", "ratio", "target", ""],
             labels: 2,
@@ -101,8 +107,18 @@ fn latency_line(result: &Measurement) -> Vec<String> {
     line(result, &[median.p50_us, median.mean_us, median.p99_us, median.p999_us], rate)
 }
 
+fn contention_line(result: &Measurement) -> Option<Vec<String>> {
+    let median = result.median?;
+    let figures = [median.rival_gb_per_s.map(|gigabytes| 8.0 * gigabytes), median.resent_per_lost];
+    let labels = [result.case.row.to_string(), result.case.on.to_string()];
+    figures.iter().any(Option::is_some).then(|| labels.into_iter().chain(figures.iter().map(cell)).collect())
+}
+
+fn cell(value: &Option<f64>) -> String {
+    value.map_or(ABSENT.to_owned(), figure)
+}
+
 fn line(result: &Measurement, figures: &[Option<f64>], last: Option<f64>) -> Vec<String> {
-    let cell = |value: &Option<f64>| value.map_or(ABSENT.to_owned(), figure);
     let spread = match result.spread() {
         _ if result.error.is_some() => "failed".to_owned(),
         Some(spread) => format!("{:.0}%", 100.0 * spread),
@@ -120,6 +136,10 @@ fn ratio_line(ratio: &Ratio) -> Option<Vec<String>> {
         Measure::Latency => format!("latency / {against}"),
         Measure::Tail => "p99 / p50".to_owned(),
         Measure::KibPerQp => "KiB for each idle QP".to_owned(),
+        Measure::P99 => format!("p99 / {against}"),
+        Measure::P99Ms => "p99 in ms".to_owned(),
+        Measure::Share => "share beside tcp".to_owned(),
+        Measure::ResentPerLost => "resent for each lost".to_owned(),
     };
     let target = ratio.target.map(|target| target.to_string()).unwrap_or_default();
     let verdict = ratio.holds.map_or("", |holds| if holds { HOLDS } else { MISSED });

@@ -73,6 +73,62 @@ fn a_baseline_runs_a_row_under_its_own_library_and_with_the_rows_faults() {
     assert_eq!(calls, "--version \nrun delay=1ms\nrun delay=1ms\n");
 }
 
+fn mbit_per_s(result: &Value) -> f64 {
+    result["median"]["messages_per_s"].as_f64().unwrap() * result["message_bytes"].as_f64().unwrap() * 8e-6
+}
+
+/// A busy machine makes a link slower, and never faster.
+#[test]
+fn nothing_beats_the_rate_or_the_delay_of_an_emulated_link() {
+    let host = Host::alone();
+    bench(&host, "incast-2 loaded-2 --link rate=40M,rtt=2ms/12ms,queue=64K --plot plot.svg").succeeds();
+    let reports = report(&host);
+    for (report, round_trip_us) in [(&reports[0], 2e3), (&reports[1], 12e3)] {
+        assert_eq!(measured(report), ["incast-2/urxe", "incast-2/tcp", "loaded-2/urxe", "loaded-2/tcp"]);
+        let (incast, loaded) = report["results"].as_array().unwrap().split_at(2);
+        // What was under way when the counting began may arrive within it.
+        assert!(incast.iter().all(|result| mbit_per_s(result) < 2.0 * 40.0), "{incast:?}");
+        assert!(
+            loaded.iter().all(|result| result["median"]["p50_us"].as_f64() > Some(round_trip_us)),
+            "{loaded:?}"
+        );
+    }
+    assert!(fs::read_to_string(host.home().join("plot.svg")).unwrap().contains("incast-2 on tcp"));
+}
+
+#[test]
+fn a_lossy_link_counts_resends_and_a_rival_gets_its_own_figure() {
+    let host = Host::alone();
+    bench(&host, "read-bw-16K-rival --link slow,loss=3%").succeeds();
+    let report = &report(&host)[0];
+    let sample = &report["results"][0]["median"];
+    assert!(sample["resent_per_lost"].as_f64() > Some(0.0), "{sample}");
+    let (own, rival) = (mbit_per_s(&report["results"][0]), 8e3 * sample["rival_gb_per_s"].as_f64().unwrap());
+    assert!((report["ratios"][0]["value"].as_f64().unwrap() - own / (own + rival)).abs() < 1e-9, "{report}");
+}
+
+#[test]
+fn both_hosts_of_an_emulated_link_have_cubic_and_the_links_socket_buffers() {
+    let host = Host::alone();
+    let script = r#"#!/usr/bin/python3
+import sys
+from socket import *
+probe = socket(AF_INET, SOCK_DGRAM)
+for option in SO_RCVBUF, SO_SNDBUF:
+    probe.setsockopt(SOL_SOCKET, option, 1 << 24)
+    print(probe.getsockopt(SOL_SOCKET, option), file=open("seen", "a"))
+port = int(sys.argv[sys.argv.index("--port") + 1])
+tcp = create_server(("", port)).accept()[0] if "--server" in sys.argv else create_connection((sys.argv[2], port))
+print(tcp.getsockopt(IPPROTO_TCP, TCP_CONGESTION, 5).decode(), file=open("seen", "a"))
+print('{"end": {"sum_received": {"bits_per_second": 1}}}')
+"#;
+    fs::write(host.home().join("script"), script).unwrap();
+    host.configure("install script iperf3");
+    bench(&host, "stream --link slow,buffers=100000").succeeds();
+    let seen = fs::read_to_string(host.home().join("seen")).unwrap();
+    assert_eq!(seen, "100000\n".repeat(4) + &"cubic\n".repeat(2));
+}
+
 #[test]
 fn a_missing_peer_is_named_and_has_no_figure() {
     let host = Host::alone();
@@ -98,6 +154,9 @@ fn bad_input_is_refused_in_one_line_before_anything_runs() {
     let host = Host::alone();
     for (arguments, cause) in [
         ("write-bw-16M", "2 to 8M"),
+        ("--link moon", "office, cloud"),
+        ("--link office,cloud --plot plot.svg", "one rate"),
+        ("--vm --link slow --link slow,mtu=9000", "same mtu"),
         ("--netdev nope0", "no interface \"nope0\""),
         ("--json absent/report.json", "cannot write"),
         ("--peer 127.0.0.1 --netdev lo", "urxe bench --server"),

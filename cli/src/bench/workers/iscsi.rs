@@ -61,7 +61,7 @@ pub fn target(part: Part) -> Result<()> {
 pub fn initiator(part: Part) -> Result<()> {
     let mut line = Line::connect(part.server_address(), part.job.time_limit())?;
     let ((scheme, port), blocks) = (transport(part), part.job.case.row.size() / ISCSI_BLOCK);
-    let (server, seconds) = (part.server, part.job.seconds);
+    let (server, seconds) = (part.server, part.job.seconds + part.job.tuning.warm_up);
     let arguments =
         format!("-i {INITIATOR} -m {DEPTH} -b {blocks} -t {seconds} {scheme}://{server}:{port}/{TARGET}/1");
     let mut command = Command::new("iscsi-perf");

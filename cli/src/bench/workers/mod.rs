@@ -2,6 +2,7 @@
 
 mod bare;
 mod bare_ping;
+mod contention;
 mod epoll;
 mod ibverbs;
 mod iscsi;
@@ -28,6 +29,8 @@ pub fn run(part: Part, host: &Host) -> Result<()> {
             Some(sample) => sample,
             None => return Ok(()),
         },
+        (_, Row::Incast(_) | Row::Loaded(_), true) => return contention::server(part),
+        (_, Row::Incast(_) | Row::Loaded(_), false) => contention::client(part)?,
         (.., true) => return verbs::server(part),
         (.., false) => verbs::client(part)?,
     };

@@ -12,17 +12,17 @@ use urxe::verbs::{
     QpChange, QpInit, QpState, QpType, Qpn, RemoteAddress, Rkey, SendWr, Status,
 };
 
-use crate::bench::job::Part;
+use crate::bench::job::{Part, Tuning};
 use crate::bench::line::Line;
 use crate::bench::procfs::read;
 use crate::bench::row::{LARGE_CQ, Row};
 use crate::bench::sample::Sample;
 
 const IPV4_GID: u8 = 1;
-const ACCESS: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE).union(Access::REMOTE_READ);
+pub const ACCESS: Access = Access::LOCAL_WRITE.union(Access::REMOTE_WRITE).union(Access::REMOTE_READ);
 /// Requests in flight, and completions taken in one poll: perftest's defaults.
 const DEPTH: u32 = 128;
-const POLL_BATCH: usize = 16;
+pub const POLL_BATCH: usize = 16;
 /// The messages that are written, and then read back, at once.
 const CHECKED_MESSAGES: u32 = 16;
 
@@ -59,8 +59,8 @@ impl End {
         Ok(Address { ip: own_ip(self.qp.context())?, qpn: self.qp.qpn().get(), buffer, rkey })
     }
 
-    fn connect(&self, peer: Address) -> Result<Address> {
-        connect(&self.qp, peer.ip, Qpn::new(peer.qpn)).map(|()| peer)
+    fn connect(&self, peer: Address, tuning: Tuning) -> Result<Address> {
+        connect(&self.qp, peer.ip, Qpn::new(peer.qpn), tuning).map(|()| peer)
     }
 
     /// Posts a request for the message at one place in both buffers.
@@ -133,7 +133,7 @@ pub fn client(part: Part) -> Result<Sample> {
 
     let mut line = Line::connect(part.server_address(), part.job.time_limit())?;
     line.send(&end.address()?)?;
-    let peer = end.connect(line.receive()?)?;
+    let peer = end.connect(line.receive()?, part.job.tuning)?;
     let rate = match row {
         Row::Checked(_) => end.write_and_check(peer, duration)?,
         _ => end.flood(peer, duration)?,
@@ -152,7 +152,7 @@ pub fn server(part: Part) -> Result<()> {
     for _ in 0..case.clients() {
         let (mut line, end) =
             (Line::new(listener.accept()?.0, part.job.time_limit())?, End::new(&pd, case.row)?);
-        end.connect(line.receive()?)?;
+        end.connect(line.receive()?, part.job.tuning)?;
         clients.push((line, end));
     }
     // All start together.
@@ -164,8 +164,8 @@ pub fn server(part: Part) -> Result<()> {
 fn flood_from_threads(pd: &Pd, threads: u32, duration: Duration) -> Result<f64> {
     let flood = || {
         let (from, to) = (End::new(pd, Row::Threads(threads))?, End::new(pd, Row::Threads(threads))?);
-        to.connect(from.address()?)?;
-        from.flood(from.connect(to.address()?)?, duration)
+        to.connect(from.address()?, Tuning::default())?;
+        from.flood(from.connect(to.address()?, Tuning::default())?, duration)
     };
     thread::scope(|scope| {
         let threads: Vec<_> = (0..threads).map(|_| scope.spawn(flood)).collect();
@@ -177,10 +177,14 @@ fn flood_from_threads(pd: &Pd, threads: u32, duration: Duration) -> Result<f64> 
 fn idle_qps(pd: &Pd, row: Row) -> Result<Vec<Qp>> {
     let Row::Idle(count) = row else { return Ok(Vec::new()) };
     let (cq, ip) = (pd.context().create_cq(1, None, 0)?, own_ip(pd.context())?);
-    (0..count).map(|_| create_qp(pd, &cq, 1).and_then(|qp| connect(&qp, ip, qp.qpn()).map(|()| qp))).collect()
+    (0..count)
+        .map(|_| {
+            create_qp(pd, &cq, 1).and_then(|qp| connect(&qp, ip, qp.qpn(), Tuning::default()).map(|()| qp))
+        })
+        .collect()
 }
 
-fn create_qp(pd: &Pd, cq: &Cq, depth: u32) -> Result<Qp> {
+pub fn create_qp(pd: &Pd, cq: &Cq, depth: u32) -> Result<Qp> {
     let capacity = QpCapacity {
         max_send_wr: depth,
         max_recv_wr: 1,
@@ -191,14 +195,14 @@ fn create_qp(pd: &Pd, cq: &Cq, depth: u32) -> Result<Qp> {
     Ok(pd.create_qp(&QpInit::new(QpType::Rc, cq, capacity))?)
 }
 
-/// With the timeout and retry counts of perftest.
-fn connect(qp: &Qp, ip: IpAddr, qpn: Qpn) -> Result<()> {
+/// With the retry counts of perftest.
+pub fn connect(qp: &Qp, ip: IpAddr, qpn: Qpn, tuning: Tuning) -> Result<()> {
     let (psn, mtu) = (Psn::new(0), qp.context().port()?.active_mtu);
     qp.modify(&QpChange::to(QpState::Init).pkey_index(0).port(1).access(ACCESS))?;
     let path =
         QpChange::to(QpState::Rtr).address(AddressVector::new(ip, IPV4_GID)).path_mtu(mtu).dest_qpn(qpn);
     qp.modify(&path.rq_psn(psn).max_dest_rd_atomic(16).min_rnr_timer(12))?;
-    let timers = QpChange::to(QpState::Rts).timeout(14).retry_count(7).rnr_retry(7);
+    let timers = QpChange::to(QpState::Rts).timeout(tuning.ack_timeout).retry_count(7).rnr_retry(7);
     Ok(qp.modify(&timers.sq_psn(psn).max_rd_atomic(16))?)
 }
 
@@ -206,7 +210,7 @@ fn write(remote: RemoteAddress) -> Operation {
     Operation::Write(remote, None)
 }
 
-fn own_ip(context: &Context) -> Result<IpAddr> {
+pub fn own_ip(context: &Context) -> Result<IpAddr> {
     context.port()?.gids.get(usize::from(IPV4_GID)).copied().context("the device has no IPv4 address")
 }
 

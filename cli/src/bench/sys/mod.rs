@@ -2,6 +2,9 @@
 
 #![allow(unsafe_code)]
 
+pub mod namespace;
+pub mod seccomp;
+
 use std::io::{self, IoSlice, IoSliceMut};
 use std::net::UdpSocket;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -46,17 +49,30 @@ pub fn epoll_wait(epoll: BorrowedFd<'_>, events: &mut [libc::epoll_event]) -> io
 /// Not from sysfs, which may show another network namespace.
 pub fn mtu(netdev: &str) -> io::Result<u32> {
     let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None)?;
-    // SAFETY: zeros are a valid `ifreq`.
-    let mut request: libc::ifreq = unsafe { mem::zeroed() };
-    request
-        .ifr_name
-        .iter_mut()
-        .zip(netdev.bytes().take(libc::IFNAMSIZ - 1))
-        .for_each(|(to, from)| *to = from as _);
+    let mut request = interface_request(netdev);
     // SAFETY: this request takes an `ifreq` with a terminated name.
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &raw mut request) })?;
     // SAFETY: the request has set this member.
     Ok(unsafe { request.ifr_ifru.ifru_mtu } as u32)
+}
+
+fn interface_request(netdev: &str) -> libc::ifreq {
+    // SAFETY: zeros are a valid `ifreq`.
+    let mut request: libc::ifreq = unsafe { mem::zeroed() };
+    for (to, from) in request.ifr_name.iter_mut().zip(netdev.bytes().take(libc::IFNAMSIZ - 1)) {
+        *to = from as _;
+    }
+    request
+}
+
+/// Lets the calling thread preempt ordinary ones, if it has the right to.
+pub fn try_real_time_priority() {
+    // SAFETY: zeros are a valid `sched_param`, and it outlives the call.
+    unsafe {
+        let mut parameters: libc::sched_param = mem::zeroed();
+        parameters.sched_priority = 1;
+        libc::pthread_setschedparam(libc::pthread_self(), libc::SCHED_FIFO, &raw const parameters);
+    }
 }
 
 /// The most payload that a packet carries on a link.
