@@ -136,14 +136,16 @@ impl Membership {
         (self.last_review, self.due) = (now, delay.map(|delay| now + delay));
     }
 
-    /// Attaches a program if need be. Returns whether this member has none left to confirm.
+    /// Attaches a program if need be. Returns false if that has to be confirmed soon.
     fn steer(&mut self, places: &[&Place], indexes: &BTreeSet<u16>, kernel: &mut impl Kernel) -> bool {
         let table = || places.iter().flat_map(|place| place.keys.iter().map(|&key| (key, place.index)));
         let is_outdated = |attached: Table| table().any(|entry| !attached.contains(&entry));
-        if self.unconfirmed.take().is_some_and(is_outdated) | std::mem::take(&mut self.must_steer) {
+        let has_news = std::mem::take(&mut self.must_steer);
+        if self.unconfirmed.take().is_some_and(is_outdated) || has_news {
             kernel.steer(self.unconfirmed.insert(table().collect()), indexes.len());
         }
-        self.unconfirmed.is_none()
+        // While a crowd starts, every program is soon outdated. There a second one is left for the audit to confirm.
+        self.unconfirmed.is_none() || (!has_news && self.index > Some(WATCHES_ALL_UP_TO))
     }
 
     /// Where this member may be, other than where it has said. Probing there also finds any other that has moved.
