@@ -52,7 +52,7 @@ impl Gsi {
     pub fn notice(&self, engine: &Engine, notice: &Notice) {
         engine.with_agent(|agent, now| match notice {
             Notice::NeighbourGone { qp_range } => agent.neighbour_gone(now, &engine.port, *qp_range),
-            Notice::LinkChanged { before, after } => agent.link_changed(before, after),
+            Notice::LinkChanged { after, .. } => agent.link_changed(after),
         });
     }
 }

@@ -20,6 +20,7 @@ pub struct Snapshot {
     pub incomplete: bool,
     pub counters: BTreeMap<String, u64>,
     pub work: Work,
+    pub peers: Vec<PeerSnapshot>,
     pub qps: Vec<QpSnapshot>,
     pub cqs: Vec<CqSnapshot>,
     pub srqs: Vec<SrqSnapshot>,
@@ -57,6 +58,58 @@ impl From<Totals> for Work {
             rcvd_bytes: totals.rcvd_bytes,
         }
     }
+}
+
+/// A process that reliable QPs are connected to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PeerSnapshot {
+    pub address: IpAddr,
+    /// The start of its range of QP numbers, which tells the processes at one address apart.
+    pub first_qpn: u32,
+    /// How many of our QPs are connected to it.
+    pub qps: u32,
+    /// Whether it is a urxe that has agreed to resend only what was lost.
+    pub selective: bool,
+    /// The smoothed and the least round trip in microseconds, once there has been an answer.
+    pub rtt_us: Option<u64>,
+    pub min_rtt_us: Option<u64>,
+    /// The way out, for SENDs and WRITEs.
+    pub send: DirectionSnapshot,
+    /// The way back, for the responses to READs and atomics.
+    pub read: DirectionSnapshot,
+}
+
+/// One direction of the path to a peer. Sizes are in bytes on the link, and rates in those a second.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DirectionSnapshot {
+    pub congestion_window: u64,
+    pub slow_start: bool,
+    pub flow_window: u64,
+    pub in_flight: u64,
+    /// Over the last round trip, or zero if that is long ago.
+    pub delivery_rate: u64,
+    pub pacing_rate: Option<u64>,
+    pub resent_pkts: u64,
+    /// How often loss or ECN has cut the congestion window.
+    pub congestion_events: u64,
+    /// How often the receiver's socket buffer has overflowed.
+    pub overflows: u64,
+    pub limit: Limit,
+}
+
+/// What keeps one direction of a path from going faster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Limit {
+    /// All that is posted leaves at once.
+    Program,
+    /// The congestion window, or the pace that follows from it.
+    Congestion,
+    /// The flow window: the receiver reads no faster.
+    Receiver,
+    /// A reason that a later version has.
+    #[serde(other)]
+    Other,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -195,6 +248,9 @@ impl Snapshot {
         };
         add_qps(&mut snapshot, &ids);
         snapshot.qps.sort_unstable_by_key(|qp| qp.qpn);
+        // Each lane names the peers that it has QPs to.
+        snapshot.peers.sort_by_key(|peer| (peer.address, peer.first_qpn));
+        snapshot.peers.dedup_by_key(|peer| (peer.address, peer.first_qpn));
         if !snapshot.incomplete {
             snapshot.count_users();
         }

@@ -36,10 +36,6 @@ impl Psn {
     pub(crate) const fn extend(self, near: u64) -> u64 {
         near.wrapping_add_signed(self.since(Self::new(near as u32)) as i64)
     }
-
-    pub(crate) const fn previous(self) -> Self {
-        Self::new(self.0.wrapping_sub(1))
-    }
 }
 
 impl Add<u32> for Psn {
@@ -143,7 +139,6 @@ mod tests {
         assert_eq!(last + 3, Psn::new(2));
         assert_eq!((last + 3).since(last), 3);
         assert_eq!(last.since(last + 3), -3);
-        assert_eq!(Psn::new(0).previous(), last);
     }
 
     #[test]

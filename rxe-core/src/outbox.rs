@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use urxe_route::Addressee;
 
+use crate::peer::Features;
 use crate::strict::Receipt;
 use crate::wire::icrc::{ICRC_LEN, Icrc};
 use crate::wire::{Body, Envelope, GSI_QKEY, Header, Position, Room, Service, Wire};
@@ -72,8 +73,8 @@ pub(crate) struct Outbox {
     /// Published only once the packets before them have been sent: cause before effect.
     pub outcomes: Vec<(Qpn, Outcome)>,
     pub finished: Vec<Finished>,
-    /// Whether a receive may complete before its ACK, if its message has asked for none.
-    pub delays_acks: bool,
+    /// What the lane says of itself in a hello, and keeps to.
+    pub features: Features,
     pub persists: Vec<Persist>,
     pub counters: Counters,
 }

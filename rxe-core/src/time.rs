@@ -26,6 +26,11 @@ impl Instant {
     }
 
     #[inline]
+    pub(crate) fn before(self, interval: Interval) -> Self {
+        Self(self.0.saturating_sub(interval.0))
+    }
+
+    #[inline]
     pub(crate) fn round_down(self, tick: Interval) -> Self {
         Self(self.0 - self.0 % tick.0)
     }
@@ -53,6 +58,11 @@ impl Interval {
 
     pub const fn as_nanos(self) -> u64 {
         self.0
+    }
+
+    #[inline]
+    pub(crate) fn as_seconds(self) -> f64 {
+        self.0 as f64 * 1e-9
     }
 }
 

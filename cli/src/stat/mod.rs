@@ -1,5 +1,6 @@
 //! `urxe stat`: this user's devices and their queues, once.
 
+mod peers;
 mod prometheus;
 mod stalls;
 mod table;

@@ -8,7 +8,7 @@ use urxe::internal::stat::{CqSnapshot, Details, QpSnapshot, Report, Snapshot, Sr
 use urxe::verbs::{Psn, Qpn};
 
 use super::table::table;
-use super::{NO_DEVICES, stalls};
+use super::{NO_DEVICES, peers, stalls};
 
 const MOST_ROWS: usize = 20;
 const MOST_QUEUES_OF_A_CQ: usize = 4;
@@ -103,6 +103,7 @@ impl Page<'_> {
         }
         self.stalls(details);
         self.counters(&snapshot.counters);
+        self.table(&peers::rows(&snapshot.peers), peers::HEADING, Clone::clone);
         self.qps(&snapshot.qps);
         self.cqs(&snapshot.cqs);
         self.srqs(&snapshot.srqs);

@@ -104,7 +104,7 @@ impl Agent {
     }
 
     /// As on Linux, an id gets no event when its address goes, and works again when the address returns.
-    pub(crate) fn link_changed(&mut self, _before: &Link, after: &Link) {
+    pub(crate) fn link_changed(&mut self, after: &Link) {
         self.manager.set_mtu(Mtu::for_link(after.mtu));
     }
 

@@ -2,7 +2,7 @@
 
 use rxe_core::fault::Parcel;
 use rxe_core::wire::{Envelope, Segments};
-use rxe_core::{Instant, Qpn, Route};
+use rxe_core::{Instant, Interval, Qpn, Route};
 use urxe_net::{Datagrams, Sink};
 
 use super::Engine;
@@ -45,12 +45,18 @@ impl<'a> Arrivals<'a> {
     }
 
     #[inline]
-    fn deliver(&mut self, envelope: &Envelope, packets: Segments<'_>) {
-        let (_, batch) = self.batch.get_or_insert_with(|| {
+    fn batch(&mut self) -> &mut (Instant, Receiving<'a>) {
+        self.batch.get_or_insert_with(|| {
             let (hca, now) = (&self.engine.hca, self.engine.now());
             (now, self.poller.map_or_else(|| hca.receiving(now), |poller| hca.receiving_for(poller, now)))
-        });
-        batch.packets(envelope, packets, |mad| self.mads.push((mad.route, mad.bytes.to_vec())));
+        })
+    }
+
+    #[inline]
+    fn deliver(&mut self, envelope: &Envelope, packets: Segments<'_>) {
+        let mut mads = std::mem::take(&mut self.mads);
+        self.batch().1.packets(envelope, packets, |mad| mads.push((mad.route, mad.bytes.to_vec())));
+        self.mads = mads;
     }
 
     /// Passes `arrivals` to the tap, and delivers what is due to come out of it.
@@ -71,6 +77,11 @@ impl Sink for Arrivals<'_> {
             source_port: source.port(),
             destination_port,
         };
+        // A batch can take longer than a round trip, so each part of it has a time of its own.
+        let (engine, is_first) = (self.engine, self.batch.is_none());
+        let (start, batch) = self.batch();
+        let (now, wait) = (if is_first { *start } else { engine.now() }, datagrams.waited.as_nanos() as u64);
+        batch.note_socket(now, Interval::from_nanos(wait), datagrams.follows_overflow);
         // GSO numbers a batch's segments from zero.
         let packets = Segments { bytes: datagrams.bytes, size: datagrams.segment_size, identification: 0 };
         if self.engine.tap.sees_arrivals() {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use crossbeam_utils::CachePadded;
 use rxe_core::wire::{Envelope, Segments};
-use rxe_core::{PathId, Qpn};
+use rxe_core::{PathId, Qpn, SocketState};
 
 use crate::sync::{Mutex, MutexGuard};
 
@@ -19,6 +19,7 @@ struct Run {
     identification: u16,
     size: usize,
     place: Range<usize>,
+    socket: SocketState,
 }
 
 #[derive(Default)]
@@ -33,21 +34,21 @@ pub(super) struct Backlog {
 impl Backlog {
     /// Gives false if it is full.
     #[inline]
-    pub fn push(&mut self, qpn: Qpn, envelope: &Envelope, run: &Segments<'_>) -> bool {
+    pub fn push(&mut self, qpn: Qpn, envelope: &Envelope, run: &Segments<'_>, socket: SocketState) -> bool {
         let &Segments { bytes, size, identification } = run;
         let place = self.bytes.len()..self.bytes.len() + bytes.len();
         let has_room = place.end <= MOST_BYTES && self.runs.len() < MOST_RUNS;
         if has_room {
-            self.runs.push(Run { qpn, envelope: *envelope, identification, size, place });
+            self.runs.push(Run { qpn, envelope: *envelope, identification, size, place, socket });
             self.bytes.extend_from_slice(bytes);
         }
         has_room
     }
 
     #[inline]
-    pub fn drain(&mut self, mut take: impl FnMut(Qpn, &Envelope, Segments<'_>)) {
-        for Run { qpn, envelope, identification, size, place } in self.runs.drain(..) {
-            take(qpn, &envelope, Segments { bytes: &self.bytes[place], size, identification });
+    pub fn drain(&mut self, mut take: impl FnMut(Qpn, &Envelope, Segments<'_>, SocketState)) {
+        for Run { qpn, envelope, identification, size, place, socket } in self.runs.drain(..) {
+            take(qpn, &envelope, Segments { bytes: &self.bytes[place], size, identification }, socket);
         }
         self.bytes.clear();
     }

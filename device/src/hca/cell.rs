@@ -215,7 +215,9 @@ impl Locked<'_> {
         self.cell.backlogs[self.cell.number].swap(spare);
         spare.woken.drain(..).for_each(|path| lane.wake(path));
         let mut has_write = false;
-        spare.drain(|qpn, envelope, run| has_write |= lane.receive(qpn, envelope, run, &mut **link));
+        spare.drain(|qpn, envelope, run, socket| {
+            has_write |= lane.receive(qpn, envelope, run, socket, &mut **link)
+        });
         has_write
     }
 }

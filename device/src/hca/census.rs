@@ -50,6 +50,7 @@ impl Hca {
                     Some(mut lane) => {
                         counters.add(lane.counters());
                         snapshot.qps.extend(lane.inspect(ids));
+                        snapshot.peers.extend(lane.inspect_peers(now));
                     }
                     None => snapshot.incomplete = true,
                 }

@@ -43,7 +43,7 @@ const FIRST_LANE: usize = 1;
 pub struct Settings {
     /// All keys and QP numbers follow from it.
     pub seed: u128,
-    /// The most bytes in flight to one peer.
+    /// How much of the socket buffer peers may fill with packets that are not read yet.
     pub window: u64,
     /// From 1 to 31, beside QP 1's.
     pub lanes: usize,
@@ -51,10 +51,10 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// The window for a device whose own socket buffer has `bytes`. The peer's is likely as large,
-    /// and the kernel's overhead counts against it too.
+    /// The window for a device whose socket buffer has `bytes`. Requests and responses may each fill
+    /// that much, and a turn overshoots it.
     pub fn window_for(bytes: usize) -> u64 {
-        // More in flight gains nothing on a LAN, and makes each loss dearer.
+        // A longer backlog gains nothing, and delays every small message behind it.
         (bytes as u64 / 3).min(1 << 20)
     }
 }
@@ -84,6 +84,8 @@ pub struct Hca {
     limits: Limits,
     /// See [`Self::caught_up`].
     read_until: AtomicU64,
+    /// See [`Receiving::note_socket`].
+    overflowed_until: AtomicU64,
 }
 
 impl Hca {
@@ -103,7 +105,17 @@ impl Hca {
             .collect();
         let (lanes_given, directory, read_until) = Default::default();
         let (last_lane, secrets) = (FIRST_LANE.into(), Secrets::new(seed));
-        Self { lanes, lanes_given, last_lane, directory, keys, secrets, limits, read_until }
+        Self {
+            lanes,
+            lanes_given,
+            last_lane,
+            directory,
+            keys,
+            secrets,
+            limits,
+            read_until,
+            overflowed_until: AtomicU64::new(0),
+        }
     }
 
     pub fn limits(&self) -> &Limits {

@@ -1,10 +1,16 @@
 //! Taking a batch of packets to their QPs.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::backlog::Backlog;
 use super::{FIRST_LANE, GSI_LANE, Hca, LaneCell, Locked, Poller};
 use crate::sync::MutexGuard;
 use rxe_core::wire::{Body, Envelope, GSI_QKEY, Segments, Service};
-use rxe_core::{Instant, Packet, Ping, Qpn, Route};
+use rxe_core::{Instant, Interval, Packet, Qpn, Route, SocketState, TransportMad};
+
+/// For this long after the socket has overflowed, that is taken to be the cause of any gap. A QP finds
+/// its gap only with its next packet, and reports it after the reorder window.
+const OVERFLOW_MEMORY: Interval = Interval::from_millis(10);
 
 /// A management datagram that came to QP 1.
 #[derive(Debug)]
@@ -29,8 +35,9 @@ pub struct Receiving<'a> {
     /// A bit for each other lane that has had a packet.
     visited: u32,
     has_write: bool,
-    /// They speak of all that came before them, so they are seen to last.
-    pings: Vec<(Route, Ping)>,
+    socket: SocketState,
+    /// A ping speaks of all that came before it, so these are seen to last.
+    transport_mads: Vec<(Route, TransportMad)>,
 }
 
 impl Hca {
@@ -52,30 +59,53 @@ impl Hca {
     /// A batch that only sorts, as far as it can.
     #[inline]
     pub fn sorting(&self, now: Instant) -> Receiving<'_> {
-        let (last, backlog, current, visited, has_write, pings) = Default::default();
-        Receiving { hca: self, now, is_sorting: true, last, backlog, current, visited, has_write, pings }
+        Receiving {
+            hca: self,
+            now,
+            is_sorting: true,
+            last: None,
+            backlog: None,
+            current: None,
+            visited: 0,
+            has_write: false,
+            socket: SocketState::default(),
+            transport_mads: Vec::new(),
+        }
     }
 
-    /// A ping for a process that is gone may come to any other on its port, which must not answer for it.
+    /// A ping or a hello for a process that is gone may come to any other on its port, which must not answer for it.
     #[cold]
-    fn on_ping(&self, route: &Route, ping: Ping, now: Instant) {
+    fn on_transport_mad(&self, route: &Route, mad: TransportMad, now: Instant) {
         let directory = self.directory.read();
         let Some(lane) =
-            directory.lane(ping.receiver).or(directory.has_range_of(ping.receiver).then_some(GSI_LANE))
+            directory.lane(mad.receiver()).or(directory.has_range_of(mad.receiver()).then_some(GSI_LANE))
         else {
             return;
         };
         let mut lane = self.lock(lane);
         lane.set_time(now);
-        lane.with_link(|lane, link| lane.on_ping(route, ping, link));
+        lane.with_link(|lane, link| lane.on_mad(route, mad, link));
         lane.run();
     }
 }
 
 impl<'a> Receiving<'a> {
+    /// The next packets are read `now`, after `wait` in the socket, and may be the first since it dropped some.
+    #[inline]
+    pub fn note_socket(&mut self, now: Instant, wait: Interval, follows_overflow: bool) {
+        self.now = now;
+        let overflowed_until = &self.hca.overflowed_until;
+        if follows_overflow {
+            overflowed_until.store((self.now + OVERFLOW_MEMORY).as_nanos(), Relaxed);
+        }
+        self.socket =
+            SocketState { wait, has_overflowed: self.now.as_nanos() < overflowed_until.load(Relaxed) };
+    }
+
     /// Management datagrams are given to `keep`, for the caller to handle once this batch has been dropped.
     #[inline]
     pub fn packets(&mut self, envelope: &Envelope, mut packets: Segments<'_>, mut keep: impl FnMut(Mad<'_>)) {
+        let socket = self.socket;
         while let Some((qpn, run)) = packets.take_run() {
             let qpn = qpn.filter(|_| !envelope.route.destination.is_multicast());
             let Some((qpn, lane)) = qpn.and_then(|qpn| Some((qpn, self.lane_of(qpn)?))) else {
@@ -83,10 +113,10 @@ impl<'a> Receiving<'a> {
                     .for_each(&mut keep);
                 continue;
             };
-            if !(self.is_sorting && self.backlog(lane).push(qpn, envelope, &run)) {
+            if !(self.is_sorting && self.backlog(lane).push(qpn, envelope, &run, socket)) {
                 self.stop_sorting();
                 self.has_write |=
-                    self.enter(lane).with_link(|lane, link| lane.receive(qpn, envelope, run, link));
+                    self.enter(lane).with_link(|lane, link| lane.receive(qpn, envelope, run, socket, link));
             }
         }
     }
@@ -148,8 +178,8 @@ impl<'a> Receiving<'a> {
                 self.any_lane().stray(route, &"it is multicast, but not for QP 0xffffff");
             }
             (Qpn::GSI, Service::Ud { qkey: GSI_QKEY, .. }, Body::Send(..)) => {
-                match Ping::parse(packet.payload) {
-                    Some(ping) => self.pings.push((*route, ping)),
+                match TransportMad::parse(packet.payload) {
+                    Some(mad) => self.transport_mads.push((*route, mad)),
                     None => return Some(Mad { route: *route, bytes: packet.payload }),
                 }
             }
@@ -199,6 +229,6 @@ impl Drop for Receiving<'_> {
             self.hca.lock(self.visited.trailing_zeros() as usize).run();
             self.visited &= self.visited - 1;
         }
-        self.pings.iter().for_each(|(route, ping)| self.hca.on_ping(route, *ping, self.now));
+        self.transport_mads.iter().for_each(|(route, mad)| self.hca.on_transport_mad(route, *mad, self.now));
     }
 }

@@ -13,7 +13,8 @@ use std::net::{IpAddr, SocketAddr};
 pub use client::{Listener, listeners, reports, reports_of, reports_with_resources};
 use rxe_core::fault::Injected;
 pub use rxe_core::inspect::{
-    Completions, CqSnapshot, QpSnapshot, Queue, Snapshot, SrqSnapshot, Stall, Use, Work,
+    Completions, CqSnapshot, DirectionSnapshot, Limit, PeerSnapshot, QpSnapshot, Queue, Snapshot,
+    SrqSnapshot, Stall, Use, Work,
 };
 use serde::{Deserialize, Serialize};
 pub(crate) use server::Server;

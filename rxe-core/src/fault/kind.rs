@@ -1,7 +1,7 @@
 //! The kinds of packet that a fault can aim at.
 
-use crate::Qpn;
 use crate::wire::{Body, Header, Syndrome};
+use crate::{Qpn, TransportMad};
 
 /// Where a management datagram has its attribute id.
 const MAD_ATTRIBUTE: usize = 16;
@@ -19,12 +19,13 @@ pub(super) enum Kind {
     Nak,
     RnrNak,
     Cnp,
+    Hello,
     /// A management datagram with this attribute, or with any.
     Cm(Option<u16>),
 }
 
 impl Kind {
-    pub const NAMES: [(&str, Self); 21] = [
+    pub const NAMES: [(&str, Self); 22] = [
         ("any", Self::Any),
         ("send", Self::Send),
         ("write", Self::Write),
@@ -36,6 +37,7 @@ impl Kind {
         ("nak", Self::Nak),
         ("rnr-nak", Self::RnrNak),
         ("cnp", Self::Cnp),
+        ("hello", Self::Hello),
         ("cm", Self::Cm(None)),
         ("cm-req", Self::Cm(Some(0x10))),
         ("cm-mra", Self::Cm(Some(0x11))),
@@ -51,6 +53,11 @@ impl Kind {
     /// The narrowest kind that a packet is of.
     pub fn of(header: &Header, payload: &[u8]) -> Self {
         match header.body {
+            _ if header.dest_qp == Qpn::GSI
+                && matches!(TransportMad::parse(payload), Some(TransportMad::Hello(_))) =>
+            {
+                Self::Hello
+            }
             _ if header.dest_qp == Qpn::GSI => {
                 let attribute = payload.get(MAD_ATTRIBUTE..).and_then(|rest| rest.first_chunk());
                 Self::Cm(attribute.map(|&bytes| u16::from_be_bytes(bytes)))

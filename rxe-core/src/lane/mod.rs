@@ -8,17 +8,18 @@ mod post;
 mod publish;
 mod receive;
 mod schedule;
+mod timers;
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use paths::Paths;
 pub use post::Urgency;
+use schedule::Place;
 pub use schedule::Transmitted;
-use schedule::{Place, Timer};
+use timers::{Timer, Timers};
 
-use crate::inspect::{Ids, QpSnapshot};
+use crate::inspect::{Ids, PeerSnapshot, QpSnapshot};
 use crate::memory::KeyCache;
 use crate::number_map::NumberMap;
 use crate::outbox::Outbox;
@@ -52,8 +53,7 @@ pub struct Lane {
     unsettled: Vec<Qpn>,
     /// QPs with answers to send or local requests to carry out, which no window holds back.
     to_serve: VecDeque<Qpn>,
-    /// An entry may be early or stale: a deadline that moves on is looked at only when it comes up.
-    timers: BinaryHeap<Reverse<(Instant, Timer)>>,
+    timers: Timers,
     /// CQs whose event is held back by moderation, by the end of that and their addresses.
     moderated: BTreeMap<(Instant, usize), Arc<Cq>>,
     /// In strict mode: what its QPs use, and those whose CQ has overrun.
@@ -65,7 +65,9 @@ impl Lane {
     /// `number` tells it from the device's other lanes.
     pub fn new(number: usize, Adapter { keys, peers, limits }: Adapter) -> Self {
         let (qps, icrc, now, unsettled, to_serve, timers, moderated, overrun) = Default::default();
-        let (keys, out, paths) = (KeyCache::new(keys), Outbox::default(), Paths::new(number, peers));
+        let mut out = Outbox::default();
+        out.features.receive_window = peers.read(|peers| peers.receive_window).try_into().unwrap_or(u32::MAX);
+        let (keys, paths) = (KeyCache::new(keys), Paths::new(number, peers));
         let uses = limits.strict.then(Uses::default);
         Self {
             qps,
@@ -118,7 +120,9 @@ impl Lane {
     /// Removes a QP that is in reset, and whose outcomes have been published.
     pub fn remove_qp(&mut self, qpn: Qpn) {
         self.uses.iter_mut().for_each(|uses| uses.remove(qpn));
-        self.qps.remove(&qpn);
+        if let Some(entry) = self.qps.remove(&qpn) {
+            self.timers.remove(entry.1.timer, Timer::Qp(qpn));
+        }
     }
 
     #[inline]
@@ -141,6 +145,10 @@ impl Lane {
 
     pub fn inspect(&self, ids: &Ids) -> impl Iterator<Item = QpSnapshot> {
         self.qps.values().map(|entry| entry.0.inspect(ids, &self.paths[entry.1.path].path, self.now))
+    }
+
+    pub fn inspect_peers(&self, now: Instant) -> impl Iterator<Item = PeerSnapshot> {
+        self.paths.iter().filter_map(move |entry| entry.path.inspect(entry.peer?, now))
     }
 
     pub fn counters(&mut self) -> &mut Counters {

@@ -6,9 +6,8 @@ use std::sync::Arc;
 
 use slab::Slab;
 
-use crate::peer::{Path, PeerId};
-use crate::qp::ReorderWindow;
-use crate::{Instant, PathId, Peers, Shared};
+use crate::peer::{Load, Path, PeerId};
+use crate::{Instant, Mtu, PathId, Peers, Shared};
 
 /// The path of QPs that get no answers, or are not connected.
 pub(super) const NO_PEER: usize = 0;
@@ -24,7 +23,7 @@ enum State {
 pub(super) struct Entry {
     pub path: Path,
     pub peer: Option<PeerId>,
-    /// Its earliest entry among the lane's timers.
+    /// Its entry among the lane's timers.
     pub timer: Instant,
     users: usize,
     state: State,
@@ -38,22 +37,27 @@ pub(super) struct Paths {
     line: VecDeque<usize>,
     /// Paths of other lanes.
     woken: Vec<PathId>,
-    /// What each new path starts with.
-    reorder_window: ReorderWindow,
 }
 
 impl Paths {
     pub fn new(lane: usize, peers: Arc<dyn Shared<Peers>>) -> Self {
-        let (entries, by_peer, line, woken, reorder_window) = Default::default();
-        let mut paths = Self { lane, peers, entries, by_peer, line, woken, reorder_window };
-        paths.insert(None);
+        let mut paths = Self {
+            lane,
+            peers,
+            entries: Slab::new(),
+            by_peer: HashMap::new(),
+            line: VecDeque::new(),
+            woken: Vec::new(),
+        };
+        paths.insert(None, Mtu::default());
         paths
     }
 
-    fn insert(&mut self, peer: Option<PeerId>) -> usize {
+    fn insert(&mut self, peer: Option<PeerId>, mtu: Mtu) -> usize {
         let id = PathId { lane: self.lane, index: self.entries.vacant_key() };
-        let shared = peer.map(|peer| self.peers.write(|peers| peers.get(peer)));
-        let path = Path::new(id, shared, self.reorder_window.clone());
+        let (shared, early_bytes) =
+            self.peers.write(|peers| (peer.map(|peer| peers.get(peer, mtu)), peers.early_bytes.clone()));
+        let path = Path::new(id, shared, early_bytes);
         self.by_peer.extend(peer.map(|peer| (peer, id.index)));
         self.entries.insert(Entry { path, peer, timer: Instant::NEVER, users: 0, state: State::Idle })
     }
@@ -62,29 +66,30 @@ impl Paths {
         self.by_peer.get(&peer).copied()
     }
 
-    pub fn attach(&mut self, peer: Option<PeerId>) -> usize {
+    pub fn attach(&mut self, peer: Option<PeerId>, mtu: Mtu) -> usize {
         let Some(peer) = peer else { return NO_PEER };
-        let index = self.find(peer).unwrap_or_else(|| self.insert(Some(peer)));
+        let index = self.find(peer).unwrap_or_else(|| self.insert(Some(peer), mtu));
         self[index].users += 1;
         self[index].path.add_qps(1);
         self.pass_on_wake_ups(index);
         index
     }
 
-    pub fn detach(&mut self, index: usize) {
+    /// Returns the path's timer, if that was its last QP.
+    pub fn detach(&mut self, index: usize) -> Option<Instant> {
         let entry = &mut self.entries[index];
-        let Some(peer) = entry.peer else { return };
+        let peer = entry.peer?;
         entry.users -= 1;
         entry.path.add_qps(-1);
         let is_unused = entry.users == 0;
         if is_unused {
-            entry.path.leave_line();
+            Load::ALL.into_iter().for_each(|load| entry.path.leave_line(load));
         }
         self.pass_on_wake_ups(index);
-        if is_unused {
+        is_unused.then(|| {
             self.by_peer.remove(&peer);
-            self.entries.remove(index);
-        }
+            self.entries.remove(index).timer
+        })
     }
 
     /// A QP there wants a turn. That does not help a path which waits for the window.
@@ -121,8 +126,8 @@ impl Paths {
         self.woken.pop()
     }
 
-    pub fn get_mut(&mut self, index: usize) -> Option<&mut Entry> {
-        self.entries.get_mut(index)
+    pub fn iter(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().map(|(_, entry)| entry)
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use super::Lane;
 use crate::peer::PeerId;
 use crate::qp::{Cx, Packet, Qp};
 use crate::wire::{Body, Envelope, Header, Segments, Wire};
-use crate::{Counters, Ping, Qpn, Route};
+use crate::{Counters, Hello, Ping, Qpn, Route, SocketState, TransportMad};
 
 /// How many packets have their ICRCs checked before any of them is executed. The CPU then works on several at a time.
 const CHECKED_TOGETHER: usize = 8;
@@ -19,6 +19,7 @@ impl Lane {
         qpn: Qpn,
         envelope: &Envelope,
         mut packets: Segments<'_>,
+        socket: SocketState,
         wire: &mut dyn Wire,
     ) -> bool {
         let Some((qp, place)) = self.qps.get_mut(&qpn).map(|entry| &mut **entry) else {
@@ -34,7 +35,9 @@ impl Lane {
                 *identification = prefix.check(guess, bytes);
             }
             for (&identification, (_, bytes)) in checked.iter().zip(&mut packets) {
-                if let Some(packet) = &parse(&envelope.route, identification, bytes, &mut cx.out.counters) {
+                if let Some(packet) =
+                    &parse(&envelope.route, identification, bytes, socket, &mut cx.out.counters)
+                {
                     has_write |=
                         matches!(packet.header.body, Body::Write(position, _, None) if position.ends());
                     qp.receive(packet, cx);
@@ -56,8 +59,30 @@ impl Lane {
         place.unsettle(qpn, &mut self.unsettled);
     }
 
-    /// Answers a ping that has come by `route`, or takes the answer to one of its own.
-    pub fn on_ping(&mut self, route: &Route, ping: Ping, wire: &mut dyn Wire) {
+    /// Answers a ping or a hello that has come by `route`, or takes the answer to one of its own.
+    pub fn on_mad(&mut self, route: &Route, mad: TransportMad, wire: &mut dyn Wire) {
+        match mad {
+            TransportMad::Ping(ping) => self.on_ping(route, ping, wire),
+            TransportMad::Hello(hello) => self.on_hello(route, hello, wire),
+        }
+    }
+
+    /// A process that has no QP connected to the sender keeps no record of it, and sends its own hello later.
+    fn on_hello(&mut self, route: &Route, hello: Hello, wire: &mut dyn Wire) {
+        if !hello.is_reply {
+            self.send_mad(
+                &Route::new(route.destination, route.source),
+                &hello.reply(self.out.features).mad(),
+                wire,
+            );
+        }
+        if let Some(index) = self.paths.find(PeerId::of(route.source, hello.sender)) {
+            self.paths[index].path.with_peer(|peer| peer.agree(hello.features));
+            self.paths.pass_on_wake_ups(index);
+        }
+    }
+
+    fn on_ping(&mut self, route: &Route, ping: Ping, wire: &mut dyn Wire) {
         if ping.read_depth > 0 {
             let qp = self.qp(ping.receiver).filter(|_| !ping.is_reply);
             qp.inspect(|qp| qp.check_read_depth(route, ping));
@@ -72,12 +97,12 @@ impl Lane {
     /// Lets a receive complete before its ACK, if its message has asked for none, and tells peers so.
     /// The caller promises [`Self::stop_delaying_acks`] before the process ends.
     pub fn delay_acks(&mut self) {
-        self.out.delays_acks = true;
+        self.out.features.delays_acks = true;
     }
 
     /// Puts every delayed ACK on `wire`.
     pub fn stop_delaying_acks(&mut self, wire: &mut dyn Wire) {
-        self.out.delays_acks = false;
+        self.out.features.delays_acks = false;
         for (qp, place) in self.qps.values_mut().map(|entry| &mut **entry) {
             let path = &mut self.paths[place.path].path;
             qp.send_delayed_ack(&mut Cx {
@@ -104,7 +129,7 @@ impl Lane {
     #[inline]
     pub fn check<'p>(&mut self, envelope: &'p Envelope, guess: u16, bytes: &'p [u8]) -> Option<Packet<'p>> {
         let identification = self.icrc.prefix(envelope, bytes.len()).check(guess, bytes);
-        parse(&envelope.route, identification, bytes, &mut self.out.counters)
+        parse(&envelope.route, identification, bytes, SocketState::default(), &mut self.out.counters)
     }
 
     pub fn stray(&mut self, route: &Route, reason: &dyn Display) {
@@ -118,6 +143,7 @@ fn parse<'p>(
     route: &'p Route,
     identification: Option<u16>,
     bytes: &'p [u8],
+    socket: SocketState,
     counters: &mut Counters,
 ) -> Option<Packet<'p>> {
     let (header, payload) =
@@ -127,7 +153,7 @@ fn parse<'p>(
         counters.icrc_errors += 1;
         return None;
     };
-    Some(Packet { route, identification, len: bytes.len(), header, payload })
+    Some(Packet { route, identification, len: bytes.len(), header, payload, socket })
 }
 
 #[cold]

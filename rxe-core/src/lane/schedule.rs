@@ -1,10 +1,9 @@
 //! Which QP sends next, and when each has to be looked at again.
 
-use std::cmp::Reverse;
-
 use super::Lane;
 use super::paths::NO_PEER;
-use crate::peer::{Class, Grant, PeerId};
+use super::timers::Timer;
+use crate::peer::{Class, Demand, Grant, PeerId};
 use crate::qp::{Cx, Qp};
 use crate::wire::Wire;
 use crate::{Instant, Ping, QpState, Qpn};
@@ -14,12 +13,6 @@ const MOST_PACKETS: u32 = 256;
 /// Answers go on until there are this many. An ACK between two requests would cut their GSO send.
 const ANSWERS_TOGETHER: u32 = 64;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Timer {
-    Qp(Qpn),
-    Path(usize),
-}
-
 /// A QP's place in the lane's schedule. Queues may hold stale entries, which this tells from the rest.
 pub(super) struct Place {
     pub path: usize,
@@ -27,8 +20,8 @@ pub(super) struct Place {
     in_class: [bool; Class::ALL.len()],
     is_to_be_served: bool,
     is_unsettled: bool,
-    /// Its earliest entry among the timers.
-    timer: Instant,
+    /// Its entry among the timers.
+    pub timer: Instant,
 }
 
 impl Default for Place {
@@ -129,56 +122,67 @@ impl Lane {
         }
     }
 
-    /// Lets the next QP of a path send, if the peer's window allows.
+    /// Lets the next QP of a path send, in the first class that the peer allows.
     #[inline]
     fn give_turn(&mut self, index: usize, tally: &mut Tally, wire: &mut dyn Wire) {
+        let mut until = Instant::NEVER;
+        for class in self.paths[index].path.order() {
+            let Some((qpn, demand)) = self.front(index, class) else { continue };
+            match self.paths[index].path.take(class, demand, self.now) {
+                Ok(grant) => return self.use_grant(index, class, qpn, &grant, tally, wire),
+                Err(at) => until = until.min(at),
+            }
+        }
+        let entry = &mut self.paths[index];
+        entry.path.leave_unused_lines(self.now);
+        self.timers.advance(&mut entry.timer, until, Timer::Path(index));
+        if entry.path.has_qps() {
+            self.paths.block(index);
+        }
+        self.paths.pass_on_wake_ups(index);
+    }
+
+    /// The first QP in a path's queue that still wants a turn of that class.
+    #[inline]
+    fn front(&mut self, index: usize, class: Class) -> Option<(Qpn, Demand)> {
         let path = &mut self.paths[index].path;
-        let (class, qpn, grant) = loop {
-            let (class, qpn) = match path.front(self.now) {
-                Ok(front) => front,
-                Err(until) => return self.wait(index, until),
-            };
+        loop {
+            let qpn = path.front(class)?;
             let entry = self
                 .qps
                 .get_mut(&qpn)
                 .filter(|entry| entry.1.path == index && entry.1.in_class[class as usize]);
             match entry.map(|entry| &mut **entry) {
-                Some((qp, _)) if qp.class() == Some(class) => {
-                    break (class, qpn, path.take(class, qp.demand(), self.now));
-                }
+                Some((qp, _)) if qp.class() == Some(class) => return Some((qpn, qp.demand())),
                 Some((_, place)) => place.in_class[class as usize] = false,
                 None => {}
             }
             path.pop(class);
-        };
-        let grant = match grant {
-            Ok(grant) => grant,
-            Err(until) => {
-                self.paths.block(index);
-                return self.wait(index, until);
-            }
-        };
-        path.pop(class);
-        if path.has_qps() {
-            self.paths.offer(index)
-        } else {
-            path.leave_line()
         }
+    }
+
+    #[inline]
+    fn use_grant(
+        &mut self,
+        index: usize,
+        class: Class,
+        qpn: Qpn,
+        grant: &Grant,
+        tally: &mut Tally,
+        wire: &mut dyn Wire,
+    ) {
+        self.paths[index].path.pop(class);
         self.with_place(qpn, wire, |qp, place, cx| {
             place.in_class[class as usize] = false;
             // Its ACKs go first, so that no reply overtakes them.
             if place.is_to_be_served {
                 tally.packets += qp.serve(cx);
             }
-            use_turn(qp, &grant, tally, cx);
+            use_turn(qp, grant, tally, cx);
         });
-    }
-
-    /// The path cannot send before `until`, unless it is woken.
-    fn wait(&mut self, index: usize, until: Instant) {
-        if until < self.paths[index].timer {
-            self.paths[index].timer = until;
-            self.timers.push(Reverse((until, Timer::Path(index))));
+        self.paths[index].path.leave_unused_lines(self.now);
+        if self.paths[index].path.has_qps() {
+            self.paths.offer(index);
         }
         self.paths.pass_on_wake_ups(index);
     }
@@ -212,14 +216,10 @@ impl Lane {
         }
         if let Some(class) = wants.turn.filter(|&class| !place.in_class[class as usize]) {
             place.in_class[class as usize] = true;
-            path.enqueue(class, qpn);
-            // A probe may be due even though the window is still full.
-            if class == Class::Requests { self.paths.offer(place.path) } else { self.paths.wake(place.path) }
+            // What holds the path's other classes back need not hold this one.
+            if path.enqueue(class, qpn) { self.paths.wake(place.path) } else { self.paths.offer(place.path) }
         }
-        if wants.deadline < place.timer {
-            place.timer = wants.deadline;
-            self.timers.push(Reverse((wants.deadline, Timer::Qp(qpn))));
-        }
+        self.timers.advance(&mut place.timer, wants.deadline, Timer::Qp(qpn));
         self.paths.pass_on_wake_ups(place.path);
         Some(result)
     }
@@ -228,16 +228,18 @@ impl Lane {
     pub(super) fn choose_path(&mut self, qpn: Qpn, wire: &mut dyn Wire) {
         let Some(entry) = self.qps.get(&qpn) else { return };
         let (qp, old) = (entry.0.context(), entry.1.path);
-        let (state, timeout) = (qp.attr.state, qp.timeout());
+        let (state, timeout, mtu) = (qp.attr.state, qp.timeout(), qp.attr.path_mtu);
         let has_peer = qp.kind.is_reliable() && matches!(state, QpState::Rtr | QpState::Rts | QpState::Sqd);
         let peer = has_peer.then(|| PeerId::of(qp.route.destination, qp.attr.dest_qpn));
-        let new = if peer == self.paths[old].peer { old } else { self.paths.attach(peer) };
+        let new = if peer == self.paths[old].peer { old } else { self.paths.attach(peer, mtu) };
         if new != old {
             self.with(qpn, wire, Qp::leave_path);
             self.qps
                 .entry(qpn)
                 .and_modify(|entry| (entry.1.path, entry.1.in_class) = (new, Default::default()));
-            self.paths.detach(old);
+            if let Some(at) = self.paths.detach(old) {
+                self.timers.remove(at, Timer::Path(old));
+            }
             self.with(qpn, wire, |_, _| ());
         }
         if self.paths[new].path.note_timeout(timeout) {
@@ -249,24 +251,17 @@ impl Lane {
     pub fn expire(&mut self, until: Instant, wire: &mut dyn Wire) {
         self.settle(wire);
         self.set_time(until);
-        while let Some(&Reverse((at, timer))) = self.timers.peek()
-            && at <= until
-        {
-            self.timers.pop();
+        while let Some(timer) = self.timers.pop(until) {
             match timer {
                 Timer::Qp(qpn) => {
                     self.with_place(qpn, wire, |qp, place, cx| {
-                        if place.timer == at {
-                            place.timer = Instant::NEVER;
-                            qp.expire(until, cx);
-                        }
+                        place.timer = Instant::NEVER;
+                        qp.expire(until, cx);
                     });
                 }
                 Timer::Path(index) => {
-                    if let Some(entry) = self.paths.get_mut(index).filter(|entry| entry.timer == at) {
-                        entry.timer = Instant::NEVER;
-                        self.paths.wake(index);
-                    }
+                    self.paths[index].timer = Instant::NEVER;
+                    self.paths.wake(index);
                 }
             }
         }
@@ -284,21 +279,21 @@ impl Lane {
     /// When [`Self::expire`] is next needed.
     #[inline]
     pub fn timer(&self) -> Instant {
-        let timer = self.timers.peek().map_or(Instant::NEVER, |Reverse((at, _))| *at);
+        let timer = self.timers.first();
         self.moderated.first_key_value().map_or(timer, |((at, _), _)| timer.min(*at))
     }
 }
 
-/// A QP that nobody waits before need not join the queues. What it cannot send now is queued as usual.
+/// Fast path: if no other QP is queued, this one sends at once. What it cannot send now is queued as usual.
 #[inline]
 fn bypass_queues(qp: &mut Qp, tally: &mut Tally, cx: &mut Cx<'_>) {
     qp.end_batch(cx);
     if qp.needs_service() {
         tally.packets += qp.serve(cx);
     }
-    if qp.class() == Some(Class::Requests)
-        && !cx.path.has_qps()
-        && let Ok(grant) = cx.path.take(Class::Requests, qp.demand(), cx.now)
+    if !cx.path.has_qps()
+        && let Some(class) = qp.class()
+        && let Ok(grant) = cx.path.take(class, qp.demand(), cx.now)
     {
         qp.wait_for_turn(cx.now);
         use_turn(qp, &grant, tally, cx);
@@ -307,17 +302,14 @@ fn bypass_queues(qp: &mut Qp, tally: &mut Tally, cx: &mut Cx<'_>) {
 
 fn use_turn(qp: &mut Qp, grant: &Grant, tally: &mut Tally, cx: &mut Cx<'_>) {
     if let Some(depth) = qp.take_read_depth() {
-        send_ping(qp, |own, peer| Ping::of_read_depth(own, peer, depth), cx);
+        qp.context().send_ping(|own, peer| Ping::of_read_depth(own, peer, depth), cx);
     }
     let (steps, is_whole_turn) = qp.send(grant, cx);
     (tally.packets, tally.has_whole_turn) = (tally.packets + steps, is_whole_turn);
     if let Some(flight) = grant.ping {
-        send_ping(qp, |own, peer| Ping::new(own, peer, flight), cx);
+        qp.context().send_ping(|own, peer| Ping::new(own, peer, flight), cx);
     }
-}
-
-#[cold]
-fn send_ping(qp: &Qp, ping: impl FnOnce(Qpn, Qpn) -> Ping, cx: &mut Cx<'_>) {
-    let qp = qp.context();
-    cx.out.send_mad(cx.wire, &qp.route, &ping(qp.qpn, qp.attr.dest_qpn).mad());
+    if grant.hello {
+        qp.context().send_hello(cx);
+    }
 }

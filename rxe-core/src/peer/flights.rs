@@ -1,80 +1,115 @@
-//! What has been sent to a peer and may still be on its way, or unread in its socket.
+//! What has been sent to a peer or asked of it, and may still be on its way or unread in a socket.
 //!
 //! A *flight* is the packets of one turn. A socket is read in order, so the answer to a flight shows
 //! that all earlier ones are out of it too, whichever QPs they were for. That is how packets that will
 //! never be answered leave the window.
 
 use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
+
+use super::Size;
 
 /// Later flights have higher numbers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct FlightId(pub u64);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Which direction of the path a flight loads.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Load {
-    /// Its cost is that of packets to the peer.
+    /// SENDs and WRITEs, which go to the peer.
+    #[default]
     Requests,
-    /// Its cost is that of the responses, which come to our own socket.
+    /// The responses to READs and atomics, which come to our own socket.
     Responses,
-    /// No QP awaits its answer.
-    Unclaimed,
+}
+
+impl Load {
+    pub const ALL: [Self; 2] = [Self::Requests, Self::Responses];
+}
+
+impl<T> Index<Load> for [T; 2] {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, load: Load) -> &T {
+        &self[load as usize]
+    }
+}
+
+impl<T> IndexMut<Load> for [T; 2] {
+    #[inline]
+    fn index_mut(&mut self, load: Load) -> &mut T {
+        &mut self[load as usize]
+    }
 }
 
 struct Flight {
     id: FlightId,
-    cost: u32,
+    size: Size,
     load: Load,
+    /// Whether a QP awaits its answer.
+    is_awaited: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Flights {
     flights: VecDeque<Flight>,
-    next: u64,
-    cost: u64,
-    /// How many there are of each [`Load`].
-    counts: [u32; 3],
+    next: FlightId,
+    sizes: [Size; 2],
+    awaited: [u32; 2],
 }
 
 impl Flights {
     #[inline]
-    pub fn cost(&self) -> u64 {
-        self.cost
+    pub fn size(&self, load: Load) -> Size {
+        self.sizes[load]
     }
 
     #[inline]
-    pub fn has(&self, load: Load) -> bool {
-        self.counts[load as usize] > 0
+    pub fn is_awaited(&self, load: Load) -> bool {
+        self.awaited[load] > 0
+    }
+
+    pub fn contains(&self, id: FlightId) -> bool {
+        self.find(id).is_some()
+    }
+
+    /// The number that the next flight will have.
+    #[inline]
+    pub fn next(&self) -> FlightId {
+        self.next
     }
 
     #[inline]
-    pub fn add(&mut self, cost: u32, load: Load) -> FlightId {
-        let id = FlightId(self.next);
-        self.next += 1;
-        self.cost += u64::from(cost);
-        self.counts[load as usize] += 1;
-        self.flights.push_back(Flight { id, cost, load });
+    pub fn add(&mut self, size: Size, load: Load) -> FlightId {
+        let id = self.next;
+        self.next.0 += 1;
+        self.sizes[load] += size;
+        self.awaited[load] += 1;
+        self.flights.push_back(Flight { id, size, load, is_awaited: true });
         id
     }
 
-    pub fn set_cost(&mut self, id: FlightId, cost: u32) {
-        if let Some(place) = self.find(id) {
-            self.cost += u64::from(cost);
-            self.cost -= u64::from(std::mem::replace(&mut self.flights[place].cost, cost));
-        }
+    /// Returns the flight's load and its size so far.
+    pub fn resize(&mut self, id: FlightId, size: Size) -> Option<(Load, Size)> {
+        let flight = self.find(id).map(|place| &mut self.flights[place])?;
+        let old = std::mem::replace(&mut flight.size, size);
+        self.sizes[flight.load] = self.sizes[flight.load] + size - old;
+        Some((flight.load, old))
     }
 
-    /// Its QP has stopped. It keeps its room, since its packets are no less in the peer's socket.
+    /// No QP awaits the flight's answer. The flight keeps its room, since its packets are no less in a socket.
     pub fn disown(&mut self, id: FlightId) {
-        if let Some(place) = self.find(id) {
-            self.counts[std::mem::replace(&mut self.flights[place].load, Load::Unclaimed) as usize] -= 1;
-            self.counts[Load::Unclaimed as usize] += 1;
+        if let Some(flight) = self.find(id).map(|place| &mut self.flights[place]) {
+            self.awaited[flight.load] -= u32::from(std::mem::take(&mut flight.is_awaited));
         }
     }
 
     /// Takes out one flight alone.
     pub fn remove(&mut self, id: FlightId) {
-        let removed = self.find(id).and_then(|place| self.flights.remove(place));
-        removed.into_iter().for_each(|flight| self.forget(flight));
+        if let Some(flight) = self.find(id).and_then(|place| self.flights.remove(place)) {
+            self.forget(flight);
+        }
     }
 
     /// Takes out a flight and all before it, and counts them.
@@ -94,8 +129,8 @@ impl Flights {
 
     #[inline]
     fn forget(&mut self, flight: Flight) {
-        self.cost -= u64::from(flight.cost);
-        self.counts[flight.load as usize] -= 1;
+        self.sizes[flight.load] -= flight.size;
+        self.awaited[flight.load] -= u32::from(flight.is_awaited);
     }
 }
 
@@ -106,19 +141,21 @@ mod tests {
     #[test]
     fn an_answer_frees_the_room_of_all_earlier_flights() {
         let mut flights = Flights::default();
-        let ids = [1, 2, 4, 8].map(|cost| flights.add(cost, Load::Requests));
+        let ids = [1, 2, 4, 8].map(|bytes| flights.add(Size::both(bytes), Load::Requests));
         flights.remove(ids[1]);
-        assert_eq!(flights.cost(), 13);
-        assert_eq!((flights.remove_through(ids[2]), flights.cost()), (2, 8));
-        flights.set_cost(ids[0], 100);
-        assert_eq!((flights.remove_through(ids[0]), flights.cost()), (0, 8));
+        assert_eq!(flights.size(Load::Requests), Size::both(13));
+        assert_eq!((flights.remove_through(ids[2]), flights.size(Load::Requests)), (2, Size::both(8)));
+        assert_eq!(flights.resize(ids[0], Size::both(100)), None);
     }
 
     #[test]
     fn a_flight_keeps_its_room_when_its_qp_stops() {
         let mut flights = Flights::default();
-        let id = flights.add(5, Load::Responses);
+        let id = flights.add(Size::both(5), Load::Responses);
         flights.disown(id);
-        assert_eq!((flights.cost(), flights.has(Load::Responses)), (5, false));
+        assert_eq!(
+            (flights.size(Load::Responses), flights.is_awaited(Load::Responses)),
+            (Size::both(5), false)
+        );
     }
 }

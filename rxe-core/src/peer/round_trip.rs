@@ -8,24 +8,43 @@ const LEAST_RTO: Interval = Interval::from_micros(200);
 const CLEAN_PROBE_DELAY: Interval = Interval::from_millis(30);
 /// How long a path counts as lossy after a loss.
 const LOSS_MEMORY: Interval = Interval::from_millis(5000);
+/// How long the least round trip is believed, as in BBR. The route may have changed since.
+const LEAST_LIFETIME: Interval = Interval::from_millis(10_000);
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct RoundTrip {
-    /// In nanoseconds, and zero before the first sample.
+    /// In nanoseconds, and zero before the first estimate.
     srtt: u64,
     rttvar: u64,
-    min_rtt: u64,
+    /// Zero before the first sample.
+    min_rtt: Interval,
+    min_rtt_at: Instant,
     lossy_until: Instant,
 }
 
 impl RoundTrip {
+    /// `may_rise` lets the sample replace a least round trip that has grown old.
     #[inline]
-    pub(super) fn sample(&mut self, sample: Interval) {
-        let sample = sample.as_nanos();
-        self.min_rtt = if self.srtt == 0 { sample } else { self.min_rtt.min(sample) };
-        (self.srtt, self.rttvar) = match self.srtt {
-            0 => (sample, sample / 2),
-            srtt => ((srtt * 7 + sample) / 8, (self.rttvar * 3 + srtt.abs_diff(sample)) / 4),
+    pub(super) fn sample(&mut self, sample: Interval, may_rise: bool, now: Instant) {
+        let sample = sample.max(Interval::from_nanos(1));
+        self.estimate(sample);
+        if !self.is_known()
+            || sample <= self.min_rtt
+            || may_rise && now.since(self.min_rtt_at) > LEAST_LIFETIME
+        {
+            (self.min_rtt, self.min_rtt_at) = (sample, now);
+        }
+    }
+
+    /// Takes a time that only bounds the round trip, because its packet was sent twice. Without such
+    /// estimates, a path that is slower than the probes would never give a sample.
+    #[inline]
+    pub(super) fn estimate(&mut self, time: Interval) {
+        let time = time.as_nanos();
+        (self.srtt, self.rttvar) = if self.is_known() {
+            ((self.srtt * 7 + time) / 8, (self.rttvar * 3 + self.srtt.abs_diff(time)) / 4)
+        } else {
+            (time, time / 2)
         };
     }
 
@@ -33,13 +52,21 @@ impl RoundTrip {
         self.lossy_until = now + LOSS_MEMORY;
     }
 
+    /// Whether there has been a sample.
+    #[inline]
+    pub fn is_known(&self) -> bool {
+        self.min_rtt > Interval::ZERO
+    }
+
+    #[inline]
     pub fn smoothed(&self) -> Interval {
         Interval::from_nanos(self.srtt)
     }
 
     /// The path's own delay, without the time that packets queue behind each other.
+    #[inline]
     pub fn least(&self) -> Interval {
-        Interval::from_nanos(self.min_rtt)
+        self.min_rtt
     }
 
     #[inline]
@@ -53,11 +80,11 @@ impl RoundTrip {
         Interval::from_nanos(self.srtt + self.srtt.max(4 * self.rttvar)).max(LEAST_RTO)
     }
 
-    /// How long a silence makes a probe worthwhile, for a QP with this `timeout`. It ends before the timeout does,
-    /// whose retry mends only one packet.
+    /// How long a silence makes a probe worthwhile, for a QP with this `timeout`. The probe comes well
+    /// before the timeout, whose retry mends only one packet, but never before an answer is due.
     #[inline]
     pub fn probe_delay(&self, now: Instant, timeout: Interval) -> Interval {
         let least = if self.is_lossy(now) { Interval::ZERO } else { CLEAN_PROBE_DELAY };
-        self.rto().max(least).min(timeout / 2)
+        self.rto().max(least).min((timeout / 2).max(self.smoothed() * 5 / 4))
     }
 }

@@ -3,10 +3,10 @@
 use super::{QpAttr, QpType};
 use crate::memory::{Accessor, KeyCache, PdId};
 use crate::outbox::{Outbox, Outcome};
-use crate::peer::Path;
+use crate::peer::{Hello, Path};
 use crate::time::ib_timeout;
 use crate::wire::{Header, Wire};
-use crate::{EventKind, Instant, Interval, Qpn, Route};
+use crate::{EventKind, Instant, Interval, Ping, Qpn, Route};
 
 /// 16.8 ms. A peer in software can be off its CPU for longer than hardware would ever wait.
 const LEAST_TIMEOUT: u8 = 12;
@@ -37,6 +37,22 @@ impl QpContext {
         }
     }
 
+    #[cold]
+    pub fn send_hello(&self, cx: &mut Cx<'_>) {
+        let hello = Hello {
+            is_reply: false,
+            sender: self.qpn,
+            receiver: self.attr.dest_qpn,
+            features: cx.out.features,
+        };
+        cx.out.send_mad(cx.wire, &self.route, &hello.mad());
+    }
+
+    #[cold]
+    pub fn send_ping(&self, ping: impl FnOnce(Qpn, Qpn) -> Ping, cx: &mut Cx<'_>) {
+        cx.out.send_mad(cx.wire, &self.route, &ping(self.qpn, self.attr.dest_qpn).mad());
+    }
+
     pub(super) fn raise(&self, event: EventKind, cx: &mut Cx<'_>) {
         cx.out.outcomes.push((self.qpn, Outcome::Event(event)));
     }
@@ -59,6 +75,16 @@ pub struct Packet<'a> {
     /// Of the IPv4 header, and the length of the whole UDP payload. They go into a datagram's GRH.
     pub(crate) identification: u16,
     pub(crate) len: usize,
+    pub(crate) socket: SocketState,
+}
+
+/// How the socket was doing when a packet was read from it. Flow control goes by this.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SocketState {
+    /// How long the packet had lain there.
+    pub wait: Interval,
+    /// Whether the socket has dropped packets just before, for want of room.
+    pub has_overflowed: bool,
 }
 
 /// A pipeline has reported an error, and the QP must now leave service.

@@ -5,9 +5,11 @@
 mod attr;
 mod completer;
 mod context;
+mod early;
 mod flush_log;
 mod inspect;
 mod parts;
+mod read_pieces;
 mod reorder;
 mod reporter;
 mod request;
@@ -21,18 +23,17 @@ use std::sync::Arc;
 pub use attr::{QpAttr, QpCapacity, QpChange, QpState, QpType};
 use completer::{Completer, Next, Probe, Requests};
 use context::Failed;
-pub use context::Packet;
 pub(crate) use context::{Cx, QpContext};
+pub use context::{Packet, SocketState};
 use flush_log::{FlushLog, Flushed};
 pub use parts::QpParts;
-pub(crate) use reorder::ReorderWindow;
 use reporter::Reporter;
 use requester::{Requester, Turn};
 use responder::{ReceiveSource, Responder};
 pub use transition::PortView;
 
 use crate::outbox::{Finished, Outcome};
-use crate::peer::{Class, Demand, Grant};
+use crate::peer::{Class, Demand, Grant, Load, Size};
 use crate::queue::{Published, SendQueue};
 use crate::strict::Misuse;
 use crate::wire::{Body, Service};
@@ -45,8 +46,9 @@ pub(crate) struct Qp {
     context: QpContext,
     sq: SendQueue,
     requester: Requester,
-    completer: Completer,
-    responder: Responder,
+    /// These two are boxed, since a QP is made on the stack of a caller who may have only 32 KiB.
+    completer: Box<Completer>,
+    responder: Box<Responder>,
     reporter: Reporter,
     flush_log: FlushLog,
 }
@@ -61,6 +63,7 @@ impl Qp {
 
     #[inline]
     pub fn post_send(&mut self, wr: SendWr<'_>, limits: &Limits) -> Result<()> {
+        self.responder.note_post();
         self.sq.post(wr, &self.context, limits)
     }
 
@@ -79,7 +82,7 @@ impl Qp {
 
     #[inline]
     pub fn may_gather(&self) -> bool {
-        self.requester.may_gather(self.completer.unacked(), &self.context, &self.sq)
+        self.requester.may_gather(&self.context, &self.sq)
     }
 
     /// The newest request fails once those before it have completed, and takes the QP with it.
@@ -112,7 +115,8 @@ impl Qp {
         match packet.header.body {
             Body::Cnp => {
                 cx.out.counters.cnp_handled += 1;
-                cx.path.with_peer(|peer| peer.congested(cx.now));
+                cx.path.with_peer(|peer| peer.marked(Load::Requests));
+                self.responder.on_cnp(&self.context, cx);
             }
             body if body.is_response() => {
                 self.complete(cx, |completer, requests, cx| completer.receive(packet, requests, cx))
@@ -174,10 +178,7 @@ impl Qp {
         if work(&mut self.completer, &mut requests, cx).is_err() {
             return self.fail_send_queue(cx);
         }
-        if self.completer.take_go_back() {
-            self.requester.go_back(self.completer.unacked(), &self.sq);
-        }
-        self.requester.skip_to(self.completer.unacked(), &self.sq);
+        self.requester.follow(self.completer.progress(cx), &self.sq);
     }
 
     /// Lets `work` at the responder.
@@ -227,7 +228,7 @@ impl Qp {
     /// Frees the room in the window of what has been answered.
     #[inline]
     pub fn end_batch(&mut self, cx: &mut Cx<'_>) {
-        self.completer.end_batch(&self.context, cx);
+        self.completer.end_batch(&self.requester, &self.context, cx);
     }
 
     #[inline]
@@ -239,8 +240,7 @@ impl Qp {
 
     #[inline]
     pub fn needs_service(&self) -> bool {
-        self.responder.owes_response()
-            || self.has_local_request() && self.completer.class() == Some(Class::Requests)
+        self.responder.owes_response() || self.has_local_request() && self.completer.is_open()
     }
 
     #[inline]
@@ -249,18 +249,25 @@ impl Qp {
             && self.requester.ready(&self.context, &self.sq).is_some_and(|wqe| wqe.operation.is_local())
     }
 
+    /// The class in which it wants a turn, if it does.
     #[inline]
     pub fn class(&self) -> Option<Class> {
-        let has_packets =
-            || self.requester.ready(&self.context, &self.sq).is_some_and(|wqe| !wqe.operation.is_local());
-        self.completer.class().filter(|&class| class != Class::Requests || has_packets())
+        if !self.completer.is_open() {
+            return self.completer.retry_class();
+        }
+        let wqe = self.requester.ready(&self.context, &self.sq).filter(|wqe| !wqe.operation.is_local())?;
+        Some(Class::of(wqe.load(), self.requester.demand(wqe, &self.sq)))
     }
 
     #[inline]
     pub fn demand(&self) -> Demand {
-        match self.completer.next() {
-            Next::Requests => self.requester.demand(&self.context, &self.sq),
-            _ => Demand::one_packet(self.sq.oldest().map_or(0, |wqe| wqe.packet_cost)),
+        let (mtu, next) = (self.context.attr.path_mtu, self.requester.ready(&self.context, &self.sq));
+        match next.filter(|_| self.completer.is_open()) {
+            Some(wqe) => Demand { size: self.requester.demand(wqe, &self.sq), packet: wqe.packet, mtu },
+            None => {
+                let packet = self.sq.oldest().map_or(Size::LEAST, |wqe| wqe.packet);
+                Demand { size: packet, packet, mtu }
+            }
         }
     }
 
@@ -269,44 +276,39 @@ impl Qp {
     pub fn serve(&mut self, cx: &mut Cx<'_>) -> u32 {
         let mut steps = self.respond(cx, Responder::respond);
         if self.has_local_request() {
-            steps += self
-                .requester
-                .send(Turn::LOCAL, self.completer.unacked(), &self.context, &mut self.sq, cx)
-                .steps;
+            steps += self.requester.send(Turn::LOCAL, &self.context, &mut self.sq, cx).steps;
             self.complete(cx, Completer::retire);
         }
         steps
     }
 
-    /// Takes a turn. Gives the number of steps, and whether it had a whole turn's worth to send.
+    /// Takes a turn. Returns the number of steps, and whether it had a whole turn's worth to send.
     #[inline]
     pub fn send(&mut self, grant: &Grant, cx: &mut Cx<'_>) -> (u32, bool) {
         let Self { context: qp, sq, requester, completer, .. } = self;
-        let unacked = completer.unacked();
         let sent = match completer.next() {
-            Next::Requests => requester.send(Turn::new(grant, qp, sq, cx), unacked, qp, sq, cx),
-            Next::RnrRetry => requester.send(Turn::ONE_PACKET, unacked, qp, sq, cx),
+            Next::Requests => requester.send(Turn::new(grant, qp, sq, cx), qp, sq, cx),
+            Next::RnrRetry => requester.send(Turn::ONE_PACKET, qp, sq, cx),
             Next::Probe(probe) => {
                 cx.out.counters.loss_probes += u64::from(probe != Probe::Retry);
-                let newest = sq.sound_end(requester.next()).saturating_sub(1).max(unacked);
-                requester.repeat(if probe == Probe::Newest { newest } else { unacked }, unacked, qp, sq, cx)
+                requester.repeat(completer.psn_of(probe, sq), qp, sq, cx)
             }
         };
         if qp.kind.is_reliable() {
-            completer.sent(sent, grant, requester.next(), qp, cx);
+            completer.sent(&sent, grant, qp, cx);
         } else {
-            completer.sent_unreliably(requester.next());
+            completer.sent_unreliably(requester.unsent());
         }
-        // A reliable request that has just left ends only with its answer.
-        if !qp.kind.is_reliable() || sq.has_had_local_requests() || sq.has_failures() {
+        // A new reliable request that has just left ends only with its answer.
+        if !qp.kind.is_reliable() || sent.is_repeat || sq.has_had_local_requests() || sq.has_failures() {
             self.complete(cx, Completer::retire);
         }
-        (sent.steps, sent.cost >= grant.turn)
+        (sent.steps, !sent.size.is_below(grant.turn))
     }
 
     /// Sends the delayed ACK now, if there is one.
     pub fn send_delayed_ack(&mut self, cx: &mut Cx<'_>) {
-        self.responder.end_ack_delay(Instant::NEVER, cx);
+        self.responder.end_ack_delay(Instant::NEVER, &self.context, cx);
         self.respond(cx, Responder::respond);
     }
 
@@ -317,7 +319,7 @@ impl Qp {
 
     /// Acts on the deadlines up to `until`.
     pub fn expire(&mut self, until: Instant, cx: &mut Cx<'_>) {
-        self.responder.expire(until, cx);
+        self.responder.expire(until, &self.context, cx);
         self.complete(cx, |completer, requests, cx| completer.expire(until, requests, cx));
     }
 }
@@ -384,7 +386,7 @@ impl Qp {
     /// The send queue is empty.
     fn start_send_queue(&mut self, psn: u64) {
         self.sq.set_psn(psn);
-        (self.requester, self.completer) = (Requester::new(&self.sq), Completer::new(psn));
+        (self.requester, *self.completer) = (Requester::new(&self.sq), Completer::new(psn));
     }
 
     /// An error in the send queue takes a reliable QP to Error, and any other to SQE.

@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use super::responder::Receives;
-use super::{
-    Completer, Qp, QpAttr, QpCapacity, QpContext, QpType, ReceiveSource, Reporter, Requester, Responder,
-};
+use super::{Qp, QpAttr, QpCapacity, QpContext, QpType, ReceiveSource, Reporter, Requester, Responder};
 use crate::queue::{RecvQueue, SendQueue};
 use crate::strict::Audit;
 use crate::{Cq, EventHandler, Keys, Limits, PdId, Psn, Qpn, Result, Route, Srq, Xrcd, ensure};
@@ -55,8 +53,8 @@ impl QpParts {
             context: QpContext { qpn, kind, pd, attr, route, is_strict },
             sq: SendQueue::new(signal_all, is_strict.then(|| Box::new(Audit::new(keys.clone())))),
             requester: Requester::default(),
-            completer: Completer::default(),
-            responder: Responder::new(Receives::new(source)),
+            completer: Box::default(),
+            responder: Box::new(Responder::new(Receives::new(source))),
             reporter: Reporter::new(send_cq, recv_cq, events),
             flush_log: Default::default(),
         };

@@ -2,13 +2,13 @@
 //!
 //! PSNs here are 64 bits wide, so they never wrap; a packet carries the low 24.
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::read_pieces::ReadPieces;
 use super::request::{self, Ask};
 use super::{Cx, QpContext, QpState};
 use crate::memory::Violation;
-use crate::peer::{Demand, Grant, Load, gso_send};
+use crate::peer::{Grant, Load, Size};
 use crate::queue::{SendQueue, SendWqe};
 use crate::{Access, Instant, Interval, Operation, Psn, SendFlags, Status};
 
@@ -20,56 +20,66 @@ const GATHER_REQUESTS: u64 = 64;
 /// not exchanging requests and replies. A longer pause than this ends the row too.
 const BURST: u32 = 4;
 const BURST_PAUSE: Interval = Interval::from_millis(1);
-/// The longest READ that is asked for two packets at a time, and the longest round trip at which
-/// the read slots which that takes are not missed. Queueing does not count: whole READs cause it.
-const PAIRED_READ_PACKETS: u64 = 32;
-const PAIRED_READ_ROUND_TRIP: Interval = Interval::from_micros(500);
 
 #[derive(Clone, Copy)]
 pub(super) struct Turn {
-    /// About how much of the window it may use.
-    size: u32,
+    /// About how much it may send.
+    pub size: Size,
+    pub window: Size,
     /// Whether it must end by asking for an ACK, even if no request is signaled.
     needs_ack: bool,
 }
 
 impl Turn {
     /// Only local requests are carried out.
-    pub const LOCAL: Self = Self { size: 0, needs_ack: true };
-    pub const ONE_PACKET: Self = Self { size: 1, needs_ack: true };
+    pub const LOCAL: Self = Self { size: Size::ZERO, window: Size::ZERO, needs_ack: true };
+    pub const ONE_PACKET: Self = Self { size: Size::LEAST, ..Self::LOCAL };
 
     /// An ACK costs the peer a system call, so none is asked for if a delayed one will do.
     #[inline]
     pub fn new(grant: &Grant, qp: &QpContext, sq: &SendQueue, cx: &Cx<'_>) -> Self {
-        let needs_ack = !cx.path.acks_unasked
+        let needs_ack = !cx.path.delays_acks()
             || grant.is_crowded
             || cx.path.round_trip().is_lossy(cx.now)
             || 2 * sq.slots.used() >= qp.attr.capacity.max_send_wr
             // Such a request has no packet of its own to ask with, and completes behind those before it.
             || sq.has_had_local_requests();
-        Self { size: grant.turn, needs_ack }
+        Self { size: grant.turn, window: grant.window, needs_ack }
     }
 }
 
-/// What one turn has sent.
-#[derive(Clone, Copy, Default)]
+/// What one turn has sent: PSNs in a row that have one load, and are all new or all sent before.
+#[derive(Default)]
 pub(super) struct Sent {
     /// Packets, or for a READ the responses that it asks for. A local request counts as one.
     pub steps: u32,
-    /// What they take of the window.
-    pub cost: u32,
-    /// Whether its last packet has been sent before.
+    pub psns: Range<u64>,
+    pub load: Load,
+    pub size: Size,
     pub is_repeat: bool,
     /// Whether its last packet asks for an answer.
     pub asks: bool,
 }
 
+/// What the completer has learnt.
+pub(super) struct Progress {
+    pub unacked: u64,
+    /// The end of the requests that the responder is known to have executed.
+    pub executed: u64,
+    /// The PSNs to send again before any new ones.
+    pub lost: Option<Range<u64>>,
+    pub is_selective: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Requester {
-    /// The PSN to send next, and the number of its request. A retry moves both back.
+    /// The PSN to send next, and the number of its request. Both go back for what is lost.
     next: u64,
     cursor: u64,
-    /// The first PSN that has never been sent.
+    /// While they have gone back: the end of the lost PSNs, and the cursor to return to.
+    resend: Option<(u64, u64)>,
+    /// The oldest PSN that has not been acknowledged, and the first that has never been sent.
+    unacked: u64,
     unsent: u64,
     /// The number of the first request that has not been begun.
     begun: u64,
@@ -79,9 +89,7 @@ pub(super) struct Requester {
     owes_ask: bool,
     /// How many messages it has sent in a row, and when the last.
     burst: (u32, Instant),
-    /// The PSNs of each request packet that awaits responses. A retry keeps to these bounds, so that
-    /// the responder sees each as wholly new or wholly a duplicate.
-    awaited: VecDeque<Range<u64>>,
+    pieces: ReadPieces,
 }
 
 /// Where it stands.
@@ -89,12 +97,15 @@ impl Requester {
     /// It starts with the next request to be posted.
     pub fn new(sq: &SendQueue) -> Self {
         let (psn, number) = (sq.end_psn(), sq.numbers().end);
-        Self { next: psn, cursor: number, unsent: psn, begun: number, asked: psn, ..Self::default() }
-    }
-
-    #[inline]
-    pub fn next(&self) -> u64 {
-        self.next
+        Self {
+            next: psn,
+            cursor: number,
+            unacked: psn,
+            unsent: psn,
+            begun: number,
+            asked: psn,
+            ..Self::default()
+        }
     }
 
     #[inline]
@@ -114,30 +125,39 @@ impl Requester {
     /// The first PSN from `unacked` on that only a response of its own can acknowledge.
     #[inline]
     pub fn first_awaited(&self, unacked: u64) -> Option<u64> {
-        self.awaited.iter().find(|psns| psns.end > unacked).map(|psns| psns.start.max(unacked))
+        self.pieces.first_from(unacked).map(|psns| psns.start.max(unacked))
     }
 
-    /// Nothing before `unacked` needs to be sent again.
+    /// The end of the responses that were asked for together with the one at `psn`.
     #[inline]
-    pub fn skip_to(&mut self, unacked: u64, sq: &SendQueue) {
-        while self.awaited.pop_front_if(|psns| psns.end <= unacked).is_some() {}
-        self.next = self.next.max(unacked);
-        self.cursor = self.cursor.max(sq.numbers().start);
+    pub fn end_of_awaited(&self, psn: u64) -> Option<u64> {
+        self.pieces.first_from(psn).filter(|psns| psns.start <= psn).map(|psns| psns.end)
     }
 
-    /// Go-back-N: all from `unacked` on is sent again.
-    pub fn go_back(&mut self, unacked: u64, sq: &SendQueue) {
-        (self.next, self.asked, self.cursor) = (unacked, unacked, sq.numbers().start);
+    /// Goes to the lowest PSN that is lost, or else to the first new one.
+    #[inline]
+    pub fn follow(&mut self, progress: Progress, sq: &SendQueue) {
+        self.unacked = progress.unacked;
+        self.pieces.follow(&progress);
+        let new_cursor = self.resend.take().map_or(self.cursor, |(_, cursor)| cursor).max(sq.numbers().start);
+        (self.next, self.cursor) = (self.unsent, new_cursor);
+        if let Some(lost) = progress.lost
+            && let Some((number, _)) = sq.find(lost.start)
+        {
+            (self.next, self.cursor, self.resend) = (lost.start, number, Some((lost.end, new_cursor)));
+        }
     }
 
     /// The request to go on with, unless it has to wait for something other than the window.
     #[inline]
     pub fn ready<'a>(&self, qp: &QpContext, sq: &'a SendQueue) -> Option<&'a SendWqe> {
         let wqe = sq.get(self.cursor).filter(|wqe| wqe.error.is_none())?;
-        let may_begin = || qp.attr.state == QpState::Rts && !self.is_fenced(wqe, sq);
-        let has_read_slot = || self.awaited.len() < sq.read_slots(self.cursor, qp.attr.max_rd_atomic);
-        let is_ready = (self.has_begun(self.cursor) || may_begin())
-            && (!wqe.operation.wants_response() || self.next < self.unsent || has_read_slot());
+        if let Some((end, _)) = self.resend {
+            return (self.next < end).then_some(wqe);
+        }
+        let has_begun = self.has_begun(self.cursor);
+        let is_ready = (has_begun || qp.attr.state == QpState::Rts && !self.is_fenced(wqe, sq))
+            && (!wqe.operation.wants_response() || self.pieces.has_slot(self.cursor, qp, sq));
         is_ready.then_some(wqe)
     }
 
@@ -145,7 +165,7 @@ impl Requester {
         wqe.flags.contains(SendFlags::FENCE)
             && match wqe.operation {
                 Operation::LocalInvalidate(_) => self.cursor > sq.numbers().start,
-                _ => !self.awaited.is_empty(),
+                _ => !self.pieces.is_empty(),
             }
     }
 
@@ -155,24 +175,20 @@ impl Requester {
         self.burst.0 = 0;
     }
 
+    /// The size of all that is to be sent in a row, starting with `wqe`, which is ready.
     #[inline]
-    pub fn demand(&self, qp: &QpContext, sq: &SendQueue) -> Demand {
-        let wqe = sq.get(self.cursor);
-        let is_read = wqe.is_some_and(|wqe| matches!(wqe.operation, Operation::Read(_)));
-        Demand {
-            cost: sq.cost_from(self.cursor, self.next),
-            gso_send: gso_send(qp.attr.path_mtu, wqe.map_or(0, |wqe| wqe.packet_cost)),
-            load: if is_read { Load::Responses } else { Load::Requests },
-        }
+    pub fn demand(&self, wqe: &SendWqe, sq: &SendQueue) -> Size {
+        self.resend.map_or_else(|| sq.size_from(wqe, self.next), |(end, _)| wqe.packet * (end - self.next))
     }
 
     /// Whether the newest request may wait for later ones, to share a system call with them: it is
     /// small, and an answer is on its way. UD and UC get no answers, and gather while they stream.
     #[inline]
-    pub fn may_gather(&self, unacked: u64, qp: &QpContext, sq: &SendQueue) -> bool {
+    pub fn may_gather(&self, qp: &QpContext, sq: &SendQueue) -> bool {
         let unsent = sq.numbers().end - self.cursor;
         let length = sq.newest().map_or(0, |wqe| wqe.length);
-        let is_streaming = if qp.kind.is_reliable() { unacked < self.asked } else { self.burst.0 >= BURST };
+        let is_streaming =
+            if qp.kind.is_reliable() { self.unacked < self.asked } else { self.burst.0 >= BURST };
         // A program that signals rarely will soon wait for this one, and can post more while it travels.
         let is_awaited = qp.kind.is_reliable() && sq.covered_by_newest() >= GATHER_REQUESTS / 2;
         is_streaming
@@ -184,32 +200,31 @@ impl Requester {
 
 /// Sending.
 impl Requester {
-    pub fn send(
-        &mut self,
-        turn: Turn,
-        unacked: u64,
-        qp: &QpContext,
-        sq: &mut SendQueue,
-        cx: &mut Cx<'_>,
-    ) -> Sent {
-        let (mut sent, unsent) = (Sent::default(), self.unsent);
+    pub fn send(&mut self, turn: Turn, qp: &QpContext, sq: &mut SendQueue, cx: &mut Cx<'_>) -> Sent {
+        let mut sent =
+            Sent { psns: self.next..self.next, is_repeat: self.resend.is_some(), ..Sent::default() };
         self.burst = (if cx.now.since(self.burst.1) < BURST_PAUSE { self.burst.0 } else { 0 }, cx.now);
-        while let Some(wqe) =
-            self.ready(qp, sq).filter(|wqe| sent.cost < turn.size || wqe.operation.is_local())
-        {
-            let (start, cost) = (self.next, wqe.packet_cost);
-            let result = self.step(wqe, turn.size.saturating_sub(sent.cost), turn, qp, sq, cx);
-            let packets = (self.next - start) as u32;
-            (sent.steps, sent.cost) = (sent.steps + packets.max(1), sent.cost + packets * cost);
+        while let Some(wqe) = self.ready(qp, sq) {
+            if !wqe.operation.is_local() {
+                if !sent.size.is_below(turn.size) || !sent.psns.is_empty() && wqe.load() != sent.load {
+                    break;
+                }
+                sent.load = wqe.load();
+            }
+            let (start, packet) = (self.next, wqe.packet);
+            let result = self.step(wqe, turn.size - sent.size, turn, qp, sq, cx);
+            let packets = self.next - start;
+            (sent.steps, sent.size) = (sent.steps + packets.max(1) as u32, sent.size + packet * packets);
+            sent.psns.end = self.next;
             if let Err((status, violation)) = result {
                 sq.fail(self.cursor, status, qp.qpn, &violation);
                 // The failure is reported after the requests before it, whose ACK was left to this one to ask for.
-                if qp.kind.is_reliable() && self.asked.max(unacked) < sq.sound_end(self.next) {
-                    self.repeat(sq.sound_end(self.next) - 1, unacked, qp, sq, cx);
+                if qp.kind.is_reliable() && self.asked.max(self.unacked) < sq.sound_end(self.next) {
+                    self.repeat(sq.sound_end(self.next) - 1, qp, sq, cx);
                 }
             }
         }
-        Sent { is_repeat: self.next <= unsent, asks: self.asked == self.next, ..sent }
+        Sent { asks: sent.is_repeat || self.asked == self.next, ..sent }
     }
 
     /// Goes on with the request at the cursor, with `left` of a turn to go.
@@ -217,7 +232,7 @@ impl Requester {
     fn step(
         &mut self,
         wqe: &SendWqe,
-        left: u32,
+        left: Size,
         turn: Turn,
         qp: &QpContext,
         sq: &SendQueue,
@@ -245,13 +260,13 @@ impl Requester {
     fn send_series(
         &mut self,
         wqe: &SendWqe,
-        left: u32,
+        left: Size,
         qp: &QpContext,
         sq: &SendQueue,
         cx: &mut Cx<'_>,
     ) -> bool {
         let rest @ 2.. = sq.rest_of_series(self.cursor) else { return false };
-        let most @ 2.. = rest.min((left.saturating_sub(1) / wqe.packet_cost).into()) else { return false };
+        let most @ 2.. = rest.min(left.in_packets(wqe.packet).saturating_sub(1)) else { return false };
         let count = request::send_series(self.cursor..self.cursor + most, qp, sq, cx);
         for wqe in (self.cursor..self.cursor + count).filter_map(|number| sq.get(number)) {
             self.owes_ask |= wqe.flags.contains(SendFlags::SIGNALED);
@@ -274,58 +289,38 @@ impl Requester {
         cx: &mut Cx<'_>,
     ) {
         let start = self.next;
-        let end = self.end_of_awaited(start).unwrap_or_else(|| {
-            let end = start + self.read_part(wqe, turn, qp, sq, cx);
-            self.awaited.push_back(start..end);
-            end
-        });
+        let end = match self.resend {
+            Some((end, _)) => {
+                self.pieces.again(start..end.min(start + turn.size.in_packets(wqe.packet)), self.unacked).end
+            }
+            None => self.pieces.add((self.cursor, wqe), start, turn, qp, sq),
+        };
         request::send_for_responses(wqe, start..end, qp, cx);
         cx.out.counters.resent_pkts += u64::from(start < self.unsent);
         self.note_sent(end, Ask::Ack);
-    }
-
-    /// How many responses the next request packet asks for.
-    fn read_part(&self, wqe: &SendWqe, turn: Turn, qp: &QpContext, sq: &SendQueue, cx: &Cx<'_>) -> u64 {
-        let (rest, part) = (wqe.psns.end - self.next, u64::from(turn.size / wqe.packet_cost).max(1));
-        let free_slots =
-            sq.read_slots(self.cursor, qp.attr.max_rd_atomic).saturating_sub(self.awaited.len()) as u64;
-        // Middle responses are shorter than the others, which cuts the peer's GSO sends. A pair has none.
-        let is_paired = wqe.psns.end - wqe.psns.start <= PAIRED_READ_PACKETS.min(2 * part)
-            && rest.div_ceil(2) <= free_slots
-            && self.awaited.len() > 1
-            && cx.path.round_trip().least() <= PAIRED_READ_ROUND_TRIP;
-        match rest {
-            _ if is_paired => rest.min(2),
-            // A long READ goes as several, so that the window paces its responses too.
-            _ if rest > part * 3 / 2 => part,
-            _ => rest,
-        }
-    }
-
-    fn end_of_awaited(&self, psn: u64) -> Option<u64> {
-        self.awaited.get(self.awaited.partition_point(|psns| psns.end <= psn)).map(|psns| psns.end)
     }
 
     #[inline]
     fn send_data(
         &mut self,
         wqe: &SendWqe,
-        left: u32,
+        left: Size,
         turn: Turn,
         qp: &QpContext,
         sq: &SendQueue,
         cx: &mut Cx<'_>,
     ) -> Result<(), Violation> {
-        let (rest, follower) =
-            (wqe.psns.end - self.next, sq.get(self.cursor + 1).filter(|next| follows_at_once(next, qp)));
-        let cost = rest * u64::from(wqe.packet_cost);
+        let end = self.resend.map_or(wqe.psns.end, |(end, _)| end.min(wqe.psns.end));
+        let follows = sq.get(self.cursor + 1).is_some_and(|next| follows_at_once(next, qp))
+            && self.resend.is_none_or(|(lost_end, _)| end < lost_end);
+        let size = wqe.packet * (end - self.next);
         // Cutting a message takes one more GSO send, unless its rest can join the next message's packets.
-        let joins = (wqe.is_split || matches!(wqe.operation, Operation::Send(_))) && follower.is_some();
-        let is_whole = cost <= (left + if joins { 0 } else { turn.size / 2 }).into();
-        let stop = self.next + if is_whole { rest } else { left.div_ceil(wqe.packet_cost).into() };
+        let joins = (wqe.is_split || matches!(wqe.operation, Operation::Send(_))) && follows;
+        let is_whole = size.is_within(if joins { left } else { left + turn.size / 2 });
+        let stop = if is_whole { end } else { self.next + left.in_packets(wqe.packet) };
         self.owes_ask |= wqe.flags.contains(SendFlags::SIGNALED);
-        let needs_ack = turn.needs_ack || self.owes_ask || self.burst.0 >= BURST || self.next < self.unsent;
-        let asks = cost >= left.into() || follower.is_none() && needs_ack || wqe.needs_own_ack();
+        let needs_ack = turn.needs_ack || self.owes_ask || self.burst.0 >= BURST || self.resend.is_some();
+        let asks = !size.is_below(left) || !follows && needs_ack || wqe.needs_own_ack();
         let ask = if asks && qp.kind.is_reliable() { Ask::Ack } else { Ask::Nothing };
         while self.next < stop {
             let end = request::send_data(wqe, self.next..stop, ask, qp, sq, cx)?;
@@ -339,33 +334,31 @@ impl Requester {
     fn note_sent(&mut self, end: u64, ask: Ask) {
         (self.next, self.unsent) = (end, self.unsent.max(end));
         if ask == Ask::Ack {
-            (self.asked, self.owes_ask) = (end, false);
+            (self.asked, self.owes_ask) = (self.asked.max(end), false);
         }
     }
 
     /// Sends the one packet for `psn` again, asking for an answer. It does not go back.
-    pub fn repeat(
-        &mut self,
-        psn: u64,
-        unacked: u64,
-        qp: &QpContext,
-        sq: &mut SendQueue,
-        cx: &mut Cx<'_>,
-    ) -> Sent {
+    pub fn repeat(&mut self, psn: u64, qp: &QpContext, sq: &mut SendQueue, cx: &mut Cx<'_>) -> Sent {
         let Some((number, wqe)) = sq.find(psn) else { return Sent::default() };
-        let end = self.end_of_awaited(psn).filter(|_| wqe.operation.wants_response());
-        // Kernel rxe never again answers a READ from an offset before one that it has been asked for.
-        let piece = self.awaited.iter().find(|psns| psns.contains(&psn));
-        let psn = piece.map_or(psn, |psns| psns.start.max(unacked));
-        let (steps, cost) = (end.map_or(1, |end| end - psn) as u32, wqe.packet_cost);
-        if let Some(end) = end {
-            request::send_for_responses(wqe, psn..end, qp, cx);
-        } else if let Err(violation) = request::send_data(wqe, psn..psn + 1, Ask::Ack, qp, sq, cx) {
+        let (mut psns, packet) = (psn..psn + 1, wqe.packet);
+        if wqe.operation.wants_response() {
+            psns = self.pieces.again(psns, self.unacked);
+            request::send_for_responses(wqe, psns.clone(), qp, cx);
+        } else if let Err(violation) = request::send_data(wqe, psns.clone(), Ask::Ack, qp, sq, cx) {
             sq.fail(number, Status::LocalProtectionError, qp.qpn, &violation);
         }
         cx.out.counters.resent_pkts += 1;
         self.asked = self.asked.max(psn + 1);
-        Sent { steps, cost: steps * cost, is_repeat: true, asks: true }
+        let count = psns.end - psns.start;
+        Sent {
+            steps: count as u32,
+            psns,
+            load: Load::Requests,
+            size: packet * count,
+            is_repeat: true,
+            asks: true,
+        }
     }
 }
 

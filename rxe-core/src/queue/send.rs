@@ -12,7 +12,7 @@ use super::read_count::ReadCount;
 use super::send_check::checked_length;
 use super::write_span::WriteSpan;
 use crate::outbox::{Finished, WorkQueue};
-use crate::peer::packet_cost;
+use crate::peer::{Load, Size};
 use crate::qp::QpContext;
 use crate::strict::Audit;
 use crate::{
@@ -32,10 +32,10 @@ pub(crate) struct SendWqe {
     pub psns: Range<u64>,
     /// Whether it is a WRITE whose every packet is a message of its own.
     pub is_split: bool,
-    /// What each of its packets takes of the window.
-    pub packet_cost: u32,
-    /// The sum of that for all packets of earlier requests.
-    cost_before: u64,
+    /// The size of its average packet, or for a READ of its responses.
+    pub packet: Size,
+    /// The size of all packets of earlier requests.
+    size_before: Size,
     /// The number of the first of a *series*: one-packet messages in a row that differ in no size, opcode or route.
     series: u64,
     /// An error that is reported once all before it have completed.
@@ -44,6 +44,11 @@ pub(crate) struct SendWqe {
 }
 
 impl SendWqe {
+    #[inline]
+    pub fn load(&self) -> Load {
+        if self.operation.wants_response() { Load::Responses } else { Load::Requests }
+    }
+
     /// One ACK can serve many requests, but the peer's receive waits for it only if its own message asks.
     #[inline]
     pub fn needs_own_ack(&self) -> bool {
@@ -86,7 +91,7 @@ pub(crate) struct SendQueue {
     end_psn: u64,
     /// The first PSN of the first request that has an error.
     failed_psn: Option<u64>,
-    total_cost: u64,
+    total_size: Size,
     sges: Fifo<Sge>,
     inline: Fifo<u8>,
     write_span: WriteSpan,
@@ -160,8 +165,8 @@ impl SendQueue {
             Payload::Inline(bytes) => Stored::Inline(self.inline.store(bytes)),
         };
         let (psns, flags) = (self.end_psn..self.end_psn + packets, flags | self.always);
-        let (packet_cost, cost_before) = (packet_cost(mtu, length), self.total_cost);
-        (self.end_psn, self.total_cost) = (psns.end, cost_before + packets * u64::from(packet_cost));
+        let (packet, size_before) = (Size::of_packet(mtu, length), self.total_size);
+        (self.end_psn, self.total_size) = (psns.end, size_before + packet * packets);
         (self.covered_by_newest, self.unsignaled) =
             if flags.contains(SendFlags::SIGNALED) { (self.unsignaled, 0) } else { (0, self.unsignaled + 1) };
         self.read_count.post(
@@ -178,8 +183,8 @@ impl SendQueue {
             length,
             psns,
             is_split,
-            packet_cost,
-            cost_before,
+            packet,
+            size_before,
             series,
             error: None,
             stored,
@@ -267,11 +272,10 @@ impl SendQueue {
         self.failed_psn.map_or(end, |failed| failed.min(end))
     }
 
-    /// The cost of all packets from `psn` on, which is in the request `number`.
+    /// The size of all packets from `psn` on, which is in `wqe`.
     #[inline]
-    pub fn cost_from(&self, number: u64, psn: u64) -> u64 {
-        let before = |wqe: &SendWqe| wqe.cost_before + (psn - wqe.psns.start) * u64::from(wqe.packet_cost);
-        self.get(number).map_or(0, |wqe| self.total_cost - before(wqe))
+    pub fn size_from(&self, wqe: &SendWqe, psn: u64) -> Size {
+        self.total_size - (wqe.size_before + wqe.packet * (psn - wqe.psns.start))
     }
 
     #[inline]

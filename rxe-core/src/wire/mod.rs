@@ -4,10 +4,12 @@ mod grh;
 mod headers;
 pub mod icrc;
 mod packet;
+mod report;
 mod segments;
 
 pub use grh::{GRH_LEN, grh, route_of_grh};
 pub use packet::{Aeth, Body, Header, Malformed, Nak, Position, Reth, Service, Syndrome};
+pub use report::Report;
 pub use segments::Segments;
 
 use crate::{Qpn, Route};

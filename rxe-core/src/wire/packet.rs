@@ -13,10 +13,8 @@ const SOLICITED: u8 = 0x80;
 const MIGRATED: u8 = 0x40;
 const ACK_REQUEST: u32 = 1 << 31;
 const BECN: u32 = 1 << 30;
-/// An ACK's credit codes for "no credits are kept" and for the most that there is, 32,768. Neither
-/// holds any requester back, so the choice between them can carry [`Aeth::acks_unasked`].
+/// An ACK's credit code for "no credits are kept".
 const NO_CREDITS_KEPT: u8 = 0x1f;
-const MOST_CREDITS: u8 = 0x1e;
 
 /// The top three bits of an opcode give the service, and the other five the operation.
 mod opcode {
@@ -130,13 +128,11 @@ pub struct Aeth {
     pub syndrome: Syndrome,
     /// The count of messages that the responder has finished.
     pub msn: u32,
-    /// In an ACK: the responder also acknowledges, a little later, messages that do not ask for it.
-    pub acks_unasked: bool,
 }
 
 impl Aeth {
     pub const fn new(syndrome: Syndrome, msn: u32) -> Self {
-        Self { syndrome, msn, acks_unasked: false }
+        Self { syndrome, msn }
     }
 }
 
@@ -387,7 +383,7 @@ impl Reader<'_> {
             (3, 3) => Syndrome::Nak(Nak::RemoteOperation),
             _ => return Err(Malformed::Syndrome(code)),
         };
-        Ok(Aeth { syndrome, msn: word & 0xff_ffff, acks_unasked: code == MOST_CREDITS })
+        Ok(Aeth { syndrome, msn: word & 0xff_ffff })
     }
 }
 
@@ -450,7 +446,6 @@ impl Writer<'_> {
 
     fn aeth(&mut self, aeth: Aeth) {
         let code = match aeth.syndrome {
-            Syndrome::Ack if aeth.acks_unasked => MOST_CREDITS,
             Syndrome::Ack => NO_CREDITS_KEPT,
             Syndrome::Rnr(timer) => 0x20 | timer & 0x1f,
             Syndrome::Nak(nak) => 0x60 | nak as u8,

@@ -100,7 +100,8 @@ fn tshark_finds_no_fault_in_a_capture_of_either_family() {
         converse([&a, &b], ["--pcap x.pcap", ""], &format!("ib_read_bw -F -x {gid} -n 5 -o 1 -s 5003"));
         let rows = dissect(&a, "infiniband.bth.opcode sll.pkttype _ws.expert.message");
         let rows: BTreeSet<_> = rows.iter().map(|row| row.trim_end()).collect();
-        assert_eq!(rows, ["12\t0", "13\t4", "14\t4", "15\t4"].into());
+        // The hellos, the requests, the responses to the first READ, and those to a peer that is known as a urxe.
+        assert_eq!(rows, ["100\t0", "100\t4", "12\t0", "13\t4", "14\t4", "15\t4", "16\t4"].into());
     }
 }
 
@@ -118,7 +119,12 @@ fn qps_keep_their_source_ports_and_right_icrcs_whichever_end_records() {
             packets.iter().filter_map(|packet| packet.strip_prefix(&writer)?.split_once('\t')),
         );
         let ports = BTreeSet::from_iter(flows.iter().map(|(_, port)| port.parse::<u16>().unwrap()));
-        assert!(flows.len() == 16 && ports.len() > 1 && ports.first() >= Some(&0xc000), "{flows:?}");
+        assert!(
+            flows.iter().filter(|(qpn, _)| *qpn != "0x000001").count() == 16
+                && ports.len() > 1
+                && ports.first() >= Some(&0xc000),
+            "{flows:?}"
+        );
     }
 }
 

@@ -74,6 +74,29 @@ fn a_full_cq_is_shown_with_its_entries_and_who_waits() {
 }
 
 #[test]
+fn a_peer_is_shown_with_its_round_trip_and_windows() {
+    let host = host();
+    let (mut program, ..) = stuck(&host, "on_a_full_cq");
+    let mut peer = Value::Null;
+    program.wait_until(|| {
+        peer = devices(&host)[0]["peers"][0].clone();
+        peer["selective"] == true && peer["send"]["pacing_rate"].is_u64()
+    });
+    assert_eq!((&peer["address"], &peer["qps"]), (&json!("127.0.0.1"), &json!(2)));
+    let numbers = [
+        &peer["min_rtt_us"],
+        &peer["rtt_us"],
+        &peer["send"]["congestion_window"],
+        &peer["send"]["flow_window"],
+    ];
+    assert!(numbers.iter().all(|number| number.as_u64() > Some(0)), "{peer}");
+    assert_says(
+        &host.command("urxe stat").succeeds().stdout,
+        &["MIN_RTT", "127.0.0.1  2    selective", "Mb/s"],
+    );
+}
+
+#[test]
 fn an_empty_srq_is_named_as_the_cause() {
     let host = host();
     let (mut program, a, b) = stuck(&host, "on_an_empty_srq");

@@ -11,12 +11,22 @@ use crate::shared::fixture::*;
 const DEEP: Setup = Setup { depth: 256, timeout: 12, ..RC };
 const UNSIGNALED: SendFlags = SendFlags::empty();
 
-/// Both ends have had an ACK, and so know that the other delays them.
+/// How many requests and replies it takes until both ends delay their ACKs.
+const EXCHANGES: u32 = 17;
+
+/// Both ends know that the other may delay its ACKs.
 fn delaying(setup: Setup) -> (Net, End, End) {
     let (net, a, b) = pair(setup);
     [&a, &b].iter().for_each(|end| end.host.hca.allow_delayed_acks());
-    assert_eq!([a.perform(b.write_at(0), 8), b.perform(a.write_at(0), 8)], [Success; 2]);
+    play_ping_pong(&a, &b);
     (net, a, b)
+}
+
+fn play_ping_pong(a: &End, b: &End) {
+    for (from, to) in [(a, b), (b, a)].repeat(EXCHANGES as usize) {
+        deliver(from, to, SendFlags::SIGNALED);
+        assert_eq!(from.sent(1), [(0, Success)]);
+    }
 }
 
 fn deliver(from: &End, to: &End, flags: SendFlags) {
@@ -45,14 +55,24 @@ fn unsignaled_requests_and_replies_take_one_packet_each_and_never_wait_for_compa
         deliver(&b, &a, UNSIGNALED);
     }
     net.run(Duration::from_secs(1));
-    assert!(acks(&a) + acks(&b) < 100 && resends(&a) + resends(&b) == 0, "{} ACKs", acks(&b));
+    assert!(acks(&a) + acks(&b) < 140 && resends(&a) + resends(&b) == 0, "{} ACKs", acks(&b));
+}
+
+#[test]
+fn a_program_that_does_not_reply_has_each_ack_sent_before_its_receive_completes() {
+    let (net, ..) = delaying(DEEP);
+    let (a, b) = pair_on(&net, DEEP);
+    for count in 1..=40 {
+        deliver(&a, &b, UNSIGNALED);
+        assert_eq!(acks(&b), count);
+    }
 }
 
 #[test]
 fn a_signaled_request_has_its_ack_before_its_receive_completes() {
     let (_, a, b) = delaying(DEEP);
     deliver(&a, &b, SendFlags::SIGNALED);
-    assert_eq!(syndromes(&b.packets()).last(), Some(&(1, Syndrome::Ack)));
+    assert_eq!(syndromes(&b.packets()).last(), Some(&(EXCHANGES, Syndrome::Ack)));
 }
 
 #[test]
@@ -68,11 +88,11 @@ fn a_delayed_ack_leaves_by_itself_and_before_its_qp_or_its_process_ends() {
         let (net, a, b) = delaying(DEEP);
         deliver(&a, &b, UNSIGNALED);
         let (before, qpn) = (net.record().len(), b.qp.qpn());
-        assert_eq!(acks(&b), 1);
+        assert_eq!(acks(&b), EXCHANGES as usize);
         let _kept = end(b);
         let sent = &net.record()[before..];
         assert!(
-            matches!(sent, [ack] if ack.sender == qpn && ack.header.psn == a.psn(1) && matches!(ack.header.body, Body::Ack(_)))
+            matches!(sent, [ack] if ack.sender == qpn && ack.header.psn == a.psn(EXCHANGES) && matches!(ack.header.body, Body::Ack(_)))
         );
     }
 }
@@ -83,7 +103,7 @@ fn owing_acks() -> (Net, Vec<(End, End)>) {
     let cqs = [0, 1].map(|host| net.host(host).cq(256));
     let end = |host: usize| End::with(&net, host, DEEP, [&cqs[host]; 2], None);
     let pairs: Vec<_> = (0..20).map(|_| join(end(0), end(1))).collect();
-    assert_eq!(pairs[0].0.perform(pairs[0].1.write_at(0), 8), Success);
+    pairs.iter().for_each(|(a, b)| play_ping_pong(a, b));
     for (a, b) in &pairs {
         deliver(a, b, UNSIGNALED);
         net.run(Duration::from_micros(20));

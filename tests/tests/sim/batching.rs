@@ -5,6 +5,7 @@ use std::time::Duration;
 use rxe_core::wire::{Body, Position};
 use rxe_core::{Lkey, Mapping, Sge};
 
+use crate::packets::{agreed_pair, strange_pair};
 use crate::rig::{IOVA, PD};
 use crate::shared::fixture::*;
 
@@ -79,6 +80,19 @@ fn a_finished_write_does_not_vouch_for_bounds_while_a_later_one_is_in_flight() {
         (a.sent(2), smaller.read(0, 2048)),
         (vec![(1, Success), (2, RemoteAccessError)], vec![0; 2048])
     );
+}
+
+#[test]
+fn the_responses_to_a_urxe_are_all_alike_and_those_to_another_stack_are_standard() {
+    use Position::*;
+    for (pair, expected) in
+        [(agreed_pair as fn(_) -> _, [Only; 4]), (strange_pair, [First, Middle, Middle, Last])]
+    {
+        let (_, a, b) = pair(RC);
+        b.memory.write(0, &noise(1, 4000));
+        assert_eq!((a.perform(b.read_at(0), 4000), a.memory.read(0, 4000)), (Success, noise(1, 4000)));
+        assert!(positions(&b).ends_with(&expected), "{:?}", positions(&b));
+    }
 }
 
 #[test]

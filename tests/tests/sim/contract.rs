@@ -275,7 +275,7 @@ fn a_drain_through_a_tiny_cq_loses_nothing() {
 
 #[test]
 fn no_byte_of_a_corrupt_packet_lands() {
-    let (net, a, b) = pair(RC);
+    let (net, a, b) = crate::packets::agreed_pair(RC);
     net.filter(|frame| (frame.bytes[40] ^= 1, true).1);
     a.memory.write(0, &noise(1, 100));
     a.post(1, b.write_at(0), 100);

@@ -12,6 +12,10 @@ use crate::shared::fixture::*;
 use crate::socket::STOCK_BUFFER;
 
 const USUAL: Setup = Setup { mtu: Mtu::Mtu4096, memory: 4096, depth: 1, timeout: 14, rd_atomic: 16, ..RC };
+/// The one packet by which a peer is found to be a urxe.
+const HELLO: u64 = 1;
+/// Its marks keep its queue short. What a longer one holds is on the path, and floods a peer that stalls.
+const SWITCH: Bottleneck = Bottleneck { mark_from: 16, ..Bottleneck::SLOW };
 const TIMEOUT: Duration = Duration::from_nanos(4096 << 14);
 /// How many retries of QPs that keep failing go to one peer in a second at most, with a ping for every eight.
 const PACED_RATE: f64 = 11_250.0;
@@ -29,7 +33,7 @@ struct Crowd {
 
 impl Crowd {
     fn new(net: &Net) -> Self {
-        net.set_bottleneck(Bottleneck::SLOW);
+        net.set_bottleneck(SWITCH);
         let (cqs, far_cq) = ([(); 3].map(|()| net.host(0).cq(1 << 20)), net.host(1).cq(1 << 20));
         Self { net: net.clone(), cqs, far_cq, pairs: Vec::new(), ended: HashMap::new() }
     }
@@ -109,7 +113,7 @@ fn a_stalled_peer_is_not_flooded_however_many_qps_lanes_and_qp_ranges_there_are(
 #[test]
 fn responses_from_many_peers_do_not_flood_a_stalled_reader() {
     let (net, setup) = (Net::with_buffers(0, 9, STOCK_BUFFER), Setup { memory: 2 << 20, ..USUAL });
-    net.set_bottleneck(Bottleneck::SLOW);
+    net.set_bottleneck(SWITCH);
     let pairs: Vec<_> =
         (1..9).map(|host| join(End::new(&net, 0, setup), End::new(&net, host, setup))).collect();
     pairs.iter().for_each(|(a, b)| a.post(1, b.read_at(0), 2 << 20));
@@ -124,7 +128,7 @@ fn waiting_for_the_window_of_a_peer_that_answers_costs_no_retry() {
     let mut crowd = Crowd::usual();
     crowd.net.set_bottleneck(Bottleneck { per_packet: Duration::from_micros(50), ..Bottleneck::SLOW });
     crowd.start(3000, Setup { timeout: 12, retry_count: 0, ..USUAL }, write);
-    assert_eq!((crowd.statuses(), crowd.sent()), (vec![(Success, 3000)], 3000));
+    assert_eq!((crowd.statuses(), crowd.sent()), (vec![(Success, 3000)], 3000 + HELLO));
     assert!(crowd.net.now() > Instant::default() + 2 * TIMEOUT);
 }
 

@@ -19,9 +19,11 @@ mod recovery;
 mod reordering;
 mod rig;
 mod scaling;
+mod selective;
 #[path = "../shared/mod.rs"]
 mod shared;
 mod socket;
 mod srq;
 mod states;
+mod sweep;
 mod threads;

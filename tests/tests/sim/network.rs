@@ -15,7 +15,7 @@ use urxe::internal::sync::Mutex;
 
 use crate::plain::PlainHost;
 use crate::rig::Host;
-use crate::socket::Socket;
+use crate::socket::{Socket, Unread};
 
 pub const UDP_PORT: u16 = 4791;
 pub const LATENCY: Duration = Duration::from_micros(10);
@@ -147,6 +147,8 @@ struct Link {
     rng: Rng,
     faults: Faults,
     bottleneck: Option<Bottleneck>,
+    /// What each packet takes beyond [`LATENCY`].
+    more_latency: Duration,
     busy_until: BTreeMap<IpAddr, Instant>,
     filter: Option<Filter>,
     /// By time of arrival, and then by order of sending.
@@ -198,7 +200,7 @@ impl Link {
             draw if draw < faults.delay + faults.reordering => rng.u64(..30),
             _ => 0,
         };
-        self.fly(frame, departure + LATENCY + Duration::from_micros(late));
+        self.fly(frame, departure + LATENCY + self.more_latency + Duration::from_micros(late));
     }
 
     fn fly(&mut self, frame: Frame, arrival: Instant) {
@@ -299,6 +301,10 @@ impl Net {
         self.link().faults != Faults::default()
     }
 
+    pub fn set_latency(&self, latency: Duration) {
+        self.link().more_latency = latency - LATENCY;
+    }
+
     pub fn set_bottleneck(&self, bottleneck: Bottleneck) {
         self.link().bottleneck = Some(bottleneck);
     }
@@ -367,7 +373,7 @@ impl Net {
         for (host, socket) in self.0.hosts.iter().zip(sockets) {
             let is_ours =
                 |frame: &&Frame| frame.route.destination == host.ip || frame.route.destination.is_multicast();
-            arrived.iter().filter(is_ours).for_each(|frame| socket.push(frame));
+            arrived.iter().filter(is_ours).for_each(|frame| socket.push(frame, now));
             if socket.stalled_until <= now {
                 serve(host, socket, now);
             }
@@ -400,11 +406,14 @@ fn serve(host: &Host, socket: &mut Socket, now: Instant) {
     let (sorted, direct) = ours.split_at((now.as_nanos() / 7) as usize % (ours.len() + 1));
     for (frames, begin) in [(sorted, Hca::sorting as fn(_, _) -> _), (direct, Hca::receiving)] {
         let mut batch = begin(&host.hca, now);
-        for frames in frames.chunk_by(|a, b| a.route == b.route && a.bytes.len() == b.bytes.len()) {
-            let bytes = frames.iter().map(|frame| &frame.bytes[..]).collect::<Vec<_>>().concat();
-            let packets = Segments { bytes: &bytes, ..Segments::one(0, &frames[0].bytes) };
+        let key = |Unread { frame, arrival, .. }: &Unread| (frame.route, frame.bytes.len(), *arrival);
+        for run in frames.chunk_by(|a, b| key(a) == key(b) && !b.follows_overflow) {
+            let Unread { frame: first, arrival, follows_overflow } = &run[0];
+            let bytes = run.iter().map(|unread| &unread.frame.bytes[..]).collect::<Vec<_>>().concat();
+            let packets = Segments { bytes: &bytes, ..Segments::one(0, &first.bytes) };
+            batch.note_socket(now, now.since(*arrival), *follows_overflow);
             let keep = |mad: hca::Mad<'_>| host.mads.borrow_mut().push((mad.route, mad.bytes.to_vec()));
-            batch.packets(&envelope(frames[0].route), packets, keep);
+            batch.packets(&envelope(first.route), packets, keep);
         }
     }
     if socket.is_empty() {

@@ -1,11 +1,26 @@
 //! Speaking to an end in packets, and seeing what it has said.
 
-use rxe_core::Route;
 use rxe_core::wire::{Body, Header, Reth, Service, Syndrome};
+use rxe_core::{Qpn, Route};
 
 use crate::network::Frame;
 use crate::shared::fixture::*;
 use crate::shared::forge::packet;
+
+/// Two ends that have found each other to be urxe. The first has used no PSN.
+pub fn agreed_pair(setup: Setup) -> (Net, End, End) {
+    let (net, a, b) = pair(setup);
+    assert_eq!(b.perform(a.write_at(0), 0), Success);
+    net.run(std::time::Duration::from_micros(100));
+    (net, a, b)
+}
+
+/// Two ends that take each other for another stack, for as long as the link keeps its filter.
+pub fn strange_pair(setup: Setup) -> (Net, End, End) {
+    let (net, a, b) = pair(setup);
+    net.filter(|frame| frame.header().dest_qp != Qpn::GSI);
+    (net, a, b)
+}
 
 impl End {
     /// Its `number`th PSN.

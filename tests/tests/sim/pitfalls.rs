@@ -9,7 +9,7 @@ use rxe_core::wire::{Aeth, Body, Syndrome, icrc};
 use rxe_core::{Atomic, Qpn};
 
 use crate::network::{Bottleneck, envelope};
-use crate::packets::syndromes;
+use crate::packets::{agreed_pair, syndromes};
 use crate::shared::fixture::*;
 
 fn is_response_at(number: u32) -> impl Fn(&rxe_core::wire::Header) -> bool {
@@ -29,16 +29,14 @@ fn a_replayed_read_leaves_the_expected_psn_and_a_half_received_write_alone() {
 
 #[test]
 fn a_retried_read_asks_only_for_what_is_missing_and_its_answer_starts_afresh() {
-    for (lost, start) in [(1, First), (3, Only)] {
-        let (net, a, b) = pair(RC);
+    for lost in [1, 3] {
+        let (net, a, b) = agreed_pair(RC);
         b.memory.write(0, &noise(1, 4000));
         net.lose(1, is_response_at(lost));
         assert_eq!((a.perform(b.read_at(0), 4000), a.memory.read(0, 4000)), (Success, noise(1, 4000)));
-        let missing = b.reth((1024 * lost).into(), 4000 - 1024 * lost);
-        assert_eq!(a.packets()[1..], [(lost, Body::ReadRequest(missing))]);
-        assert!(
-            matches!(b.packets()[4], (number, Body::ReadResponse(at, Some(_))) if (number, at) == (lost, start))
-        );
+        let missing = b.reth((1024 * lost).into(), 1024.min(4000 - 1024 * lost));
+        assert_eq!(a.packets()[2..], [(lost, Body::ReadRequest(missing))]);
+        assert!(matches!(b.packets()[5..], [(number, Body::ReadResponse(Only, Some(_)))] if number == lost));
     }
 }
 
@@ -85,7 +83,7 @@ fn progress_restarts_the_timer_so_a_slow_clean_link_sees_no_resends() {
 
 #[test]
 fn pad_bytes_are_zero_and_the_icrc_covers_them() {
-    let ((net, a, b), frames) = (pair(RC), Rc::new(RefCell::new(Vec::new())));
+    let ((net, a, b), frames) = (agreed_pair(RC), Rc::new(RefCell::new(Vec::new())));
     let seen = frames.clone();
     net.filter(move |frame| (seen.borrow_mut().push(frame.clone()), true).1);
     a.memory.write(0, &[0xff; 8]);

@@ -100,7 +100,10 @@ fn the_window_adapts_to_a_small_buffer_for_writes_and_for_reads() {
         net.set_bottleneck(NARROW);
         let time = timed(&a, if reads { b.read_at(0) } else { b.write_at(0) }, 32 << 20);
         let sent = if reads { &b } else { &a }.host.counters().sent_pkts;
-        assert!(sent < (2 * PACKETS).into() && time < NARROW.per_packet * 4 * PACKETS, "{sent} in {time:?}");
+        assert!(
+            sent < (PACKETS * 9 / 8).into() && time < NARROW.per_packet * PACKETS * 5 / 4,
+            "{sent} in {time:?}"
+        );
     }
 }
 
@@ -190,8 +193,9 @@ fn more_small_messages_than_large_ones_may_be_in_flight() {
 #[test]
 fn a_turn_ends_with_a_write_that_is_near_its_end() {
     let (_, a, b) = pair(Setup { depth: 64, ..BULK });
+    assert_eq!(a.perform(b.write_at(0), 4 << 20), Success);
     (0..64).for_each(|wr_id| a.post(wr_id, b.write_at(0), 64 << 10));
     assert_eq!(a.sent(64), all(0..64, Success));
-    let mut asking = a.headers().into_iter().filter(|header| header.ack_request);
+    let mut asking = a.headers().into_iter().skip(1024).filter(|header| header.ack_request);
     assert!(asking.all(|header| matches!(header.body, Body::Write(position, ..) if position.ends())));
 }

@@ -1,6 +1,9 @@
 //! What a QP does about packets that are not answered, or that the peer is not ready for.
 
+use fastrand::Rng;
+
 use crate::peer::Class;
+use crate::qp::QpContext;
 use crate::time::rnr_delay;
 use crate::{Instant, Interval};
 
@@ -29,7 +32,7 @@ pub(super) enum Recovery {
     /// A probe waits for the window.
     ProbeDue { probe: Probe, probes: u8 },
     /// A probe has left, and nothing follows it until the peer answers.
-    Probing { probes: u8, sent_at: Instant, probe_at: Instant },
+    Probing { probes: u8, probe_at: Instant },
     /// The delay that an RNR NAK asked for is running.
     RnrWait { naks: u8, until: Instant },
     /// The refused packet waits for the window.
@@ -45,33 +48,51 @@ impl Default for Recovery {
 }
 
 impl Recovery {
-    /// The class in which the QP may ask for a turn, if it may send at all.
     #[inline]
-    pub fn class(self) -> Option<Class> {
+    pub fn is_open(self) -> bool {
+        matches!(self, Self::Open { .. })
+    }
+
+    /// The class in which the QP asks for a turn for a probe or an RNR retry, if one is due.
+    #[inline]
+    pub fn retry_class(self) -> Option<Class> {
         match self {
-            Self::Open { .. } => Some(Class::Requests),
             Self::ProbeDue { probes: ..FIRST_RETRIES, .. } | Self::RnrDue { naks: ..=FIRST_RETRIES } => {
                 Some(Class::FirstRetries)
             }
             Self::ProbeDue { .. } => Some(Class::LaterProbes),
             Self::RnrDue { .. } => Some(Class::LaterRnrRetries),
-            Self::Probing { .. } | Self::RnrWait { .. } | Self::RnrRetrying { .. } => None,
+            Self::Open { .. } | Self::Probing { .. } | Self::RnrWait { .. } | Self::RnrRetrying { .. } => {
+                None
+            }
         }
+    }
+
+    /// Until the retry has left, any NAK is an old one.
+    #[inline]
+    pub fn awaits_rnr_retry(self) -> bool {
+        matches!(self, Self::RnrWait { .. } | Self::RnrDue { .. })
     }
 
     pub fn probes(self) -> u8 {
         if let Self::ProbeDue { probes, .. } | Self::Probing { probes, .. } = self { probes } else { 0 }
     }
 
-    /// Packets have left, whose answer should take no longer than `delay`.
+    /// Packets have left, whose answer should take no longer than `delay`. Probes back off, but only so far
+    /// that the QP has dozens of tries before it fails: a crowded queue drops every other one.
     #[inline]
-    pub fn sent(&mut self, now: Instant, delay: Interval) {
+    pub fn sent(&mut self, now: Instant, delay: Interval, qp: &QpContext) {
         *self = match *self {
             Self::Open { probe_at } => Self::Open { probe_at: probe_at.min(now + delay) },
             Self::ProbeDue { probes, .. } => {
                 let probes = probes.saturating_add(1);
-                let delay = (delay * (1 << probes.min(16))).min(LONGEST_PROBE_DELAY);
-                Self::Probing { probes, sent_at: now, probe_at: now + delay }
+                let delay = (delay * (1 << probes.min(16)))
+                    .min((qp.timeout() / 4).min(LONGEST_PROBE_DELAY).max(delay));
+                // QPs that lost their packets together would probe together, and the same ones would find the queue full.
+                let jitter =
+                    Rng::with_seed(u64::from(qp.qpn.get()) ^ now.as_nanos()).u64(..=delay.as_nanos() / 4);
+                let delay = delay - Interval::from_nanos(jitter);
+                Self::Probing { probes, probe_at: now + delay }
             }
             Self::RnrDue { .. } => Self::RnrRetrying { probe_at: now + delay },
             waiting => waiting,
@@ -79,10 +100,10 @@ impl Recovery {
     }
 
     /// The `naks`th RNR NAK in a row has come. Its timer is the least wait, and each after the first doubles that.
-    pub fn refused(&mut self, now: Instant, timer: u8, naks: u8) {
+    pub fn refused(now: Instant, timer: u8, naks: u8) -> Self {
         let least = rnr_delay(timer);
         let delay = least.max((least * (1 << (naks - 1).min(10))).min(LONGEST_RNR_BACKOFF));
-        *self = Self::RnrWait { naks, until: now + delay };
+        Self::RnrWait { naks, until: now + delay }
     }
 
     pub fn timed_out(&mut self) {

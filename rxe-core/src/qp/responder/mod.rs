@@ -1,25 +1,29 @@
 //! The responder takes the peer's requests in PSN order, has them executed, and decides what to answer.
 
+mod acks;
+mod duplicate_acks;
 mod executor;
+mod gaps;
+mod reassembly;
 mod receives;
 mod responses;
 
+use std::ops::Range;
+
+use acks::PingPong;
+use duplicate_acks::DuplicateAcks;
 use executor::{Executed, Executor, Filled, Refusal, Violated};
+use reassembly::Reassembly;
 pub(super) use receives::{ReceiveSource, Receives};
 use responses::Responses;
 
 use super::reorder::Reorder;
-use super::{Cx, Failed, Packet, QpContext, QpState, QpType};
+use super::{Cx, Failed, Packet, QpContext, QpState, QpType, SocketState};
 use crate::wire::{Body, Header, Nak, Service, Syndrome};
 use crate::{EventKind, Instant, Interval, Psn, Status};
 
 /// The least time between two congestion notifications of one QP.
 const CNP_INTERVAL: Interval = Interval::from_micros(50);
-
-/// How long at most the ACK of a message that has asked for none waits for others to cover.
-const ACK_DELAY: Interval = Interval::from_millis(2);
-/// Such ACKs fall due on ticks this far apart, so that those of many QPs share a GSO send.
-const ACK_TICK: Interval = Interval::from_millis(1);
 
 /// What has become of the request with the expected PSN.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -37,38 +41,68 @@ pub(super) struct Responder {
     psn: u64,
     /// The PSN of the latest SEND or WRITE packet that was executed.
     last_placed: u64,
+    duplicate_acks: DuplicateAcks,
     expected: Expected,
-    /// Requests that have overtaken the expected one.
+    /// Requests that have overtaken the expected one: from a peer that goes back, or from one that resends selectively.
     reorder: Reorder,
+    reassembly: Option<Box<Reassembly>>,
+    /// The end of the [`gaps::QUIET_TIME`] after its last connection.
+    selective_from: Instant,
+    /// The latest hole that was reported, until one of its requests comes twice.
+    reported: Option<Range<u64>>,
+    /// Whether a SEND or WRITE has come twice since the last ACK.
+    has_had_duplicate: bool,
+    /// The end of the latest READ if that was a duplicate, the greatest number after a new one, and zero before any.
+    repeated_until: u64,
+    /// Of the latest packet.
+    socket: SocketState,
     executor: Executor,
     responses: Responses,
     /// When the delayed ACK is due.
     ack_at: Option<Instant>,
+    ping_pong: PingPong,
     is_established: bool,
     next_cnp: Instant,
+    next_wait_report: Instant,
 }
 
 /// Requests.
 impl Responder {
     pub fn new(receives: Receives) -> Self {
-        let (psn, expected, reorder, responses, ack_at, is_established, next_cnp) = Default::default();
         Self {
-            psn,
+            psn: Psn::default().first(),
             last_placed: 0,
-            expected,
-            reorder,
+            duplicate_acks: DuplicateAcks::default(),
+            expected: Expected::Awaited,
+            reorder: Reorder::default(),
+            reassembly: None,
+            selective_from: Instant::default(),
+            reported: None,
+            has_had_duplicate: false,
+            repeated_until: 0,
+            socket: SocketState::default(),
             executor: Executor::new(receives),
-            responses,
-            ack_at,
-            is_established,
-            next_cnp,
+            responses: Responses::default(),
+            ack_at: None,
+            ping_pong: PingPong::default(),
+            is_established: false,
+            next_cnp: Instant::default(),
+            next_wait_report: Instant::default(),
         }
     }
 
     /// Begins a connection.
     pub fn start(&mut self, psn: Psn) {
         (self.psn, self.last_placed, self.is_established) = (psn.first(), psn.first() - 1, false);
+        (self.reported, self.repeated_until, self.ping_pong) = (None, 0, PingPong::default());
+        self.duplicate_acks = DuplicateAcks::default();
         self.executor.start();
+    }
+
+    /// The program has posted a send.
+    #[inline]
+    pub fn note_post(&mut self) {
+        self.ping_pong.posted();
     }
 
     #[inline]
@@ -83,8 +117,10 @@ impl Responder {
                 if packet.route.met_congestion() {
                     self.notify_congestion(qp, cx);
                 }
+                self.socket = packet.socket;
                 self.check_psn(packet, qp, cx)?;
-                self.take_early(qp, cx)
+                let has_gap = self.reorder.has_gap() || self.reassembly.is_some();
+                if has_gap { self.take_early(packet.header.ack_request, qp, cx) } else { Ok(()) }
             }
             // A datagram must bring the QP's Q_Key, or is dropped in silence.
             Service::Ud { qkey, .. } if qkey != qp.attr.qkey => {
@@ -113,21 +149,7 @@ impl Responder {
             Expected::Refused => cx.out.counters.out_of_seq_request += 1,
             Expected::Awaited | Expected::Persisting => {
                 cx.out.counters.out_of_seq_request += u64::from(self.expected == Expected::Awaited);
-                self.reorder.keep(psn, self.psn, packet, cx);
-            }
-        }
-        Ok(())
-    }
-
-    /// Executes the early requests whose turn has come.
-    #[inline]
-    fn take_early(&mut self, qp: &QpContext, cx: &mut Cx<'_>) -> Result<(), Failed> {
-        while self.reorder.has_gap()
-            && let Some(early) = self.reorder.next(self.psn, cx)
-        {
-            // A probe for the end of a READ is covered by the READ itself.
-            if early.packet().header.psn == self.expected_psn() {
-                self.check_psn(&early.packet(), qp, cx)?;
+                self.keep(psn, packet, qp, cx);
             }
         }
         Ok(())
@@ -144,30 +166,20 @@ impl Responder {
         let msn = self.executor.msn();
         // Any answer covers the messages before it.
         let ack_at = self.ack_at.take();
-        if let Executed::Placed(_) = executed {
-            self.last_placed = self.psn;
-        }
         match executed {
-            // A request that asks for an ACK gets one, and its receive completes only behind that.
-            Executed::Placed(filled)
-                if packet.header.ack_request || filled.is_some() && !self.may_delay(cx) =>
-            {
-                if let Some(finished) = filled.and_then(|it| self.executor.finish_receive(it, packet, qp, cx))
-                {
-                    self.responses.hold(finished);
-                }
-                self.responses.acknowledge(psn, Syndrome::Ack, msn, cx);
-            }
-            // The responder may acknowledge any other message when it likes.
             Executed::Placed(filled) => {
-                filled.into_iter().for_each(|filled| self.complete_receive(filled, packet, qp, cx));
-                let due = || (cx.now + ACK_DELAY).round_down(ACK_TICK);
-                self.ack_at = ack_at.or_else(|| (!self.executor.is_in_message()).then(due));
+                (self.last_placed, self.psn) = (self.psn, self.psn + 1);
+                self.duplicate_acks = DuplicateAcks::Prompt;
+                self.answer_placed(filled, ack_at, packet, qp, cx);
+                return Ok(());
             }
             // A READ takes one PSN for each response, and must not see what a later request changes.
             Executed::Read(reth, by) => {
+                self.report_wait(qp, cx);
                 self.responses.read(psn, reth, by, msn);
-                self.psn += u64::from(qp.attr.path_mtu.packets(reth.length));
+                let packets = qp.attr.path_mtu.packets(reth.length);
+                self.duplicate_acks.note_read(packets);
+                (self.psn, self.repeated_until) = (self.psn + u64::from(packets), u64::MAX);
                 return self.respond(qp, cx).map(drop);
             }
             Executed::Atomic(original) => self.responses.atomic(psn, original, msn),
@@ -183,6 +195,34 @@ impl Responder {
         Ok(())
     }
 
+    /// A SEND or WRITE packet has landed. `ack_at` is when the ACK of those before it was due.
+    #[inline]
+    fn answer_placed(
+        &mut self,
+        filled: Option<Filled>,
+        ack_at: Option<Instant>,
+        packet: &Packet<'_>,
+        qp: &QpContext,
+        cx: &mut Cx<'_>,
+    ) {
+        if filled.is_some() {
+            self.ping_pong.received();
+        }
+        // A request that asks for an ACK gets one, and its receive completes only behind that.
+        if packet.header.ack_request || filled.is_some() && !self.may_delay(cx) {
+            if let Some(finished) = filled.and_then(|it| self.executor.finish_receive(it, packet, qp, cx)) {
+                self.responses.hold(finished);
+            }
+            return self.acknowledge(qp, cx);
+        }
+        // The responder may acknowledge any other message when it likes.
+        if let Some(filled) = filled {
+            self.complete_receive(filled, packet, qp, cx);
+        }
+        self.ack_at =
+            ack_at.or_else(|| (!self.executor.is_in_message()).then(|| Self::delayed_ack_time(cx.now)));
+    }
+
     #[inline]
     fn complete_receive(&mut self, filled: Filled, packet: &Packet<'_>, qp: &QpContext, cx: &mut Cx<'_>) {
         if let Some(finished) = self.executor.finish_receive(filled, packet, qp, cx) {
@@ -190,27 +230,21 @@ impl Responder {
         }
     }
 
-    /// A receive must not overtake those that wait for their ACKs.
-    #[inline]
-    fn may_delay(&self, cx: &Cx<'_>) -> bool {
-        cx.out.delays_acks && !self.responses.holds_receives()
-    }
-
     #[cold]
     fn refuse(&mut self, refusal: Refusal, qp: &QpContext, cx: &mut Cx<'_>) -> Result<(), Failed> {
         let (psn, msn) = (self.expected_psn(), self.executor.msn());
-        (self.reorder, self.ack_at) = Default::default();
+        (self.reorder, self.reassembly, self.ack_at) = (Reorder::default(), None, None);
         match refusal {
             // With no receive posted, the answer is an RNR NAK with the QP's timer, and nothing changes.
             Refusal::NotReady => {
                 cx.out.counters.send_rnr_err += 1;
                 self.expected = Expected::Refused;
-                self.responses.acknowledge(psn, Syndrome::Rnr(qp.attr.min_rnr_timer), msn, cx);
+                self.responses.acknowledge(psn, Syndrome::Rnr(qp.attr.min_rnr_timer), msn, None, cx);
                 Ok(())
             }
             // Any other NAK is fatal, once the requests before it have had their answers.
             Refusal::Fatal(violated) => {
-                self.responses.acknowledge(psn, Syndrome::Nak(violated.nak), msn, cx);
+                self.responses.acknowledge(psn, Syndrome::Nak(violated.nak), msn, None, cx);
                 self.responses.fail_when_sent(violated);
                 self.respond(qp, cx).map(drop)
             }
@@ -235,46 +269,10 @@ impl Responder {
         self.responses.empty(psn, self.executor.msn());
         self.psn += 1;
         self.reorder.restart(cx.now);
-        self.take_early(qp, cx)
-    }
-
-    /// A duplicate is answered again and changes nothing. Only a READ is executed again.
-    fn on_duplicate(
-        &mut self,
-        place: u64,
-        packet: &Packet<'_>,
-        qp: &QpContext,
-        cx: &mut Cx<'_>,
-    ) -> Result<(), Failed> {
-        cx.out.counters.duplicate_request += 1;
-        self.reorder.note_duplicate(place, cx);
-        let (Header { psn, body, ack_request, .. }, msn) = (packet.header, self.executor.msn());
-        match body {
-            // It must ask for no PSN that is new.
-            Body::ReadRequest(reth)
-                if place + u64::from(qp.attr.path_mtu.packets(reth.length)) <= self.psn =>
-            {
-                if let Ok(by) = self.executor.may_read(packet, qp) {
-                    self.responses.read_again(psn, reth, by, msn, qp.attr.path_mtu);
-                    self.respond(qp, cx)?;
-                }
-            }
-            Body::ReadRequest(_) => {}
-            // An atomic gets its saved result, or no answer.
-            Body::Atomic(..) => self
-                .executor
-                .saved_atomic(psn)
-                .into_iter()
-                .for_each(|old| self.responses.atomic(psn, old, msn)),
-            Body::AtomicWrite(_) | Body::Flush(..) => self.responses.empty(psn, msn),
-            // An ACK never carries the PSN of a request that has a response of its own: kernel rxe
-            // would complete that request, a READ too, with no data.
-            _ if ack_request && place <= self.last_placed => {
-                self.responses.acknowledge(Psn::new(self.last_placed as u32), Syndrome::Ack, msn, cx)
-            }
-            _ => {}
+        if let Some(reassembly) = &mut self.reassembly {
+            reassembly.restart(cx.now);
         }
-        Ok(())
+        self.take_early(true, qp, cx)
     }
 
     /// UC and UD: nothing is answered, and what cannot be executed is dropped with the rest of its message.
@@ -308,7 +306,7 @@ impl Responder {
                 if violated.status == Status::LocalProtectionError
                     || violated.status == Status::LocalLengthError && qp.is_strict
                 {
-                    return Err(self.report(&violated, qp, cx));
+                    return Err(self.fail(&violated, qp, cx));
                 }
                 tracing::info!("QP {} drops a message: {}", qp.qpn, violated.reason);
             }
@@ -331,53 +329,29 @@ impl Responder {
 impl Responder {
     #[inline]
     pub fn owes_response(&self) -> bool {
-        !self.responses.is_empty()
+        self.responses.are_due()
     }
 
     /// Sends a burst of answers, and counts the packets.
     #[inline]
     pub fn respond(&mut self, qp: &QpContext, cx: &mut Cx<'_>) -> Result<u32, Failed> {
-        self.responses.send(qp, cx).map_err(|violated| self.report(&violated, qp, cx))
+        self.responses.send(qp, cx).map_err(|violated| self.fail(&violated, qp, cx))
     }
 
     #[inline]
     pub fn deadline(&self) -> Instant {
-        self.gap_deadline().min(self.ack_at.unwrap_or(Instant::NEVER))
+        self.gap_deadline().min(self.ack_at.unwrap_or(Instant::NEVER)).min(self.responses.deadline())
     }
 
-    #[inline]
-    fn gap_deadline(&self) -> Instant {
-        if self.expected == Expected::Persisting { Instant::NEVER } else { self.reorder.deadline() }
-    }
-
-    /// Queues the delayed ACK, if it is due by `until`.
-    pub fn end_ack_delay(&mut self, until: Instant, cx: &mut Cx<'_>) {
-        if self.ack_at.take_if(|at| *at <= until).is_some() {
-            self.responses.acknowledge(
-                self.expected_psn().previous(),
-                Syndrome::Ack,
-                self.executor.msn(),
-                cx,
-            );
-        }
-    }
-
-    pub fn expire(&mut self, until: Instant, cx: &mut Cx<'_>) {
-        self.end_ack_delay(until, cx);
-        // A gap in the PSNs gets one sequence error NAK, which names the expected PSN.
-        if self.gap_deadline() <= until && self.reorder.expire(until, cx) && !self.responses.is_closed() {
-            self.responses.acknowledge(
-                self.expected_psn(),
-                Syndrome::Nak(Nak::Sequence),
-                self.executor.msn(),
-                cx,
-            );
-        }
+    pub fn expire(&mut self, until: Instant, qp: &QpContext, cx: &mut Cx<'_>) {
+        self.end_ack_delay(until, qp, cx);
+        self.expire_gap(until, qp, cx);
+        self.responses.expire(until);
     }
 
     /// An error is reported through the receive in use, or as an asynchronous event if there is none.
     #[cold]
-    fn report(
+    fn fail(
         &mut self,
         Violated { nak, status, reason }: &Violated,
         qp: &QpContext,
@@ -403,9 +377,12 @@ impl Responder {
 
     /// Sends the answers that are owed, apart from the rest of any READ, and executes no more.
     pub fn stop(&mut self, qp: &QpContext, cx: &mut Cx<'_>) {
-        self.end_ack_delay(Instant::NEVER, cx);
+        self.end_ack_delay(Instant::NEVER, qp, cx);
         self.responses.send_last(qp, cx);
-        (self.reorder, self.expected) = Default::default();
+        (self.reorder, self.reassembly, self.expected) = (Reorder::default(), None, Expected::Awaited);
+        if !qp.route.destination.is_unspecified() {
+            self.selective_from = cx.now + gaps::QUIET_TIME;
+        }
     }
 
     pub fn expected_psn(&self) -> Psn {

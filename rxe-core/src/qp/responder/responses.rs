@@ -2,14 +2,16 @@
 //! here until its ACK has been made.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::iter::from_fn;
 
 use super::Violated;
 use crate::memory::{Accessor, Violation};
 use crate::outbox::Finished;
+use crate::peer::Size;
 use crate::qp::{Cx, QpContext, QpType};
-use crate::wire::{Aeth, Body, Header, Nak, Position, Reth, Service, Syndrome};
-use crate::{Access, Limits, Memory, Mtu, Psn};
+use crate::wire::{Aeth, Body, Header, Nak, Position, Report, Reth, Service, Syndrome};
+use crate::{Access, Instant, Limits, Memory, Mtu, Psn};
 
 /// The most packets in one go. A READ from a peer that does not pace it must not starve the rest.
 const BURST: u32 = 256;
@@ -17,15 +19,27 @@ const BURST: u32 = 256;
 const MOST_QUEUED: usize = 4 * Limits::MOST_RD_ATOMIC as usize;
 
 enum Response {
-    /// One packet, and how many held receives it acknowledges.
-    Packet {
-        psn: Psn,
-        body: Body,
-        receives: usize,
-    },
+    Packet(Answer),
     Read(Read),
     /// The QP fails here, for the request that the packet before has refused.
     Failure(Violated),
+}
+
+/// An answer of one packet.
+struct Answer {
+    psn: Psn,
+    body: Body,
+    report: Option<Report>,
+    /// How many held receives it acknowledges.
+    receives: usize,
+}
+
+impl Answer {
+    /// Whether the next ACK or NAK says all that it does.
+    #[inline]
+    fn is_superseded(&self) -> bool {
+        self.report.is_some() || matches!(self.body, Body::Ack(Aeth { syndrome: Syndrome::Ack, .. }))
+    }
 }
 
 /// What is left of a READ.
@@ -45,13 +59,25 @@ pub(super) struct Responses {
     held: VecDeque<Finished>,
     /// How many of those no queued packet acknowledges yet.
     uncovered: usize,
+    /// While responses are paced: how many have been booked with the peer, and until when they wait.
+    booked: u32,
+    wait_until: Option<Instant>,
 }
 
 /// Queueing.
 impl Responses {
     #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.queue.is_empty()
+    pub fn are_due(&self) -> bool {
+        !self.queue.is_empty() && self.wait_until.is_none()
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Instant {
+        self.wait_until.unwrap_or(Instant::NEVER)
+    }
+
+    pub fn expire(&mut self, until: Instant) {
+        self.wait_until.take_if(|at| *at <= until);
     }
 
     /// Whether requests are dropped for now.
@@ -74,28 +100,42 @@ impl Responses {
 
     /// Queues an ACK or a NAK. It takes the place of an ACK that has not left, which it covers.
     #[inline]
-    pub fn acknowledge(&mut self, psn: Psn, syndrome: Syndrome, msn: u32, cx: &mut Cx<'_>) {
-        let is_ack = |last: &mut Response| {
-            matches!(last, Response::Packet { body: Body::Ack(Aeth { syndrome: Syndrome::Ack, .. }), .. })
-        };
-        if let Some(Response::Packet { receives, .. }) = self.queue.pop_back_if(is_ack) {
+    pub fn acknowledge(
+        &mut self,
+        psn: Psn,
+        syndrome: Syndrome,
+        msn: u32,
+        mut report: Option<Report>,
+        cx: &mut Cx<'_>,
+    ) {
+        let is_superseded =
+            |last: &mut Response| matches!(last, Response::Packet(answer) if answer.is_superseded());
+        if let Some(Response::Packet(last)) = self.queue.pop_back_if(is_superseded) {
             cx.out.counters.ack_deferred += 1;
-            self.uncovered += receives;
+            self.uncovered += last.receives;
+            if syndrome == Syndrome::Ack && last.report.is_some_and(|last| last.is_for_duplicate) {
+                report.get_or_insert_default().is_for_duplicate = true;
+            }
         }
-        self.push(psn, Body::Ack(Aeth { syndrome, msn, acks_unasked: cx.out.delays_acks }));
+        self.push(psn, Body::Ack(Aeth::new(syndrome, msn)), report);
     }
 
     pub fn atomic(&mut self, psn: Psn, original: u64, msn: u32) {
-        self.push(psn, Body::AtomicAck(Aeth::new(Syndrome::Ack, msn), original));
+        self.push(psn, Body::AtomicAck(Aeth::new(Syndrome::Ack, msn), original), None);
     }
 
     pub fn empty(&mut self, psn: Psn, msn: u32) {
-        self.push(psn, Body::ReadResponse(Position::Only, Some(Aeth::new(Syndrome::Ack, msn))));
+        self.push(psn, Body::ReadResponse(Position::Only, Some(Aeth::new(Syndrome::Ack, msn))), None);
     }
 
     #[inline]
-    fn push(&mut self, psn: Psn, body: Body) {
-        self.queue.push_back(Response::Packet { psn, body, receives: std::mem::take(&mut self.uncovered) });
+    fn push(&mut self, psn: Psn, body: Body, report: Option<Report>) {
+        self.queue.push_back(Response::Packet(Answer {
+            psn,
+            body,
+            report,
+            receives: std::mem::take(&mut self.uncovered),
+        }));
     }
 
     pub fn read(&mut self, psn: Psn, reth: Reth, by: Accessor, msn: u32) {
@@ -103,11 +143,14 @@ impl Responses {
     }
 
     /// The requester has gone back to `psn`, so it will ask again for all that follows.
-    pub fn read_again(&mut self, psn: Psn, reth: Reth, by: Accessor, msn: u32, mtu: Mtu) {
+    pub fn cancel_reads_from(&mut self, psn: Psn, mtu: Mtu) {
         self.queue.retain(|response| match response {
             Response::Read(old) => (old.psn + (mtu.packets(old.reth.length) - 1)).since(psn) < 0,
             _ => true,
         });
+    }
+
+    pub fn read_again(&mut self, psn: Psn, reth: Reth, by: Accessor, msn: u32) {
         self.queue.push_back(Response::Read(Read { is_duplicate: true, ..Read::new(psn, reth, by, msn) }));
     }
 
@@ -123,11 +166,12 @@ impl Responses {
     pub fn send(&mut self, qp: &QpContext, cx: &mut Cx<'_>) -> Result<u32, Violated> {
         let mut sent = 0;
         while sent < BURST
+            && self.wait_until.is_none()
             && let Some(response) = self.queue.pop_front()
         {
             match response {
-                Response::Packet { psn, body, receives } => {
-                    self.send_packet(psn, body, receives, qp, cx);
+                Response::Packet(answer) => {
+                    self.send_packet(answer, qp, cx);
                     sent += 1;
                 }
                 Response::Read(read) => self.send_read(read, &mut sent, qp, cx)?,
@@ -139,16 +183,26 @@ impl Responses {
 
     /// Sends all but the rest of any READ, and so lets go of every held receive.
     pub fn send_last(&mut self, qp: &QpContext, cx: &mut Cx<'_>) {
+        (self.booked, self.wait_until) = (0, None);
         while let Some(response) = self.queue.pop_front() {
-            if let Response::Packet { psn, body, receives } = response {
-                self.send_packet(psn, body, receives, qp, cx);
+            if let Response::Packet(answer) = response {
+                self.send_packet(answer, qp, cx);
             }
         }
     }
 
     #[inline]
-    fn send_packet(&mut self, psn: Psn, body: Body, receives: usize, qp: &QpContext, cx: &mut Cx<'_>) {
-        cx.out.send_bytes(cx.wire, qp.qpn, &qp.route, &header(psn, body, qp), &[]);
+    fn send_packet(
+        &mut self,
+        Answer { psn, body, report, receives }: Answer,
+        qp: &QpContext,
+        cx: &mut Cx<'_>,
+    ) {
+        let len = report.as_ref().map_or(0, Report::payload_len);
+        let Ok(_) = cx.out.send(cx.wire, qp.qpn, &qp.route, &header(psn, body, qp), (len, 1), |_, room| {
+            report.iter().for_each(|report| report.write(room));
+            Ok::<_, Infallible>(())
+        });
         from_fn(|| self.held.pop_front()).take(receives).for_each(|finished| cx.out.complete(finished));
     }
 
@@ -160,13 +214,20 @@ impl Responses {
         qp: &QpContext,
         cx: &mut Cx<'_>,
     ) -> Result<(), Violated> {
-        match read.send(sent, qp, cx) {
+        let (before, most) = (*sent, (BURST - *sent).min(self.allowance(&read, qp, cx)));
+        let result = read.send(sent, before + most, qp, cx);
+        self.booked = self.booked.saturating_sub(*sent - before);
+        match result {
             Ok(true) => {}
             Ok(false) => self.queue.push_front(Response::Read(read)),
             // The R_Key must stay valid for as long as its READ is being answered.
             Err(violation) => {
                 let nak = Aeth::new(Syndrome::Nak(Nak::RemoteAccess), read.msn);
-                self.send_packet(read.psn, Body::Ack(nak), 0, qp, cx);
+                self.send_packet(
+                    Answer { psn: read.psn, body: Body::Ack(nak), report: None, receives: 0 },
+                    qp,
+                    cx,
+                );
                 // A stray duplicate may well outlive its region, and must not break the connection.
                 if !read.is_duplicate {
                     return Err(Violated::access(violation));
@@ -175,6 +236,21 @@ impl Responses {
         }
         Ok(())
     }
+
+    /// How many responses may leave now.
+    fn allowance(&mut self, read: &Read, qp: &QpContext, cx: &mut Cx<'_>) -> u32 {
+        if !cx.path.paces_responses() {
+            return BURST;
+        }
+        if self.booked == 0 {
+            let (mtu, length) = (qp.attr.path_mtu, read.reth.length);
+            let booking = cx.path.with_peer(|peer| {
+                peer.book_responses(Size::of_packet(mtu, length), mtu.packets(length), cx.now)
+            });
+            (self.booked, self.wait_until) = booking.unwrap_or((BURST, None));
+        }
+        if self.wait_until.is_some() { 0 } else { self.booked }
+    }
 }
 
 impl Read {
@@ -182,22 +258,29 @@ impl Read {
         Self { psn, reth, by, msn, is_started: false, is_duplicate: false }
     }
 
-    /// Goes on to the end of the burst, and gives whether it is done.
-    fn send(&mut self, sent: &mut u32, qp: &QpContext, cx: &mut Cx<'_>) -> Result<bool, Violation> {
-        while *sent < BURST {
+    /// Goes on until `sent` has reached `end`, and returns whether it is done.
+    fn send(&mut self, sent: &mut u32, end: u32, qp: &QpContext, cx: &mut Cx<'_>) -> Result<bool, Violation> {
+        while *sent < end {
             let Reth { remote, length } = self.reth;
             let len = length.min(qp.attr.path_mtu.bytes());
-            let position = Position::new(!self.is_started, len == length);
+            // A Middle response is shorter than the others, which would cut the GSO send twice for each
+            // READ. A urxe goes by the PSN alone, so to one every response is an Only.
+            let is_alike = cx.path.is_selective();
+            let position = Position::new(!self.is_started || is_alike, len == length || is_alike);
             let aeth = (position != Position::Middle).then_some(Aeth::new(Syndrome::Ack, self.msn));
             let header = header(self.psn, Body::ReadResponse(position, aeth), qp);
-            let alike = if position == Position::Middle { qp.attr.path_mtu.packets(length) - 1 } else { 1 };
-            let run = (len, alike.min(BURST - *sent));
+            let alike = match position {
+                Position::Middle => qp.attr.path_mtu.packets(length) - 1,
+                Position::Only if len > 0 => length / len,
+                _ => 1,
+            };
+            let run = (len, alike.min(end - *sent));
             let count = cx.out.send(cx.wire, qp.qpn, &qp.route, &header, run, |offset, room| {
                 let read = |memory: &dyn Memory, at| memory.read(at + u64::from(offset), room);
                 cx.keys.remote(self.by, remote, length, Access::REMOTE_READ, read)
             })?;
             *sent += count;
-            if position.ends() {
+            if count * len == length {
                 return Ok(true);
             }
             (self.psn, self.is_started) = (self.psn + count, true);

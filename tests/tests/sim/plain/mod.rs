@@ -36,6 +36,8 @@ pub struct Habits {
     pub naks_after_rnr: bool,
     /// Whether the answer to a READ that is repeated from an offset begins with a First packet, or a Middle one.
     pub restarts_responses: bool,
+    /// Whether an old ACK between two responses of a READ makes the next complete it, with part of its data.
+    pub loses_place_in_read: bool,
 }
 
 impl Habits {
@@ -46,6 +48,7 @@ impl Habits {
         acks_latest_psn: false,
         naks_after_rnr: true,
         restarts_responses: false,
+        loses_place_in_read: true,
     };
 
     pub fn random(rng: &mut Rng) -> Self {
@@ -57,6 +60,8 @@ impl Habits {
             acks_latest_psn: rng.bool(),
             naks_after_rnr: rng.bool(),
             restarts_responses: rng.bool(),
+            // A link that reorders packets can put an ACK there, whatever urxe does.
+            loses_place_in_read: false,
         }
     }
 }

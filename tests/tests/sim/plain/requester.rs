@@ -32,6 +32,8 @@ pub struct Requester {
     timer: Timer,
     /// A requester goes back once for each loss. If that does not help, only the timer does.
     has_gone_back: bool,
+    /// Whether an old ACK has come since the latest response of a READ that is under way.
+    has_lost_place: bool,
     /// The buffers of the requests that have completed.
     pub completed: VecDeque<Vec<u8>>,
     pub timeouts: u32,
@@ -57,6 +59,7 @@ impl Requester {
             end: 0,
             timer: Timer::Stopped,
             has_gone_back: false,
+            has_lost_place: false,
             completed: VecDeque::new(),
             timeouts: 0,
         }
@@ -140,14 +143,15 @@ impl Requester {
 
     pub fn receive(&mut self, answer: &Packet, now: Instant) {
         let number = answer.number;
+        let is_ack = matches!(answer.body, Body::Ack(Aeth { syndrome: Syndrome::Ack, .. }));
         if !(self.unacked..self.unsent).contains(&number) {
+            self.has_lost_place |= is_ack && self.habits.loses_place_in_read && self.is_in_read();
             return;
         }
-        // Kernel rxe completes any request whose last PSN an ACK carries, a READ too.
-        let is_ack = matches!(answer.body, Body::Ack(Aeth { syndrome: Syndrome::Ack, .. }));
         // An answer acknowledges the SENDs and WRITEs before it. Beyond a missing response it is an implied NAK.
         while self.unacked < number {
             let Posted { request, numbers } = &self.queue[0];
+            // Kernel rxe completes any request whose last PSN an ACK carries, a READ too.
             if request.has_response() && !(is_ack && number + 1 == numbers.end) {
                 return self.go_back();
             }
@@ -160,6 +164,10 @@ impl Requester {
             Body::Ack(Aeth { syndrome: Syndrome::Rnr(code), .. }) => {
                 // Each second code doubles the time, from 10 µs. This rounds the others up.
                 self.timer = Timer::Rnr(now + Duration::from_micros(10 << code.div_ceil(2)));
+            }
+            Body::ReadResponse(position, _) if self.has_lost_place && !position.starts() => {
+                let end = numbers.end;
+                self.advance(end);
             }
             Body::ReadResponse(..) => {
                 let bytes = part(number - numbers.start, request.data.len(), self.mtu);
@@ -174,10 +182,15 @@ impl Requester {
         }
     }
 
+    fn is_in_read(&self) -> bool {
+        let oldest = self.queue.front();
+        oldest.is_some_and(|oldest| oldest.request.has_response() && oldest.numbers.start < self.unacked)
+    }
+
     /// Reaching the end of a request completes it, whether or not its responses have brought any data.
     fn advance(&mut self, unacked: Number) {
         (self.unacked, self.next) = (unacked, self.next.max(unacked));
-        self.has_gone_back = false;
+        (self.has_gone_back, self.has_lost_place) = (false, false);
         if let Timer::Retransmit(_) = self.timer {
             self.timer = Timer::Stopped;
         }

@@ -1,6 +1,8 @@
 //! urxe against the plain host, one rule at a time, and the habits for which that host is here.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
 
 use rxe_core::wire::{Aeth, Body, Nak, Position, Reth, Syndrome};
 use rxe_core::{Instant, Qpn, Route};
@@ -10,6 +12,7 @@ use super::referee::Referee;
 use super::requester::Requester;
 use super::responder::{MEMORY, Responder};
 use super::{Habits, PlainHost, PlainQp, Request};
+use crate::network::Bottleneck;
 use crate::shared::fixture::*;
 
 const MTU: usize = 1024;
@@ -51,6 +54,31 @@ fn the_ack_of_a_duplicate_write_does_not_complete_the_read_behind_it() {
 }
 
 #[test]
+fn a_duplicate_write_gets_no_ack_between_the_responses_of_a_read() {
+    let (net, end, plain) = mixed_pair(RC, 1);
+    let frames = Rc::new(RefCell::new(Vec::new()));
+    let late = frames.clone();
+    // A copy of the WRITE comes late, and all responses but the first come later still.
+    net.filter(move |frame| {
+        let body = frame.header().body;
+        let is_held_back = matches!(body, Body::ReadResponse(Position::Middle | Position::Last, _));
+        if is_held_back || matches!(body, Body::Write(..)) {
+            late.borrow_mut().push(frame.clone());
+        }
+        !is_held_back
+    });
+    plain.post_send(request(end.write_at(0), 100));
+    plain.post_send(request(end.read_at(200), 3 * MTU));
+    net.settle();
+    assert_eq!((frames.borrow().len(), plain.poll_send().is_some()), (3, true));
+    for frame in frames.take() {
+        net.inject(frame);
+        net.settle();
+    }
+    assert!(plain.poll_send() == Some(end.memory.read(200, 3 * MTU)), "the READ lacks some of its data");
+}
+
+#[test]
 fn a_probe_for_a_read_does_not_make_the_peer_forget_the_missing_responses() {
     let (net, end, plain) = mixed_pair(RC, 4);
     let responses = Cell::new(0);
@@ -67,6 +95,18 @@ fn one_long_read_takes_one_of_the_peers_read_slots() {
     net.lose(1, |header| header.body.is_response());
     read_from(&plain, &end, 1 << 20);
     assert!(plain.repeats() > 0);
+}
+
+#[test]
+fn responses_to_another_stack_slow_down_to_what_a_narrow_link_carries() {
+    let (net, end, plain) = mixed_pair(Setup { memory: 1 << 20, rd_atomic: 16, ..RC }, 4);
+    let per_packet = Duration::from_micros(80);
+    net.set_latency(Duration::from_micros(500));
+    net.set_bottleneck(Bottleneck { per_packet, buffer: 60, ..Bottleneck::SLOW });
+    (0..32).for_each(|_| plain.post_send(request(end.read_at(0), 1 << 20)));
+    (0..32).for_each(|_| net.until(|| plain.poll_send().is_some()));
+    let (needed, sent, time) = (32 * 1024, end.packets().len() as u32, net.now() - Instant::default());
+    assert!(sent < needed * 3 / 2 && time < per_packet * needed * 3 / 2, "{sent} packets in {time:?}");
 }
 
 #[test]
@@ -125,6 +165,18 @@ fn the_plain_requester_completes_a_read_whose_last_psn_an_ack_carries() {
     assert_eq!(requester.transmit(now).len(), 1);
     requester.receive(&Packet::new(2, ACK, &[]), now);
     assert_eq!(requester.completed, [vec![0; 3 * MTU]]);
+}
+
+#[test]
+fn the_plain_requester_cuts_a_read_short_after_an_old_ack() {
+    let (mut requester, now) = (Requester::new(Habits::KERNEL, MTU, 1), Instant::default());
+    requester.post(request(Operation::Read(MEMORY), 3 * MTU));
+    requester.transmit(now);
+    let response = |number, position| Packet::new(number, Body::ReadResponse(position, None), &[1; MTU]);
+    for answer in [response(0, Position::First), Packet::new(-1, ACK, &[]), response(1, Position::Middle)] {
+        requester.receive(&answer, now);
+    }
+    assert_eq!(requester.completed, [[[1; MTU], [0; MTU], [0; MTU]].concat()]);
 }
 
 #[test]

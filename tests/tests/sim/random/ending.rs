@@ -145,14 +145,8 @@ impl World {
             && !self.ends.iter().any(|end| end.is_reliable() && end.is_excused)
         {
             assert!(self.mixed.iter().all(|it| it.timeouts() == 0), "the plain host needs retries");
-            // urxe takes this credit code for a promise to acknowledge unasked, which the plain host does not keep.
-            let may_probe = self.habits.is_some_and(|habits| habits.credits == 0x1e);
             for counters in (0..self.managers.len()).map(|host| self.net.host(host).counters()) {
-                let recoveries = [
-                    if may_probe { 0 } else { counters.loss_probes },
-                    counters.completer_retry_err,
-                    counters.icrc_errors,
-                ];
+                let recoveries = [counters.loss_probes, counters.completer_retry_err, counters.icrc_errors];
                 assert_eq!(recoveries, [0; 3], "a faultless link needs probes or retries");
             }
         }

@@ -20,8 +20,7 @@ pub struct World {
     pub cqs: Vec<Watched>,
     pub queues: Vec<Queue>,
     pub ends: Vec<Endpoint>,
-    /// The plain host's habits and connections, if the seed has that host.
-    pub habits: Option<Habits>,
+    /// The plain host's connections, if the seed has that host.
     pub mixed: Vec<Mixed>,
     pub group: IpAddr,
     /// The length of the longest message.
@@ -67,7 +66,6 @@ impl World {
             cqs: Vec::new(),
             queues: Vec::new(),
             ends: Vec::new(),
-            habits: None,
             mixed: Vec::new(),
             group: if ipv6 { "ff0e::1" } else { "239.0.0.1" }.parse().unwrap(),
             longest: pick(&mut rng, &[64, 600, 600, 3000, 3000, 9000, 20_000]),
@@ -89,7 +87,7 @@ impl World {
     }
 
     fn add_plain_host(&mut self) {
-        let habits = *self.habits.insert(Habits::random(&mut self.rng));
+        let habits = Habits::random(&mut self.rng);
         trace!(self, "the plain host has {habits:?}");
         let plain = PlainHost::join(&self.net, habits);
         for _ in 0..self.rng.usize(1..=2) {

@@ -1,0 +1,126 @@
+//! What a peer's answers, and their absence, tell of the path to it.
+
+use super::response_pacer::ResponsePacer;
+use super::{Features, Feedback, FlightId, Load, Peer, Sample, Size};
+use crate::{Instant, Interval};
+
+/// The least time between two pings that measure the round trip for a [`ResponsePacer`].
+const PING_INTERVAL: Interval = Interval::from_millis(1000);
+
+impl Peer {
+    #[inline]
+    pub(crate) fn answered(&mut self, now: Instant) {
+        self.silence.answered(now);
+        self.hello_timer.heard();
+    }
+
+    /// Takes in `feedback`, and leaves it empty.
+    #[inline]
+    pub(crate) fn update(&mut self, feedback: &mut Feedback, now: Instant) {
+        if let Some(sample) = feedback.sample.take() {
+            self.sample(sample, now);
+        }
+        if let Some(estimate) = feedback.estimate.take() {
+            self.round_trip.estimate(estimate);
+        }
+        if std::mem::take(&mut feedback.needed_probe) {
+            self.round_trip.note_loss(now);
+        }
+        if std::mem::take(&mut feedback.is_marked) {
+            self.marked(Load::Responses);
+        }
+        let next = self.flights.next();
+        for load in Load::ALL {
+            let direction = &mut self.directions[load];
+            if let Some(loss) = feedback.losses[load].take() {
+                self.round_trip.note_loss(now);
+                direction.lost(loss, next, &self.round_trip);
+            }
+            if let Some((size, flight)) = feedback.delivered[load].take()
+                && direction.delivered(size, flight, &self.round_trip, now)
+            {
+                // CUBIC would fill any queue, and a deep one outlasts the QPs' timeouts. With another stack, a longer
+                // round trip may also be its own backlog, which in kernel rxe has no bound.
+                let most_queueing =
+                    if self.features.get().is_some() { self.timeout / 3 } else { Interval::ZERO };
+                direction.end_round(next, most_queueing, &self.round_trip, now);
+            }
+        }
+        if let Some(flight) = feedback.read.take() {
+            self.flights.remove_through(flight);
+        }
+        feedback.released.drain(..).for_each(|flight| self.flights.remove(flight));
+    }
+
+    #[inline]
+    fn sample(&mut self, Sample { load, round_trip, peer_wait, own_wait }: Sample, now: Instant) {
+        let direction = &mut self.directions[load];
+        // On a route that has grown longer, the old least round trip holds the flow window near its share.
+        let may_rise =
+            direction.is_flow_limited() && self.flights.size(load).buffer <= 2 * direction.flow.share(1);
+        self.round_trip.sample(round_trip, may_rise, now);
+        // No wait that a peer reports makes the path shorter than half of the best that was ever measured.
+        let path = (round_trip - peer_wait - own_wait).max(self.round_trip.least().min(round_trip) / 2);
+        direction.sample(path, [peer_wait, own_wait][load]);
+    }
+
+    /// A switch has marked a packet that went this way.
+    pub(crate) fn marked(&mut self, load: Load) {
+        self.directions[load].marked(self.flights.next(), &self.round_trip);
+    }
+
+    pub(crate) fn disown(&mut self, flight: FlightId) {
+        self.flights.disown(flight);
+    }
+
+    pub(crate) fn ping_answered(&mut self, ping: FlightId, now: Instant) {
+        self.answered(now);
+        // Other pings go to a silent peer, whose answer may be late for any reason.
+        if let Some((_, sent_at)) = self.ping.take_if(|(flight, _)| *flight == ping)
+            && self.response_pacer.is_some()
+        {
+            self.round_trip.sample(now.since(sent_at), true, now);
+        }
+        // What the peer has read and left unanswered is no sign of congestion, but more of the kind may follow.
+        if self.flights.remove_through(ping) > 1 {
+            self.round_trip.note_loss(now);
+        }
+    }
+
+    /// The peer has sent a hello, or answered ours.
+    pub(crate) fn agree(&mut self, features: Features) {
+        if self.features.set(features).is_ok() {
+            self.directions[Load::Requests].flow.set_buffer(features.receive_window.into());
+        }
+    }
+
+    /// Returns whether a responder that has just heard from the peer is to send it a hello.
+    pub(crate) fn take_hello(&mut self, now: Instant) -> bool {
+        self.hello_timer.heard();
+        self.hello_timer.take(now)
+    }
+
+    pub(crate) fn silent_for(&self, now: Instant) -> Interval {
+        self.silence.length(now)
+    }
+}
+
+/// The responses to another stack's READs.
+impl Peer {
+    /// The peer has lost a response, or one was marked. Returns a ping to send, which measures the round trip.
+    pub(crate) fn responses_congested(&mut self, now: Instant) -> Option<FlightId> {
+        match &mut self.response_pacer {
+            Some(pacer) => pacer.congested(&self.round_trip, now),
+            None => self.response_pacer = Some(Box::new(ResponsePacer::new(self.segment, now))),
+        }
+        let is_pinging = self.ping.is_some_and(|(_, sent_at)| now.since(sent_at) < PING_INTERVAL);
+        (!is_pinging).then(|| self.add_ping(now))
+    }
+
+    /// See [`ResponsePacer::book`].
+    pub(crate) fn book_responses(&mut self, packet: Size, most: u32, now: Instant) -> (u32, Option<Instant>) {
+        self.response_pacer
+            .as_mut()
+            .map_or((most, None), |pacer| pacer.book(packet, most, &self.round_trip, now))
+    }
+}
