@@ -231,8 +231,10 @@ impl Lane {
         let (state, timeout, mtu) = (qp.attr.state, qp.timeout(), qp.attr.path_mtu);
         let has_peer = qp.kind.is_reliable() && matches!(state, QpState::Rtr | QpState::Rts | QpState::Sqd);
         let peer = has_peer.then(|| PeerId::of(qp.route.destination, qp.attr.dest_qpn));
+        let is_local = qp.route.source == qp.route.destination || qp.route.destination.is_loopback();
         let new = if peer == self.paths[old].peer { old } else { self.paths.attach(peer, mtu) };
         if new != old {
+            self.paths[new].path.with_peer(|peer| peer.is_on_this_host = is_local);
             self.with(qpn, wire, Qp::leave_path);
             self.qps
                 .entry(qpn)

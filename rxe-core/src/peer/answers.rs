@@ -40,9 +40,10 @@ impl Peer {
                 && direction.delivered(size, flight, &self.round_trip, now)
             {
                 // CUBIC would fill any queue, and a deep one outlasts the QPs' timeouts. With another stack, a longer
-                // round trip may also be its own backlog, which in kernel rxe has no bound.
-                let most_queueing =
-                    if self.features.get().is_some() { self.timeout / 3 } else { Interval::ZERO };
+                // round trip may also be its own backlog, which in kernel rxe has no bound. On one host it is only
+                // the wait for a CPU, and all that is in flight lies in the peer's socket.
+                let has_link_queue = self.features.get().is_some() && !self.is_on_this_host;
+                let most_queueing = if has_link_queue { self.timeout / 3 } else { Interval::ZERO };
                 direction.end_round(next, most_queueing, &self.round_trip, now);
             }
         }

@@ -142,6 +142,8 @@ pub struct Peer {
     /// The latest ping, and when it left.
     ping: Option<(FlightId, Instant)>,
     segment: u64,
+    /// Whether packets to it pass no link.
+    pub(crate) is_on_this_host: bool,
     response_pacer: Option<Box<ResponsePacer>>,
     next_retry_burst: Instant,
     qps: u32,
@@ -163,6 +165,7 @@ impl Peer {
             hello_timer: HelloTimer::default(),
             ping: None,
             segment,
+            is_on_this_host: false,
             response_pacer: None,
             next_retry_burst: Instant::default(),
             qps: 0,
