@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, bail, ensure};
 use rustix::process::geteuid;
 use urxe::Faults;
-use urxe::internal::stat::{self, Listener, Status};
+use urxe_runtime::observe::stat::{self, Listener, Status};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -2,22 +2,17 @@
 
 #![allow(clippy::print_stdout)]
 
-mod bench;
-mod columns;
 mod demo;
 mod doctor;
 mod env;
 mod fault;
+mod launch;
 mod library;
 mod linkage;
 mod manual;
 mod options;
 mod run;
 mod stat;
-/// The C library's declarations of libibverbs' types, for the benchmark that calls libibverbs.
-#[path = "../../verbs/src/sys/mod.rs"]
-#[allow(dead_code, unsafe_code, unused_imports)]
-mod sys;
 mod top;
 mod verdict;
 
@@ -50,7 +45,7 @@ enum Command {
     /// Check this machine, and optionally a peer, and say what to change
     Doctor(doctor::Args),
     /// Measure urxe beside kernel rxe, TCP and UCX
-    Bench(bench::Args),
+    Bench(urxe_bench::Args),
     /// Print the completion script for a shell
     Completions(manual::CompletionsArgs),
     /// Write the man pages into a directory
@@ -62,7 +57,7 @@ fn main() -> ExitCode {
     urxe_net::Setting::name_as_options();
     // These two leave logging to the program's own copy of the device.
     if !matches!(command, Command::Run(_) | Command::Env(_)) {
-        urxe_log::init();
+        urxe_runtime::observe::log::init();
     }
     let outcome = match command {
         Command::Demo(args) => demo::main(args),
@@ -72,7 +67,7 @@ fn main() -> ExitCode {
         Command::Top(args) => top::main(args),
         Command::Fault(args) => fault::main(args),
         Command::Doctor(args) => doctor::main(args),
-        Command::Bench(args) => bench::main(args),
+        Command::Bench(args) => urxe_bench::main(args, library::preload_list),
         Command::Completions(args) => manual::completions(args),
         Command::Manual(args) => manual::main(args),
     };

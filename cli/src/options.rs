@@ -107,7 +107,7 @@ impl DeviceOptions {
     pub fn config(&self) -> anyhow::Result<Config> {
         let given: HashMap<_, _> = self.variables().into_iter().collect();
         let get = |name: &str| given.get(name).cloned().or_else(|| env::var_os(name));
-        urxe_log::check(&get("URXE_LOG").unwrap_or_default().to_string_lossy())
+        urxe_runtime::observe::log::check(&get("URXE_LOG").unwrap_or_default().to_string_lossy())
             .map_err(anyhow::Error::msg)?;
         Ok(Config::from_variables(get)?)
     }
@@ -123,7 +123,7 @@ impl DeviceOptions {
     pub fn settings(&self) -> anyhow::Result<Vec<(&'static str, OsString)>> {
         let (config, mut variables) = (self.config()?, self.variables());
         if let Some(file) = &config.pcap {
-            urxe::internal::prepare_capture(file, self.pcap.is_some())?;
+            urxe_runtime::observe::pcap::prepare(file, self.pcap.is_some())?;
             // The program may change its directory.
             variables.retain(|&(name, _)| name != "URXE_PCAP");
             variables.push(("URXE_PCAP", std::path::absolute(file)?.into()));

@@ -2,7 +2,6 @@
 //! for a [`verdict`] does it stay, as the program's parent.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{self, ErrorKind};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
@@ -10,6 +9,7 @@ use urxe::Config;
 use urxe::verbs::Device;
 
 use crate::doctor::nic;
+use crate::launch::cannot_start;
 use crate::options::DeviceOptions;
 use crate::{linkage, verdict};
 
@@ -58,16 +58,5 @@ fn warn_of_obstacles(program: &OsStr, config: &Config) {
     }
     for conflict in config.netdevs.iter().filter_map(|netdev| nic::conflict(netdev, config.udp_port)) {
         eprintln!("urxe: {conflict}");
-    }
-}
-
-/// Says why, and gives the status that a shell would.
-pub fn cannot_start(program: &OsStr, error: &io::Error) -> ExitCode {
-    if error.kind() == ErrorKind::NotFound {
-        eprintln!("urxe: program {program:?} not found: install it, or give its full path");
-        ExitCode::from(127)
-    } else {
-        eprintln!("urxe: cannot run {program:?}: {error}; check that it is an executable file");
-        ExitCode::from(126)
     }
 }

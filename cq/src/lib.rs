@@ -15,8 +15,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 #[cfg(not(loom))]
 use std::sync::{Mutex, MutexGuard, atomic::AtomicBool};
 
-use line::Line;
-pub use line::Ticket;
+pub use line::{Line, Ticket};
 #[cfg(loom)]
 use loom::sync::{Mutex, MutexGuard, atomic::AtomicBool};
 use notification::Notification;
@@ -83,11 +82,11 @@ impl<T, H> Cq<T, H> {
         {
             take(entry);
             count += 1;
-            if state.waiting.len() > 0 {
+            if !state.waiting.is_empty() {
                 wake = wake.max(state.admit());
             }
         }
-        self.occupied.store(state.ready.len() > 0, Release);
+        self.occupied.store(!state.ready.is_empty(), Release);
         (count, wake)
     }
 

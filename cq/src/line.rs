@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 /// Names an entry for as long as it is in its queue. Later entries have higher tickets.
 pub type Ticket = u64;
 
-pub(crate) struct Line<T> {
+pub struct Line<T> {
     /// An entry that is taken out leaves a hole, until the holes are the larger part.
     places: VecDeque<(Ticket, Option<T>)>,
     len: usize,
@@ -20,6 +20,10 @@ impl<T> Default for Line<T> {
 impl<T> Line<T> {
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
     }
 
     /// No entry has a lower ticket than this.

@@ -33,68 +33,17 @@
 
 #![warn(missing_debug_implementations, missing_docs)]
 
+mod buffer;
 pub mod cm;
-mod config;
 mod connection;
-mod engine;
-mod exit;
-mod gsi;
-#[allow(missing_docs, missing_debug_implementations)]
-mod hca;
-mod identity;
-mod journal;
-mod memory;
-mod pcap;
-mod quota;
-mod stat;
-#[allow(missing_docs)]
-mod sync;
-mod tap;
 pub mod verbs;
 
-pub use config::Config;
 pub use connection::{
     Completion, ConnectError, Connection, Endpoint, Listener, Options, Refused, Region, Request, pair,
 };
 pub use rxe_core::fault::Faults;
 pub use rxe_core::{Error, Result};
 pub use urxe_net::Io;
+pub use urxe_runtime::Config;
 #[doc(no_inline)]
 pub use verbs::{Access, Buffer, CompletionKind, Context, RemoteAddress, Status};
-
-/// What the `urxe` command and the simulator need beyond the API. It may change in any release.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::engine::spawn;
-    pub use crate::pcap::prepare as prepare_capture;
-
-    pub mod event_loop {
-        pub use crate::verbs::event_loop::{Served, reads_events, serve};
-    }
-
-    pub mod exit {
-        pub use crate::exit::{
-            before_descriptors_close, before_immediate_exit, main_thread_ends, promise_every_exit,
-        };
-    }
-
-    pub mod hca {
-        pub use crate::hca::*;
-    }
-
-    pub mod journal {
-        pub use crate::journal::*;
-    }
-
-    pub mod pins {
-        pub use crate::memory::pins::{after_munlock, release_for_discard};
-    }
-
-    pub mod sync {
-        pub use crate::sync::*;
-    }
-
-    pub mod stat {
-        pub use crate::stat::*;
-    }
-}

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use crate::descriptor::Private;
+use crate::fork::descriptor::Private;
 use crate::{Link, lock};
 
 #[derive(Clone, Debug, PartialEq, Eq)]

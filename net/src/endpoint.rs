@@ -4,12 +4,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use socket2::Socket;
-
-use crate::descriptor::Private;
 use crate::link::Survey;
 use crate::netlink::Address;
-use crate::sharing::legacy;
 use crate::socket::UdpSocket;
 use crate::{Error, Link};
 
@@ -23,7 +19,6 @@ pub(crate) struct Endpoint {
     pub ranges: Vec<Arc<UdpSocket>>,
     /// On RoCEv2's port. The default device leaves that free on the addresses that other hosts can reach.
     pub shared: Option<Arc<UdpSocket>>,
-    _fence: Option<Private<Socket>>,
 }
 
 impl Endpoint {
@@ -41,11 +36,8 @@ impl Endpoint {
             }
             true => None,
         };
-        let in_group = shared.as_ref().filter(|socket| !socket.is_host_only && address.ip.is_ipv4());
-        let report = |error: &io::Error| tracing::debug!(%error, "urxe 0.1 is not kept off the port");
-        let fence = in_group.and_then(|socket| legacy::fence(socket.local).inspect_err(report).ok());
         let (ranges, shared) = (ranges.into_iter().map(Arc::new).collect(), shared.map(Arc::new));
-        Ok(Endpoint { address, ranges, shared, _fence: fence })
+        Ok(Endpoint { address, ranges, shared })
     }
 
     /// Its socket in a `SO_REUSEPORT` group, if the kernel steers packets to that.

@@ -22,11 +22,6 @@ pub enum Error {
         UdpPort
     )]
     PortHeld { address: IpAddr, port: u16 },
-    #[error(
-        "an older urxe has UDP port {port} open on this host: end its programs, or choose another port with {}",
-        UdpPort
-    )]
-    OlderVersion { port: u16 },
     #[error("UDP port {port} cannot be used: choose one from 1024 to 65535 with {}", UdpPort)]
     PortForbidden { port: u16 },
     #[error("io_uring is not available ({0}): set {setting} to sockets", setting = Io)]
@@ -50,9 +45,7 @@ impl Error {
         match self {
             Error::UnknownInterface { .. } | Error::NoDefaultRoute => libc::ENODEV,
             Error::NoAddress { .. } | Error::ServiceInUse { wildcard: true, .. } => libc::EADDRNOTAVAIL,
-            Error::PortHeld { .. } | Error::OlderVersion { .. } | Error::ServiceInUse { .. } => {
-                libc::EADDRINUSE
-            }
+            Error::PortHeld { .. } | Error::ServiceInUse { .. } => libc::EADDRINUSE,
             Error::PortForbidden { .. } => libc::EACCES,
             Error::NoQpRange => libc::ENOMEM,
             Error::NotMulticast(_) => libc::EINVAL,

@@ -7,7 +7,6 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::{Arc, Mutex};
 
-use crate::link::is_link_local;
 use crate::{ProcessLocal, lock};
 
 /// The entry of a GID index that has no address.
@@ -111,6 +110,10 @@ impl Kind {
             _ => Kind::RoutedIpv6,
         }
     }
+}
+
+pub(crate) fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! UDP for urxe: io_uring and socket back ends, GSO, GRO and port sharing.
 //!
-//! A [`Port`] owns the sockets of one device. Any thread sends through a [`Sender`] and polls the
+//! A [`Port`] owns the sockets of one device. Any thread sends through a [`Sender`] and may poll the
 //! [`Receiver`]; one background thread sleeps in a [`Waiter`], which also does the housekeeping.
 //! A forked child must neither use nor drop any of them: see [`ProcessLocal`].
 
@@ -8,8 +8,6 @@ mod alarm;
 mod bpf;
 mod config;
 mod datagram;
-mod descriptor;
-mod doorbell;
 mod endpoint;
 mod error;
 mod fork;
@@ -18,7 +16,6 @@ mod link;
 mod netlink;
 mod off_link;
 mod port;
-mod readiness;
 mod receiver;
 mod sender;
 mod setting;
@@ -28,20 +25,19 @@ mod spread;
 mod sys;
 mod timer;
 mod uring;
+mod view;
 mod waiter;
 mod wall_clock;
 
 pub use alarm::Notice;
 pub use config::{Config, Io, ParseIoError};
 pub use datagram::{Datagrams, Sink};
-pub use descriptor::{Exposed, Private, is_any_private};
-pub use doorbell::Doorbell;
 pub use error::Error;
+pub use fork::descriptor::{Exposed, Private, is_any_private};
 pub use fork::{Generation, ProcessLocal, ProcessStatic};
 pub use gids::GidIndexes;
 pub use link::Link;
 pub use port::{Port, ServiceClaim};
-pub use readiness::Readiness;
 pub use receiver::Receiver;
 pub use sender::{Room, Sender};
 pub use setting::Setting;

@@ -6,8 +6,8 @@ use std::io::Read;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use crate::descriptor::Private;
-use crate::gids::{Layout, Present};
+use crate::fork::descriptor::Private;
+use crate::gids::{Layout, Present, is_link_local};
 use crate::netlink::{self, Address, Interface};
 use crate::{Config, Error};
 
@@ -38,6 +38,22 @@ pub struct Link {
 }
 
 impl Link {
+    /// The modified EUI-64 of its hardware address, which is the node GUID, as on kernel rxe.
+    pub fn guid(&self) -> u64 {
+        let [a, b, c, d, e, f] = self.mac;
+        u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
+    }
+
+    /// Gives a link-local address the scope that sockets want with it.
+    pub fn scoped(&self, mut address: std::net::SocketAddr) -> std::net::SocketAddr {
+        if let std::net::SocketAddr::V6(address) = &mut address
+            && address.ip().is_unicast_link_local()
+        {
+            address.set_scope_id(self.ifindex);
+        }
+        address
+    }
+
     /// Describes `netdev`, or the default device. Binds nothing.
     pub fn query(netdev: Option<&str>) -> Result<Link, Error> {
         Link::of(&Config { netdev: netdev.map(String::from), ..Config::default() })
@@ -244,8 +260,4 @@ fn choose<'a>(interfaces: &'a [Interface], netdev: Option<&str>) -> Result<&'a I
         name: netdev.unwrap_or("lo").to_owned(),
         known: interfaces.iter().map(|interface| interface.name.clone()).collect(),
     })
-}
-
-pub(crate) fn is_link_local(ip: IpAddr) -> bool {
-    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
 }

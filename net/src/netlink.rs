@@ -11,7 +11,7 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-use crate::descriptor::Private;
+use crate::fork::descriptor::Private;
 
 const MESSAGE_HEADER: usize = 16;
 const LINK_HEADER: usize = 16;

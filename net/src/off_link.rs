@@ -83,7 +83,7 @@ impl OffLinkCheck {
 }
 
 fn way_out(link: &Link) -> String {
-    match link.gids().find(|&(_, gid)| !crate::link::is_link_local(gid)) {
+    match link.gids().find(|&(_, gid)| !crate::gids::is_link_local(gid)) {
         Some((index, gid)) => {
             format!("to cross a router, use GID index {index} ({gid}) here and the like at the peer")
         }

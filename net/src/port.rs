@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 use claims::Claims;
 pub use claims::ServiceClaim;
 use following::Retry;
+use rustix::event::epoll;
 
 use crate::alarm::Alarm;
 use crate::endpoint::{self, Endpoint};
@@ -23,67 +25,12 @@ use crate::link::Survey;
 use crate::netlink::{Address, Monitor};
 use crate::off_link::OffLinkCheck;
 use crate::sharing::range::{is_ownable, range_of};
-use crate::sharing::{self, Member, tunnel};
+use crate::sharing::{self, Listing, Member, tunnel};
 use crate::socket::{Role, UdpSocket};
 use crate::spread::Spread;
 use crate::timer::Timer;
-use crate::{Config, Error, Link, QP_RANGE, Receiver, Route, Sender, lock};
-
-/// The link and its sockets at one moment. Each user keeps one, so the packet path takes no lock.
-pub(crate) struct View {
-    version: u64,
-    pub link: Arc<Link>,
-    /// The addresses that lead to this host, sorted.
-    host: Arc<[IpAddr]>,
-    /// Those of the link's addresses, then those of multicast groups.
-    pub sockets: Vec<Arc<UdpSocket>>,
-}
-
-impl View {
-    #[inline]
-    pub fn socket_for(&self, route: &Route, source_port: u16) -> io::Result<&UdpSocket> {
-        if !self.reaches(route.destination) {
-            return Err(io::Error::from_raw_os_error(libc::ENETUNREACH));
-        }
-        self.socket_at(route.source, source_port)
-            .ok_or_else(|| io::Error::from_raw_os_error(libc::EADDRNOTAVAIL))
-    }
-
-    #[inline]
-    pub fn socket_at(&self, address: IpAddr, port: u16) -> Option<&UdpSocket> {
-        self.sockets_of(address).find_map(|socket| socket.at_port(port))
-    }
-
-    #[inline]
-    pub fn shared_socket(&self, address: IpAddr) -> Option<&UdpSocket> {
-        self.sockets_of(address).find(|socket| socket.role == Role::Shared)
-    }
-
-    #[inline]
-    fn sockets_of(&self, address: IpAddr) -> impl Iterator<Item = &UdpSocket> {
-        self.sockets.iter().map(Arc::as_ref).filter(move |socket| socket.local.ip() == address)
-    }
-
-    #[inline]
-    pub fn is_local(&self, address: IpAddr) -> bool {
-        address.is_loopback() || self.host.binary_search(&address).is_ok()
-    }
-
-    /// Whether packets for `destination` travel in a tunnel.
-    #[inline]
-    pub fn needs_carrier(&self, destination: IpAddr) -> bool {
-        self.link.loopback_only && destination.is_ipv6() && destination.is_multicast()
-    }
-
-    /// Whether a socket may send to `destination`: those of a loopback device stay on the host.
-    #[inline]
-    pub fn reaches(&self, destination: IpAddr) -> bool {
-        !self.link.loopback_only
-            || destination.is_loopback()
-            || (destination.is_ipv4() && destination.is_multicast())
-            || self.link.has(destination)
-    }
-}
+use crate::view::View;
+use crate::{Config, Error, Link, Private, QP_RANGE, lock};
 
 struct Group {
     joins: usize,
@@ -117,12 +64,13 @@ pub struct Port {
     pub(crate) alarm: Arc<Alarm>,
     pub(crate) monitor: Monitor,
     pub(crate) timer: Timer,
+    /// Has every socket in it, so that an idle one costs nothing. The receiver keeps it up to date.
+    epoll: Private<OwnedFd>,
 }
 
 impl Port {
-    /// Binds the link's addresses and claims a first range of QP numbers. Once this returns, packets
-    /// for that range reach the receiver.
-    pub fn open(config: &Config) -> Result<(Arc<Port>, Receiver), Error> {
+    /// The first half of [`Self::open`]. Also returns what other devices held before this one came.
+    pub(crate) fn bind(config: &Config) -> Result<(Arc<Port>, Listing), Error> {
         if config.udp_port == 0 {
             return Err(Error::PortForbidden { port: 0 });
         }
@@ -130,7 +78,7 @@ impl Port {
         let monitor = Monitor::open().map_err(Error::during("watch the network interfaces"))?;
         let mut survey = Survey::first(config)?;
         let alarm = Arc::new(Alarm::new().map_err(Error::during("make an eventfd"))?);
-        let neighbours = sharing::neighbours(config.udp_port)?;
+        let neighbours = sharing::neighbours(config.udp_port);
         let (member, sockets) = Member::join(config.udp_port, &survey, alarm.clone())?;
         let (mut endpoints, mut sockets) = (Vec::new(), sockets.into_iter());
         let first_range = |_| sockets.next().into_iter().collect();
@@ -159,7 +107,7 @@ impl Port {
             gso: (!config.no_gso && sample.has_gso()).into(),
             version: 0.into(),
             state: Mutex::new(State {
-                view: Arc::new(View { version: 0, link: link.into(), host: host.into(), sockets }),
+                view: Arc::new(View::new(0, link.into(), host.into(), sockets)),
                 endpoints,
                 ranges: vec![member.first_range],
                 groups: HashMap::new(),
@@ -175,10 +123,15 @@ impl Port {
             alarm,
             monitor,
             timer: Timer::new().map_err(Error::during("make a timerfd"))?,
+            epoll: Private::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))
+                .map_err(Error::during("make an epoll instance"))?,
         });
-        let mut receiver = Receiver::new(port.clone());
-        port.member.settle(&neighbours, &mut receiver);
-        Ok((port, receiver))
+        Ok((port, neighbours))
+    }
+
+    /// A descriptor that is readable while a datagram waits in any socket.
+    pub fn readiness(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
     }
 
     pub fn link(&self) -> Arc<Link> {
@@ -308,10 +261,6 @@ impl Port {
         self.member.ports.of(0)
     }
 
-    pub fn sender(self: &Arc<Self>) -> Sender {
-        Sender::new(self.clone())
-    }
-
     /// Ends the waiter's current or next sleep.
     #[inline]
     pub fn wake(&self) {
@@ -349,7 +298,7 @@ impl Port {
 
     fn publish(&self, state: &mut State, link: Arc<Link>, host: Arc<[IpAddr]>) {
         let sockets = state.sockets().cloned().collect();
-        state.view = Arc::new(View { version: state.view.version + 1, link, host, sockets });
+        state.view = Arc::new(View::new(state.view.version + 1, link, host, sockets));
         self.version.store(state.view.version, Release);
         self.wake();
     }

@@ -1,190 +1,231 @@
 //! Receiving without blocking, on whichever thread calls.
 
+use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use rustix::event::epoll::{self, EventData, EventFlags};
+
 use crate::datagram::Received;
 use crate::port::Port;
 use crate::socket::UdpSocket;
-use crate::sys::Incoming;
+use crate::sys::{self, Incoming, ReadyList};
+use crate::view::View;
 use crate::wall_clock::WallClock;
-use crate::{Datagrams, Readiness, Sink};
+use crate::{Config, Datagrams, Error, Sink};
 
-/// One poll in this many looks at every socket, and so does one in fewer while nothing comes.
-const SWEEP_EVERY: u32 = 128;
-const IDLE_SWEEP_EVERY: u32 = 32;
-/// After a silence the next messages are likely an ACK and a reply. Asking for more than one at a
-/// time would only delay them.
-const TAKEN_SINGLY: u32 = 2;
-/// How many polls look at every socket after traffic has moved from one to another.
-const SWEEPS_AFTER_A_MOVE: u32 = 256;
 /// Of messages larger than this only a few are taken at a time, so that they stay in the cache.
 pub(crate) const LARGE: usize = 8 << 10;
 pub(crate) const LARGE_AT_A_TIME: usize = 2;
+/// How many polls read every socket after traffic has moved from one to another.
+const POLLS_AFTER_A_MOVE: u32 = 256;
 /// What a datagram takes of a socket's buffer beyond its bytes, at the least.
 const LEAST_OVERHEAD: usize = 256;
 
 /// Takes datagrams from a port's sockets. There is one for each port, which keeps them in order.
 pub struct Receiver {
-    sockets: Readiness,
+    sorter: Sorter,
+    /// The sockets that are in the port's epoll instance, by descriptor.
+    watched: BTreeMap<RawFd, Arc<UdpSocket>>,
+    /// False while the kernel has refused to watch a socket of the view.
+    is_watching_all: bool,
+    ready: ReadyList,
     incoming: Incoming,
-    clock: WallClock,
-    /// The socket that last had traffic.
-    active: usize,
-    /// How many reads in a row have brought something, and how many nothing.
-    hits: u32,
-    misses: u32,
     had_large: bool,
-    polls: u32,
-    sweeps_owed: u32,
+    has_more: bool,
+    /// The socket that last had a datagram, and for how many more polls traffic counts as spread over several.
+    active: RawFd,
+    spread_for: u32,
+}
+
+/// Completes what a socket has received, and passes on this device's share of it.
+struct Sorter {
+    port: Arc<Port>,
+    view: Arc<View>,
+    clock: WallClock,
+}
+
+impl Port {
+    /// Binds the link's addresses and claims a first range of QP numbers. Once this returns, packets
+    /// for that range reach the receiver.
+    pub fn open(config: &Config) -> Result<(Arc<Port>, Receiver), Error> {
+        let (port, neighbours) = Port::bind(config)?;
+        let mut receiver = Receiver::new(&port);
+        receiver.watch_all().map_err(Error::during("watch the UDP sockets"))?;
+        port.member.settle(&neighbours, |timeout| {
+            sys::poll(&mut [sys::readable(port.readiness().as_raw_fd())], Some(timeout));
+            receiver.drain(&mut |_: Datagrams<'_>| {});
+        });
+        Ok((port, receiver))
+    }
 }
 
 impl Receiver {
-    pub(crate) fn new(port: Arc<Port>) -> Receiver {
+    fn new(port: &Arc<Port>) -> Receiver {
         Receiver {
-            sockets: Readiness::new(port),
+            sorter: Sorter { port: port.clone(), view: port.view(), clock: WallClock::new() },
+            watched: BTreeMap::new(),
+            is_watching_all: false,
+            ready: ReadyList::default(),
             incoming: Incoming::new(),
-            clock: WallClock::new(),
-            active: 0,
-            hits: 0,
-            misses: 0,
             had_large: false,
-            polls: 0,
-            sweeps_owed: 0,
+            has_more: false,
+            active: -1,
+            spread_for: 0,
         }
     }
 
-    /// Delivers what waits on the socket that was last active, and now and then on the others.
-    /// Returns the number of [`Datagrams`] delivered. Never blocks.
+    /// Delivers one batch from each socket that has any, and returns the number of [`Datagrams`]. Never blocks.
     #[inline]
     pub fn poll(&mut self, sink: &mut impl Sink) -> usize {
-        self.polls = self.polls.wrapping_add(1);
-        let is_time = self.polls.is_multiple_of(SWEEP_EVERY) || self.misses >= IDLE_SWEEP_EVERY;
-        if self.update() || self.sweeps_owed > 0 || is_time {
-            (self.sweeps_owed, self.misses) = (self.sweeps_owed.saturating_sub(1), 0);
-            return self.sweep(sink);
+        self.find_ready();
+        self.spread_for = self.spread_for.saturating_sub(1);
+        let mut delivered = 0;
+        for place in 0..self.ready.len() {
+            let fd = self.ready.descriptor(place);
+            if std::mem::replace(&mut self.active, fd) != fd {
+                self.spread_for = POLLS_AFTER_A_MOVE;
+            }
+            delivered += self.read(fd, sink);
         }
+        delivered
+    }
+
+    /// As [`Self::poll`], but while one socket has all the traffic it reads only that, and does not ask first.
+    #[inline]
+    pub fn poll_active(&mut self, sink: &mut impl Sink) -> usize {
+        if self.spread_for > 0 || self.update() {
+            return self.poll(sink);
+        }
+        self.has_more = false;
         self.read(self.active, sink)
     }
 
-    /// As [`poll`](Receiver::poll), but looks at every socket.
-    pub fn sweep(&mut self, sink: &mut impl Sink) -> usize {
-        self.wait(Duration::ZERO, sink)
+    /// Whether the last [`Self::poll`] may have left datagrams behind.
+    #[inline]
+    pub fn has_more(&self) -> bool {
+        self.has_more
     }
 
     /// Delivers everything that had arrived when it was called.
     pub fn drain(&mut self, sink: &mut impl Sink) {
-        self.sockets.wait_for_any(&mut [], Some(Duration::ZERO));
-        for index in 0..self.sockets.view.sockets.len() {
+        self.find_ready();
+        for place in 0..self.ready.len() {
             // A socket that others keep filling is never empty, but it cannot have held more than this.
-            let (mut left, mut is_ready) = (self.sockets.port.receive_buffer(), self.sockets.is_ready(index));
-            while is_ready && left > 0 {
-                self.hits = TAKEN_SINGLY;
-                self.read(index, sink);
+            let mut left = self.sorter.port.receive_buffer();
+            self.has_more = true;
+            while std::mem::take(&mut self.has_more) && left > 0 {
+                self.read(self.ready.descriptor(place), sink);
                 left = left.saturating_sub(self.incoming.sizes().map(|size| size + LEAST_OVERHEAD).sum());
-                is_ready = self.hits > 0;
             }
         }
     }
 
-    /// Sleeps until a socket is ready, then delivers.
-    pub(crate) fn wait(&mut self, timeout: Duration, sink: &mut impl Sink) -> usize {
-        self.sockets.wait_for_any(&mut [], Some(timeout));
-        self.read_each(|own, index| own.is_ready(index), sink)
+    /// The sockets in which datagrams wait.
+    pub(crate) fn ready_sockets(&mut self) -> impl Iterator<Item = &Arc<UdpSocket>> {
+        self.find_ready();
+        (0..self.ready.len()).filter_map(|place| self.watched.get(&self.ready.descriptor(place)))
     }
 
-    /// As [`poll`](Receiver::poll), but reads the sockets that `ready` found readable.
-    pub fn read_ready(&mut self, ready: &Readiness, sink: &mut impl Sink) -> usize {
-        self.update();
-        if !Arc::ptr_eq(&ready.view, &self.sockets.view) {
-            return self.sweep(sink);
-        }
-        self.read_each(|_, index| ready.is_ready(index), sink)
+    /// A number that changes whenever the port's sockets do.
+    pub(crate) fn version(&self) -> u64 {
+        self.sorter.view.version
     }
 
-    fn read_each(&mut self, is_ready: impl Fn(&Readiness, usize) -> bool, sink: &mut impl Sink) -> usize {
-        let mut delivered = 0;
-        for index in 0..self.sockets.view.sockets.len() {
-            if is_ready(&self.sockets, index) {
-                self.activate(index);
-                self.hits = TAKEN_SINGLY;
-                delivered += self.read(index, sink);
-            }
-        }
-        delivered
+    /// Whether the port still has `socket`.
+    pub(crate) fn has(&self, socket: &Arc<UdpSocket>) -> bool {
+        self.watched.get(&socket.raw()).is_some_and(|watched| Arc::ptr_eq(watched, socket))
     }
 
-    /// Delivers what the ring took from `socket`, so that the next poll looks there first.
+    /// Delivers what the ring took from `socket`.
     #[inline]
     pub(crate) fn deliver(
         &mut self,
-        socket: &Arc<UdpSocket>,
+        socket: &UdpSocket,
         received: Received<'_>,
         sink: &mut impl Sink,
     ) -> usize {
-        self.update();
-        let Some(index) = self.sockets.view.sockets.iter().position(|open| Arc::ptr_eq(open, socket)) else {
-            return 0;
-        };
-        self.activate(index);
-        pass_on(&self.sockets, &mut self.clock, socket, received, sink)
+        self.sorter.pass_on(socket, received, sink)
     }
 
-    #[inline]
-    fn activate(&mut self, index: usize) {
-        if std::mem::replace(&mut self.active, index) != index {
-            self.sweeps_owed = SWEEPS_AFTER_A_MOVE;
-        }
-    }
-
-    /// Lets go of sockets that the port has closed, and takes up new ones. Says whether it did.
+    /// Lets go of sockets that the port has closed, and takes up new ones. Returns whether there was a change.
     #[inline]
     pub(crate) fn update(&mut self) -> bool {
-        self.sockets.port.update(&mut self.sockets.view)
+        let has_changed = self.sorter.port.update(&mut self.sorter.view);
+        if (has_changed || !self.is_watching_all)
+            && let Err(error) = self.watch_all()
+            && has_changed
+        {
+            tracing::warn!(%error, "a new socket cannot be watched yet: raise fs.epoll.max_user_watches");
+        }
+        has_changed
+    }
+
+    #[cold]
+    fn watch_all(&mut self) -> std::io::Result<()> {
+        let (epoll, mut outcome) = (self.sorter.port.readiness(), Ok(()));
+        let mut gone = std::mem::take(&mut self.watched);
+        for socket in &self.sorter.view.sockets {
+            let token = EventData::new_u64(socket.raw() as u64);
+            match gone
+                .remove(&socket.raw())
+                .map_or_else(|| epoll::add(epoll, socket, token, EventFlags::IN), |_| Ok(()))
+            {
+                Ok(()) => drop(self.watched.insert(socket.raw(), socket.clone())),
+                Err(error) => outcome = Err(error.into()),
+            }
+        }
+        for socket in gone.values() {
+            // This fails for a socket that has been closed in place, which the kernel has taken out itself.
+            let _ = epoll::delete(epoll, socket);
+        }
+        self.ready.make_room(self.watched.len());
+        self.is_watching_all = outcome.is_ok();
+        outcome
     }
 
     #[inline]
-    fn read(&mut self, index: usize, sink: &mut impl Sink) -> usize {
-        let limit = match (self.hits, self.had_large) {
-            (..TAKEN_SINGLY, _) => 1,
-            (_, true) => LARGE_AT_A_TIME,
-            (_, false) => Incoming::CAPACITY,
-        };
-        let socket = self.sockets.view.sockets.get(index);
-        let Some((socket, count @ 1..)) =
-            socket.map(|socket| (socket, self.incoming.receive(socket.raw(), limit)))
-        else {
-            (self.hits, self.misses) = (0, self.misses.saturating_add(1));
-            return 0;
-        };
-        let mut delivered = 0;
-        (self.hits, self.misses, self.had_large) = (self.hits.saturating_add(1), 0, false);
+    fn find_ready(&mut self) {
+        self.update();
+        self.has_more = false;
+        self.ready.fill(self.sorter.port.readiness());
+    }
+
+    #[inline]
+    fn read(&mut self, fd: RawFd, sink: &mut impl Sink) -> usize {
+        let Some(socket) = self.watched.get(&fd) else { return 0 };
+        let limit = if self.had_large { LARGE_AT_A_TIME } else { Incoming::CAPACITY };
+        let (count, mut delivered) = (self.incoming.receive(fd, limit), 0);
+        self.has_more |= count == limit;
+        self.had_large &= count == 0;
         for index in 0..count {
             let Some(received) = self.incoming.message(index, &socket.local) else { continue };
             self.had_large |= received.datagrams.bytes.len() > LARGE;
-            delivered += pass_on(&self.sockets, &mut self.clock, socket, received, sink);
+            delivered += self.sorter.pass_on(socket, received, sink);
         }
         delivered
     }
 }
 
-/// Completes what `socket` has received, and has it sorted. Returns the number of deliveries.
-#[inline(always)]
-fn pass_on(
-    sockets: &Readiness,
-    clock: &mut WallClock,
-    socket: &UdpSocket,
-    Received { datagrams, stamp, drops }: Received<'_>,
-    sink: &mut impl Sink,
-) -> usize {
-    let waited = stamp.map_or(Duration::ZERO, |stamp| clock.since(stamp));
-    // The count wraps, and two CPUs may queue their datagrams in the other order than they read it.
-    let follows_overflow = drops.wrapping_sub(socket.reported_drops.load(Relaxed)) as i32 > 0;
-    let datagrams = Datagrams { waited, follows_overflow, ..datagrams };
-    let delivered = sockets.port.member.sort(&sockets.view, socket, datagrams, sink);
-    if follows_overflow && delivered > 0 {
-        socket.reported_drops.store(drops, Relaxed);
+impl Sorter {
+    /// Returns the number of deliveries.
+    #[inline(always)]
+    fn pass_on(
+        &mut self,
+        socket: &UdpSocket,
+        Received { datagrams, stamp, drops }: Received<'_>,
+        sink: &mut impl Sink,
+    ) -> usize {
+        let waited = stamp.map_or(Duration::ZERO, |stamp| self.clock.since(stamp));
+        // The count wraps, and two CPUs may queue their datagrams in the other order than they read it.
+        let follows_overflow = drops.wrapping_sub(socket.reported_drops.load(Relaxed)) as i32 > 0;
+        let datagrams = Datagrams { waited, follows_overflow, ..datagrams };
+        let delivered = self.port.member.sort(&self.view, socket, datagrams, sink);
+        if follows_overflow && delivered > 0 {
+            socket.reported_drops.store(drops, Relaxed);
+        }
+        delivered
     }
-    delivered
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
-use crate::descriptor::Private;
+use crate::fork::descriptor::Private;
 
 pub(crate) struct Timer(Private<OwnedFd>);
 

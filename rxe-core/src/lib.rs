@@ -18,9 +18,12 @@ mod limits;
 mod memory;
 mod number_map;
 mod numbers;
+mod operands;
 mod outbox;
 mod peer;
 mod qp;
+mod qp_attr;
+mod qp_context;
 mod queue;
 mod remote_address;
 mod route;
@@ -39,11 +42,13 @@ pub use error::{Error, Result};
 pub use event::{EventHandler, EventKind};
 pub use lane::{Adapter, Lane, Transmitted, Urgency};
 pub use limits::Limits;
-pub use memory::{Access, Fault, KeyTable, Keys, Mapping, Memory, PdId, Persist};
+pub use memory::{Fault, KeyTable, Keys, Mapping, Memory, PdId, Persist};
 pub use number_map::NumberMap;
 pub use numbers::{Lkey, Mtu, Psn, Qpn, Rkey};
+pub use operands::{Access, Atomic, Bind, Extra, Flush, RemoteAddress, Sge, WindowType};
 pub use peer::{Hello, PathId, Peer, Peers, Ping, TransportMad};
-pub use qp::{Packet, PortView, QpAttr, QpCapacity, QpChange, QpParts, QpState, QpType, SocketState};
+pub use qp::{Packet, PortView, QpParts, SocketState};
+pub use qp_attr::{QpAttr, QpCapacity, QpChange, QpState, QpType};
 pub use queue::{Cq, Srq, SrqAttr, SrqState, XrcSrqs, Xrcd};
 pub use route::AddressVector;
 pub use secret::Secrets;
@@ -52,7 +57,4 @@ pub use time::{Instant, Interval};
 pub use totals::Totals;
 pub use urxe_route::Route;
 pub use weak_map::WeakMap;
-pub use work::{
-    Atomic, Bind, Destination, Extra, Flush, Operation, Payload, RecvWr, RemoteAddress, SendFlags, SendWr,
-    Sge, Target, WindowType,
-};
+pub use work::{Destination, Operation, Payload, RecvWr, SendFlags, SendWr, Target};

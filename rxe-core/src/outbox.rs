@@ -1,46 +1,17 @@
 //! What QPs produce: packets, and the completions and events that must not be seen before them.
 
 use std::convert::Infallible;
-use std::sync::Arc;
 
 use urxe_route::Addressee;
 
 use crate::peer::Features;
-use crate::strict::Receipt;
+use crate::queue::Finished;
 use crate::wire::icrc::{ICRC_LEN, Icrc};
 use crate::wire::{Body, Envelope, GSI_QKEY, Header, Position, Room, Service, Wire};
-use crate::{Completion, Counters, EventKind, Extra, Persist, Psn, Qpn, Route, Srq, Status};
+use crate::{Counters, EventKind, Extra, Persist, Psn, Qpn, Route, Status};
 
 /// The most payload in a run of packets, so that it is still in the first-level cache when it is sealed.
 const RUN_BYTES: u32 = 16 << 10;
-
-#[derive(Clone)]
-pub(crate) enum WorkQueue {
-    Send,
-    /// The QP's own, or its SRQ.
-    Receive,
-    Xrc(Arc<Srq>),
-}
-
-impl WorkQueue {
-    #[inline]
-    fn is(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Send, Self::Send) | (Self::Receive, Self::Receive) => true,
-            (Self::Xrc(srq), Self::Xrc(other)) => Arc::ptr_eq(srq, other),
-            _ => false,
-        }
-    }
-}
-
-/// A work request that has ended with a completion.
-pub(crate) struct Finished {
-    pub completion: Completion,
-    pub solicited: bool,
-    pub queue: WorkQueue,
-    /// Of a send in strict mode.
-    pub receipt: Option<Box<Receipt>>,
-}
 
 /// Something for the program to see.
 #[derive(Clone, Copy)]

@@ -9,7 +9,7 @@ use crate::boundary::{Error, MinusOne, Required, Result, Status, ensure};
 use crate::context::Context;
 use crate::device::is_infiniband;
 use crate::domains::Pd;
-use crate::handle::{self, Handle, Object, Public};
+use crate::handle::{self, Handle, Object, Owner, Public};
 use crate::query::{PORT, ensure_port};
 use crate::sys::*;
 
@@ -24,7 +24,7 @@ pub struct Ah {
 }
 
 impl Object for Ah {
-    fn context(&self) -> &Context {
+    fn owner(&self) -> &Owner {
         &self.pd.context
     }
 }
@@ -113,7 +113,7 @@ exports! {
     }
 
     fn ibv_create_ah_from_wc(pd: Handle<Pd>, wc: Option<&ibv_wc>, grh: Option<&Grh>, port: u8) -> *mut ibv_ah {
-        create(pd.share()?, &reply_address(pd.get()?.context(), port, wc, grh)?)
+        create(pd.share()?, &reply_address(&pd.get()?.context, port, wc, grh)?)
     }
 
     fn ibv_init_ah_from_wc(

@@ -7,6 +7,8 @@ use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{io, ptr};
 
+use urxe_runtime::os::calls::Call;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// Why a call failed: an `errno` for the program, and a reason for the log unless it is there already.
@@ -191,11 +193,22 @@ macro_rules! exports {
 /// Runs the body of a C function. Only the sleeps of the functions that wait for events are outside it.
 #[inline(always)]
 pub fn call<C: Convention>(name: &'static str, body: impl FnOnce() -> Result<C::Value>) -> C {
-    without_cancellation(|| match catch_unwind(AssertUnwindSafe(body)) {
+    without_cancellation(|| match guarded(body) {
         Ok(Ok(value)) => C::success(value),
         Ok(Err(error)) => C::failure(report(name, error)),
         Err(_) => C::failure(report(name, Error::new(libc::EIO, "urxe panicked"))),
     })
+}
+
+/// Runs one step of a wait, which is left undone if it panics.
+pub fn step(work: &mut dyn FnMut()) {
+    without_cancellation(|| guarded(work).is_ok());
+}
+
+#[inline(always)]
+fn guarded<T>(work: impl FnOnce() -> T) -> std::thread::Result<T> {
+    let _call = Call::begin();
+    catch_unwind(AssertUnwindSafe(work))
 }
 
 /// Holds off `pthread_cancel`, which would unwind through locks and abort in `catch_unwind`.

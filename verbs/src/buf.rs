@@ -6,11 +6,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use crate::boundary::{Error, Required, Result, ensure};
-use crate::context::Context;
 use crate::domains::Pd;
-use crate::handle::{self, Handle, Object};
-use crate::mr;
-use crate::sys::ibv_mr;
+use crate::handle::{self, Handle, Object, Owner};
 
 pub struct Buf {
     start: usize,
@@ -19,8 +16,8 @@ pub struct Buf {
 }
 
 impl Object for Buf {
-    fn context(&self) -> &Context {
-        self.pd.context()
+    fn owner(&self) -> &Owner {
+        self.pd.owner()
     }
 }
 
@@ -56,11 +53,6 @@ exports! {
         let start = ptr::with_exposed_provenance_mut(buf.start);
         *out = handle::publish::<Buf, _>(buf);
         Ok(start)
-    }
-
-    fn ibv_reg_buf_mr(pd: Handle<Pd>, buf: Handle<Buf>, addr: *mut u8, length: usize, access: u32) -> *mut ibv_mr {
-        buf.share()?.ensure_holds(pd, addr, length)?;
-        mr::register(pd, addr, length, addr as u64, access)
     }
 
     fn ibv_export_buf_dmabuf_fd(_buf: Handle<Buf>) -> c_int {

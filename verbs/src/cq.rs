@@ -9,13 +9,12 @@ use urxe::verbs::{self, Completion, CompletionChannel, Extra, Qpn};
 
 use crate::boundary::{Count, Required, Result, Status, ensure, ensure_known};
 use crate::context::Context;
-use crate::cq_ex;
 use crate::device::is_infiniband;
 use crate::domains::Pd;
-use crate::events::Unacknowledged;
-use crate::handle::{self, Handle, Object, Public, or_null};
+use crate::handle::{self, Handle, Object, Owner, Public, or_null};
 use crate::session::Session;
 use crate::sys::*;
+use crate::unacknowledged::Unacknowledged;
 
 /// Programs spread their CQs over as many as they have threads. All behave alike.
 pub const VECTORS: u32 = 64;
@@ -35,13 +34,13 @@ pub struct Cq {
     pub current: Session<Completion>,
     events: Unacknowledged,
     uses: (Option<Arc<Channel>>, Option<Arc<Pd>>),
-    context: Arc<Context>,
+    pub context: Arc<Context>,
 }
 
 objects_of_a_context!(Channel);
 
 impl Object for Cq {
-    fn context(&self) -> &Context {
+    fn owner(&self) -> &Owner {
         &self.context
     }
 
@@ -54,13 +53,14 @@ pub fn create<C>(
     context: Arc<Context>,
     attr: &ibv_cq_init_attr_ex,
     parent: Option<Arc<Pd>>,
+    extend: fn(ibv_cq) -> ibv_cq_ex,
 ) -> Result<*mut C> {
     ensure(attr.comp_vector < VECTORS, "comp_vector is not below num_comp_vectors")?;
     let channel = Handle::<Channel>::from_c(attr.channel).optional_in(&context)?;
     handle::publish_tagged(|tag| {
         let cq =
             context.context.create_cq(attr.cqe, channel.as_ref().map(|channel| &channel.channel), tag)?;
-        let public = Public::new(cq_ex::extend(ibv_cq {
+        let public = Public::new(extend(ibv_cq {
             context: context.as_c(),
             channel: or_null(&channel),
             cq_context: attr.cq_context,
@@ -129,7 +129,7 @@ exports! {
         comp_vector: u32,
     ) -> *mut ibv_cq {
         let attr = ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..Default::default() };
-        create(context.share()?, &attr, None)
+        create(context.share()?, &attr, None, |base| ibv_cq_ex { base, ..Default::default() })
     }
 
     fn ibv_resize_cq(cq: Handle<Cq>, entries: u32) -> Status {
@@ -148,7 +148,7 @@ callbacks! {
     pub fn ibv_poll_cq(cq: Handle<Cq>, room: c_int, wc: *mut ibv_wc) -> Count<c_int> {
         ensure(room == 0 || room > 0 && !wc.is_null(), "the array is null, or its length negative")?;
         let mut next = wc;
-        let count = cq.get()?.cq.poll_locked(room as usize, |completion| {
+        let count = cq.get()?.cq.poll_and_linger(room as usize, |completion| {
             // SAFETY: the program has `room` entries there, and no more are taken.
             unsafe { next.write((&completion).into()) };
             next = next.wrapping_add(1);

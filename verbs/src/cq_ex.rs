@@ -7,10 +7,10 @@ use urxe::verbs::Completion;
 use crate::boundary::{Convention, Required, Result, ensure, ensure_known, has};
 use crate::context::Context;
 use crate::cq::{self, Cq};
-use crate::handle::{Handle, Object};
+use crate::handle::Handle;
 use crate::sys::*;
 
-pub fn extend(base: ibv_cq) -> ibv_cq_ex {
+fn extend(base: ibv_cq) -> ibv_cq_ex {
     ibv_cq_ex {
         base,
         start_poll: ibv_start_poll as Op,
@@ -50,7 +50,7 @@ impl Convention for Polled {
 
 /// Moves on to the next completion, if there is one. It takes no more, since the program may stop here.
 fn advance(cq: &Cq) -> Result<bool> {
-    let count = cq.cq.poll_locked(1, |completion| {
+    let count = cq.cq.poll_and_linger(1, |completion| {
         member!(cq.public, wr_id = completion.wr_id);
         member!(cq.public, status = completion.status as u32);
         // SAFETY: the program is between `ibv_start_poll` and `ibv_end_poll`.
@@ -90,7 +90,7 @@ callbacks! {
             ensure_known(attr.flags, IBV_CREATE_CQ_ATTR_SINGLE_THREADED | IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN, "flags")?;
         }
         let parent = given(IBV_CQ_INIT_ATTR_MASK_PD).then(|| Handle::from_c(attr.parent_domain).share_in(&context));
-        cq::create(context, attr, parent.transpose()?)
+        cq::create(context, attr, parent.transpose()?, extend)
     }
 
     fn ibv_start_poll(cq: Handle<Cq>, attr: Option<&ibv_poll_cq_attr>) -> Polled {
@@ -136,6 +136,6 @@ callbacks! {
     }
 
     fn read_completion_wallclock_ns(cq: Handle<Cq>) -> u64 {
-        Ok(cq.get()?.context().wall_clock_at(current(cq)?.timestamp))
+        Ok(cq.get()?.context.wall_clock_at(current(cq)?.timestamp))
     }
 }

@@ -49,7 +49,7 @@ pub fn all() -> Result<&'static [Device]> {
     if let Some(devices) = DEVICES.get() {
         return Ok(devices);
     }
-    urxe_log::init();
+    urxe_runtime::observe::log::init();
     urxe_net::Setting::name_as_options();
     let config = Config::from_env().map_err(announce)?;
     let devices = verbs::Device::list(&config).map_err(announce)?;

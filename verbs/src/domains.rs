@@ -7,7 +7,7 @@ use urxe::verbs;
 
 use crate::boundary::{Error, Required, Result, Status, ensure, ensure_known};
 use crate::context::Context;
-use crate::handle::{self, Handle, Object, Public};
+use crate::handle::{self, Handle, Object, Owner, Public};
 use crate::sys::*;
 
 #[repr(C)]
@@ -40,7 +40,7 @@ type FileId = (libc::dev_t, libc::ino_t);
 objects_of_a_context!(Pd, Td);
 
 impl Object for Xrcd {
-    fn context(&self) -> &Context {
+    fn owner(&self) -> &Owner {
         &self.context
     }
 

@@ -5,12 +5,10 @@
 
 use std::ffi::c_void;
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Condvar, Mutex, MutexGuard};
 
 use urxe::verbs::EventKind;
 
-use crate::boundary::{Error, MinusOne, Required, Result, call};
+use crate::boundary::{Error, MinusOne, Required, Result, call, step};
 use crate::context::Context;
 use crate::cq::{Channel, Cq};
 use crate::handle::{Handle, Object, deliver_event};
@@ -19,37 +17,9 @@ use crate::query::PORT;
 use crate::srq::Srq;
 use crate::sys::*;
 
-/// How many of an object's events the program has taken and not yet acknowledged.
-#[derive(Default)]
-pub struct Unacknowledged {
-    count: Mutex<u64>,
-    /// Spares each acknowledgement a system call while nobody waits.
-    is_awaited: AtomicBool,
-    none: Condvar,
-}
-
-impl Unacknowledged {
-    fn count(&self) -> MutexGuard<'_, u64> {
-        urxe_net::lock(&self.count)
-    }
-
-    pub fn add(&self) {
-        *self.count() += 1;
-    }
-
-    pub fn wait(&self) {
-        self.is_awaited.store(true, Relaxed);
-        drop(self.none.wait_while(self.count(), |count| *count > 0));
-    }
-}
-
 fn acknowledge<T: Object>(object: Handle<T>, events: u32) -> Result<()> {
     if let Some(unacknowledged) = object.get()?.unacknowledged() {
-        let mut count = unacknowledged.count();
-        *count = count.saturating_sub(events.into());
-        if unacknowledged.is_awaited.load(Relaxed) {
-            unacknowledged.none.notify_all();
-        }
+        unacknowledged.acknowledge(events);
     }
     Ok(())
 }
@@ -71,24 +41,16 @@ pub extern "C-unwind" fn ibv_get_cq_event(
     let (Some(channel), Some(cq), Some(cq_context)) = (channel.get_for_query().ok(), cq, cq_context) else {
         return refuse("ibv_get_cq_event", io::Error::from_raw_os_error(libc::EINVAL));
     };
-    loop {
-        // SAFETY: nothing here needs to be dropped.
-        unsafe { pthread_testcancel() };
-        let mut received = None;
-        let receive = || Ok(channel.channel.receive_event().map(|tag| received = tag)?);
-        if let failure @ MinusOne(-1) = call("ibv_get_cq_event", receive) {
-            return failure;
+    // SAFETY: nothing here needs to be dropped.
+    unsafe { pthread_testcancel() };
+    match channel.channel.next_event_within(step, deliver_event) {
+        Ok(tag) => {
+            *cq = tag as *mut ibv_cq;
+            // SAFETY: the CQ lives until this event is acknowledged.
+            *cq_context = unsafe { (**cq).cq_context };
+            MinusOne(0)
         }
-        match received.map_or_else(|| channel.channel.sleep_until_event(), Ok) {
-            Ok(tag) if deliver_event(tag) => {
-                *cq = tag as *mut ibv_cq;
-                // SAFETY: the CQ lives until this event is acknowledged.
-                *cq_context = unsafe { (**cq).cq_context };
-                return MinusOne(0);
-            }
-            Ok(_) => {}
-            Err(error) => return refuse("ibv_get_cq_event", error),
-        }
+        Err(errno) => refuse("ibv_get_cq_event", Error::new(errno.raw_os_error(), "")),
     }
 }
 

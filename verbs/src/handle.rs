@@ -13,9 +13,13 @@ use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
+use urxe_net::Generation;
+
 use crate::boundary::{Error, Result, ensure};
-use crate::context::Context;
-use crate::events::Unacknowledged;
+use crate::unacknowledged::Unacknowledged;
+
+/// What the objects of one context have in common. Its address tells contexts apart.
+pub struct Owner(pub Generation);
 
 pub trait Object: Any + Send + Sync {
     /// Where the public struct starts.
@@ -26,7 +30,7 @@ pub trait Object: Any + Send + Sync {
         0
     }
 
-    fn context(&self) -> &Context;
+    fn owner(&self) -> &Owner;
 
     /// The number by which [`find`] finds it, if it is ever looked for.
     fn key(&self) -> Option<u64> {
@@ -56,7 +60,7 @@ pub trait Object: Any + Send + Sync {
 macro_rules! objects_of_a_context {
     ($($type:ty),*) => {$(
         impl $crate::handle::Object for $type {
-            fn context(&self) -> &$crate::context::Context {
+            fn owner(&self) -> &$crate::handle::Owner {
                 &self.context
             }
         }
@@ -105,14 +109,14 @@ struct Table {
 
 impl Table {
     fn insert(&mut self, address: usize, object: Arc<dyn Object>) {
-        self.by_context.insert((ptr::from_ref(object.context()).addr(), address));
+        self.by_context.insert((ptr::from_ref(object.owner()).addr(), address));
         self.by_key.extend(Self::key_of(address, &*object));
         self.by_address.insert(address, object);
     }
 
     fn remove(&mut self, address: usize) -> Option<Arc<dyn Object>> {
         let object = self.by_address.remove(&address)?;
-        self.by_context.remove(&(ptr::from_ref(object.context()).addr(), address));
+        self.by_context.remove(&(ptr::from_ref(object.owner()).addr(), address));
         Self::key_of(address, &*object).map(|key| self.by_key.remove(&key));
         Some(object)
     }
@@ -145,7 +149,7 @@ fn prepare_for_forks() {
 
 #[inline]
 fn is_inherited(object: &impl Object) -> bool {
-    !object.context().generation.is_current()
+    !object.owner().0.is_current()
 }
 
 fn downcast<T: Object>(object: &Arc<dyn Object>) -> Option<Arc<T>> {
@@ -200,14 +204,14 @@ impl<T: Object> Handle<T> {
     }
 
     /// As [`Self::share`], for use by another object of `context`.
-    pub fn share_in(self, context: &Context) -> Result<Arc<T>> {
+    pub fn share_in(self, context: &Owner) -> Result<Arc<T>> {
         let object = self.share()?;
-        ensure(ptr::eq(object.context(), context), "an object belongs to another context")?;
+        ensure(ptr::eq(object.owner(), context), "an object belongs to another context")?;
         Ok(object)
     }
 
     /// As [`Self::share_in`], where null means none.
-    pub fn optional_in(self, context: &Context) -> Result<Option<Arc<T>>> {
+    pub fn optional_in(self, context: &Owner) -> Result<Option<Arc<T>>> {
         (!self.is_null()).then(|| self.share_in(context)).transpose()
     }
 
@@ -273,7 +277,7 @@ pub fn find<T: Object>(key: u64, wanted: impl Fn(&T) -> bool) -> Option<Arc<T>> 
 }
 
 /// Destroys a context with whatever it still has, as the kernel would.
-pub fn destroy_all(context: &Context) {
+pub fn destroy_all(context: &Owner) {
     let (mut objects, context) = (objects(), ptr::from_ref(context).addr());
     let addresses: Vec<_> = objects.by_context.range((context, 0)..=(context, usize::MAX)).copied().collect();
     let its: Vec<_> = addresses.into_iter().map(|(_, address)| objects.remove(address)).collect();

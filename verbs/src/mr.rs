@@ -11,7 +11,7 @@ use crate::buf::Buf;
 use crate::context::Context;
 use crate::dm::Dm;
 use crate::domains::Pd;
-use crate::handle::{self, Handle, Object, Public};
+use crate::handle::{self, Handle, Object, Owner, Public};
 use crate::sys::*;
 
 #[repr(C)]
@@ -40,7 +40,7 @@ pub struct Mw {
 objects_of_a_context!(Mw);
 
 impl Object for Mr {
-    fn context(&self) -> &Context {
+    fn owner(&self) -> &Owner {
         &self.context
     }
 
@@ -97,6 +97,11 @@ pub fn register(pd: Handle<Pd>, addr: *mut u8, length: usize, iova: u64, flags: 
 }
 
 exports! {
+    fn ibv_reg_buf_mr(pd: Handle<Pd>, buf: Handle<Buf>, addr: *mut u8, length: usize, access: u32) -> *mut ibv_mr {
+        buf.share()?.ensure_holds(pd, addr, length)?;
+        register(pd, addr, length, addr as u64, access)
+    }
+
     fn ibv_reg_mr(pd: Handle<Pd>, addr: *mut u8, length: usize, access: u32) -> *mut ibv_mr {
         register(pd, addr, length, addr as u64, access)
     }

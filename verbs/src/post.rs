@@ -6,15 +6,13 @@ use urxe::verbs::{
 };
 
 use crate::ah::Ah;
+use crate::batch::MOST_INLINE;
 use crate::boundary::{Error, Required, Result, Status, array, ensure, packed_array};
 use crate::handle::Handle;
 use crate::mr::{self, Mr, Mw};
 use crate::qp::Qp;
 use crate::srq::Srq;
 use crate::sys::*;
-
-/// At least the device's limit on inline data.
-pub const MOST_INLINE: usize = 1024;
 
 /// Gives `post` each request of a chain, and leaves in `bad` the one that it refuses.
 #[inline]

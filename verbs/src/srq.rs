@@ -9,9 +9,9 @@ use crate::boundary::{Error, Required, Result, Status, ensure, ensure_known, has
 use crate::context::Context;
 use crate::cq::Cq;
 use crate::domains::{Pd, Xrcd};
-use crate::events::Unacknowledged;
-use crate::handle::{self, Handle, Object, Public};
+use crate::handle::{self, Handle, Object, Owner, Public};
 use crate::sys::*;
+use crate::unacknowledged::Unacknowledged;
 
 #[repr(C)]
 pub struct Srq {
@@ -25,7 +25,7 @@ pub struct Srq {
 type Xrc = (Arc<Xrcd>, Arc<Cq>);
 
 impl Object for Srq {
-    fn context(&self) -> &Context {
+    fn owner(&self) -> &Owner {
         &self.pd.context
     }
 

@@ -10,7 +10,7 @@ use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use urxe::internal::stat::{self, Report};
+use urxe_runtime::observe::stat::{self, Report};
 pub use view::{Line, Rates, View, printable};
 
 pub const NO_DEVICES: &str = "No program of yours has a device open in this network namespace.";

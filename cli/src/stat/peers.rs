@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use urxe::internal::stat::{DirectionSnapshot, Limit, PeerSnapshot};
+use urxe_runtime::observe::stat::{DirectionSnapshot, Limit, PeerSnapshot};
 
 pub const HEADING: [&str; 12] = [
     "PEER",

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use urxe::internal::stat::{Details, Report};
+use urxe_runtime::observe::stat::{Details, Report};
 
 /// Each metric's samples, by their labels. A process's devices of one name are added up, since
 /// Prometheus refuses a sample that comes twice.

@@ -1,7 +1,7 @@
 //! What is stuck, in words.
 
-use urxe::internal::stat::{Completions, CqSnapshot, QpSnapshot, Queue, Snapshot, Stall};
 use urxe::verbs::Qpn;
+use urxe_runtime::observe::stat::{Completions, CqSnapshot, QpSnapshot, Queue, Snapshot, Stall};
 
 /// A completion older than this is not about to be polled.
 const UNPOLLED_SECONDS: f64 = 0.25;

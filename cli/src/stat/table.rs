@@ -1,6 +1,6 @@
 //! The tables of `urxe stat`.
 
-use crate::columns;
+use urxe_bench::columns;
 
 /// The heading's line and then the rows'. Columns with nothing in any row are left out.
 pub fn table<const N: usize>(heading: [&str; N], rows: &[[String; N]]) -> Vec<String> {

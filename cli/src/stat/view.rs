@@ -4,8 +4,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use urxe::internal::stat::{CqSnapshot, Details, QpSnapshot, Report, Snapshot, SrqSnapshot, Status, Use};
 use urxe::verbs::{Psn, Qpn};
+use urxe_runtime::observe::stat::{
+    CqSnapshot, Details, QpSnapshot, Report, Snapshot, SrqSnapshot, Status, Use,
+};
 
 use super::table::table;
 use super::{NO_DEVICES, peers, stalls};

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use serde::Serialize;
-use urxe::internal::journal::Misuse;
+use urxe_runtime::observe::journal::Misuse;
 
 use super::quantity::{self, bytes};
 use super::summary::Counts;

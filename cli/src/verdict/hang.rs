@@ -5,9 +5,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::time::Duration;
 
-use urxe::internal::journal::{self, Subject};
-use urxe::internal::stat::{self, Report, Snapshot, Stall};
 use urxe::verbs::Counters;
+use urxe_runtime::observe::journal::{self, Subject};
+use urxe_runtime::observe::stat::{self, Report, Snapshot, Stall};
 
 use super::descendants::Descendants;
 

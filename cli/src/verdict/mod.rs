@@ -24,7 +24,7 @@ use descendants::Descendants;
 use hang::Watch;
 use summary::Summary;
 use tempfile::TempDir;
-use urxe::internal::journal;
+use urxe_runtime::observe::journal;
 
 use crate::stat::View;
 
@@ -81,7 +81,7 @@ pub fn run(mut command: Command, options: &Options, is_strict: bool) -> anyhow::
     let started = Instant::now();
     let child = match Child::spawn(command.env(journal::VARIABLE, &journal.path)) {
         Ok(child) => child,
-        Err(error) => return Ok(crate::run::cannot_start(command.get_program(), &error)),
+        Err(error) => return Ok(crate::launch::cannot_start(command.get_program(), &error)),
     };
     let (status, hang) = wait(&child, &descendants, &journal.path, options.hang_timeout)?;
 

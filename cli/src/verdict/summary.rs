@@ -6,9 +6,9 @@ use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use serde::Serialize;
-use urxe::internal::journal::{Entry, Injected, Misuse, Subject};
-use urxe::internal::stat::Work;
 use urxe::verbs::Counters;
+use urxe_runtime::observe::journal::{Entry, Injected, Misuse, Subject};
+use urxe_runtime::observe::stat::Work;
 
 use super::checks::Failure;
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::quantity::bytes;
 use super::summary::{Counts, Summary};
-use crate::columns;
 use crate::stat::printable;
+use urxe_bench::columns;
 
 pub fn lines(summary: &Summary) -> Vec<String> {
     let Summary { counts, command, seconds, .. } = summary;

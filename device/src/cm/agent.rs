@@ -1,18 +1,18 @@
-//! The connection manager of one running device: the state machine, and the ids that it serves.
+//! The ids of one running device, as its connection manager sees them.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use rxe_core::Instant;
 use rxe_core::cm::{CommId, ListenerId, Manager, Requested, Scope, Service, Transport};
-use rxe_core::{Instant, Mtu};
-use urxe_net::{Link, Port, QP_RANGE};
+use urxe_runtime::driver::{Engine, gsi};
+use urxe_runtime::observe::stat::IdSnapshot;
 
 use super::channel::EventSink;
 use super::ports::Ports;
-use super::probes::Probes;
 use super::{EventKind, Id, PortSpace};
-use crate::stat::IdSnapshot;
-use crate::verbs::{Context, QpType, guid};
+use crate::verbs::{Context, QpType};
 
 /// What the id of a new request is made from.
 pub(super) struct Listener {
@@ -29,12 +29,31 @@ struct Connection {
     takes_events: bool,
 }
 
-pub(crate) struct Agent {
-    pub(crate) manager: Manager,
-    pub(super) ports: Ports,
-    probes: Probes,
+#[derive(Default)]
+pub(super) struct Ids {
+    pub ports: Ports,
     listeners: HashMap<ListenerId, Listener>,
     connections: HashMap<CommId, Connection>,
+}
+
+/// A device's connection manager and its ids, locked.
+pub(super) struct Agent<'a> {
+    pub manager: &'a mut Manager,
+    pub ids: &'a mut Ids,
+}
+
+pub(super) trait WithIds {
+    fn with_ids<T>(&self, work: impl FnOnce(&mut Agent<'_>, Instant) -> T) -> T;
+}
+
+impl WithIds for Engine {
+    fn with_ids<T>(&self, work: impl FnOnce(&mut Agent<'_>, Instant) -> T) -> T {
+        self.with_agent(|agent, now| {
+            let ids: &mut dyn Any = &mut **agent.ids.get_or_insert_with(|| Box::new(Ids::default()));
+            let ids = ids.downcast_mut().expect("only this module sets the ids");
+            work(&mut Agent { manager: &mut agent.manager, ids }, now)
+        })
+    }
 }
 
 pub(super) fn transport_of(qp_type: QpType) -> Transport {
@@ -46,70 +65,41 @@ pub(super) fn transport_of(qp_type: QpType) -> Transport {
     }
 }
 
-impl Agent {
-    pub(crate) fn new(link: &Link, qp_range: u32, seed: u128) -> Self {
-        Self {
-            manager: Manager::new(guid(link), Mtu::for_link(link.mtu), qp_range..qp_range + QP_RANGE, seed),
-            ports: Ports::default(),
-            probes: Probes::default(),
-            listeners: HashMap::new(),
-            connections: HashMap::new(),
-        }
-    }
-
+impl Agent<'_> {
     pub(super) fn listen(&mut self, listener: Listener, service: Service, scope: Scope, backlog: usize) {
         let id = ListenerId(listener.sink.token);
         self.manager.listen(id, service, scope, transport_of(listener.qp_type), backlog);
-        self.listeners.insert(id, listener);
+        self.ids.listeners.insert(id, listener);
     }
 
     pub(super) fn unbind(&mut self, id: ListenerId, service: Service) {
         self.manager.stop_listening(id, service);
-        self.listeners.remove(&id);
-        self.ports.release(service, id.0);
+        self.ids.listeners.remove(&id);
+        self.ids.ports.release(service, id.0);
     }
 
     pub(super) fn attach(&mut self, connection: CommId, sink: &Arc<EventSink>) {
-        self.connections.insert(connection, Connection { sink: sink.clone(), takes_events: true });
+        self.ids.connections.insert(connection, Connection { sink: sink.clone(), takes_events: true });
     }
 
     pub(super) fn note_accepted(&mut self, connection: CommId) {
-        self.connections.entry(connection).and_modify(|it| it.takes_events = true);
+        self.ids.connections.entry(connection).and_modify(|it| it.takes_events = true);
     }
 
     pub(super) fn release(&mut self, now: Instant, connection: CommId) {
-        if self.connections.remove(&connection).is_some() {
+        if self.ids.connections.remove(&connection).is_some() {
             self.manager.release(now, connection);
         }
     }
+}
 
-    /// Tells every peer that this side has gone, and turns new ones away.
-    pub(crate) fn leave(&mut self, now: Instant) {
-        self.manager.stop_all_listening();
-        self.connections.drain().for_each(|(connection, _)| self.manager.release(now, connection));
-    }
-
-    pub(crate) fn handle_timeout(&mut self, now: Instant, port: &Port) {
-        self.manager.handle_timeout(now);
-        self.manager.keep_alive(now);
-        self.probes.handle_timeout(now, port, &mut self.manager);
-    }
-
-    pub(crate) fn deadline(&self) -> Instant {
-        self.manager.deadline().min(self.manager.keepalive_deadline()).min(self.probes.deadline)
-    }
-
-    pub(crate) fn neighbour_gone(&mut self, now: Instant, port: &Port, qp_range: u32) {
-        self.manager.peer_died(now, |address| port.is_local(address), qp_range);
-    }
-
-    /// As on Linux, an id gets no event when its address goes, and works again when the address returns.
-    pub(crate) fn link_changed(&mut self, after: &Link) {
-        self.manager.set_mtu(Mtu::for_link(after.mtu));
+impl gsi::Ids for Ids {
+    fn release_all(&mut self, manager: &mut Manager, now: Instant) {
+        self.connections.drain().for_each(|(connection, _)| manager.release(now, connection));
     }
 
     /// It is the last event of an id. A wildcard listener gets none, and goes on with the other devices.
-    pub(crate) fn device_removed(&mut self) {
+    fn device_removed(&mut self) {
         let sinks = self.ports.bound_to_an_address().chain(self.connections.values().map(|it| &it.sink));
         let by_token: HashMap<_, _> = sinks.map(|sink| (sink.token, sink)).collect();
         by_token.into_values().for_each(|sink| sink.post(EventKind::DeviceRemoved));
@@ -117,7 +107,7 @@ impl Agent {
     }
 
     /// The ids that listen, and those that have a peer's offer.
-    pub(crate) fn inspect(&self) -> Vec<IdSnapshot> {
+    fn inspect(&self, manager: &Manager) -> Vec<IdSnapshot> {
         let listens = |&(_, _, token): &_| self.listeners.contains_key(&ListenerId(token));
         let listening = self.ports.holders().filter(listens).map(|(service, address, _)| IdSnapshot {
             port_space: service.low_bits() >> 16,
@@ -125,25 +115,14 @@ impl Agent {
             remote: None,
         });
         let connected = self.connections.iter().filter_map(|(&id, Connection { sink, .. })| {
-            let (path, _) = self.manager.terms(id)?;
+            let (path, _) = manager.terms(id)?;
             Some(IdSnapshot { port_space: sink.space as u32, local: path.local, remote: Some(path.remote) })
         });
         listening.chain(connected).collect()
     }
 
-    /// Has the death of a peer on this host reported, and another host that stays silent probed for whether any
-    /// device runs there.
-    pub(crate) fn watch_peers(&mut self, now: Instant, port: &Port) {
-        while let Some((address, qp_range)) = self.manager.poll_new_peer() {
-            port.watch_neighbour(address, qp_range);
-        }
-        while let Some(connection) = self.manager.poll_asker() {
-            self.probes.watch(now, connection, &self.manager, port);
-        }
-    }
-
-    pub(crate) fn deliver_events(&mut self) {
-        while let Some((connection, event)) = self.manager.poll_event() {
+    fn deliver_events(&mut self, manager: &mut Manager) {
+        while let Some((connection, event)) = manager.poll_event() {
             let mut sink =
                 self.connections.get(&connection).filter(|it| it.takes_events).map(|it| it.sink.clone());
             let kind = EventKind::from_manager(event, |Requested { listener, path }| {

@@ -8,12 +8,12 @@ use std::net::IpAddr;
 use rxe_core::cm::{self, CommId, Terms};
 use rxe_core::{Instant, ensure};
 
-use super::agent::{Agent, transport_of};
+use super::agent::{Agent, WithIds, transport_of};
 use super::id::{Phase, State};
 use super::{Id, Offer, Path, QKEY, Reason};
-use crate::engine::net_error;
 use crate::verbs::{Access, AddressVector, Psn, Qp, QpChange, QpState, QpType};
 use crate::{Error, Result};
+use urxe_runtime::os::net_error;
 
 const READYING: [QpState; 3] = [QpState::Init, QpState::Rtr, QpState::Rts];
 /// The RNR retry count that means for ever.
@@ -55,7 +55,7 @@ impl Id {
         if engine.port.is_local(path.remote.ip()) && !self.is_bound_in_process(path.remote.port()) {
             engine.port.check_descriptors_for_request().map_err(net_error)?;
         }
-        let connection = engine.with_agent(|agent, now| {
+        let connection = engine.with_ids(|agent, now| {
             let connection = agent.manager.connect(now, self.space, transport_of(self.qp_type), path, &offer);
             let connection = connection.map_err(refusal)?;
             agent.attach(connection, &self.sink);
@@ -250,7 +250,7 @@ impl Id {
 
     pub(super) fn agreement(&self, state: &State) -> Option<(Path, Terms)> {
         let Phase::Connection(_, connection) = state.phase else { return None };
-        self.context_in(state).ok()?.engine().ok()?.with_agent(|agent, _| agent.manager.terms(connection))
+        self.context_in(state).ok()?.engine().ok()?.with_ids(|agent, _| agent.manager.terms(connection))
     }
 
     fn terms(&self, state: &State) -> Result<(Path, Terms)> {
@@ -261,13 +261,11 @@ impl Id {
     fn with_connection<T>(
         &self,
         state: &State,
-        call: impl FnOnce(&mut Agent, Instant, CommId) -> Result<T, cm::Error>,
+        call: impl FnOnce(&mut Agent<'_>, Instant, CommId) -> Result<T, cm::Error>,
     ) -> Result<T> {
         let Phase::Connection(_, connection) = state.phase else {
             return Err(Error::new(libc::EINVAL, "the id has no connection"));
         };
-        self.context_in(state)?
-            .engine()?
-            .with_agent(|agent, now| call(agent, now, connection).map_err(refusal))
+        self.context_in(state)?.engine()?.with_ids(|agent, now| call(agent, now, connection).map_err(refusal))
     }
 }

@@ -5,19 +5,19 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::sync::{Mutex, MutexGuard};
 use rxe_core::cm::{CommId, ListenerId, Scope, Service};
 use rxe_core::{Mtu, ensure};
 use urxe_net::{Link, ProcessLocal};
+use urxe_runtime::os::sync::{Mutex, MutexGuard};
 
-use super::agent::Listener;
+use super::agent::{Listener, WithIds};
 use super::channel::{EventSink, Queue};
 use super::ports::Sharing;
-use super::routing::{Links, scoped};
+use super::routing::Links;
 use super::{EventChannel, EventKind, Path, PortSpace, inherited};
-use crate::engine::Engine;
 use crate::verbs::{Context, QpType};
 use crate::{Error, Result};
+use urxe_runtime::driver::Engine;
 
 /// Linux's default for sockets.
 const EPHEMERAL_PORTS: Range<u16> = 32768..61000;
@@ -110,7 +110,7 @@ impl Id {
     pub(super) fn hand_over(&self, queue: &Arc<Queue>) -> Result<()> {
         self.sink.move_to(queue);
         if let Phase::Connection(_, connection) = self.lock()?.phase {
-            self.devices[0].engine()?.with_agent(|agent, _| agent.manager.take_request(connection));
+            self.devices[0].engine()?.with_ids(|agent, _| agent.manager.take_request(connection));
         }
         Ok(())
     }
@@ -139,7 +139,7 @@ impl Id {
             _ => return None,
         };
         let link = self.context_in(&state).ok()?.engine().ok()?.port.link();
-        (path.local, path.remote) = (scoped(path.local, &link), scoped(path.remote, &link));
+        (path.local, path.remote) = (link.scoped(path.local), link.scoped(path.remote));
         Some(path)
     }
 
@@ -180,7 +180,7 @@ impl Id {
         for device in self.devices_at(state.device) {
             let (sink, space, qp_type) = (self.sink.clone(), self.space, self.qp_type);
             let listener = Listener { sink, device: device.clone(), space, qp_type };
-            device.engine()?.with_agent(|agent, _| agent.listen(listener, service, scope, backlog));
+            device.engine()?.with_ids(|agent, _| agent.listen(listener, service, scope, backlog));
         }
         state.phase = Phase::Listening;
         tracing::info!("listening on {address}");
@@ -197,8 +197,7 @@ impl Id {
         let links = self.links();
         let (device, local, remote) =
             links.route(source.filter(|it| !it.ip().is_unspecified()), destination)?;
-        let mut local =
-            scoped((local, source.map_or(0, |source| source.port())).into(), &links.links[device]);
+        let mut local = links.links[device].scoped((local, source.map_or(0, |source| source.port())).into());
         match state.binding {
             None => {
                 let sharing = if local.port() == 0 { Sharing::Source } else { state.sharing() };
@@ -236,7 +235,7 @@ impl Id {
         if let Phase::Connection(_, connection) = state.phase
             && let Ok(engine) = self.context_in(&state).and_then(Context::engine)
         {
-            engine.with_agent(|agent, now| agent.release(now, connection));
+            engine.with_ids(|agent, now| agent.release(now, connection));
         }
         if let Some(binding) = state.binding.take() {
             self.release(Service::new(self.space, binding.address.port()));
@@ -280,7 +279,7 @@ impl Id {
     /// Whether an id of this process has `port`, on one of this id's devices.
     pub(super) fn is_bound_in_process(&self, port: u16) -> bool {
         let service = Service::new(self.space, port);
-        engines(&self.devices).any(|engine| engine.with_agent(|agent, _| agent.ports.is_held(service)))
+        engines(&self.devices).any(|engine| engine.with_ids(|agent, _| agent.ids.ports.is_held(service)))
     }
 
     fn bind_as(&self, state: &mut State, mut address: SocketAddr, sharing: Sharing) -> Result<()> {
@@ -315,13 +314,14 @@ impl Id {
         // A loopback address that no device has is claimed once, or the claims would collide.
         let device = device.or(matches!(scope, Scope::Address(_)).then_some(0));
         engines(self.devices_at(device)).try_for_each(|engine| {
-            engine.with_agent(|agent, _| agent.ports.hold(&engine.port, service, scope, sharing, &self.sink))
+            engine
+                .with_ids(|agent, _| agent.ids.ports.hold(&engine.port, service, scope, sharing, &self.sink))
         })
     }
 
     fn release(&self, service: Service) {
         for engine in engines(&self.devices) {
-            engine.with_agent(|agent, _| agent.unbind(ListenerId(self.token()), service));
+            engine.with_ids(|agent, _| agent.unbind(ListenerId(self.token()), service));
         }
     }
 }

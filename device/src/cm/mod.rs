@@ -43,10 +43,8 @@ mod connect;
 mod event;
 mod id;
 mod ports;
-mod probes;
 mod routing;
 
-pub(crate) use agent::Agent;
 pub use channel::EventChannel;
 pub use event::{Event, EventKind};
 pub use id::{Id, Options};

@@ -8,8 +8,8 @@ use rxe_core::cm::{Scope, Service};
 use urxe_net::{Port, ServiceClaim};
 
 use super::channel::EventSink;
-use crate::engine::net_error;
 use crate::{Error, Result};
+use urxe_runtime::os::net_error;
 
 /// Who else may hold a port that an id holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use rxe_core::ensure;
 use urxe_net::{Link, Setting};
 
-use crate::engine::os_error;
 use crate::{Error, Result};
+use urxe_runtime::os::os_error;
 
 /// The links of the devices that an id may use. Answers name a device by its place here.
 pub(super) struct Links {
@@ -125,16 +125,6 @@ fn scope_of(address: SocketAddr) -> u32 {
         SocketAddr::V4(_) => 0,
         SocketAddr::V6(address) => address.scope_id(),
     }
-}
-
-/// Gives a link-local address the scope that sockets want with it.
-pub(super) fn scoped(mut address: SocketAddr, link: &Link) -> SocketAddr {
-    if let SocketAddr::V6(address) = &mut address
-        && address.ip().is_unicast_link_local()
-    {
-        address.set_scope_id(link.ifindex);
-    }
-    address
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 use std::{fmt, io};
 
+use super::monitor::Monitor;
 use super::options::{READS_IN_FLIGHT, RNR_FOR_EVER};
 use super::state::{Phase, State};
 use super::{Connection, Options, Shared};
@@ -67,7 +68,8 @@ impl Connection {
         private_data: &[u8],
         options: Options,
     ) -> Result<Self> {
-        let (connection, monitor) = (Self::new(context, options.by_address())?, context.monitor()?);
+        let (connection, monitor) =
+            (Self::new(context, options.by_address())?, context.monitor(Monitor::start)?);
         let id = Id::new(monitor.channel(), std::slice::from_ref(context), PortSpace::Tcp, QpType::Rc)?;
         id.configure(|it| it.ack_timeout = Some(options.timeout_code()))?;
         id.resolve(options.address.map(|ip| (ip, 0).into()), address)?;
@@ -93,7 +95,7 @@ impl Connection {
         private_data: &[u8],
         send: impl FnOnce(&State, &Id, Offer) -> Result<()>,
     ) -> Result<()> {
-        let (mut state, monitor) = (self.shared.lock()?, self.context().monitor()?);
+        let (mut state, monitor) = (self.shared.lock()?, self.context().monitor(Monitor::start)?);
         id.migrate(monitor.channel())?;
         let mut watch = monitor.watch(&self.shared, Some(&id));
         let mut offer = Offer::default();

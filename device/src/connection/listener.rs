@@ -12,9 +12,9 @@ use rxe_core::ensure;
 use super::handshake::Peer;
 use super::{Connection, Options, Region};
 use crate::cm::{EventChannel, EventKind, Id, Offer, PortSpace, Reason};
-use crate::engine::os_error;
 use crate::verbs::QpType;
 use crate::{Access, Buffer, Context, Error, Result};
+use urxe_runtime::os::os_error;
 
 /// Takes requests from [`Connection::connect_to`], and from any program that connects with librdmacm.
 ///
@@ -46,7 +46,8 @@ pub struct Listener {
     _id: Id,
     channel: Arc<EventChannel>,
     #[cfg(feature = "tokio")]
-    reactors: urxe_net::ProcessLocal<crate::sync::Mutex<super::reactor::Reactors<Arc<EventChannel>>>>,
+    reactors:
+        urxe_net::ProcessLocal<urxe_runtime::os::sync::Mutex<super::reactor::Reactors<Arc<EventChannel>>>>,
     context: Context,
     address: SocketAddr,
     options: Options,

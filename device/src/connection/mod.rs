@@ -23,7 +23,6 @@ pub use endpoint::Endpoint;
 use handles::Handle;
 pub use handshake::ConnectError;
 pub use listener::{Listener, Request};
-pub(crate) use monitor::Monitor;
 pub use options::Options;
 pub use setup::pair;
 use shared::Shared;

@@ -9,13 +9,13 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use urxe_net::Doorbell;
+use urxe_runtime::os::Doorbell;
 
 use super::Shared;
 use crate::Result;
 use crate::cm::{EventChannel, Id};
-use crate::engine::{os_error, spawn};
-use crate::sync::Mutex;
+use urxe_runtime::os::sync::Mutex;
+use urxe_runtime::os::{os_error, spawn};
 
 /// Dropping it ends the thread.
 pub(crate) struct Monitor {
@@ -47,9 +47,13 @@ pub(super) struct Watch {
 impl Monitor {
     pub fn start() -> Result<Self> {
         let doorbell = Doorbell::new().map_err(|error| os_error("make an event descriptor", error))?;
-        let (is_stopping, by_token, timers) = Default::default();
-        let inner =
-            Arc::new(Inner { channel: EventChannel::new()?, doorbell, is_stopping, by_token, timers });
+        let inner = Arc::new(Inner {
+            channel: EventChannel::new()?,
+            doorbell,
+            is_stopping: false.into(),
+            by_token: Mutex::default(),
+            timers: Mutex::default(),
+        });
         let theirs = inner.clone();
         let thread =
             spawn("urxe-monitor", move || theirs.run()).map_err(|error| os_error("start a thread", error))?;
@@ -101,7 +105,7 @@ impl Inner {
         let mut sources =
             [PollFd::new(&self.doorbell, PollFlags::IN), PollFd::new(&self.channel, PollFlags::IN)];
         if poll(&mut sources, timeout.as_ref()).is_ok() && !sources[0].revents().is_empty() {
-            let _ = self.doorbell.take();
+            self.doorbell.clear();
         }
     }
 

@@ -10,7 +10,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::runtime;
 
 use crate::Result;
-use crate::engine::os_error;
+use urxe_runtime::os::os_error;
 
 pub(super) struct Channel<T>(T);
 

@@ -4,6 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use rxe_core::ensure;
 
+use super::monitor::Monitor;
 use super::state::Phase;
 use super::{Connection, Endpoint, Options, Shared};
 use crate::verbs::{AddressVector, Psn, QpChange, QpState};
@@ -66,7 +67,7 @@ impl Connection {
             let is_new = matches!(state.phase, Phase::New);
             ensure!(is_new, EISCONN, "this end has been connected or drained already; make a new one");
             if state.options.keepalive_period().is_some() {
-                state.watch = Some(self.context().monitor()?.watch(&self.shared, None));
+                state.watch = Some(self.context().monitor(Monitor::start)?.watch(&self.shared, None));
             }
             state.ready_qp(rtr, QpChange::to(QpState::Rts).sq_psn(self.endpoint.psn))?;
             state.establish();

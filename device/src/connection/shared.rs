@@ -12,10 +12,9 @@ use super::Options;
 use super::handshake::Peer;
 use super::posted::Posted;
 use super::state::State;
-use crate::engine::os_error;
-use crate::sync::{Mutex, MutexGuard};
 use crate::verbs::{CompletionChannel, inherited};
 use crate::{Context, Result};
+use urxe_runtime::os::sync::{Mutex, MutexGuard};
 
 pub(super) struct Shared {
     /// Locked before any lock of the device's.
@@ -36,7 +35,6 @@ impl<T, F: FnMut(&mut State) -> Result<Option<T>>> Attempt<T> for F {}
 impl Shared {
     pub fn new(context: &Context, options: Options) -> Result<Arc<Self>> {
         let channel = context.create_channel()?;
-        rustix::io::ioctl_fionbio(&channel, true).map_err(|error| os_error("set up a channel", error))?;
         let state = State::new(Posted::new(context, &channel, &options)?, options);
         Ok(Arc::new(Self {
             state: ProcessLocal::new(Mutex::new(state)),
@@ -49,7 +47,7 @@ impl Shared {
         }))
     }
 
-    /// For what makes no news.
+    /// Locks the state without waking waiters.
     pub fn lock(&self) -> Result<MutexGuard<'_, State>> {
         self.state.get().map(Mutex::lock).ok_or_else(inherited)
     }
@@ -83,7 +81,7 @@ impl Shared {
         if outcome.is_some() || state.is_channel_taken {
             return Ok(outcome);
         }
-        self.channel.clear();
+        self.channel.clear()?;
         state.posted.arm()?;
         // What came before the CQ was armed raises no event.
         attempt(state)
@@ -150,7 +148,10 @@ impl Shared {
                 Poll::Pending => news.as_mut().poll(task).map(|()| None),
                 ready => ready.map(Some),
             });
-            readiness = woken.await.transpose().map_err(|error| os_error("wait on a connection", error))?;
+            readiness = woken
+                .await
+                .transpose()
+                .map_err(|error| urxe_runtime::os::os_error("wait on a connection", error))?;
         }
     }
 }

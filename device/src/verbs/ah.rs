@@ -6,8 +6,8 @@ use rxe_core::wire::{GRH_LEN, route_of_grh};
 use rxe_core::{Route, ensure};
 
 use super::{AddressVector, Context, Destination, Pd, Qpn, Target};
-use crate::quota::Ticket;
 use crate::{Error, Result};
+use urxe_runtime::driver::Ticket;
 
 /// The way to a port or a multicast group, for datagrams.
 pub struct AddressHandle {

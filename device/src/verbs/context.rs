@@ -1,22 +1,22 @@
 //! An open device.
 
+use std::any::Any;
 use std::io;
 use std::net::IpAddr;
 use std::ops::Deref;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 
 use rxe_core::{EventHandler, ensure};
 use urxe_net::ProcessLocal;
 
-use super::events::{EventQueue, SourceId};
 use super::{AsyncEvent, Buffer, Counters, Device, Limits, Mtu};
-use crate::connection::Monitor;
-use crate::engine::Engine;
-use crate::exit::Registered;
-use crate::quota::{Quota, Ticket};
-use crate::sync::Mutex;
 use crate::{Config, Error, Faults, Io, Result};
+use urxe_runtime::driver::Engine;
+use urxe_runtime::driver::exit::Registered;
+use urxe_runtime::driver::{Quota, Ticket};
+use urxe_runtime::os::sync::Mutex;
+use urxe_runtime::os::{Doorbell, EventChannel, SourceId};
 
 const FREE_PORT_TRIES: u32 = 8;
 
@@ -28,8 +28,8 @@ struct Inner {
     device: Device,
     /// Every verb goes through this, so it is the one place where a forked child is turned away.
     running: ProcessLocal<Arc<Registered>>,
-    events: Arc<EventQueue<AsyncEvent>>,
-    monitor: ProcessLocal<Mutex<Weak<Monitor>>>,
+    events: EventChannel<AsyncEvent>,
+    monitor: ProcessLocal<Mutex<Option<Weak<dyn Any + Send + Sync>>>>,
     // Copies of what never changes, so that a forked child can still ask for it.
     io: Io,
     udp_port: u16,
@@ -37,24 +37,6 @@ struct Inner {
     fault_seed: u64,
     clock: urxe_net::Clock,
     device_memory: Quota,
-}
-
-/// Does not keep the device open.
-#[derive(Default)]
-pub(super) struct WeakContext(Weak<Inner>);
-
-impl WeakContext {
-    pub fn of(context: &Context) -> Self {
-        Self(Arc::downgrade(&context.0))
-    }
-
-    pub fn is(&self, context: &Context) -> bool {
-        self.0.as_ptr() == Arc::as_ptr(&context.0)
-    }
-
-    pub fn upgrade(&self) -> Option<Context> {
-        self.0.upgrade().map(Context)
-    }
 }
 
 /// The state of a device's one port.
@@ -100,9 +82,9 @@ impl Context {
     }
 
     pub(super) fn new(device: Device, running: Arc<Registered>) -> Result<Self> {
-        let events = EventQueue::new()?;
+        let events = EventChannel::new()?;
         let (engine, io) = (&running.engine, running.io);
-        engine.listen(&events);
+        engine.listen(&events.queue);
         let (limits, fault_seed, clock) = (*engine.hca.limits(), engine.tap.seed, engine.clock);
         let (udp_port, monitor) = (engine.config.udp_port, ProcessLocal::default());
         let device_memory = engine.quotas.device_memory.clone();
@@ -184,8 +166,17 @@ impl Context {
 
     /// Waits for an asynchronous event, unless the descriptor has been made non-blocking.
     pub fn next_event(&self) -> io::Result<AsyncEvent> {
-        self.engine().map_err(|error| io::Error::from_raw_os_error(error.errno()))?;
-        self.0.events.next()
+        loop {
+            // Only the sleep is outside the call, since `pthread_cancel` may unwind from there.
+            let pop = || {
+                let _call = urxe_runtime::os::calls::Call::begin();
+                self.engine().map(|_| self.0.events.queue.pop()).map_err(|error| error.errno())
+            };
+            if let Some(event) = pop().map_err(io::Error::from_raw_os_error)? {
+                return Ok(event);
+            }
+            Doorbell::wait(self.0.events.doorbell.as_raw_fd())?;
+        }
     }
 
     /// Takes `len` bytes of device memory.
@@ -223,10 +214,11 @@ impl Context {
     }
 
     /// The one monitor of its connections. It runs for as long as any of them holds it.
-    pub(crate) fn monitor(&self) -> Result<Arc<Monitor>> {
+    pub(crate) fn monitor<T: Any + Send + Sync>(&self, start: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         let mut current = self.0.monitor.get().ok_or_else(inherited)?.lock();
-        let monitor = current.upgrade().map_or_else(|| Monitor::start().map(Arc::new), Ok)?;
-        *current = Arc::downgrade(&monitor);
+        let running = current.as_ref().and_then(|monitor| monitor.upgrade()?.downcast().ok());
+        let monitor = running.map_or_else(|| start().map(Arc::new), Ok)?;
+        *current = Some(Arc::<T>::downgrade(&monitor));
         Ok(monitor)
     }
 
@@ -237,12 +229,12 @@ impl Context {
     }
 
     pub(super) fn event_handler(&self, source: SourceId, tag: u64) -> EventHandler {
-        let events = self.0.events.clone();
-        Box::new(move |kind| events.push(Some(source), AsyncEvent { kind, tag: Some(tag) }))
+        let events = self.0.events.queue.clone();
+        Box::new(move |kind| events.push(source, AsyncEvent::new(kind, Some(tag))))
     }
 
     pub(super) fn withdraw_events(&self, source: SourceId) {
-        self.0.events.withdraw(source);
+        self.0.events.queue.withdraw(source);
     }
 }
 

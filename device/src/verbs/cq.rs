@@ -5,20 +5,18 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
+use urxe_runtime::driver::{self, Engine, Enter, Ticket};
+use urxe_runtime::os::SourceId;
 
-use super::events::{EventQueue, SourceId};
-use super::{Completion, Context, event_loop};
+use super::{Completion, Context};
 use crate::Result;
-use crate::engine::{Awaited, BlockedSignals, Linger, os_error};
-use crate::quota::Ticket;
 
 /// Carries the events of armed CQs. Its descriptor is readable while one waits.
 #[derive(Clone)]
 pub struct CompletionChannel {
     context: Context,
-    events: Arc<EventQueue<u64>>,
+    events: Arc<driver::CompletionChannel>,
 }
 
 /// A completion queue. When it is full, work waits for room: nothing is dropped.
@@ -30,23 +28,24 @@ struct Inner {
     context: Context,
     channel: Option<CompletionChannel>,
     source: SourceId,
-    linger: Linger,
     _ticket: Ticket,
 }
 
 impl Context {
     /// Makes a completion channel.
     pub fn create_channel(&self) -> Result<CompletionChannel> {
-        self.engine()?;
-        Ok(CompletionChannel { context: self.clone(), events: EventQueue::new()? })
+        Ok(CompletionChannel {
+            context: self.clone(),
+            events: driver::CompletionChannel::new(self.engine()?)?.into(),
+        })
     }
 
     /// Makes a CQ for exactly `entries` completions. `tag` comes back in its events.
     pub fn create_cq(&self, entries: u32, channel: Option<&CompletionChannel>, tag: u64) -> Result<Cq> {
         let ticket = self.present()?.quotas.cqs.take(1)?;
         channel.map(|channel| self.ensure_same(&channel.context, "completion channel")).transpose()?;
-        let (source, events) = (SourceId::new(), channel.map(|channel| channel.events.clone()));
-        let notify = move || events.iter().for_each(|events| events.push_deferred(source, tag));
+        let (source, events) = (SourceId::unique(), channel.map(|channel| channel.events.clone()));
+        let notify = move || events.iter().for_each(|events| events.push(source, tag));
         let core = rxe_core::Cq::new(entries, self.limits(), Box::new(notify))?;
         self.engine()?.census.cqs.add(&core);
         core.set_event_handler(self.event_handler(source, tag));
@@ -55,79 +54,57 @@ impl Context {
             context: self.clone(),
             channel: channel.cloned(),
             source,
-            linger: Linger::default(),
             _ticket: ticket,
         })))
     }
 }
 
+/// Enters the device of a context, within `guard`.
+#[derive(Clone, Copy)]
+struct Guarded<'a, G>(&'a Context, G);
+
+impl<G: Fn(&mut dyn FnMut()) + Copy> Enter for Guarded<'_, G> {
+    fn enter<T: Copy>(self, step: impl FnOnce(&Arc<Engine>) -> T) -> std::result::Result<T, Errno> {
+        // The step is not dropped if it never runs, since a thread may be cancelled in the guard.
+        let (mut step, mut outcome) = (std::mem::ManuallyDrop::new(Some(step)), None);
+        self.1(&mut || outcome = self.0.engine().ok().and_then(|engine| Some(step.take()?(engine))));
+        outcome.ok_or(Errno::IO)
+    }
+}
+
 impl CompletionChannel {
-    /// Gives the tag of a CQ whose event has come. It waits for one unless the descriptor has been
+    /// Returns the tag of a CQ whose event has come. It waits for one unless the descriptor has been
     /// made non-blocking.
     pub fn next_event(&self) -> io::Result<u64> {
-        self.receive_event()?.map_or_else(|| self.sleep_until_event(), Ok)
+        Ok(self.next_event_within(|step| step(), |_| true)?)
     }
 
-    /// The first half of [`Self::next_event`]: if that would block, serves the sockets for a moment
-    /// in the hope of an event.
+    /// As [`Self::next_event`], for the C library. `guard` runs each part that is no sleep, and `accept` is called
+    /// within it for each event until it takes one.
     #[doc(hidden)]
-    pub fn receive_event(&self) -> io::Result<Option<u64>> {
-        let engine = self.context.engine().map_err(|error| io::Error::from_raw_os_error(error.errno()))?;
-        let doorbell = &self.events.doorbell;
-        if !self.events.is_empty() {
-            engine.note_event_read();
-            event_loop::note_event(&self.context);
-            return Ok(None);
-        }
-        // A packet that has come already is taken without the system calls that a wait needs.
-        let mut begun = engine.is_waiter().then(|| engine.begin_wait(Awaited::Channel(doorbell)));
-        if begun.iter_mut().flatten().any(|wait| wait.look()) {
-            return Ok(self.events.pop());
-        }
-        if !doorbell.is_blocking() {
-            return Err(io::Error::from_raw_os_error(libc::EAGAIN));
-        }
-        if let Some(wait) = begun.unwrap_or_else(|| engine.begin_wait(Awaited::Channel(doorbell))) {
-            let signals = BlockedSignals::new();
-            if wait.serve(|| !self.events.is_empty(), Duration::MAX) {
-                return Ok(self.events.pop());
-            }
-            if self.events.is_empty() && signals.would_interrupt(true) {
-                return Err(io::Error::from_raw_os_error(libc::EINTR));
-            }
-        }
-        Ok(None)
-    }
-
-    /// The second half: a `read` of the descriptor, with nothing held.
-    #[doc(hidden)]
-    pub fn sleep_until_event(&self) -> io::Result<u64> {
-        self.events.next()
+    pub fn next_event_within(
+        &self,
+        guard: impl Fn(&mut dyn FnMut()) + Copy,
+        accept: impl Fn(u64) -> bool + Copy,
+    ) -> std::result::Result<u64, Errno> {
+        self.events.next_event(Guarded(&self.context, guard), accept)
     }
 
     /// Ends a [`Self::wait`], or the next one, with an event of no CQ's.
     pub(crate) fn interrupt(&self) {
-        self.events.push(None, 0);
+        self.events.push(SourceId::NONE, 0);
     }
 
-    /// Drops the events that wait. The descriptor must be non-blocking.
-    pub(crate) fn clear(&self) {
-        while !self.events.is_empty() && self.next_event().is_ok() {}
+    /// Drops the events that wait.
+    pub(crate) fn clear(&self) -> Result<()> {
+        let engine = self.context.engine()?;
+        while self.events.take(engine).is_some() {}
+        Ok(())
     }
 
     /// Sleeps until an event waits or has been taken, or for `timeout` at most. It may end early.
     pub(crate) fn wait(&self, timeout: Duration) -> Result<()> {
-        if let Some(wait) = self.context.engine()?.begin_wait(Awaited::Channel(&self.events.doorbell)) {
-            if wait.serve(|| !self.events.is_empty(), timeout) {
-                self.events.pop();
-            }
-            return Ok(());
-        }
-        let channel = PollFd::new(self, PollFlags::IN);
-        match rustix::event::poll(&mut [channel], Timespec::try_from(timeout).ok().as_ref()) {
-            Ok(_) | Err(Errno::INTR) => Ok(()),
-            Err(error) => Err(os_error("wait for a completion", error)),
-        }
+        self.context.engine().map(|engine| self.events.wait(engine, timeout))
     }
 }
 
@@ -160,20 +137,21 @@ impl Cq {
         self.poll_by(|core| core.poll(most, &mut take))
     }
 
+    /// As [`Self::poll_locked`], for `ibv_poll_cq`. In a thread that goes on to spin on memory, it may stay for
+    /// the RDMA WRITE that the thread waits for.
+    #[doc(hidden)]
     #[inline]
-    fn poll_by(&self, mut take: impl FnMut(&rxe_core::Cq) -> usize) -> Result<usize> {
-        let engine = self.0.context.engine()?;
-        let mut count = take(&self.0.core);
-        if count == 0 {
-            engine.poll(&self.0.core);
-            count = take(&self.0.core);
-        } else {
-            engine.poll_if_overdue(&self.0.core);
-        }
+    pub fn poll_and_linger(&self, most: usize, take: impl FnMut(Completion)) -> Result<usize> {
+        let count = self.poll_locked(most, take)?;
         if count > 0 {
-            engine.linger(&self.0.linger, &self.0.core);
+            self.0.context.engine()?.linger(&self.0.core);
         }
         Ok(count)
+    }
+
+    #[inline]
+    fn poll_by(&self, mut take: impl FnMut(&rxe_core::Cq) -> usize) -> Result<usize> {
+        Ok(self.0.context.engine()?.poll(&self.0.core, || take(&self.0.core)))
     }
 
     /// Fills the start of `completions`, oldest first, and gives that part. It never waits.
@@ -210,8 +188,8 @@ impl Cq {
     }
 
     #[inline]
-    pub(super) fn linger(&self) -> &Linger {
-        &self.0.linger
+    pub(super) fn core(&self) -> &rxe_core::Cq {
+        &self.0.core
     }
 
     /// Its part in a QP or SRQ of `context`.
@@ -222,15 +200,11 @@ impl Cq {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        if let Ok(engine) = self.context.engine() {
+        if self.context.engine().is_ok() {
             self.core.disarm();
             self.context.withdraw_events(self.source);
-            if let Some(CompletionChannel { events, .. }) = &self.channel {
-                // A ring that has been put off holds the doorbell. It must not come after its event has gone.
-                if Arc::strong_count(&events.doorbell) > 1 {
-                    engine.finish_ringing();
-                }
-                events.withdraw(self.source);
+            if let Some(channel) = &self.channel {
+                channel.events.withdraw(self.source);
             }
         }
     }

@@ -2,15 +2,16 @@
 
 use std::sync::{Arc, Weak};
 
-use crate::sync::Mutex;
 use rxe_core::ensure;
 use urxe_net::{Link, ProcessLocal};
+use urxe_runtime::os::sync::Mutex;
 
 use super::Context;
-use crate::engine::{Running, os_error, spawn};
-use crate::exit::Registered;
-use crate::identity::Identity;
 use crate::{Config, Error, Result};
+use urxe_runtime::driver::Identity;
+use urxe_runtime::driver::Running;
+use urxe_runtime::driver::exit::Registered;
+use urxe_runtime::os::{os_error, spawn};
 
 /// A device that can be opened. It takes no resources until then.
 #[derive(Clone)]
@@ -32,7 +33,7 @@ impl Device {
     }
 
     fn new(identity: Arc<Identity>, config: &Config) -> Result<Self> {
-        let (guid, config, running) = (guid(&identity.link()?), config.clone(), ProcessLocal::default());
+        let (guid, config, running) = (identity.link()?.guid(), config.clone(), ProcessLocal::default());
         Ok(Self(Arc::new(Inner { identity, guid, config, running })))
     }
 
@@ -87,10 +88,4 @@ impl Device {
         let _ = spawn("urxe-open", start).map_err(|error| os_error("start a thread", error))?.join();
         outcome.recv().map_err(|_| Error::new(libc::EIO, "the device failed to start"))?
     }
-}
-
-/// The modified EUI-64 of the interface's address, as on kernel rxe.
-pub(crate) fn guid(link: &Link) -> u64 {
-    let [a, b, c, d, e, f] = link.mac;
-    u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
 }

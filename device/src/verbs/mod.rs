@@ -17,8 +17,6 @@ mod context;
 mod cq;
 mod debug;
 mod device;
-pub(crate) mod event_loop;
-pub(crate) mod events;
 mod mr;
 mod pd;
 mod qp;
@@ -30,8 +28,6 @@ pub(crate) use context::inherited;
 pub use context::{Context, DeviceMemory, PortAttr};
 pub use cq::{CompletionChannel, Cq};
 pub use device::Device;
-pub(crate) use device::guid;
-pub use events::AsyncEvent;
 pub use mr::{FastRegion, MemoryRegion, MemoryWindow};
 pub use pd::Pd;
 pub use qp::{Qp, QpInit};
@@ -42,5 +38,6 @@ pub use rxe_core::{
 };
 pub use send_queue::SendQueue;
 pub use srq::{Srq, Xrcd};
+pub use urxe_runtime::os::AsyncEvent;
 
-pub use crate::memory::Buffer;
+pub use crate::buffer::Buffer;

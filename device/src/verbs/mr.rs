@@ -6,8 +6,8 @@ use rxe_core::{Memory, ensure};
 
 use super::{Access, Buffer, Lkey, Mapping, Operation, Pd, RemoteAddress, Rkey, Sge, WindowType};
 use crate::Result;
-use crate::memory::{PinnedMemory, UserMemory};
-use crate::quota::Ticket;
+use urxe_runtime::driver::Ticket;
+use urxe_runtime::os::memory::{PinnedMemory, UserMemory};
 
 /// An entry in the device's table of keys, removed when dropped.
 struct Key {
@@ -19,6 +19,7 @@ struct Key {
 impl Drop for Key {
     fn drop(&mut self) {
         if let Ok(engine) = self.pd.context().engine() {
+            engine.send_held();
             engine.hca.deregister(Lkey(self.value));
         }
     }
@@ -192,7 +193,9 @@ impl MemoryRegion {
         // SAFETY: the caller's promise is the same.
         let (mapping, pinned) = unsafe { pd.map(addr, len, iova, access, &self.pinned) }?;
         let iova = mapping.iova();
-        pd.context().engine()?.hca.reregister(self.lkey(), pd.id(), mapping)?;
+        let engine = pd.context().engine()?;
+        engine.send_held();
+        engine.hca.reregister(self.lkey(), pd.id(), mapping)?;
         (self.key.pd, self.iova, self.pinned) = (pd.clone(), iova, pinned);
         Ok(())
     }

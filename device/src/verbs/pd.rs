@@ -7,7 +7,7 @@ use rxe_core::PdId;
 
 use super::Context;
 use crate::Result;
-use crate::quota::Ticket;
+use urxe_runtime::driver::Ticket;
 
 /// A protection domain: its QPs can reach its memory and no other.
 #[derive(Clone)]

@@ -5,12 +5,13 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use rxe_core::{PdId, QpParts};
 
-use super::events::SourceId;
-use super::send_queue::{LockedSendQueue, SendQueue, WakeIfDue};
+use super::send_queue::SendQueue;
 use super::{Context, Cq, Pd, QpAttr, QpCapacity, QpChange, QpState, QpType, Qpn, RecvWr, SendWr, Srq, Xrcd};
-use crate::engine::net_error;
-use crate::hca::QpId;
 use crate::{Error, Result};
+use urxe_runtime::adapter::QpId;
+use urxe_runtime::driver::LockedSendQueue;
+use urxe_runtime::os::SourceId;
+use urxe_runtime::os::net_error;
 
 /// What a new QP is to be like.
 #[derive(Clone)]
@@ -61,7 +62,7 @@ pub struct Qp {
 impl Pd {
     /// Makes a QP, in the reset state.
     pub fn create_qp(&self, init: &QpInit) -> Result<Qp> {
-        let (context, source) = (self.context(), SourceId::new());
+        let (context, source) = (self.context(), SourceId::unique());
         let parts = QpParts {
             kind: init.kind,
             pd: self.id(),
@@ -80,7 +81,7 @@ impl Pd {
 impl Xrcd {
     /// Makes the receiving end of an XRC connection, in the reset state. `tag` comes back in its events.
     pub fn create_qp(&self, tag: u64) -> Result<Qp> {
-        let source = SourceId::new();
+        let source = SourceId::unique();
         let parts = QpParts {
             kind: QpType::XrcRecv,
             pd: PdId::default(),
@@ -162,15 +163,14 @@ impl Qp {
     #[doc(hidden)]
     #[inline]
     pub fn lock_send_queue(&self) -> Result<LockedSendQueue<'_>> {
-        let linger = self.parents.as_ref().map(|(_, init)| init.send_cq.linger());
-        Ok(LockedSendQueue::new(self.context.engine()?, self.id, linger))
+        let send_cq = self.parents.as_ref().map(|(_, init)| init.send_cq.core());
+        Ok(self.context.engine()?.lock_send_queue(self.id, send_cq))
     }
 
     /// Posts one receive. A full queue gives `ENOMEM`.
     #[inline]
     pub fn post_recv(&self, wr: RecvWr<'_>) -> Result<()> {
-        let wake = WakeIfDue(self.context.engine()?);
-        wake.0.hca.posting(self.id).receive(wr)
+        self.context.engine()?.post_recv(self.id, wr)
     }
 
     /// Has a UD QP receive what is sent to a multicast group. Attaching twice is the same as once.

@@ -4,8 +4,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Payload, Qp, SendWr, Sge};
 use crate::Result;
-use crate::engine::{Departure, Engine, Linger};
-use crate::hca::{Posting, QpId};
 
 /// A chain of sends for one QP. They enter its queue when this is dropped, with no other request between them.
 ///
@@ -67,62 +65,5 @@ impl Drop for SendQueue<'_> {
             // This fails only if the QP has been reset since, which discards its work.
             let _ = queue.post(SendWr { payload, ..wr });
         }
-    }
-}
-
-/// A QP's send queue, locked. What has been posted is sent when this is dropped or, if more posts
-/// are likely to follow, together with later posts within two milliseconds.
-#[allow(missing_debug_implementations)]
-pub struct LockedSendQueue<'a> {
-    posting: Posting<'a>,
-    linger: Option<&'a Linger>,
-    /// After `posting`, so that it is dropped once the lock is free.
-    wake: WakeIfDue<'a>,
-}
-
-impl<'a> LockedSendQueue<'a> {
-    #[inline]
-    pub(super) fn new(engine: &'a Engine, qp: QpId, linger: Option<&'a Linger>) -> Self {
-        Self { posting: engine.hca.posting(qp), linger, wake: WakeIfDue(engine) }
-    }
-
-    /// Adds a request. A full queue gives `ENOMEM`.
-    #[inline]
-    pub fn post(&mut self, wr: SendWr<'_>) -> Result<()> {
-        self.posting.send(wr)?;
-        if self.wake.0.tap.is_on() {
-            self.posting.inject_failure(|qpn| self.wake.0.tap.posted(qpn));
-        }
-        Ok(())
-    }
-
-    /// Whether [`Self::post`] would take `wr` after `ahead` other requests: for chains that are all or nothing.
-    #[inline]
-    pub fn check(&mut self, wr: &SendWr<'_>, ahead: u32) -> Result<()> {
-        self.posting.check(wr, ahead)
-    }
-}
-
-impl Drop for LockedSendQueue<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        let engine = self.wake.0;
-        let departure = engine.departure();
-        if departure != Departure::AfterEvents {
-            self.posting.ring(departure == Departure::Gathered, || {
-                let now = engine.now();
-                self.linger.inspect(|linger| engine.note_post(linger, now));
-                now
-            });
-        }
-    }
-}
-
-pub(super) struct WakeIfDue<'a>(pub &'a Engine);
-
-impl Drop for WakeIfDue<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.0.wake_if_due();
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::events::SourceId;
 use super::{Context, Cq, Pd, RecvWr, SrqAttr};
 use crate::Result;
-use crate::quota::Ticket;
+use urxe_runtime::driver::Ticket;
+use urxe_runtime::os::SourceId;
 
 /// A receive queue that several QPs take from.
 #[derive(Clone)]
@@ -47,7 +47,7 @@ impl Pd {
     }
 
     fn new_srq(&self, attr: SrqAttr, xrc: Option<(&Xrcd, &Cq)>, tag: u64) -> Result<Srq> {
-        let (context, source) = (self.context(), SourceId::new());
+        let (context, source) = (self.context(), SourceId::unique());
         let ticket = context.present()?.quotas.srqs.take(1)?;
         let cq = xrc.map(|(_, cq)| cq.core_for(context)).transpose()?;
         let core =

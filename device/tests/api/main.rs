@@ -6,7 +6,6 @@ mod errors;
 mod faults;
 mod key_value;
 mod listening;
-mod released;
 mod setup;
 mod sharing;
 mod waiting;

@@ -1,5 +1,6 @@
 //! Keeps a port in step with its link, and tries again what cannot be done at once.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
@@ -9,7 +10,7 @@ use crate::endpoint::{self, Endpoint, Failure};
 use crate::link::Survey;
 use crate::netlink::Address;
 use crate::socket::UdpSocket;
-use crate::{Error, Notice, descriptor, lock};
+use crate::{Error, Notice, lock};
 
 /// Enough for a socket that has just been closed to leave the ring and other threads' polls.
 const FIRST_RETRY: Duration = Duration::from_millis(10);
@@ -81,7 +82,9 @@ impl Port {
         }
         failures.extend(self.rejoin_groups(state).err().map(major));
         failures.extend(self.renew_claims(state).err().map(major));
-        if !state.sockets().map(Arc::as_ptr).eq(state.view.sockets.iter().map(Arc::as_ptr)) {
+        if HashSet::<_>::from_iter(state.sockets().map(Arc::as_ptr))
+            != state.view.sockets.iter().map(Arc::as_ptr).collect()
+        {
             self.publish_sockets(state);
         }
         if after != before {
@@ -101,7 +104,7 @@ impl Port {
         self.publish_sockets(state);
         for socket in lost.iter().flat_map(Endpoint::sockets) {
             // Any descriptor that is no socket would do. The timer's is at hand even if none is free.
-            if let Err(error) = descriptor::close_in_place(socket.raw(), self.timer.fd()) {
+            if let Err(error) = socket.close_in_place(self.timer.fd()) {
                 tracing::debug!(%error, local = %socket.local, "a socket stays open until its last user lets go");
             }
         }

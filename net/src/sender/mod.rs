@@ -12,11 +12,12 @@ use std::time::{Duration, Instant};
 
 use batch::{Batch, BatchLimit, MAX_BATCH_BYTES};
 
-use crate::port::{Port, View};
+use crate::port::Port;
 use crate::sharing::range::{is_ownable, range_of};
 use crate::sharing::tunnel;
 use crate::socket::{SOURCE_PORTS, UdpSocket};
 use crate::sys::{self, Outgoing};
+use crate::view::View;
 use crate::{Datagrams, GSI, Route};
 
 /// Four full batches, so that one system call takes a QP's whole turn. With half that, reads were slower.
@@ -79,6 +80,12 @@ pub struct Sender {
     batch_limit: BatchLimit,
     /// Destinations whose route refuses GSO, as one through IPsec does.
     unbatched: Vec<IpAddr>,
+}
+
+impl Port {
+    pub fn sender(self: &Arc<Self>) -> Sender {
+        Sender::new(self.clone())
+    }
 }
 
 impl Sender {

@@ -5,11 +5,12 @@ use std::os::fd::{AsFd, OwnedFd, RawFd};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use crate::descriptor::Private;
-use crate::sys;
+use crate::fork::descriptor::Private;
+use crate::sys::ReadyList;
 
 /// How many connections are accepted on one name before other work has its turn.
 pub(super) const ACCEPTS_AT_A_TIME: usize = 64;
+const EVENTS_AT_A_TIME: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Event {
@@ -77,6 +78,9 @@ impl Events {
     }
 
     pub fn take(&self) -> impl Iterator<Item = Event> + use<> {
-        sys::ready_in_epoll(self.raw()).into_iter().map(Event::from_token)
+        let mut ready = ReadyList::default();
+        ready.make_room(EVENTS_AT_A_TIME);
+        ready.fill(self.0.as_fd());
+        (0..ready.len()).map(move |place| Event::from_token(ready.token(place)))
     }
 }

@@ -2,7 +2,6 @@
 
 mod events;
 mod group;
-pub(crate) mod legacy;
 mod names;
 mod places;
 pub(crate) mod range;
@@ -22,19 +21,20 @@ use std::time::Duration;
 
 use events::{Event, Events};
 use group::Groups;
-use names::{Listing, Names, Socket};
+pub(crate) use names::Listing;
+use names::{Names, Socket};
 use range::{RANGE_COUNT, Range, RangePorts};
 pub(crate) use services::Service;
 use services::Services;
 use watch::Watches;
 
 use crate::alarm::Alarm;
-use crate::descriptor::Private;
+use crate::fork::descriptor::Private;
 use crate::link::Survey;
 use crate::netlink::Address;
-use crate::port::View;
 use crate::socket::UdpSocket;
-use crate::{Datagrams, Error, Link, Notice, QP_RANGE, Receiver, lock};
+use crate::view::View;
+use crate::{Error, Link, Notice, QP_RANGE, lock};
 
 /// How long a new device waits for a round of its probes, and for how many rounds.
 const PROBE_WAIT: Duration = Duration::from_millis(1);
@@ -73,10 +73,9 @@ pub(crate) struct Member {
     has_warned_of_outsider: AtomicBool,
 }
 
-/// What other devices hold on `udp_port`. Fails if this version cannot share it with them.
-pub(crate) fn neighbours(udp_port: u16) -> Result<Listing, Error> {
-    let listing = Names { udp_port }.list();
-    if legacy::is_running(&listing) { Err(Error::OlderVersion { port: udp_port }) } else { Ok(listing) }
+/// What other devices hold on `udp_port`.
+pub(crate) fn neighbours(udp_port: u16) -> Listing {
+    Names { udp_port }.list()
 }
 
 impl Member {
@@ -152,15 +151,14 @@ impl Member {
     }
 
     /// Returns once the kernel steers this device's packets to it. None can be on its way yet.
-    pub fn settle(&self, neighbours: &Listing, receiver: &mut Receiver) {
+    /// `receive` waits for datagrams for up to the given time, and sorts all that have come.
+    pub fn settle(&self, neighbours: &Listing, mut receive: impl FnMut(Duration)) {
         if lock(&self.groups).is_empty() {
             return;
         }
-        let mut discard = |_: Datagrams<'_>| {};
         for _ in 0..SETTLING_ROUNDS {
             lock(&self.groups).act_on(neighbours);
-            receiver.wait(PROBE_WAIT, &mut discard);
-            receiver.drain(&mut discard);
+            receive(PROBE_WAIT);
             if lock(&self.groups).knows_its_places() {
                 break;
             }

@@ -6,12 +6,10 @@ use std::time::Instant;
 
 use super::names::{Names, Socket};
 use crate::netlink::Address;
-use crate::socket::UdpSocket;
+use crate::socket::{FIRST_RANGE_PORT, UdpSocket};
 use crate::{Config, Error, Link, QP_RANGE};
 
 pub(super) const RANGE_COUNT: usize = (1 << 24) / QP_RANGE as usize;
-/// The ports of ranges start above Linux's ephemeral ones.
-pub(crate) const FIRST_RANGE_PORT: u16 = 61_000;
 /// How many places there are for a block of ports. It is prime, so that near UDP ports get different ones.
 const BLOCKS: i32 = 3511;
 

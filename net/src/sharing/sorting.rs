@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::range::{is_in_use, is_ownable, range_of};
 use super::services::Request;
 use super::{Member, steering, tunnel};
-use crate::descriptor::Private;
-use crate::port::View;
+use crate::fork::descriptor::Private;
 use crate::socket::{Role, UdpSocket};
+use crate::view::View;
 use crate::{Addressee, Datagrams, Setting, Sink, lock};
 
 impl Member {

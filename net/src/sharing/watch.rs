@@ -20,7 +20,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use super::events::{ACCEPTS_AT_A_TIME, Event, Events};
 use super::names::{self, Names, Socket};
 use super::range::name_of;
-use crate::descriptor::Private;
+use crate::fork::descriptor::Private;
 use crate::sys;
 
 const ONE_DESCRIPTOR: usize = rustix::cmsg_space!(ScmRights(1));

@@ -6,7 +6,7 @@ mod resolution;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
@@ -15,11 +15,9 @@ use libc::{SOL_IP, SOL_IPV6, SOL_UDP};
 use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
 use crate::bpf::Program;
-use crate::descriptor::Private;
-use crate::link::is_link_local;
+use crate::fork::descriptor::{self, Private};
+use crate::gids::is_link_local;
 use crate::netlink::Address;
-use crate::sharing::legacy;
-use crate::sharing::range::FIRST_RANGE_PORT;
 use crate::sys::{self, Envelope, set_option};
 use crate::{Link, Route, lock};
 
@@ -29,6 +27,8 @@ const BUFFER: usize = 8 << 20;
 pub(crate) const SOURCE_PORTS: usize = 8;
 /// Cards and kernel rxe send from this port up.
 const FIRST_SOURCE_PORT: u16 = 0xc000;
+/// The ports of ranges of QP numbers start above Linux's ephemeral ones.
+pub(crate) const FIRST_RANGE_PORT: u16 = 61_000;
 const BIND_ATTEMPTS: usize = 32;
 
 /// What a socket receives.
@@ -66,6 +66,12 @@ pub(crate) struct UdpSocket {
     has_checksum: bool,
 }
 
+impl AsFd for UdpSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
 impl UdpSocket {
     /// No other socket can have the same port, whoever owns it.
     pub fn of_range(link: &Link, address: Address, port: u16) -> io::Result<UdpSocket> {
@@ -88,16 +94,8 @@ impl UdpSocket {
         let socket = &*this.socket;
         this.leave_by(address.interface);
         socket.set_reuse_port(true)?;
-        match socket.bind(&this.local.into()) {
-            // It may have met a neighbour's fence.
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse && address.ip.is_ipv4() => {
-                socket.set_reuse_address(true)?;
-                socket.bind(&this.local.into())?;
-                socket.set_reuse_address(false)?;
-                if legacy::has_two_users(this.local) { Err(error) } else { Ok(this) }
-            }
-            bound => bound.map(|()| this),
-        }
+        socket.bind(&this.local.into())?;
+        Ok(this)
     }
 
     /// Has RoCEv2's port on a loopback address, together with the devices of all users. urxe sends nothing there.
@@ -200,6 +198,11 @@ impl UdpSocket {
     fn omit_checksum(&mut self) {
         self.has_checksum =
             self.local.is_ipv6() || !sys::has_effect(&*self.socket, libc::SOL_SOCKET, libc::SO_NO_CHECK, 1);
+    }
+
+    /// See [`descriptor::close_in_place`].
+    pub fn close_in_place(&self, placeholder: impl AsFd) -> io::Result<()> {
+        descriptor::close_in_place(&self.socket, placeholder)
     }
 
     #[inline]

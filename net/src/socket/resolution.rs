@@ -9,7 +9,7 @@ use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NlasIterator
 use rustix::io::retry_on_intr;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-use crate::descriptor::Private;
+use crate::fork::descriptor::Private;
 use crate::netlink::Address;
 
 const MESSAGE_HEADER: usize = 16;

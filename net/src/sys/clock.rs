@@ -11,6 +11,12 @@ impl Clock {
         Clock { zero: Clock { zero: 0 }.nanos() }
     }
 
+    /// The time `nanos` of this clock as the system counts it, which compares with those of other clocks.
+    #[inline]
+    pub fn absolute(self, nanos: u64) -> u64 {
+        self.zero + nanos
+    }
+
     #[inline]
     pub fn nanos(self) -> u64 {
         read(libc::CLOCK_MONOTONIC).saturating_sub(self.zero)

@@ -9,7 +9,7 @@ mod message;
 mod ring;
 
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr;
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ pub use clock::Clock;
 pub(crate) use clock::wall_nanos;
 use libc::{c_int, c_long};
 pub(crate) use message::{Envelope, Incoming, Outgoing};
-pub(crate) use ring::{Completion, Ring, has_ring};
+pub(crate) use ring::{Ring, has_ring};
 
 /// Longer timeouts are cut to this, which every kernel's clock can hold.
 const FOR_EVER: Duration = Duration::from_secs(1 << 30);
@@ -92,14 +92,58 @@ pub(crate) fn kernel_version() -> Option<(u32, u32)> {
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
-/// The tokens of what is ready now. `rustix` leaves an argument of this call unset, which valgrind reports.
-pub(crate) fn ready_in_epoll(epoll: RawFd) -> Vec<u64> {
-    let mut events = [libc::epoll_event { events: 0, u64: 0 }; 256];
-    // SAFETY: the kernel writes at most as many events as there is room for.
-    let ready = unsafe {
-        libc::syscall(libc::SYS_epoll_pwait, epoll, events.as_mut_ptr(), events.len(), 0usize, 0usize, 0usize)
-    };
-    events[..ready.max(0) as usize].iter().map(|event| event.u64).collect()
+/// Asks for time slices of `slice` for this thread, which Linux grants from 6.12 on and ignores before.
+pub(crate) fn set_time_slice(slice: Duration) -> io::Result<()> {
+    // SAFETY: a `sched_attr` is only integers, and the kernel touches no more than the size that it is given.
+    unsafe {
+        let (mut attr, size) = (std::mem::zeroed::<libc::sched_attr>(), size_of::<libc::sched_attr>());
+        check(libc::syscall(libc::SYS_sched_getattr, 0usize, &raw mut attr, size, 0usize))?;
+        if attr.sched_policy != libc::SCHED_OTHER as u32 {
+            return Ok(());
+        }
+        attr.sched_runtime = slice.as_nanos() as u64;
+        check(libc::syscall(libc::SYS_sched_setattr, 0usize, &raw const attr, 0usize)).map(drop)
+    }
+}
+
+/// Room for what an epoll instance reports.
+#[derive(Default)]
+pub(crate) struct ReadyList {
+    events: Vec<libc::epoll_event>,
+    len: usize,
+}
+
+impl ReadyList {
+    pub fn make_room(&mut self, count: usize) {
+        self.events.resize(count, libc::epoll_event { events: 0, u64: 0 });
+        self.len = 0;
+    }
+
+    /// Asks what is ready now. `rustix` leaves an argument of this call unset, which valgrind reports.
+    #[inline]
+    pub fn fill(&mut self, epoll: BorrowedFd<'_>) {
+        let (epoll, events, room) = (epoll.as_raw_fd(), self.events.as_mut_ptr(), self.events.len());
+        // SAFETY: the kernel writes at most as many events as there is room for.
+        let ready =
+            unsafe { libc::syscall(libc::SYS_epoll_pwait, epoll, events, room, 0usize, 0usize, 0usize) };
+        self.len = ready.max(0) as usize;
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub fn token(&self, place: usize) -> u64 {
+        self.events[place].u64
+    }
+
+    /// For an instance whose tokens are descriptors.
+    #[inline]
+    pub fn descriptor(&self, place: usize) -> RawFd {
+        self.token(place) as RawFd
+    }
 }
 
 /// Who is at the other end of a Unix socket. The id of a process in another PID namespace is 0,
@@ -112,15 +156,6 @@ pub fn peer_credentials(socket: &impl AsRawFd) -> io::Result<libc::ucred> {
         libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
     };
     check(result.into()).map(|_| peer)
-}
-
-/// The C library's `read`, through which `pthread_cancel` may unwind.
-pub(crate) fn cancellable_read(fd: RawFd, buffer: &mut [u8]) -> io::Result<usize> {
-    unsafe extern "C-unwind" {
-        fn read(fd: c_int, buffer: *mut libc::c_void, len: usize) -> isize;
-    }
-    // SAFETY: the kernel writes within `buffer`.
-    check(unsafe { read(fd, buffer.as_mut_ptr().cast(), buffer.len()) } as c_long)
 }
 
 pub(crate) fn readable(fd: RawFd) -> libc::pollfd {

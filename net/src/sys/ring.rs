@@ -15,7 +15,7 @@ use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue};
 
 use super::buffers::GROUP;
 use super::message::{self, CONTROL, NAME};
-use crate::descriptor::Private;
+use crate::fork::descriptor::Private;
 
 const ENTRIES: u32 = 128;
 /// Marks the tokens of sends. The other bits are the message's place in its call.
@@ -35,7 +35,6 @@ pub(super) struct Shared {
     set_aside: RefCell<VecDeque<Completion>>,
     /// A call has failed with entries queued, which may point at memory that has gone since.
     is_broken: Cell<bool>,
-    is_bypassed: Cell<bool>,
     /// Tells a multishot receive how much room to leave for the name and the control messages.
     pub layout: libc::msghdr,
 }
@@ -52,10 +51,6 @@ impl Completion {
         !cqueue::more(self.0.flags())
     }
 
-    pub fn has_buffer(&self) -> bool {
-        cqueue::buffer_select(self.0.flags()).is_some()
-    }
-
     pub fn errno(&self) -> Option<i32> {
         (self.0.result() < 0).then(|| -self.0.result())
     }
@@ -70,15 +65,10 @@ impl Ring {
         let ring = Private::open(|| builder.build(ENTRIES))?.into();
         let mut layout = message::empty_header();
         (layout.msg_namelen, layout.msg_controllen) = (NAME as _, CONTROL as _);
-        let (set_aside, is_broken, is_bypassed) = Default::default();
-        let shared = Rc::new(Shared { ring, set_aside, is_broken, is_bypassed, layout });
+        let shared =
+            Rc::new(Shared { ring, set_aside: RefCell::default(), is_broken: Cell::new(false), layout });
         drop(OF_THIS_THREAD.replace(Some(ManuallyDrop::new(shared.clone()))).map(ManuallyDrop::into_inner));
         Ok(Ring(shared))
-    }
-
-    /// While it is bypassed, its thread sends with plain system calls.
-    pub fn set_bypassed(&self, is_bypassed: bool) {
-        self.0.is_bypassed.set(is_bypassed);
     }
 
     /// Receives into [`Buffers`](super::Buffers) until they run out or it is cancelled.
@@ -88,24 +78,9 @@ impl Ring {
         unsafe { self.0.push(entry.user_data(token)) }
     }
 
-    /// Completes once, when `fd` is readable.
-    pub fn watch(&self, fd: RawFd, token: u64) -> io::Result<()> {
-        // SAFETY: the entry points at nothing.
-        unsafe { self.0.push(opcode::PollAdd::new(Fd(fd), libc::POLLIN as u32).build().user_data(token)) }
-    }
-
     pub fn cancel(&self, target: u64, token: u64) -> io::Result<()> {
         // SAFETY: the entry points at nothing.
         unsafe { self.0.push(opcode::AsyncCancel::new(target).build().user_data(token)) }
-    }
-
-    /// Adds one to an eventfd, and completes only if that fails. It does on one that is not
-    /// `O_NONBLOCK`: the kernel would otherwise start a thread to write to it.
-    pub fn increment(&self, fd: RawFd, token: u64) -> io::Result<()> {
-        static ONE: [u8; 8] = 1u64.to_ne_bytes();
-        let entry = opcode::Write::new(Fd(fd), ONE.as_ptr(), 8).rw_flags(libc::RWF_NOWAIT).build();
-        // SAFETY: the entry points at a static.
-        unsafe { self.0.push(entry.flags(squeue::Flags::SKIP_SUCCESS).user_data(token)) }
     }
 
     /// Whether [`Self::enter`] has anything to submit or to complete. It takes no system call.
@@ -113,17 +88,12 @@ impl Ring {
     pub fn has_work(&self) -> bool {
         let mut ring = self.0.ring.borrow_mut();
         let queue = ring.submission();
-        !queue.is_empty() || queue.taskrun() || queue.cq_overflow()
+        !queue.is_empty() || queue.taskrun() || queue.cq_overflow() || !self.0.set_aside.borrow().is_empty()
     }
 
     /// Submits what is queued, and waits for a completion.
     pub fn enter(&self, timeout: Option<Duration>) -> io::Result<()> {
         self.0.enter(if self.0.set_aside.borrow().is_empty() { timeout } else { Some(Duration::ZERO) })
-    }
-
-    /// Whether completions wait in the kernel for room in the queue. The next `enter` fetches them.
-    pub fn has_overflowed(&self) -> bool {
-        self.0.ring.borrow_mut().submission().cq_overflow()
     }
 
     #[inline]
@@ -153,7 +123,7 @@ pub(crate) fn has_ring() -> bool {
 #[inline]
 pub(super) fn of_this_thread() -> Option<Rc<Shared>> {
     let current = OF_THIS_THREAD.take()?;
-    let shared = (!current.is_broken.get() && !current.is_bypassed.get()).then(|| Rc::clone(&current));
+    let shared = (!current.is_broken.get()).then(|| Rc::clone(&current));
     OF_THIS_THREAD.set(Some(current));
     shared
 }

@@ -7,7 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use rustix::process::{Pid, WaitOptions, waitpid};
-use urxe_net::{Config, Doorbell, Generation, Io, Port, ProcessLocal};
+use urxe_net::{Config, Exposed, Generation, Io, Port, ProcessLocal};
 
 use crate::fixture::*;
 use crate::neighbour::{Neighbour, from, signer, taker};
@@ -33,7 +33,7 @@ pub fn use_up_descriptors() -> Vec<File> {
 #[test]
 fn a_forked_child_holds_nothing_and_harms_nothing() {
     on_each_back_end(|io| {
-        let doorbell = Doorbell::new().unwrap();
+        let exposed = Exposed::from(std::os::fd::OwnedFd::from(File::open("/dev/null").unwrap()));
         let (before, generation) = (descriptors(), Generation::current());
         let mut node = Node::open(io);
         node.port.join(ip("239.1.2.3")).unwrap();
@@ -50,9 +50,8 @@ fn a_forked_child_holds_nothing_and_harms_nothing() {
             assert!(fresh.port.claim_service(7, None).is_err());
             let fresh_qp = fresh.qp;
             assert_eq!(taker(&mut fresh, local(), packet(fresh_qp, 0, 32)), fresh_qp);
-            doorbell.ring();
+            rustix::fs::fstat(&exposed).unwrap();
         });
-        doorbell.take().unwrap();
         let mut node = inherited.as_ref().and_then(ProcessLocal::get).unwrap().1.borrow_mut();
         let packet = packet(node.qp, 2, 16);
         node.send(local(), &packet);

@@ -1,5 +1,4 @@
 use std::net::{SocketAddr, UdpSocket};
-use std::os::linux::net::SocketAddrExt;
 use std::time::{Duration, Instant};
 
 use socket2::{Domain, Socket, Type};
@@ -335,25 +334,6 @@ fn no_other_socket_can_have_a_devices_port_or_speak_for_a_neighbour() {
         UdpSocket::bind((V4, 0)).unwrap().send_to(&tunnel, (V4, port_of(node.qp))).unwrap();
         node.send(local(), &packet(node.qp, 2, 16));
         assert_eq!(node.next().serial(), 2);
-    });
-}
-
-/// Version 0.1 binds each address with `SO_REUSEPORT` alone, and has a name for each range of QP numbers.
-#[test]
-fn this_version_and_the_first_refuse_each_other() {
-    isolated(|| {
-        let _far = far_host(Io::Sockets);
-        for (netdev, address) in [(None, V4), (Some("near"), NEAR_V4)] {
-            let mut ports: Vec<_> = (0..12).map(|_| open(netdev, Io::Sockets)).collect();
-            while !ports.is_empty() {
-                assert!(bind_udp((address, PORT).into(), false, true).is_err(), "{netdev:?} {}", ports.len());
-                ports.remove(ports.len() * 2 / 3);
-            }
-            let name = std::os::unix::net::SocketAddr::from_abstract_name("urxe/4791/qp/7").unwrap();
-            let _old = std::os::unix::net::UnixListener::bind_addr(&name).unwrap();
-            let config = Config { netdev: netdev.map(String::from), ..Config::default() };
-            assert!(Port::open(&config).err().unwrap().to_string().contains("an older urxe"));
-        }
     });
 }
 

@@ -1,7 +1,6 @@
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use urxe_net::{Doorbell, Io, Waiter};
+use urxe_net::{Io, Waiter};
 
 use crate::fixture::*;
 
@@ -31,7 +30,7 @@ fn standing_by_leaves_datagrams_to_callers() {
         let (start, pause) = (Instant::now(), Duration::from_millis(30));
         (0..3).for_each(|_| node.waiter.stand_by(Some(pause)));
         assert!(start.elapsed() >= 3 * pause);
-        assert_eq!(node.receiver.sweep(&mut record(&mut node.got)), 1);
+        assert_eq!(node.receiver.poll(&mut record(&mut node.got)), 1);
         assert_eq!(node.step(Duration::ZERO), 0);
     });
 }
@@ -125,16 +124,4 @@ fn the_chosen_back_end_carries_the_traffic() {
         node.next();
         assert_eq!(node.waiter.io(), if io == Io::Auto { Io::Sockets } else { io });
     });
-}
-
-#[test]
-fn a_doorbell_counts_and_honours_nonblocking_mode() {
-    let doorbell = Doorbell::new().unwrap();
-    rustix::fs::fcntl_setfl(doorbell.as_fd(), rustix::fs::OFlags::NONBLOCK).unwrap();
-    doorbell.ring();
-    doorbell.ring();
-    assert_eq!(
-        [(); 3].map(|()| doorbell.take().map_err(|error| error.raw_os_error())),
-        [Ok(()), Ok(()), Err(Some(libc::EAGAIN))]
-    );
 }

@@ -9,6 +9,7 @@ mod publish;
 mod receive;
 mod schedule;
 mod timers;
+mod uses;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -18,13 +19,14 @@ pub use post::Urgency;
 use schedule::Place;
 pub use schedule::Transmitted;
 use timers::{Timer, Timers};
+use uses::Uses;
 
 use crate::inspect::{Ids, PeerSnapshot, QpSnapshot};
 use crate::memory::KeyCache;
 use crate::number_map::NumberMap;
 use crate::outbox::Outbox;
 use crate::qp::{PortView, Qp};
-use crate::strict::{Misuse, Uses};
+use crate::strict::Misuse;
 use crate::wire::Wire;
 use crate::wire::icrc::Icrc;
 use crate::{

@@ -16,39 +16,7 @@ pub use persist::Persist;
 pub use table::KeyTable;
 pub(crate) use table::{Accessor, Violation};
 
-use crate::{Result, ensure};
-
-bitflags::bitflags! {
-    /// Rights to a region or window, or through a QP. The values are those of libibverbs.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Access: u32 {
-        /// Receives, reads and atomics may land here. Local reading is always allowed.
-        const LOCAL_WRITE = 1;
-        /// Peers may write.
-        const REMOTE_WRITE = 1 << 1;
-        /// Peers may read.
-        const REMOTE_READ = 1 << 2;
-        /// Peers may do atomics.
-        const REMOTE_ATOMIC = 1 << 3;
-        /// Windows may be bound to the region.
-        const MW_BIND = 1 << 4;
-        /// The first byte's address is zero.
-        const ZERO_BASED = 1 << 5;
-        /// The memory need not be mapped until it is used, and may be unmapped at any time.
-        const ON_DEMAND = 1 << 6;
-        /// Peers may flush for global visibility.
-        const FLUSH_GLOBAL = 1 << 8;
-        /// Peers may flush for persistence.
-        const FLUSH_PERSISTENT = 1 << 9;
-    }
-}
-
-impl Access {
-    /// Whether these rights let a peer change the memory.
-    fn lets_peers_write(self) -> bool {
-        self.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC)
-    }
-}
+use crate::{Access, Result, ensure};
 
 /// A protection domain's identity.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,42 +1,13 @@
 //! What the three pipelines of a QP work with.
 
-use super::{QpAttr, QpType};
-use crate::memory::{Accessor, KeyCache, PdId};
+use super::QpContext;
+use crate::memory::KeyCache;
 use crate::outbox::{Outbox, Outcome};
 use crate::peer::{Hello, Path};
-use crate::time::ib_timeout;
 use crate::wire::{Header, Wire};
 use crate::{EventKind, Instant, Interval, Ping, Qpn, Route};
 
-/// 16.8 ms. A peer in software can be off its CPU for longer than hardware would ever wait.
-const LEAST_TIMEOUT: u8 = 12;
-
-/// The settings of a QP, which its pipelines only read.
-pub(crate) struct QpContext {
-    pub qpn: Qpn,
-    pub kind: QpType,
-    pub pd: PdId,
-    pub attr: QpAttr,
-    pub route: Route,
-    pub is_strict: bool,
-}
-
 impl QpContext {
-    #[inline]
-    pub fn accessor(&self) -> Accessor {
-        Accessor { pd: self.pd, qpn: self.qpn }
-    }
-
-    /// How long a packet's answer is waited for. With a `timeout` of zero that is for ever.
-    #[inline]
-    pub fn timeout(&self) -> Interval {
-        if self.attr.timeout == 0 {
-            Interval::FOR_EVER
-        } else {
-            ib_timeout(self.attr.timeout.max(LEAST_TIMEOUT))
-        }
-    }
-
     #[cold]
     pub fn send_hello(&self, cx: &mut Cx<'_>) {
         let hello = Hello {

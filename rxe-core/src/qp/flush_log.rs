@@ -4,7 +4,8 @@ use std::fmt;
 
 use super::QpState;
 use crate::Qpn;
-use crate::outbox::{Finished, Outbox};
+use crate::outbox::Outbox;
+use crate::queue::Finished;
 
 /// A program may post again for each flushed completion, without end.
 const MOST_LINES: u8 = 2;

@@ -2,7 +2,6 @@
 //! [`completer`], which takes their answers, and the [`responder`], which executes the peer's.
 //! [`Qp`] only hands each post, packet, turn and deadline to the one that it is for.
 
-mod attr;
 mod completer;
 mod context;
 mod early;
@@ -20,10 +19,9 @@ mod transition;
 use std::iter::from_fn;
 use std::sync::Arc;
 
-pub use attr::{QpAttr, QpCapacity, QpChange, QpState, QpType};
 use completer::{Completer, Next, Probe, Requests};
+pub(crate) use context::Cx;
 use context::Failed;
-pub(crate) use context::{Cx, QpContext};
 pub use context::{Packet, SocketState};
 use flush_log::{FlushLog, Flushed};
 pub use parts::QpParts;
@@ -32,9 +30,11 @@ use requester::{Requester, Turn};
 use responder::{ReceiveSource, Responder};
 pub use transition::PortView;
 
-use crate::outbox::{Finished, Outcome};
+use crate::outbox::Outcome;
 use crate::peer::{Class, Demand, Grant, Load, Size};
-use crate::queue::{Published, SendQueue};
+use crate::qp_attr::{QpAttr, QpCapacity, QpChange, QpState, QpType};
+use crate::qp_context::QpContext;
+use crate::queue::{Finished, Published, SendQueue};
 use crate::strict::Misuse;
 use crate::wire::{Body, Service};
 use crate::{

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::responder::Receives;
 use super::{Qp, QpAttr, QpCapacity, QpContext, QpType, ReceiveSource, Reporter, Requester, Responder};
+use crate::queue::Audit;
 use crate::queue::{RecvQueue, SendQueue};
-use crate::strict::Audit;
 use crate::{Cq, EventHandler, Keys, Limits, PdId, Psn, Qpn, Result, Route, Srq, Xrcd, ensure};
 
 /// What a QP is made of. Which parts it needs depends on its type.

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::responder::{ReceiveSource, Receives};
-use crate::outbox::{Finished, Outcome, WorkQueue};
+use crate::outbox::Outcome;
+use crate::queue::{Finished, WorkQueue};
 use crate::queue::{Published, QpEvents, Slots, Tickets};
 use crate::{Cq, EventHandler};
 

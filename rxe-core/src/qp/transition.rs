@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use super::attr::Mask;
 use super::{QpChange, QpContext, QpState, QpType};
+use crate::qp_attr::Mask;
 use crate::strict::Misuse;
 use crate::{Error, Limits, Mtu, Result, Route, ensure};
 

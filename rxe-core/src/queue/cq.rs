@@ -10,8 +10,9 @@ use urxe_cq::{Arm, Ticket, TooSmall, Wake};
 
 use super::slots::Hold;
 use super::{QpEvents, Slots};
-use crate::outbox::{Finished, WorkQueue};
-use crate::strict::{Misuse, Receipt};
+use crate::queue::Receipt;
+use crate::queue::{Finished, WorkQueue};
+use crate::strict::Misuse;
 use crate::{Completion, Error, EventHandler, EventKind, Limits, Result, Status, ensure};
 
 type Entries<'i, 'a> = &'i mut dyn Iterator<Item = &'a Completion>;

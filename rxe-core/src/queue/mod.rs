@@ -4,9 +4,13 @@
 //! completion can be polled (or, if it has none, when it is done). That one rule is how a full CQ
 //! pushes back.
 
+mod audit;
 mod cq;
 mod fifo;
+mod finished;
+mod inspect;
 mod read_count;
+mod read_depth;
 mod recv;
 mod send;
 mod send_check;
@@ -15,8 +19,10 @@ mod srq;
 mod tickets;
 mod write_span;
 
+pub(crate) use audit::{Audit, Receipt};
 pub use cq::Cq;
 pub(crate) use cq::{Attention, Published};
+pub(crate) use finished::{Finished, WorkQueue};
 pub(crate) use recv::{RecvQueue, RecvWqe};
 pub(crate) use send::{SendQueue, SendWqe};
 pub(crate) use slots::{QpEvents, Slots};

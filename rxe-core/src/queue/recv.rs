@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Slots;
 use super::fifo::{Fifo, Span};
-use crate::work::total_length;
+use crate::operands::total_length;
 use crate::{Error, RecvWr, Result, Sge, ensure};
 
 /// A receive that a responder has taken. Its scatter list is in the responder's own buffer.

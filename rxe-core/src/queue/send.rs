@@ -11,10 +11,10 @@ use super::fifo::{Fifo, Span};
 use super::read_count::ReadCount;
 use super::send_check::checked_length;
 use super::write_span::WriteSpan;
-use crate::outbox::{Finished, WorkQueue};
 use crate::peer::{Load, Size};
-use crate::qp::QpContext;
-use crate::strict::Audit;
+use crate::qp_context::QpContext;
+use crate::queue::Audit;
+use crate::queue::{Finished, WorkQueue};
 use crate::{
     Completion, CompletionKind, Error, Instant, Limits, Operation, Payload, QpType, Qpn, Result, SendFlags,
     SendWr, Sge, Status, Target,

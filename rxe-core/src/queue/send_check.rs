@@ -1,7 +1,7 @@
 //! The checks that a send work request must pass to be posted.
 
-use crate::qp::QpContext;
-use crate::work::total_length;
+use crate::operands::total_length;
+use crate::qp_context::QpContext;
 use crate::{Extra, Limits, Operation, Payload, QpState, QpType, Result, SendWr, Target, ensure};
 
 /// Gives the length of its message.

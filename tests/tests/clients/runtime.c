@@ -1,8 +1,15 @@
 /* Who takes the packets, and what a program may rely on whoever does. */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include <dirent.h>
 #include <pthread.h>
+#include <sched.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <time.h>
 
 #include "fixture.h"
@@ -108,40 +115,11 @@ static void take_events(struct node *node)
 		EQUAL(next_event(node), 0);
 }
 
-static long reads_of_this_thread(void)
-{
-	long reads;
-	FILE *file = fopen("/proc/thread-self/io", "r");
-	EQUAL(fscanf(file, "%*s %*d %*s %*d syscr: %ld", &reads), 1);
-	fclose(file);
-	return reads;
-}
-
-void a_blocked_thread_takes_its_packets_itself(void)
-{
-	struct node *node = start_echo();
-	/* An event that another thread raises has to be read from the channel. On a busy machine some are. */
-	for (long before = -100; reads_of_this_thread() - before > 5; ping_pong(node, 30))
-		before = reads_of_this_thread();
-}
-
 static long nanoseconds(clockid_t clock)
 {
 	struct timespec time;
 	clock_gettime(clock, &time);
 	return time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
-void a_thread_in_epoll_takes_its_packets_itself(void)
-{
-	struct node *node = in_epoll(start_echo());
-	/* On a busy machine the background thread steps in now and then. */
-	for (int in_a_row = 0; in_a_row < 3;) {
-		long own = -nanoseconds(CLOCK_THREAD_CPUTIME_ID), all = -nanoseconds(CLOCK_PROCESS_CPUTIME_ID);
-		ping_pong(node, 20);
-		own += nanoseconds(CLOCK_THREAD_CPUTIME_ID), all += nanoseconds(CLOCK_PROCESS_CPUTIME_ID);
-		in_a_row = 10 * (all - own) < own ? in_a_row + 1 : 0;
-	}
 }
 
 void epoll_keeps_its_timeout_its_errors_and_its_other_descriptors(void)
@@ -202,29 +180,165 @@ void a_handler_with_sa_restart_interrupts_no_wait(void)
 		ping_pong(node, 1);
 }
 
-static void interrupt_once(struct node *node, int flags)
+static int is_asleep(pid_t thread)
 {
-	sigaction(SIGALRM, &(struct sigaction){ .sa_handler = count_signal, .sa_flags = flags }, NULL);
-	/* On a busy machine the first signal may come before the wait has begun. */
-	for (int in_a_row = 0; in_a_row < 5; in_a_row = signals == 1 ? in_a_row + 1 : 0) {
+	char path[64], state = 0;
+	sprintf(path, "/proc/self/task/%d/stat", thread);
+	FILE *file = fopen(path, "r");
+	EQUAL(fscanf(file, "%*d %*s %c", &state), 1);
+	fclose(file);
+	return state == 'S';
+}
+
+/* Once the main thread sleeps in its wait, and this many microseconds later, it gets each of these. */
+static volatile int is_waiting, delay, first_signal;
+
+static void *signal_main_thread(void *unused)
+{
+	while (!is_waiting || !is_asleep(getpid()))
+		sched_yield();
+	usleep(delay);
+	if (first_signal) {
+		EQUAL(syscall(SYS_tgkill, getpid(), getpid(), first_signal), 0);
+		while (!signals || !is_asleep(getpid()))
+			sched_yield();
+	}
+	EQUAL(syscall(SYS_tgkill, getpid(), getpid(), SIGALRM), 0);
+	return unused;
+}
+
+static sigjmp_buf before_wait;
+
+static void jump_out(int signal)
+{
+	siglongjmp(before_wait, signal);
+}
+
+/* The delays cover the short sleeps of a wait that serves the sockets, its last sleep, and the change between them. */
+static void interrupt_waits(struct node *node, struct sigaction action)
+{
+	sigaction(SIGALRM, &action, NULL);
+	for (delay = 0; delay < 3000; delay += 50) {
+		pthread_t thread;
+		is_waiting = 0;
+		EQUAL(pthread_create(&thread, NULL, signal_main_thread, NULL), 0);
 		ping_pong(node, 20);
 		take_events(node);
 		signals = 0;
-		ualarm(1000, 50000);
-		while (next_event(node) != EINTR)
-			;
-		ualarm(0, 0);
+		if (!sigsetjmp(before_wait, 1)) {
+			is_waiting = 1;
+			EQUAL(next_event(node), EINTR);
+			EQUAL(signals, first_signal ? 2 : 1);
+		}
+		EQUAL(pthread_join(thread, NULL), 0);
+		sigset_t blocked;
+		int cancellation;
+		CHECK(!sigprocmask(SIG_BLOCK, NULL, &blocked) && sigisemptyset(&blocked));
+		CHECK(!pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, &cancellation) && cancellation == PTHREAD_CANCEL_ENABLE);
 	}
 }
 
-void one_signal_interrupts_a_wait_that_serves_the_sockets(void)
+void one_signal_interrupts_a_wait_at_any_point(void)
 {
-	interrupt_once(start_echo(), 0);
+	interrupt_waits(start_echo(), (struct sigaction){ .sa_handler = count_signal });
+}
+
+void one_signal_interrupts_a_wait_that_another_has_restarted(void)
+{
+	sigaction(first_signal = SIGUSR1, &(struct sigaction){ .sa_handler = count_signal, .sa_flags = SA_RESTART }, NULL);
+	interrupt_waits(start_echo(), (struct sigaction){ .sa_handler = count_signal });
 }
 
 void one_signal_interrupts_epoll_even_with_sa_restart(void)
 {
-	interrupt_once(in_epoll(start_echo()), SA_RESTART);
+	interrupt_waits(in_epoll(start_echo()), (struct sigaction){ .sa_handler = count_signal, .sa_flags = SA_RESTART });
+}
+
+void a_handler_may_jump_out_of_a_wait(void)
+{
+	struct node *node = start_echo();
+	interrupt_waits(node, (struct sigaction){ .sa_handler = jump_out, .sa_flags = SA_RESTART });
+	interrupt_waits(in_epoll(node), (struct sigaction){ .sa_handler = jump_out });
+}
+
+/* The background thread gets a CPU only if this one gives it up, which a thread that works between its polls does not. */
+void a_poller_needs_no_other_thread(void)
+{
+	struct node *node = start_echo();
+	cpu_set_t one;
+	CPU_ZERO(&one);
+	CPU_SET(sched_getcpu(), &one);
+	DIR *tasks = opendir("/proc/self/task");
+	for (struct dirent *task; (task = readdir(tasks));) {
+		pid_t thread = atoi(task->d_name);
+		CHECK(!thread || !sched_setaffinity(thread, sizeof one, &one));
+		CHECK(!thread || thread == getpid() || !sched_setscheduler(thread, SCHED_IDLE, &(struct sched_param){ 0 }));
+	}
+	for (int round = 0; round < 2000; round++) {
+		post_send(node, 0);
+		for (struct ibv_wc wc; !ibv_poll_cq(node->cq, 1, &wc) || wc.opcode != IBV_WC_RECV;)
+			for (long end = nanoseconds(CLOCK_MONOTONIC) + 2000; nanoseconds(CLOCK_MONOTONIC) < end;)
+				;
+		post_receive(node);
+	}
+}
+
+void posts_that_are_held_leave_before_their_region_goes(void)
+{
+	PAIR(a, b);
+	for (int round = 0; round < 50; round++) {
+		struct ibv_mr *own = a->mr;
+		CHECK(a->mr = ibv_reg_mr(a->pd, a->memory, SIZE, 0));
+		for (int poll = 0; poll < 100; poll++)
+			EQUAL(ibv_poll_cq(a->cq, 1, &(struct ibv_wc){ 0 }), 0);
+		struct ibv_send_wr write = { .opcode = IBV_WR_RDMA_WRITE, .wr.rdma = { (uintptr_t)b->memory, b->mr->rkey } };
+		for (int i = 0; i < 3; i++)
+			EQUAL(post(a, write, 4), 0);
+		EQUAL(ibv_dereg_mr(a->mr), 0);
+		a->mr = own;
+		for (int i = 0; i < 3; i++)
+			success(a);
+	}
+}
+
+void channels_are_never_writable(void)
+{
+	struct node *node = open_node();
+	struct pollfd fds[] = { { node->channel->fd, POLLIN | POLLOUT, 0 }, { node->context->async_fd, POLLIN | POLLOUT, 0 } };
+	EQUAL(poll(fds, 2, 0), 0);
+}
+
+static void *send_until_refused(void *argument)
+{
+	struct node *node = argument;
+	struct ibv_send_wr write = { .opcode = IBV_WR_RDMA_WRITE, .wr.rdma = { (uintptr_t)node->memory, node->mr->rkey } };
+	while (post(node, write, SIZE) != EIO && ibv_poll_cq(node->cq, 1, &(struct ibv_wc){ 0 }) >= 0)
+		shared->answered++;
+	return NULL;
+}
+
+/* The program's new sockets get the numbers of the device's. Each has one byte, and must keep it and get no more. */
+void a_verb_under_way_never_touches_descriptors_that_replace_the_devices(void)
+{
+	share();
+	for (int round = 0; round < 30; round++) {
+		struct node *node = node_with(IBV_QPT_RC);
+		connect_to(node, node->qp->qp_num);
+		pthread_t thread;
+		shared->answered = 0;
+		EQUAL(pthread_create(&thread, NULL, send_until_refused, node), 0);
+		UNTIL(shared->answered > 100);
+		closefrom(3);
+		int ends[20][2];
+		for (int i = 0; i < 20; i++) {
+			EQUAL(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends[i]), 0);
+			CHECK(write(ends[i][0], "x", 1) == 1 && write(ends[i][1], "x", 1) == 1);
+		}
+		EQUAL(pthread_join(thread, NULL), 0);
+		for (int i = 0; i < 40; i++)
+			EQUAL(read(ends[i / 2][i % 2], (char[2]){ 0 }, 2), 1);
+		closefrom(3);
+	}
 }
 
 static void *ping_pong_for_ever(void *node)

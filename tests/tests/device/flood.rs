@@ -33,7 +33,7 @@ fn ten_million_bad_packets_do_no_harm() {
 fn flood(packets: u64) {
     let (net, a, b) = pair(RC);
     // The victim is connected to the stranger, who knows its key, and fails again and again.
-    let mut victim = End::new(&net, 1, Setup { mtu: Mtu::Mtu256, ..RC });
+    let victim = End::new(&net, 1, Setup { mtu: Mtu::Mtu256, ..RC });
     let guarded = urxe::verbs::Buffer::new(OPEN + 2 * GUARD).unwrap();
     let open = victim.host.pd.register(&guarded.slice(GUARD, OPEN).unwrap(), ALL_RIGHTS).unwrap();
     let (rng, qpn, keys, addr) = (Rng::with_seed(1), victim.qp.qpn(), vec![open.rkey()], open.remote(0).addr);
@@ -45,7 +45,10 @@ fn flood(packets: u64) {
     for round in 0..packets / BURST {
         if victim.state() != QpState::Rts {
             victim.move_to(QpState::Reset);
-            victim.connect(STRANGER, Qpn::new(9));
+            // A packet of the last burst may still come, by a socket of its own, and fail the QP on its way up.
+            let is_connected =
+                victim.setup.steps(STRANGER, Qpn::new(9)).iter().all(|step| victim.qp.modify(step).is_ok());
+            assert!(is_connected || victim.state() == QpState::Error);
         }
         drop((drain(&victim.recv_cq), victim.events()));
         while victim.qp.post_recv(RecvWr { wr_id: 0, sges: &[open.sge(0, 600)] }).is_ok()

@@ -65,11 +65,15 @@ clients! {
         moderation_holds_an_event_no_longer_than_its_period,
     }
     runtime {
-        a_blocked_thread_takes_its_packets_itself,
         a_handler_with_sa_restart_interrupts_no_wait,
-        one_signal_interrupts_a_wait_that_serves_the_sockets,
+        one_signal_interrupts_a_wait_at_any_point,
+        one_signal_interrupts_a_wait_that_another_has_restarted,
+        a_handler_may_jump_out_of_a_wait,
+        a_poller_needs_no_other_thread,
+        posts_that_are_held_leave_before_their_region_goes,
+        channels_are_never_writable,
+        a_verb_under_way_never_touches_descriptors_that_replace_the_devices,
         a_thread_whose_events_keep_coming_can_be_cancelled,
-        a_thread_in_epoll_takes_its_packets_itself,
         epoll_keeps_its_timeout_its_errors_and_its_other_descriptors,
         a_thread_that_leaves_its_event_loop_is_still_served,
         one_signal_interrupts_epoll_even_with_sa_restart,

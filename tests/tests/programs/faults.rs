@@ -99,8 +99,9 @@ fn tshark_finds_no_fault_in_a_capture_of_either_family() {
     for gid in [0, 1] {
         converse([&a, &b], ["--pcap x.pcap", ""], &format!("ib_read_bw -F -x {gid} -n 5 -o 1 -s 5003"));
         let rows = dissect(&a, "infiniband.bth.opcode sll.pkttype _ws.expert.message");
-        let rows: BTreeSet<_> = rows.iter().map(|row| row.trim_end()).collect();
-        // The hellos, the requests, the responses to the first READ, and those to a peer that is known as a urxe.
+        let rows: BTreeSet<_> = rows.iter().map(|row| row.trim_end()).filter(|&row| row != "17\t4").collect();
+        // An ACK comes only if a READ has waited in the socket. Beside that, there are
+        // the hellos, the requests, the responses to the first READ, and those to a peer that is known as a urxe.
         assert_eq!(rows, ["100\t0", "100\t4", "12\t0", "13\t4", "14\t4", "15\t4", "16\t4"].into());
     }
 }

@@ -15,7 +15,6 @@ mod live_faults;
 mod middleware;
 mod network;
 mod other_rdma_core;
-mod released;
 mod run;
 mod stat;
 mod strict;

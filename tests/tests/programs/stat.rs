@@ -221,8 +221,10 @@ fn a_thread_that_hangs_inside_a_post_does_not_hang_the_answer() {
     let init = QpInit::new(QpType::Ud, &context.create_cq(4321, None, 0).unwrap(), capacity);
     let qp = context.create_pd().unwrap().create_qp(&init).unwrap();
     let is_incomplete = || {
-        let mut snapshots =
-            urxe::internal::stat::reports().unwrap().into_iter().filter_map(|it| Some(it.details?.snapshot));
+        let mut snapshots = urxe_runtime::observe::stat::reports()
+            .unwrap()
+            .into_iter()
+            .filter_map(|it| Some(it.details?.snapshot));
         snapshots.find(|it| it.cqs.iter().any(|cq| cq.slots.capacity == 4321)).unwrap().incomplete
     };
     let held = qp.lock_send_queue().unwrap();

@@ -14,6 +14,7 @@ mod operations;
 mod packets;
 mod pitfalls;
 mod plain;
+mod policy;
 mod random;
 mod recovery;
 mod reordering;

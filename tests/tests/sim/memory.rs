@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rxe_core::{Fault, Memory};
-use urxe::internal::sync::Mutex;
+use urxe_runtime::os::sync::Mutex;
 
 pub struct Bytes(Mutex<State>);
 

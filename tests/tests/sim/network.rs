@@ -10,8 +10,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use rxe_core::wire::{Envelope, Header, Room, Segments, Wire, icrc};
 use rxe_core::{Instant, Limits, Qpn, Route};
-use urxe::internal::hca::{self, Hca, Settings};
-use urxe::internal::sync::Mutex;
+use urxe_runtime::adapter::{self as hca, Hca, Settings};
+use urxe_runtime::os::sync::Mutex;
 
 use crate::plain::PlainHost;
 use crate::rig::Host;

@@ -12,8 +12,8 @@ use rxe_core::{
     Memory, Mtu, Operation, PdId, PortView, QpAttr, QpCapacity, QpChange, QpParts, QpType, Qpn, RecvWr,
     RemoteAddress, Result, Rkey, Route, SendWr, Sge, SrqAttr, Target, Xrcd,
 };
-use urxe::internal::hca::{Hca, QpId, Settings};
-use urxe::internal::sync::Mutex;
+use urxe_runtime::adapter::{Hca, QpId, Settings};
+use urxe_runtime::os::sync::Mutex;
 
 use crate::memory::Bytes;
 pub use crate::network::Net;
@@ -210,13 +210,17 @@ impl Qp {
 
     pub fn post_send(&self, wr: SendWr<'_>) -> Result<()> {
         let mut posting = self.host.hca.posting(self.id);
-        posting.send(wr).map(|()| posting.ring(false, || self.host.clock.get()))
+        posting.send(wr).map(|()| posting.ring(self.host.clock.get()))
     }
 
     /// Posts, and sends at once unless the protocol would rather wait for more.
     pub fn post_or_gather(&self, wr: SendWr<'_>) -> Result<()> {
         let mut posting = self.host.hca.posting(self.id);
-        posting.send(wr).map(|()| posting.ring(true, || self.host.clock.get()))
+        posting.send(wr)?;
+        if !posting.may_wait() {
+            posting.ring(self.host.clock.get());
+        }
+        Ok(())
     }
 
     /// Posts, and leaves the sending to the device.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rxe_core::Instant;
 use rxe_core::wire::{Body, Header, Position, Segments, Service};
-use urxe::internal::hca::Poller;
+use urxe_runtime::adapter::Poller;
 
 use crate::network::{Frame, envelope};
 use crate::shared::fixture::*;

@@ -1,25 +1,37 @@
 //! Lets a thread that waits for completion events in `epoll` take its own packets.
 
 use std::ffi::c_int;
-use std::os::fd::BorrowedFd;
 use std::panic::AssertUnwindSafe;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use libc::{epoll_event, sigset_t};
-use urxe::internal::event_loop::{Served, reads_events, serve};
+use urxe_runtime::driver::{Served, event_loop};
+use urxe_runtime::os::calls::Call;
+use urxe_runtime::os::{BlockedSignals, Interrupted};
 
 use super::loader::Next;
 use super::{fail, missing, unnoticed};
 use crate::events::pthread_testcancel;
+
+type EpollPwait = extern "C-unwind" fn(c_int, *mut epoll_event, c_int, c_int, *const sigset_t) -> c_int;
+
+fn next_pwait() -> Option<EpollPwait> {
+    static NEXT: Next = Next::new("epoll_pwait\0");
+    // SAFETY: the next function has this type.
+    unsafe { NEXT.get() }
+}
 
 // Both are cancellation points, from which a thread unwinds.
 
 #[unsafe(no_mangle)]
 extern "C-unwind" fn epoll_wait(fd: c_int, events: *mut epoll_event, most: c_int, timeout: c_int) -> c_int {
     static NEXT: Next = Next::new("epoll_wait\0");
+    if event_loop::reads_events() {
+        return epoll_pwait(fd, events, most, timeout, std::ptr::null());
+    }
     // SAFETY: the next function has this type.
     match unsafe { NEXT.get::<extern "C-unwind" fn(c_int, *mut epoll_event, c_int, c_int) -> c_int>() } {
-        Some(next) => wait(fd, timeout, move |timeout| next(fd, events, most, timeout)),
+        Some(next) => next(fd, events, most, timeout),
         None => missing(),
     }
 }
@@ -32,38 +44,46 @@ extern "C-unwind" fn epoll_pwait(
     timeout: c_int,
     mask: *const sigset_t,
 ) -> c_int {
-    type Function = extern "C-unwind" fn(c_int, *mut epoll_event, c_int, c_int, *const sigset_t) -> c_int;
-    static NEXT: Next = Next::new("epoll_pwait\0");
-    // SAFETY: the next function has this type.
-    match unsafe { NEXT.get::<Function>() } {
-        Some(next) if mask.is_null() => {
-            wait(fd, timeout, move |timeout| next(fd, events, most, timeout, mask))
-        }
-        Some(next) => next(fd, events, most, timeout, mask),
-        None => missing(),
-    }
-}
-
-/// `next` is the program's call, with another timeout in milliseconds.
-#[inline]
-fn wait(fd: c_int, timeout: c_int, next: impl Fn(c_int) -> c_int + Copy) -> c_int {
-    if fd < 0 || !reads_events() {
-        return next(timeout);
+    let Some(next) = next_pwait() else { return missing() };
+    if fd < 0 || most <= 0 || !event_loop::reads_events() {
+        return next(fd, events, most, timeout, mask);
     }
     // SAFETY: nothing here needs to be dropped.
     unsafe { pthread_testcancel() };
-    let (limit, mut count) = (u64::try_from(timeout).map_or(Duration::MAX, Duration::from_millis), 0);
-    let is_ready = || {
-        count = next(0);
-        count != 0
+    let signals = BlockedSignals::block();
+    let result = if !mask.is_null() {
+        step(event_loop::leave);
+        next(fd, events, most, timeout, mask)
+    } else if let Ok(left) = serve(fd, timeout, signals) {
+        next(fd, events, most, left, &signals.programs_mask())
+    } else {
+        fail(libc::EINTR)
     };
-    // SAFETY: it is only polled, which is harmless if it is not open.
-    let fd = unsafe { BorrowedFd::borrow_raw(fd) };
-    match unnoticed(AssertUnwindSafe(|| serve(fd, limit, is_ready))) {
-        Some(Served::Ready) if count > 0 => count,
-        Some(Served::Interrupted) => fail(libc::EINTR),
-        Some(Served::For(spent)) if timeout > 0 => next(timeout - spent.min(limit).as_millis() as c_int),
-        // After an error this gives it again, with its `errno`.
-        _ => next(timeout),
+    signals.restore();
+    result
+}
+
+/// Serves the sockets until `fd` has something to report, or for a short while. Returns what is left of `timeout`.
+fn serve(fd: c_int, timeout: c_int, signals: BlockedSignals) -> Result<c_int, Interrupted> {
+    if step(|| event_loop::begin_wait(timeout != 0)) != Some(true) {
+        return Ok(timeout);
     }
+    let (start, limit) =
+        (Instant::now(), u64::try_from(timeout).map_or(Duration::MAX, Duration::from_millis));
+    let left = || limit.saturating_sub(start.elapsed());
+    while let Some(Served::Sleep { sockets, timeout }) = step(|| event_loop::serve(fd, || left().is_zero())) {
+        signals.sleep_in_epoll([sockets, fd], timeout.min(left()))?;
+    }
+    match timeout {
+        0 => Ok(0),
+        ..0 => signals.check_epoll().map(|()| timeout),
+        _ => signals.check_epoll().map(|()| left().as_nanos().div_ceil(1_000_000) as c_int),
+    }
+}
+
+fn step<T: Copy>(work: impl FnOnce() -> T + Copy) -> Option<T> {
+    unnoticed(AssertUnwindSafe(|| {
+        let _call = Call::begin();
+        work()
+    }))
 }

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::io;
 
-use urxe::internal::pins;
+use urxe_runtime::os::memory::pins;
 
 use super::loader::Next;
 use super::{missing, unnoticed};

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::env;
 use std::net::IpAddr;
 
-use urxe::internal::journal::{self, Subject};
-use urxe::internal::stat::{self, Report};
 use urxe::verbs::Counters;
+use urxe_runtime::observe::journal::{self, Subject};
+use urxe_runtime::observe::stat::{self, Report};
 
 use crate::context::Context;
 use crate::device::{self, Device};

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use urxe::internal::exit;
+use urxe_runtime::driver::exit;
 
 use super::loader::{Next, Object};
 use super::{missing, raw_exit, unnoticed};
@@ -75,7 +75,8 @@ exits!(_exit | _Exit);
 #[inline]
 fn before_closing(descriptors: RangeInclusive<c_int>) {
     if urxe_net::is_any_private(descriptors) {
-        unnoticed(exit::before_descriptors_close);
+        // SAFETY: each function of this library enters the device within a `Call`, and a `Buffer` of its is only copied.
+        unnoticed(|| unsafe { exit::before_descriptors_close() });
     }
 }
 

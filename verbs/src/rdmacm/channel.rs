@@ -4,13 +4,14 @@
 //! through them, and do so with nothing to drop and outside `catch_unwind`.
 
 use std::collections::{HashMap, VecDeque};
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{io, mem, ptr};
 
 use urxe::cm::{EventChannel, EventKind};
 use urxe_net::{Generation, ProcessStatic};
+use urxe_runtime::os::Doorbell;
 
 use super::devices;
 use super::event::{CmEvent, Local};
@@ -143,9 +144,8 @@ impl Channel {
 }
 
 unsafe extern "C-unwind" {
-    // Cancellation points, which the `libc` crate declares not to unwind.
+    // A cancellation point, which the `libc` crate declares not to unwind.
     safe fn pause() -> c_int;
-    fn recv(socket: c_int, buffer: *mut c_void, length: usize, flags: c_int) -> isize;
 }
 
 #[unsafe(no_mangle)]
@@ -166,20 +166,18 @@ pub extern "C-unwind" fn rdma_get_cm_event(
             Ok(())
         });
         let Some(fd) = wait_on else { return if is_destroyed { wait_for_ever() } else { outcome } };
-        // The kernel decides what O_NONBLOCK and SA_RESTART mean here, as it does for librdmacm.
-        // SAFETY: the buffer has one byte.
-        if unsafe { recv(fd, [0u8].as_mut_ptr().cast(), 1, libc::MSG_PEEK) } < 0
-            && !has_lost_descriptor(channel)
-        {
-            return MinusOne(-1);
+        if let Err(errno) = Doorbell::wait(fd) {
+            // The descriptor is gone if the channel has been destroyed meanwhile.
+            let fail = || match channel.get()?.contents().events {
+                Some(_) => Err(Error::new(errno.raw_os_error(), "")),
+                None if errno == rustix::io::Errno::INTR => Err(Error::new(libc::EINTR, "")),
+                None => Ok(()),
+            };
+            if let failure @ MinusOne(-1) = call("rdma_get_cm_event", fail) {
+                return failure;
+            }
         }
     }
-}
-
-/// Whether the call that has just failed did so because the channel was destroyed meanwhile.
-fn has_lost_descriptor(channel: ChannelPointer) -> bool {
-    let is_bad = matches!(io::Error::last_os_error().raw_os_error(), Some(libc::EBADF | libc::ENOTSOCK));
-    is_bad && call::<u8>("rdma_get_cm_event", || Ok(channel.get()?.contents().events.is_none().into())) != 0
 }
 
 /// What becomes of a thread that was waiting already when its channel was destroyed: only a signal ends it.

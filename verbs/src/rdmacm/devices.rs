@@ -9,10 +9,11 @@ use urxe_net::ProcessStatic;
 
 use super::created;
 use crate::boundary::{Required, Result, call};
-use crate::context::{Context, ibv_open_device};
+use crate::context::Context;
 use crate::device;
 use crate::domains::{Pd, Xrcd, ibv_open_xrcd};
 use crate::handle::{Handle, Object};
+use crate::open::ibv_open_device;
 use crate::sys::*;
 
 /// The program can destroy any of these, so each is made again if it has gone.

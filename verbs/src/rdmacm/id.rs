@@ -118,7 +118,7 @@ impl CmId {
             RDMA_PS_IB => (PortSpace::Ib, qp_type),
             _ => return Err(Error::invalid("there is no such port space")),
         };
-        let (devices, kind) = (devices::all()?, crate::qp::qp_type(qp_type)?);
+        let (devices, kind) = (devices::all()?, crate::qp_create::qp_type(qp_type)?);
         let own_channel = channel.or_new()?;
         let id = Id::new(&*own_channel.events()?, &devices, space, kind);
         if id.is_err() && channel.is_null() {

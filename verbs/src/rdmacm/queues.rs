@@ -9,7 +9,8 @@ use super::{created, devices, succeeded};
 use crate::boundary::{MinusOne, Required, Result, ensure, has};
 use crate::cq::{ibv_create_comp_channel, ibv_create_cq, ibv_destroy_comp_channel, ibv_destroy_cq};
 use crate::handle::Handle;
-use crate::qp::{Qp, ibv_create_qp_ex, ibv_destroy_qp};
+use crate::qp::Qp;
+use crate::qp_create::{ibv_create_qp_ex, ibv_destroy_qp};
 use crate::srq::{ibv_create_srq_ex, ibv_destroy_srq};
 use crate::sys::*;
 

@@ -106,7 +106,7 @@ fn order_holds_while_callers_and_the_waiter_take_turns() {
             while node.got.len() < sent.len() {
                 match random.u8(..4) {
                     0 => _ = node.receiver.poll(&mut record(&mut node.got)),
-                    1 => _ = node.receiver.sweep(&mut record(&mut node.got)),
+                    1 => node.waiter.stop_receiving(&mut node.receiver, &mut record(&mut node.got)),
                     2 => node.waiter.stand_by(Some(std::time::Duration::ZERO)),
                     _ => _ = node.step(LIMIT),
                 }
@@ -147,15 +147,21 @@ fn order_holds_while_a_spin_meets_small_packets_and_bulk_by_turns() {
 }
 
 #[test]
-fn polling_alone_finds_traffic_on_every_address() {
-    isolated(|| {
-        let mut node = Node::open(Io::Sockets);
-        for address in [V4, V6, V4] {
+fn every_poll_reads_every_socket_even_while_the_ring_has_receives_on_them() {
+    on_each_back_end(|io| {
+        let mut node = Node::open(io);
+        for address in [V4, V6, V4, V6] {
             node.send(Route::new(address, address), &packet(node.qp, 0, 16));
-            assert!((0..1000).any(|_| node.receiver.poll(&mut record(&mut node.got)) > 0));
-            (0..1000).for_each(|_| _ = node.receiver.poll(&mut record(&mut node.got)));
+            node.next();
+            node.send(Route::new(address, address), &packet(node.qp, 1, 16));
+            let mut readiness = [rustix::event::PollFd::from_borrowed_fd(
+                node.port.readiness(),
+                rustix::event::PollFlags::IN,
+            )];
+            assert_eq!(rustix::event::poll(&mut readiness, LIMIT.try_into().ok().as_ref()), Ok(1));
+            assert_eq!(node.receiver.poll(&mut record(&mut node.got)), 1);
+            assert_eq!(node.next().serial(), 1);
         }
-        assert_eq!(node.got.len(), 3);
     });
 }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use super::{ReceiveSource, Receives};
 use crate::memory::{Accessor, Carry, Persist};
-use crate::outbox::Finished;
 use crate::qp::{Cx, Packet, QpContext};
+use crate::queue::Finished;
 use crate::route::{LID_HOP_LIMIT, lid_of};
 use crate::wire::{Body, GRH_LEN, Nak, Position, Reth, Service, grh};
 use crate::{Access, Completion, CompletionKind, Extra, Flush, Limits, Psn, RemoteAddress, Srq, Status};

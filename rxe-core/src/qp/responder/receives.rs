@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::memory::PdId;
-use crate::outbox::{Finished, WorkQueue};
+use crate::queue::{Finished, WorkQueue};
 use crate::queue::{RecvQueue, RecvWqe};
 use crate::{Completion, CompletionKind, Instant, Qpn, Sge, Srq, Status, Xrcd};
 

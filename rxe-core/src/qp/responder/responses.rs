@@ -7,9 +7,9 @@ use std::iter::from_fn;
 
 use super::Violated;
 use crate::memory::{Accessor, Violation};
-use crate::outbox::Finished;
 use crate::peer::Size;
 use crate::qp::{Cx, QpContext, QpType};
+use crate::queue::Finished;
 use crate::wire::{Aeth, Body, Header, Nak, Position, Report, Reth, Service, Syndrome};
 use crate::{Access, Instant, Limits, Memory, Mtu, Psn};
 

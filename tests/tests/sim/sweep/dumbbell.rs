@@ -12,7 +12,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use rxe_core::wire::Segments;
 use rxe_core::{Instant, Limits, Mtu};
-use urxe::internal::hca::Settings;
+use urxe_runtime::adapter::Settings;
 
 use super::tcp::{self, Tcp};
 use crate::network::{Flushed, Frame, envelope};

@@ -92,7 +92,7 @@ fn deliver(messages: Vec<Vec<u8>>, asker: SocketAddrNetlink) -> io::Result<()> {
     let sent = messages.iter().take_while(|message| send(message, SendFlags::DONTWAIT)).count();
     if sent < messages.len() {
         let rest = move || _ = messages[sent..].iter().all(|message| send(message, SendFlags::empty()));
-        urxe::internal::spawn("urxe-netlink", rest)?;
+        urxe_runtime::os::spawn("urxe-netlink", rest)?;
     }
     Ok(())
 }

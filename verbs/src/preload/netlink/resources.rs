@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::slice;
 
 use socket2::SockAddr;
-use urxe::internal::stat::{self, IdSnapshot, QpSnapshot, Resources, Snapshot};
+use urxe_runtime::observe::stat::{self, IdSnapshot, QpSnapshot, Resources, Snapshot};
 
 use super::message::Attribute::{self, *};
 use super::message::{Attributes, Request, command};

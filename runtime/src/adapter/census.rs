@@ -1,0 +1,62 @@
+//! A snapshot of the whole adapter, for `urxe stat`.
+
+use std::sync::Arc;
+
+use rxe_core::inspect::Snapshot;
+use rxe_core::{Counters, Cq, Instant, PdId, Srq, WeakMap};
+
+use super::Hca;
+use crate::os::sync::Mutex;
+
+/// The objects of one kind, numbered from 1 in the order in which they were made.
+pub struct Numbered<T>(Mutex<(u64, WeakMap<u64, T>)>);
+
+impl<T> Default for Numbered<T> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<T> Numbered<T> {
+    pub fn add(&self, object: &Arc<T>) {
+        let (count, objects) = &mut *self.0.lock();
+        *count += 1;
+        objects.get_or_insert(*count, || object.clone());
+    }
+
+    pub fn living(&self) -> Vec<(u64, Arc<T>)> {
+        self.0.lock().1.iter().map(|(number, object, ())| (number, object)).collect()
+    }
+}
+
+/// The PDs, CQs and SRQs of a device, which its QPs need not know of.
+#[derive(Default)]
+pub struct Census {
+    pub pds: Numbered<PdId>,
+    pub cqs: Numbered<Cq>,
+    pub srqs: Numbered<Srq>,
+}
+
+impl Hca {
+    /// A program may hang with a lane locked. So `wait` is called whenever one is, and if it gives
+    /// false that lane is left out.
+    pub fn inspect(&self, census: &Census, now: Instant, mut wait: impl FnMut() -> bool) -> Snapshot {
+        Snapshot::take(&census.cqs.living(), &census.srqs.living(), now, |snapshot, ids| {
+            let mut counters = Counters::default();
+            for cell in &self.lanes {
+                let mut tries =
+                    std::iter::once(true).chain(std::iter::repeat_with(&mut wait)).take_while(|&again| again);
+                match tries.find_map(|_| cell.try_lock()) {
+                    Some(mut lane) => {
+                        counters.add(lane.counters());
+                        snapshot.qps.extend(lane.inspect(ids));
+                        snapshot.peers.extend(lane.inspect_peers(now));
+                    }
+                    None => snapshot.incomplete = true,
+                }
+            }
+            snapshot.counters = counters.iter().map(|(name, count)| (name.into(), count)).collect();
+            snapshot.work = counters.totals.into();
+        })
+    }
+}

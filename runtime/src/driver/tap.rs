@@ -1,0 +1,271 @@
+//! Shows each packet to the faults and the capture, while either is on.
+//!
+//! The capture is next to the sockets, so it shows what is on the wire: sent packets after their
+//! faults, and received ones before.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use crate::os::sync::{Mutex, MutexGuard};
+use rxe_core::fault::{Direction, Happening, Injector, Parcel};
+use rxe_core::wire::{Envelope, Header, Room, Wire};
+use rxe_core::{Instant, Qpn, Route};
+use urxe_net::{Addressee, Clock, Port};
+
+use super::wire::SocketWire;
+use crate::adapter::Link;
+use crate::observe::journal::Slot;
+use crate::observe::pcap::Capture;
+use crate::os::AtomicInstant;
+use crate::{Config, Faults, Result};
+
+/// Its lock is taken after a lane's, and nothing that it calls takes one.
+pub struct Tap {
+    state: Mutex<State>,
+    pub seed: u64,
+    is_on: AtomicBool,
+    sees_arrivals: AtomicBool,
+    link_is_cut: AtomicBool,
+    /// No later than the injector's. Written under the lock.
+    deadline: AtomicInstant,
+    port: Arc<Port>,
+    clock: Clock,
+}
+
+pub struct State {
+    pub injector: Injector,
+    capture: Option<Capture>,
+    /// For packets that were held back. All lanes share it, so that those keep their order.
+    wire: SocketWire,
+    journal: Option<Slot>,
+}
+
+impl Tap {
+    /// Off, until [`Self::set`]. `clock` is the engine's.
+    pub fn new(config: &Config, port: &Arc<Port>, clock: Clock) -> Result<Arc<Self>> {
+        let seed = config.seed.unwrap_or_else(|| fastrand::u32(..).into());
+        let capture = config.pcap.as_deref().map(|path| Capture::open(path, port.udp_port())).transpose()?;
+        let state =
+            State { injector: Injector::new(seed), capture, wire: SocketWire::new(port), journal: None };
+        Ok(Arc::new(Self {
+            state: Mutex::new(state),
+            seed,
+            is_on: false.into(),
+            sees_arrivals: false.into(),
+            link_is_cut: false.into(),
+            deadline: Instant::NEVER.into(),
+            port: port.clone(),
+            clock,
+        }))
+    }
+
+    #[inline]
+    pub fn is_on(&self) -> bool {
+        self.is_on.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn sees_arrivals(&self) -> bool {
+        self.sees_arrivals.load(Relaxed)
+    }
+
+    pub fn link_is_cut(&self) -> bool {
+        self.link_is_cut.load(SeqCst)
+    }
+
+    /// When the background thread must next release packets, or ask what has happened.
+    ///
+    /// A deadline is put off only once it has passed. Most reordered packets are overtaken at once,
+    /// and each would otherwise wake that thread.
+    #[inline]
+    pub fn deadline(&self, now: Instant) -> Instant {
+        if self.deadline.load(SeqCst) <= now {
+            let state = self.lock();
+            self.deadline.store(state.injector.deadline(), SeqCst);
+        }
+        self.deadline.load(SeqCst)
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// For what may move the deadline. The clock is read under the lock, so that time never goes back.
+    fn with<R>(&self, work: impl FnOnce(&mut State, Instant) -> R) -> R {
+        let mut state = self.lock();
+        let result = work(&mut state, Instant::from_nanos(self.clock.nanos()));
+        state.update_journal();
+        let deadline = state.injector.deadline();
+        if deadline < self.deadline.load(Relaxed) {
+            self.deadline.store(deadline, SeqCst);
+            self.port.wake();
+        }
+        result
+    }
+
+    pub fn set_journal(&self, slot: Slot) {
+        self.lock().journal = Some(slot);
+    }
+
+    /// Counts a send request, and gives whether it is to fail.
+    pub fn posted(&self, qpn: Qpn) -> bool {
+        let mut state = self.lock();
+        let fails = state.injector.posted(qpn);
+        state.update_journal();
+        fails
+    }
+
+    /// Afterwards each lane must be given a new [`Self::wire`].
+    pub fn set(&self, faults: &Faults) {
+        self.with(|state, now| {
+            state.injector.set(faults, now);
+            let sees_all = state.injector.injected().removals > 0 || state.capture.is_some();
+            self.is_on.store(sees_all || !faults.is_empty(), Relaxed);
+            self.sees_arrivals.store(sees_all || faults.may_befall_arrivals(), Relaxed);
+        });
+    }
+
+    /// A wire for a lane. While the tap is off, that is the sockets' own.
+    pub fn wire(self: &Arc<Self>) -> Box<dyn Link> {
+        match self.is_on() {
+            true => {
+                Box::new(TappedWire { tap: self.clone(), wire: SocketWire::new(&self.port), reserved: None })
+            }
+            false => Box::new(SocketWire::new(&self.port)),
+        }
+    }
+
+    /// Takes packets that have arrived, and gives all that is now to be delivered.
+    pub fn receive<'a>(&self, parcels: impl Iterator<Item = Parcel<&'a [u8]>>) -> Vec<Parcel<Cow<'a, [u8]>>> {
+        let owned = |mut parcel: Parcel| {
+            parcel.finish(parcel.envelope.source_port, parcel.identification);
+            Parcel::new(parcel.envelope, parcel.identification, parcel.sender, parcel.bytes.into())
+        };
+        self.with(|State { injector, capture, .. }, now| {
+            let (mut delivered, mut behind) = (Vec::with_capacity(parcels.size_hint().0), Vec::new());
+            for parcel in parcels {
+                capture.iter_mut().for_each(|capture| capture.received(&parcel));
+                if injector.admit(Direction::In, &parcel, now, &mut behind) {
+                    let Parcel { envelope, identification, sender, bytes, .. } = parcel;
+                    delivered.push(Parcel::new(envelope, identification, sender, bytes.into()));
+                }
+                delivered.extend(behind.drain(..).map(owned));
+            }
+            delivered.extend(std::iter::from_fn(|| injector.release(Direction::In, now)).map(owned));
+            delivered
+        })
+    }
+
+    /// Sends the packets that are due, and gives whether the kernel had room for them.
+    pub fn flush(&self) -> bool {
+        self.with(|state, now| state.flush(now))
+    }
+
+    /// Sends all packets that are held back: they are on their way, even if the device closes.
+    pub fn drain(&self) {
+        while !self.lock().flush(Instant::NEVER) {
+            std::thread::yield_now();
+        }
+    }
+
+    /// Gives `show` what has befallen the port, under the lock, so that two threads cannot mix up the order.
+    pub fn show_happenings(&self, mut show: impl FnMut(Happening)) {
+        self.with(|state, now| {
+            while let Some(happening) = state.injector.next_happening(now) {
+                state.update_journal();
+                match happening {
+                    Happening::LinkDown | Happening::Removal => self.link_is_cut.store(true, SeqCst),
+                    Happening::LinkUp => self.link_is_cut.store(false, SeqCst),
+                    Happening::Partition | Happening::Event(_) => {}
+                }
+                show(happening);
+            }
+        });
+    }
+}
+
+impl State {
+    #[inline]
+    fn update_journal(&self) {
+        self.journal.inspect(|journal| journal.store(self.injector.injected().words()));
+    }
+
+    fn flush(&mut self, now: Instant) -> bool {
+        while let Some(parcel) = self.injector.release(Direction::Out, now) {
+            send(parcel, &mut self.wire, &mut self.capture);
+        }
+        self.wire.flush()
+    }
+}
+
+fn send(mut parcel: Parcel, wire: &mut SocketWire, capture: &mut Option<Capture>) {
+    let addressee = Qpn::new(Addressee::of(&parcel.bytes).qp());
+    let room = wire.reserve(&parcel.envelope.route, addressee, parcel.bytes.len(), parcel.sender);
+    room.bytes.copy_from_slice(parcel.finish(room.source_port, room.identification));
+    // Before it can arrive, so that its receiver finds it in the file.
+    capture.iter_mut().for_each(|capture| capture.sent(&parcel.borrowed()));
+    wire.commit();
+}
+
+/// A packet is written where it would be without the tap, and copied only if a fault befalls it.
+struct TappedWire {
+    tap: Arc<Tap>,
+    wire: SocketWire,
+    /// A packet that the faults have yet to see.
+    reserved: Option<(Envelope, u16, Qpn)>,
+}
+
+impl Wire for TappedWire {
+    fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> Room<'_> {
+        let room = self.wire.reserve(route, dest_qp, len, sender);
+        let Room { source_port, destination_port, .. } = room;
+        self.reserved =
+            Some((Envelope { route: *route, source_port, destination_port }, room.identification, sender));
+        room
+    }
+
+    fn reserve_run(&mut self, route: &Route, first: &Header, len: usize, most: u32, sender: Qpn) -> Room<'_> {
+        let spared =
+            self.tap.with(
+                |State { injector, capture, .. }, now| {
+                    if capture.is_some() { 0 } else { injector.spared(sender, first, most, now) }
+                },
+            );
+        if spared == 0 {
+            return self.reserve(route, first.dest_qp, len, sender);
+        }
+        self.reserved = None;
+        self.wire.reserve_run(route, first, len, spared, sender)
+    }
+
+    fn commit(&mut self) {
+        let Some((envelope, identification, sender)) = self.reserved.take() else {
+            return self.wire.commit();
+        };
+        self.tap.with(|State { injector, capture, .. }, now| {
+            let (parcel, mut behind) =
+                (Parcel::new(envelope, identification, sender, self.wire.reserved()), Vec::new());
+            if injector.admit(Direction::Out, &parcel, now, &mut behind) {
+                capture.iter_mut().for_each(|capture| capture.sent(&parcel));
+                self.wire.commit();
+            }
+            behind.into_iter().for_each(|parcel| send(parcel, &mut self.wire, capture));
+        });
+    }
+}
+
+impl Link for TappedWire {
+    fn flush(&mut self) -> bool {
+        self.wire.flush() & self.tap.flush()
+    }
+
+    fn take_oversized(&mut self) -> Option<Qpn> {
+        self.wire.take_oversized().or_else(|| self.tap.lock().wire.take_oversized())
+    }
+
+    fn take_refused(&mut self) -> u64 {
+        self.wire.take_refused() + self.tap.lock().wire.take_refused()
+    }
+}

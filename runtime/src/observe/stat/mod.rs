@@ -1,0 +1,104 @@
+//! How `urxe stat` sees into running programs, and how `urxe fault` reaches them.
+//!
+//! Each device listens on an abstract Unix socket, which needs no directory and goes with its
+//! process. Its user or root connects, sends one [`Request`] or none, and is sent a [`Report`]. Both are JSON.
+
+mod client;
+
+use std::net::{IpAddr, SocketAddr};
+
+pub use client::{Listener, listeners, reports, reports_of, reports_with_resources};
+use rxe_core::fault::Injected;
+pub use rxe_core::inspect::{
+    Completions, CqSnapshot, DirectionSnapshot, Limit, PeerSnapshot, QpSnapshot, Queue, Snapshot,
+    SrqSnapshot, Stall, Use, Work,
+};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Request {
+    /// Fill in [`Details::resources`].
+    Resources,
+    /// First replace the faults by this spec.
+    Faults(String),
+}
+
+/// One device. The names of the fields are those of `urxe stat --json`, and so must never change.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub pid: u32,
+    pub program: String,
+    pub name: String,
+    pub status: Status,
+    /// Only from a running process.
+    #[serde(flatten)]
+    pub details: Option<Details>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Running,
+    /// By a signal or a debugger.
+    Stopped,
+    Unresponsive,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Details {
+    pub netdev: String,
+    pub udp_port: u16,
+    pub gids: Vec<IpAddr>,
+    pub link_up: bool,
+    pub io: String,
+    pub strict: bool,
+    pub faults: Option<FaultReport>,
+    #[serde(default)]
+    pub removed: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resources: Option<Resources>,
+    #[serde(flatten)]
+    pub snapshot: Snapshot,
+}
+
+/// The objects that a snapshot leaves out.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Resources {
+    pub contexts: usize,
+    pub pds: Vec<u64>,
+    /// The PD and the length of each.
+    pub regions: Vec<(u64, u64)>,
+    pub ids: Vec<IdSnapshot>,
+}
+
+/// An id of the connection manager. One without a peer listens.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct IdSnapshot {
+    pub port_space: u32,
+    pub local: SocketAddr,
+    pub remote: Option<SocketAddr>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FaultReport {
+    pub spec: String,
+    pub seed: u64,
+    #[serde(flatten)]
+    pub injected: Injected,
+}
+
+pub(crate) const ROOT: u32 = 0;
+
+pub(crate) fn own_uid() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+/// A socket's name goes on with `UID/PID/DEVICE/RANDOM`.
+pub(crate) const NAME_PREFIX: &str = "urxe/stat/";
+
+/// The name of a process, which is its own to choose.
+pub fn program(process: impl std::fmt::Display) -> String {
+    let name = std::fs::read(format!("/proc/{process}/comm")).unwrap_or_default();
+    String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned()
+}

@@ -1,0 +1,49 @@
+//! A region in strict mode, each access to which is checked against the pages that were registered.
+
+use std::sync::Arc;
+
+use rxe_core::{Fault, Memory};
+
+use super::UserMemory;
+use super::pins::Pin;
+
+pub struct PinnedMemory {
+    memory: Arc<UserMemory>,
+    base: usize,
+    pin: Pin,
+}
+
+impl PinnedMemory {
+    /// `memory` starts at `base`, and takes the place of `replaced`.
+    pub fn new(memory: Arc<UserMemory>, base: usize, replaced: Option<&Self>) -> Self {
+        let pin = Pin::new(base..base + memory.size() as usize, replaced.map(|old| &old.pin));
+        Self { memory, base, pin }
+    }
+
+    fn checked(&self, offset: u64, len: usize) -> Result<&UserMemory, Fault> {
+        let start = self.base + offset as usize;
+        self.pin.check(start..start + len).map(|()| &*self.memory)
+    }
+}
+
+impl Memory for PinnedMemory {
+    fn size(&self) -> u64 {
+        self.memory.size()
+    }
+
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
+        if into.is_empty() { Ok(()) } else { self.checked(offset, into.len())?.read(offset, into) }
+    }
+
+    fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
+        if from.is_empty() { Ok(()) } else { self.checked(offset, from.len())?.write(offset, from) }
+    }
+
+    fn update(&self, offset: u64, change: &dyn Fn(u64) -> u64) -> Result<u64, Fault> {
+        self.checked(offset, 8)?.update(offset, change)
+    }
+
+    fn persist(&self, offset: u64, length: u64) -> Result<(), Fault> {
+        self.memory.persist(offset, length)
+    }
+}

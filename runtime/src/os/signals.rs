@@ -1,0 +1,256 @@
+//! Making a wait that serves the sockets behave as the one system call that it stands for.
+//!
+//! While the wait works, its thread's signals are blocked. So a handler never runs with a lock of ours held, and
+//! may jump out. A signal that came meanwhile is still pending, and can be asked whether it would have given `EINTR`.
+//! While the wait sleeps, `ppoll` opens the mask in the same step, so that no signal slips in before the sleep.
+//!
+//! `epoll_wait` is interrupted by every handler, as `ppoll` is. A `read` is not by those with `SA_RESTART`, and `ppoll`
+//! does not tell which signal came. So for a `read`, those stay blocked in the sleep.
+
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::ptr;
+use std::time::{Duration, Instant};
+
+use libc::{pollfd, sigset_t, timespec};
+use urxe_net::Private;
+
+use super::sync::Mutex;
+
+/// Raised by an instruction or a system call of the thread itself, and fatal if they are blocked.
+const SYNCHRONOUS: [c_int; 4] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGTRAP, libc::SIGSYS];
+/// Asking for all handlers takes 60 system calls, so short sleeps go by an answer up to this old.
+const HANDLERS_LIFETIME: Duration = Duration::from_millis(100);
+
+/// A handler has run, or is about to, that ends the wait with `EINTR`.
+#[derive(Clone, Copy, Debug)]
+pub struct Interrupted;
+
+/// A set of signals, with bit 0 for signal 1.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Set(u64);
+
+impl Set {
+    fn of(set: &sigset_t) -> Self {
+        // SAFETY: a `sigset_t` begins with the kernel's 64 bits.
+        Self(unsafe { ptr::from_ref(set).cast::<u64>().read() })
+    }
+
+    fn to_c(self) -> sigset_t {
+        // SAFETY: as above, and zeros are a valid set.
+        unsafe {
+            let mut set: sigset_t = std::mem::zeroed();
+            ptr::from_mut(&mut set).cast::<u64>().write(self.0);
+            set
+        }
+    }
+
+    fn asynchronous() -> Self {
+        Self(SYNCHRONOUS.iter().fold(u64::MAX, |all, signal| all & !(1 << (signal - 1))))
+    }
+}
+
+/// The signals that have handlers, by what those do to a `read`.
+#[derive(Clone, Copy, Default)]
+struct Handlers {
+    interrupting: Set,
+    restarting: Set,
+}
+
+impl Handlers {
+    fn of(signals: Set) -> Self {
+        let mut handlers = Self::default();
+        for bit in (0..64).filter(|bit| signals.0 >> bit & 1 == 1) {
+            // SAFETY: zeros are a valid action, and the call writes only to it.
+            let (outcome, action) = unsafe {
+                let mut action: libc::sigaction = std::mem::zeroed();
+                (libc::sigaction(bit + 1, ptr::null(), &raw mut action), action)
+            };
+            if outcome == 0 && ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction) {
+                let restarts = action.sa_flags & libc::SA_RESTART != 0;
+                (if restarts { &mut handlers.restarting } else { &mut handlers.interrupting }).0 |= 1 << bit;
+            }
+        }
+        handlers
+    }
+
+    fn no_older_than(age: Duration) -> Self {
+        thread_local!(static KNOWN: Cell<Option<(Handlers, Instant)>> = const { Cell::new(None) });
+        let known = KNOWN.get().filter(|(_, at)| at.elapsed() < age);
+        let known = known.unwrap_or_else(|| (Self::of(Set::asynchronous()), Instant::now()));
+        KNOWN.set(Some(known));
+        known.0
+    }
+}
+
+/// This thread's signals are blocked until [`Self::restore`]. It has no destructor, so that a handler or
+/// `pthread_cancel` may leave the frame that holds it.
+#[derive(Clone, Copy)]
+pub struct BlockedSignals {
+    /// The program's own mask.
+    before: Set,
+}
+
+impl BlockedSignals {
+    pub fn block() -> Self {
+        let mut before = Set::default().to_c();
+        // SAFETY: the call touches only these two sets.
+        unsafe { libc::pthread_sigmask(libc::SIG_BLOCK, &Set::asynchronous().to_c(), &raw mut before) };
+        Self { before: Set::of(&before) }
+    }
+
+    /// The handlers of pending signals run in here.
+    pub fn restore(self) {
+        // SAFETY: the call reads only the set.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before.to_c(), ptr::null_mut()) };
+    }
+
+    pub fn programs_mask(self) -> sigset_t {
+        self.before.to_c()
+    }
+
+    /// Fails if a signal is pending that would have interrupted a `read`.
+    pub fn check_read(self) -> Result<(), Interrupted> {
+        if self.pending().interrupting == Set::default() { Ok(()) } else { Err(Interrupted) }
+    }
+
+    /// Fails if a signal is pending that would have interrupted `epoll_wait`.
+    pub fn check_epoll(self) -> Result<(), Interrupted> {
+        let Handlers { interrupting, restarting } = self.pending();
+        if interrupting.0 | restarting.0 == 0 { Ok(()) } else { Err(Interrupted) }
+    }
+
+    fn pending(self) -> Handlers {
+        let mut pending = Set::default().to_c();
+        // SAFETY: the call writes only the set.
+        unsafe { libc::sigpending(&raw mut pending) };
+        Handlers::of(Set(Set::of(&pending).0 & !self.before.0))
+    }
+
+    /// Sleeps until one of `fds` is readable, for part of an `epoll_wait`.
+    pub fn sleep_in_epoll(self, fds: [RawFd; 2], timeout: Duration) -> Result<(), Interrupted> {
+        sleep(fds, timeout, self.before)
+    }
+
+    /// Sleeps until one of `fds` is readable, for a short part of a `read`. Restarting handlers run after it.
+    pub fn sleep_in_read(self, fds: [RawFd; 2], timeout: Duration) -> Result<(), Interrupted> {
+        let known = Handlers::no_older_than(HANDLERS_LIFETIME);
+        if known.interrupting.0 & !self.before.0 == 0 {
+            sleep_until_readable(fds, timeout);
+            return Ok(());
+        }
+        let mask = Set(self.before.0 | known.restarting.0);
+        sleep(fds, timeout, mask).or_else(|interrupted| {
+            // A restarting handler that is newer than the mask may have been the one.
+            let is_mask_outdated = Handlers::no_older_than(Duration::ZERO).restarting.0 & !mask.0 != 0;
+            if is_mask_outdated { Ok(()) } else { Err(interrupted) }
+        })
+    }
+
+    /// Prepares the last part of a `read`, which has no timeout. Returns `None` if a plain `read` loses nothing.
+    pub fn last_sleep(self, watches: &RestartWatches) -> Option<LastSleep> {
+        let Handlers { interrupting, restarting } = Handlers::no_older_than(Duration::ZERO);
+        let restarting = Set(restarting.0 & !self.before.0);
+        if interrupting.0 & !self.before.0 == 0 {
+            return None;
+        }
+        let watch = if restarting == Set::default() { -1 } else { watches.of(restarting)? };
+        Some(LastSleep { signals: self, mask: Set(self.before.0 | restarting.0), watch })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct LastSleep {
+    signals: BlockedSignals,
+    mask: Set,
+    /// Readable while a signal is pending whose handler restarts.
+    watch: RawFd,
+}
+
+impl LastSleep {
+    /// Sleeps until `fd` is readable, or a handler has run. It is a `pthread_cancel` point.
+    pub fn until_readable(self, fd: RawFd) -> Result<(), Interrupted> {
+        unsafe extern "C-unwind" {
+            fn ppoll(
+                fds: *mut pollfd,
+                count: libc::nfds_t,
+                timeout: *const timespec,
+                mask: *const sigset_t,
+            ) -> c_int;
+        }
+        let mut fds = [fd, self.watch].map(readable);
+        // SAFETY: the kernel touches only `fds` and the set.
+        if unsafe { ppoll(fds.as_mut_ptr(), 2, ptr::null(), &self.mask.to_c()) } < 0 {
+            return Err(Interrupted);
+        }
+        if fds[1].revents != 0 {
+            self.signals.check_read()?;
+            self.signals.restore();
+            BlockedSignals::block();
+        }
+        Ok(())
+    }
+}
+
+/// A signalfd for each set of restarting handlers that a [`LastSleep`] has had. It is never read.
+#[derive(Default)]
+pub struct RestartWatches(Mutex<Vec<(Set, Private<OwnedFd>)>>);
+
+impl RestartWatches {
+    fn of(&self, signals: Set) -> Option<RawFd> {
+        let mut watches = self.0.lock();
+        if !watches.iter().any(|(set, _)| *set == signals) {
+            // SAFETY: the call reads only the set, and its result is a new descriptor.
+            let open = || match unsafe { libc::signalfd(-1, &signals.to_c(), libc::SFD_CLOEXEC) } {
+                ..0 => Err(std::io::Error::last_os_error()),
+                // SAFETY: as above.
+                fd => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
+            };
+            watches.push((signals, Private::open(open).ok()?));
+        }
+        watches.iter().find(|(set, _)| *set == signals).map(|(_, fd)| fd.as_raw_fd())
+    }
+}
+
+fn readable(fd: RawFd) -> pollfd {
+    pollfd { fd, events: libc::POLLIN, revents: 0 }
+}
+
+/// Whether `fd` is readable now. Like the sleeps below, it is no `pthread_cancel` point and leaves `errno` alone.
+pub fn is_readable(fd: RawFd) -> bool {
+    poll(&mut [readable(fd)], Duration::ZERO, None) > 0
+}
+
+/// Sleeps until one of `fds` is readable, with the thread's mask as it is.
+pub fn sleep_until_readable(fds: [RawFd; 2], timeout: Duration) {
+    poll(&mut fds.map(readable), timeout, None);
+}
+
+fn sleep(fds: [RawFd; 2], timeout: Duration, mask: Set) -> Result<(), Interrupted> {
+    if poll(&mut fds.map(readable), timeout, Some(mask)) == -libc::EINTR { Err(Interrupted) } else { Ok(()) }
+}
+
+/// Returns the number of ready descriptors, or the error number negated.
+fn poll(fds: &mut [pollfd], timeout: Duration, mask: Option<Set>) -> c_int {
+    let mut timeout =
+        timespec { tv_sec: timeout.as_secs().min(1 << 30) as _, tv_nsec: timeout.subsec_nanos() as _ };
+    let mask = mask.as_ref().map_or(ptr::null(), |mask| &raw const mask.0);
+    // SAFETY: the kernel touches only these, and the location of this thread's errno is always valid.
+    unsafe {
+        let before = *libc::__errno_location();
+        match libc::syscall(
+            libc::SYS_ppoll,
+            fds.as_mut_ptr(),
+            fds.len(),
+            &raw mut timeout,
+            mask,
+            size_of::<Set>(),
+        ) {
+            ..0 => -libc::__errno_location().replace(before),
+            ready => ready as c_int,
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Starting a thread in someone else's process.
+
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::thread::{Builder, JoinHandle};
+
+use urxe_net::ProcessStatic;
+
+static THREADS: ProcessStatic<AtomicUsize> = ProcessStatic::new();
+
+/// How many threads of the process are ours. One that is starting or ending may be left out.
+pub fn own_threads() -> usize {
+    THREADS.get().load(SeqCst)
+}
+
+/// Starts a thread with every signal blocked, so that the program's signals go to its own threads.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<JoinHandle<()>> {
+    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: each set is filled before it is read.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
+    }
+    let thread = Builder::new().name(name.into()).spawn(|| {
+        let threads = THREADS.get();
+        threads.fetch_add(1, SeqCst);
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+        threads.fetch_sub(1, SeqCst);
+    });
+    // SAFETY: `before` was filled above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    thread
+}

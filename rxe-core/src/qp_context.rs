@@ -1,0 +1,35 @@
+//! What all parts of a QP know of it.
+
+use crate::memory::{Accessor, PdId};
+use crate::time::ib_timeout;
+use crate::{Interval, QpAttr, QpType, Qpn, Route};
+
+/// 16.8 ms. A peer in software can be off its CPU for longer than hardware would ever wait.
+const LEAST_TIMEOUT: u8 = 12;
+
+/// The settings of a QP, which its pipelines only read.
+pub(crate) struct QpContext {
+    pub qpn: Qpn,
+    pub kind: QpType,
+    pub pd: PdId,
+    pub attr: QpAttr,
+    pub route: Route,
+    pub is_strict: bool,
+}
+
+impl QpContext {
+    #[inline]
+    pub fn accessor(&self) -> Accessor {
+        Accessor { pd: self.pd, qpn: self.qpn }
+    }
+
+    /// How long a packet's answer is waited for. With a `timeout` of zero that is for ever.
+    #[inline]
+    pub fn timeout(&self) -> Interval {
+        if self.attr.timeout == 0 {
+            Interval::FOR_EVER
+        } else {
+            ib_timeout(self.attr.timeout.max(LEAST_TIMEOUT))
+        }
+    }
+}

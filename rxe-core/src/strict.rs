@@ -1,0 +1,46 @@
+//! The kinds of misuse that strict mode finds, and the one way in which they are reported.
+
+use std::fmt;
+use std::sync::OnceLock;
+
+use serde::{Deserialize, Serialize};
+
+/// The names are those of `urxe run --report`, and so must never change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Misuse {
+    CqOverrun,
+    UnsignaledQueue,
+    BufferChanged,
+    DeregisteredInUse,
+    Memlock,
+    StaleRegion,
+    ReadDepth,
+    OversizedDatagram,
+    ClampedAttribute,
+    PolledAfterDestroy,
+    Leak,
+}
+
+type Observer = fn(Misuse, fmt::Arguments<'_>);
+
+static OBSERVER: OnceLock<Observer> = OnceLock::new();
+
+impl Misuse {
+    /// Has `observer` hear of every report in the process, whatever is logged. Only the first call counts.
+    pub fn observe(observer: Observer) {
+        OBSERVER.get_or_init(|| observer);
+    }
+
+    #[cold]
+    pub fn report(self, what: fmt::Arguments<'_>) {
+        OBSERVER.get().inspect(|observer| observer(self, what));
+        tracing::warn!("strict: {what}");
+    }
+
+    /// For what a default device warns of too.
+    #[cold]
+    pub(crate) fn report_or_warn(self, is_strict: bool, what: fmt::Arguments<'_>) {
+        if is_strict { self.report(what) } else { tracing::warn!("{what}") }
+    }
+}

@@ -1,0 +1,83 @@
+//! Opening a device, and the tables through which the inline functions of `verbs.h` reach us.
+
+use std::os::fd::{AsFd, AsRawFd};
+
+use crate::boundary::{MinusOne, Required, Result};
+use crate::context::Context;
+use crate::device::{Device, announce};
+use crate::handle::{self, Handle};
+use crate::sys::*;
+use crate::{cq, cq_ex, dm, domains, mr, post, qp_create, query, srq};
+
+fn open(device: &'static Device) -> Result<Context> {
+    // In a forked child, the device that is running is not the one in the list.
+    let sibling = Context::any_of(device);
+    let running = sibling.as_ref().map_or(&device.device, |sibling| sibling.context.device());
+    let context = running.open().map_err(announce)?;
+    tracing::debug!("opened {} with {:?} I/O", running.name(), context.io());
+    let fd = context.as_fd().as_raw_fd();
+    let public = ibv_context {
+        device: device.public.as_ptr(),
+        ops: basic_verbs(),
+        // It takes no commands, but programs expect a descriptor that they can duplicate.
+        cmd_fd: fd,
+        async_fd: fd,
+        num_comp_vectors: cq::VECTORS as _,
+        abi_compat: usize::MAX,
+        ..Default::default()
+    };
+    Ok(Context::new(device, context, public, extended_verbs()))
+}
+
+fn basic_verbs() -> ibv_context_ops {
+    ibv_context_ops {
+        _compat_query_device: query::ibv_query_device as Op,
+        _compat_query_port: query::ibv_query_port as Op,
+        alloc_mw: mr::ibv_alloc_mw as Op,
+        bind_mw: post::ibv_bind_mw as Op,
+        dealloc_mw: mr::ibv_dealloc_mw as Op,
+        poll_cq: cq::ibv_poll_cq as Op,
+        req_notify_cq: cq::ibv_req_notify_cq as Op,
+        post_srq_recv: post::ibv_post_srq_recv as Op,
+        post_send: post::ibv_post_send as Op,
+        post_recv: post::ibv_post_recv as Op,
+        ..Default::default()
+    }
+}
+
+/// Where there is no function, the inline caller gives `EOPNOTSUPP` itself.
+fn extended_verbs() -> verbs_context {
+    verbs_context {
+        query_port: query::ibv_query_port_sized as Op,
+        query_device_ex: query::ibv_query_device_ex as Op,
+        query_rt_values: query::ibv_query_rt_values_ex as Op,
+        advise_mr: mr::ibv_advise_mr as Op,
+        reg_dm_mr: mr::ibv_reg_dm_mr as Op,
+        alloc_dm: dm::ibv_alloc_dm as Op,
+        free_dm: dm::ibv_free_dm as Op,
+        alloc_parent_domain: domains::ibv_alloc_parent_domain as Op,
+        alloc_td: domains::ibv_alloc_td as Op,
+        dealloc_td: domains::ibv_dealloc_td as Op,
+        open_xrcd: domains::ibv_open_xrcd as Op,
+        close_xrcd: domains::ibv_close_xrcd as Op,
+        create_cq_ex: cq_ex::ibv_create_cq_ex as Op,
+        modify_cq: cq::ibv_modify_cq as Op,
+        create_qp_ex: qp_create::ibv_create_qp_ex as Op,
+        open_qp: qp_create::ibv_open_qp as Op,
+        create_srq_ex: srq::ibv_create_srq_ex as Op,
+        get_srq_num: srq::ibv_get_srq_num as Op,
+        sz: size_of::<verbs_context>() + size_of::<ibv_context>(),
+        ..Default::default()
+    }
+}
+
+exports! {
+    fn ibv_open_device(device: Option<&'static Device>) -> *mut ibv_context {
+        Ok(handle::publish(open(device.required()?)?))
+    }
+
+    fn ibv_close_device(context: Handle<Context>) -> MinusOne {
+        handle::destroy_all(&*context.share()?);
+        Ok(())
+    }
+}
