@@ -39,6 +39,8 @@ pub struct Config {
     pub guard_memory: bool,
     /// Whether to be as unforgiving as hardware, and to report misuse.
     pub strict: bool,
+    /// Whether to do the worst that the verbs allow. It implies `strict`, and `seed` repeats it.
+    pub worst_case: bool,
     /// The faults to inject from the start.
     pub fault: Faults,
     /// What the faults' decisions follow from. Without one, each device draws its own.
@@ -61,6 +63,7 @@ impl Default for Config {
             no_gso: false,
             guard_memory: false,
             strict: false,
+            worst_case: false,
             fault: Faults::default(),
             seed: None,
             pcap: None,
@@ -114,7 +117,8 @@ impl Config {
                 .unwrap_or(default.io),
             no_gso: variables.switch("URXE_NO_GSO")?,
             guard_memory: variables.switch("URXE_GUARD_MEMORY")?,
-            strict: variables.switch("URXE_STRICT")?,
+            strict: variables.switch("URXE_STRICT")? || variables.switch("URXE_WORST_CASE")?,
+            worst_case: variables.switch("URXE_WORST_CASE")?,
             fault: variables.text("URXE_FAULT").parse()?,
             seed: variables.parse("URXE_SEED", "a whole number below 2^64", |text| text.parse().ok())?,
             pcap: variables.path("URXE_PCAP"),
