@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::process::ExitCode;
 
 use crate::options::DeviceOptions;
+use crate::shell::quoted;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,16 +16,10 @@ pub struct Args {
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     crate::run::try_devices(args.device.config()?)?;
     let mut out = io::stdout().lock();
-    for (name, value) in args.device.environment()? {
+    for (name, value) in args.device.environment()?.variables {
         write!(out, "export {name}=")?;
         out.write_all(&quoted(value.as_bytes()))?;
         writeln!(out)?;
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// `text` as one shell word, in which nothing is expanded.
-fn quoted(text: &[u8]) -> Vec<u8> {
-    let pieces: Vec<_> = text.split(|&byte| byte == b'\'').collect();
-    [b"'", &pieces.join(&br"'\''"[..])[..], b"'"].concat()
 }

@@ -12,7 +12,10 @@ mod linkage;
 mod manual;
 mod options;
 mod run;
+mod runs;
+mod shell;
 mod stat;
+mod streams;
 mod top;
 mod verdict;
 

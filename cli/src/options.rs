@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 use std::env;
 use std::ffi::OsString;
+use std::path::PathBuf;
 
 use urxe::Config;
+use urxe_runtime::{streams, variables};
 
 /// Options shared by every subcommand that starts a device.
 ///
@@ -28,8 +30,8 @@ pub struct DeviceOptions {
     #[arg(long, value_name = "ethernet|infiniband")]
     pub link_layer: Option<String>,
 
-    /// Use this UDP port instead of 4791; peers must use the same [env: URXE_UDP_PORT]
-    #[arg(long, value_name = "N")]
+    /// Use this UDP port instead of 4791; peers must use the same. With auto a free one keeps this job apart from others [env: URXE_UDP_PORT]
+    #[arg(long, value_name = "N|auto")]
     pub udp_port: Option<String>,
 
     /// The I/O back end; auto takes io_uring where it is allowed [env: URXE_IO]
@@ -48,6 +50,10 @@ pub struct DeviceOptions {
     #[arg(long)]
     pub strict: bool,
 
+    /// Do the worst that the verbs allow; implies --strict, and --seed repeats it [env: URXE_WORST_CASE]
+    #[arg(long)]
+    pub worst_case: bool,
+
     /// Inject faults, such as loss=1%,drop=ack:3; may be repeated [env: URXE_FAULT]
     ///
     /// loss=1%, duplicate=1%, reorder=1%, corrupt=1%: befalls each packet with that chance
@@ -57,12 +63,12 @@ pub struct DeviceOptions {
     /// fail-qp=100, fail-qp=2:100: each QP, or the second one made, fails after 100 send requests
     /// cut=500ms@2s, cut=1s@100packets: takes the link down for a while
     /// event=port-error@2s: raises that, port-active, gid-change or device-fatal
-    /// remove@2s: takes the device away, as a hot unplug does
+    /// remove@2s, plug@3s: takes the device away, as a hot unplug does; brings it back
     /// device=rxe1, peer=127.0.0.2: holds all other parts to that device, or to traffic with that address
     #[arg(long, value_name = "SPEC", verbatim_doc_comment)]
     pub fault: Vec<String>,
 
-    /// Repeat the faults of the run that printed this seed [env: URXE_SEED]
+    /// Repeat the faults and the worst case of the run that printed this seed [env: URXE_SEED]
     #[arg(long, value_name = "N")]
     pub seed: Option<String>,
 
@@ -93,6 +99,7 @@ impl DeviceOptions {
             ("URXE_NO_GSO", self.no_gso.then(|| "1".to_owned())),
             ("URXE_GUARD_MEMORY", self.guard_memory.then(|| "1".to_owned())),
             ("URXE_STRICT", self.strict.then(|| "1".to_owned())),
+            ("URXE_WORST_CASE", self.worst_case.then(|| "1".to_owned())),
             ("URXE_FAULT", (!self.fault.is_empty()).then(|| self.fault.join(","))),
             ("URXE_SEED", self.seed.clone()),
             ("URXE_LOG", self.log.clone()),
@@ -105,6 +112,11 @@ impl DeviceOptions {
 
     /// The settings that a program would find, checked.
     pub fn config(&self) -> anyhow::Result<Config> {
+        Ok(self.parse()?.with_a_port()?)
+    }
+
+    /// As [`Self::config`], but the UDP port is 0 if it is yet to be chosen.
+    fn parse(&self) -> anyhow::Result<Config> {
         let given: HashMap<_, _> = self.variables().into_iter().collect();
         let get = |name: &str| given.get(name).cloned().or_else(|| env::var_os(name));
         urxe_runtime::observe::log::check(&get("URXE_LOG").unwrap_or_default().to_string_lossy())
@@ -113,27 +125,66 @@ impl DeviceOptions {
     }
 
     /// All the variables that give a program the device.
-    pub fn environment(&self) -> anyhow::Result<Vec<(&'static str, OsString)>> {
-        let mut variables = self.settings()?;
-        variables.push(("LD_PRELOAD", crate::library::preload_list()?));
-        Ok(variables)
+    pub fn environment(&self) -> anyhow::Result<Settings> {
+        let mut settings = self.settings()?;
+        settings.set("LD_PRELOAD", crate::library::preload_list()?);
+        Ok(settings)
     }
 
-    /// The device's settings, checked. Prints the seed of the faults, if there are any.
-    pub fn settings(&self) -> anyhow::Result<Vec<(&'static str, OsString)>> {
-        let (config, mut variables) = (self.config()?, self.variables());
+    /// The device's settings for one run, checked. Prints the seed, if anything is left to chance.
+    pub fn settings(&self) -> anyhow::Result<Settings> {
+        let config = self.parse()?;
+        let mut settings = Settings { variables: self.variables(), seed: None, streams: None };
+        let unknown = variables::unknown_in_environment();
+        if !unknown.is_empty() {
+            unknown.iter().for_each(|unknown| eprintln!("urxe: {unknown}"));
+            settings.set(variables::NAMED, variables::named_with(&unknown));
+        }
+        if config.udp_port == 0 {
+            settings.set("URXE_UDP_PORT", config.with_a_port()?.udp_port.to_string());
+        }
         if let Some(file) = &config.pcap {
             urxe_runtime::observe::pcap::prepare(file, self.pcap.is_some())?;
             // The program may change its directory.
-            variables.retain(|&(name, _)| name != "URXE_PCAP");
-            variables.push(("URXE_PCAP", std::path::absolute(file)?.into()));
+            settings.set("URXE_PCAP", std::path::absolute(file)?);
         }
-        if !config.fault.is_empty() {
-            let seed = config.seed.unwrap_or_else(|| fastrand::u32(..).into());
-            eprintln!("urxe: injecting {}; repeat with --seed {seed}", config.fault);
-            variables.retain(|&(name, _)| name != "URXE_SEED");
-            variables.push(("URXE_SEED", seed.to_string().into()));
+        let faults = (!config.fault.is_empty()).then(|| format!("injecting {}", config.fault));
+        let chances: Vec<_> =
+            config.worst_case.then(|| "doing the worst".into()).into_iter().chain(faults).collect();
+        if chances.is_empty() {
+            return Ok(settings);
         }
-        Ok(variables)
+        let seed = config.seed.unwrap_or_else(draw_seed);
+        eprintln!("urxe: {}; repeat with --seed {seed}", chances.join(" and "));
+        settings.seed = Some(seed);
+        settings.set("URXE_SEED", seed.to_string());
+        // Within a run whose seed it has inherited, this one's processes are that run's.
+        if self.seed.is_some() || config.seed.is_none() || env::var_os(streams::VARIABLE).is_none() {
+            settings.streams = crate::streams::new_file()
+                .inspect_err(|error| eprintln!("urxe: all processes will draw alike: {error}; set TMPDIR"))
+                .ok();
+            settings.set(streams::VARIABLE, settings.streams.clone().unwrap_or_default());
+        }
+        Ok(settings)
+    }
+}
+
+/// Short enough to type.
+pub fn draw_seed() -> u64 {
+    fastrand::u32(..).into()
+}
+
+/// What the options come to for one run.
+pub struct Settings {
+    pub variables: Vec<(&'static str, OsString)>,
+    pub seed: Option<u64>,
+    /// A file that was made for the run, and that whoever outlives the run is to remove.
+    pub streams: Option<PathBuf>,
+}
+
+impl Settings {
+    fn set(&mut self, name: &'static str, value: impl Into<OsString>) {
+        self.variables.retain(|&(old, _)| old != name);
+        self.variables.push((name, value.into()));
     }
 }

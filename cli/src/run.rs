@@ -10,14 +10,19 @@ use urxe::verbs::Device;
 
 use crate::doctor::nic;
 use crate::launch::cannot_start;
-use crate::options::DeviceOptions;
-use crate::{linkage, verdict};
+use crate::options::{DeviceOptions, Settings, draw_seed};
+use crate::verdict::{self, Outcome};
+use crate::{linkage, runs};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
+
+    /// Run it up to N times, each with the next seed; stop at the first failure, and print the command that repeats it
+    #[arg(long, value_name = "N", value_parser = runs::count)]
+    runs: Option<u64>,
 
     #[command(flatten)]
     verdict: verdict::Options,
@@ -40,12 +45,35 @@ pub fn main(mut args: Args) -> anyhow::Result<ExitCode> {
     let config = args.device.config()?;
     try_devices(config.clone())?;
     warn_of_obstacles(&args.command[0], &config);
-    let mut command = Command::new(&args.command[0]);
-    command.args(&args.command[1..]).envs(args.device.environment()?);
-    if args.verdict.is_wanted() {
-        return verdict::run(command, &args.verdict, config.strict);
+    if let Some(count) = args.runs {
+        let first_seed = config.seed.unwrap_or_else(draw_seed);
+        return runs::repeat(count, first_seed, args.command.len(), |seed| {
+            args.device.seed = Some(seed.to_string());
+            args.judge(&config)
+        });
     }
-    Ok(cannot_start(&args.command[0], &command.exec()))
+    if args.verdict.is_wanted() {
+        return Ok(args.judge(&config)?.exit());
+    }
+    Ok(cannot_start(&args.command[0], &args.program(&args.device.environment()?).exec()))
+}
+
+impl Args {
+    fn program(&self, settings: &Settings) -> Command {
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]).envs(settings.variables.iter().cloned());
+        command
+    }
+
+    /// Runs the program once, as a child.
+    fn judge(&self, config: &Config) -> anyhow::Result<Outcome> {
+        let settings = self.device.environment()?;
+        let outcome = verdict::run(self.program(&settings), &self.verdict, config.strict, settings.seed);
+        if let Some(file) = settings.streams {
+            let _ = std::fs::remove_file(file);
+        }
+        outcome
+    }
 }
 
 /// These leave the program with no device, or with one that gets no packets, and nothing else would say why.

@@ -46,7 +46,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         let now = Instant::now();
         let reports = args.selection.reports()?;
         let rates = Some(Rates { before: &before, interval: now - then });
-        screen.draw(&View { all, rates }.lines(&reports))?;
+        screen.draw(&View { all, is_brief: true, rates }.lines(&reports))?;
         let next = Instant::now() + args.interval;
         while let Some(left) = next.checked_duration_since(Instant::now()) {
             if is_told_to_end.load(Relaxed) {
@@ -63,7 +63,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
                     code => screen.scroll(code),
                 }
             }
-            screen.draw(&View { all, rates }.lines(&reports))?;
+            screen.draw(&View { all, is_brief: true, rates }.lines(&reports))?;
         }
         (before, then) = (reports, now);
     }

@@ -49,6 +49,8 @@ pub struct Config {
     pub pcap: Option<PathBuf>,
     /// Where to leave counts for `urxe run --summary`.
     pub(crate) journal: Option<PathBuf>,
+    /// The file by which the processes of a run get [streams](crate::streams) of their own.
+    pub(crate) streams: Option<PathBuf>,
 }
 
 impl Default for Config {
@@ -68,6 +70,7 @@ impl Default for Config {
             seed: None,
             pcap: None,
             journal: None,
+            streams: None,
         }
     }
 }
@@ -99,7 +102,10 @@ impl Config {
             "infiniband" => Some(true),
             _ => None,
         };
-        let port = |text: &str| u16::from_str(text).ok().filter(|&port| port != 0);
+        let port = |text: &str| match text.eq_ignore_ascii_case("auto") {
+            true => Some(0),
+            false => u16::from_str(text).ok().filter(|&port| port != 0),
+        };
         Ok(Self {
             netdevs: variables.list("URXE_NETDEV"),
             devices: variables
@@ -110,7 +116,7 @@ impl Config {
                 .parse("URXE_LINK_LAYER", "ethernet or infiniband", link_layer)?
                 .unwrap_or(false),
             udp_port: variables
-                .parse("URXE_UDP_PORT", "a number from 1 to 65535", port)?
+                .parse("URXE_UDP_PORT", "a number from 1 to 65535, or auto", port)?
                 .unwrap_or(default.udp_port),
             io: variables
                 .parse("URXE_IO", "auto, uring or sockets", |text| text.parse().ok())?
@@ -123,6 +129,7 @@ impl Config {
             seed: variables.parse("URXE_SEED", "a whole number below 2^64", |text| text.parse().ok())?,
             pcap: variables.path("URXE_PCAP"),
             journal: variables.path(crate::observe::journal::VARIABLE),
+            streams: variables.path(crate::streams::VARIABLE),
         })
     }
 }
@@ -202,6 +209,18 @@ mod tests {
     }
 
     #[test]
+    fn every_variable_that_is_read_is_known() {
+        let read = std::cell::RefCell::new(Vec::new());
+        let note = |name: &str| {
+            read.borrow_mut().push(name.into());
+            None
+        };
+        Config::from_variables(note).unwrap();
+        assert!(read.borrow().len() > 10);
+        assert_eq!(crate::variables::unknown(read.into_inner(), "").len(), 0);
+    }
+
+    #[test]
     fn an_empty_setting_is_the_default() {
         assert_eq!(config(&[("URXE_UDP_PORT", " "), ("URXE_NETDEV", "")]), Ok(Config::default()));
     }
@@ -209,6 +228,6 @@ mod tests {
     #[test]
     fn a_wrong_setting_is_named_with_the_way_out() {
         let error = config(&[("URXE_UDP_PORT", "0")]).unwrap_err();
-        assert_eq!(error.to_string(), r#"URXE_UDP_PORT is "0"; set it to a number from 1 to 65535"#);
+        assert_eq!(error.to_string(), r#"URXE_UDP_PORT is "0"; set it to a number from 1 to 65535, or auto"#);
     }
 }

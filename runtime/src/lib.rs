@@ -14,6 +14,8 @@ pub mod driver;
 pub mod observe;
 pub mod os;
 pub mod policy;
+pub mod streams;
+pub mod variables;
 
 pub use config::Config;
 use rxe_core::fault::Faults;

@@ -51,7 +51,10 @@ pub fn all() -> Result<&'static [Device]> {
     }
     urxe_runtime::observe::log::init();
     urxe_net::Setting::name_as_options();
-    let config = Config::from_env().map_err(announce)?;
+    for unknown in urxe_runtime::variables::unknown_in_environment() {
+        tracing::warn!("{unknown}");
+    }
+    let config = Config::from_env().and_then(|config| config.with_a_port()).map_err(announce)?;
     let devices = verbs::Device::list(&config).map_err(announce)?;
     CONFIG.get_or_init(|| config);
     Ok(DEVICES.get_or_init(|| devices.into_iter().enumerate().map(Device::new).collect()))

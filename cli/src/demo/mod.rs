@@ -48,7 +48,7 @@ pub fn main(args: Args) -> Result<ExitCode> {
                 client.env("URXE_LOG", LOG);
             }
             let settings = args.device.settings()?;
-            return Err(client.envs(settings).exec()).context("cannot start the client");
+            return Err(client.envs(settings.variables).exec()).context("cannot start the client");
         }
     }
     Ok(ExitCode::SUCCESS)

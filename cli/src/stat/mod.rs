@@ -76,7 +76,7 @@ fn print(args: &Args, reports: &[Report]) -> io::Result<()> {
     } else if args.prometheus {
         write!(out, "{}", prometheus::Metrics::of(reports))?;
     } else {
-        let view = View { all: args.selection.all, rates: None };
+        let view = View { all: args.selection.all, is_brief: false, rates: None };
         view.lines(reports).iter().try_for_each(|line| writeln!(out, "{}", line.text()))?;
     }
     out.flush()

@@ -46,6 +46,8 @@ pub struct Rates<'a> {
 
 pub struct View<'a> {
     pub all: bool,
+    /// Puts the devices on which something is stuck first, and leaves out the counters that are zero.
+    pub is_brief: bool,
     pub rates: Option<Rates<'a>>,
 }
 
@@ -54,14 +56,20 @@ impl View<'_> {
         if reports.is_empty() {
             return vec![Line::Plain(NO_DEVICES.into())];
         }
-        let mut page = Page { lines: Vec::new(), all: self.all, before: None, is_live: self.rates.is_some() };
-        for report in reports {
-            page.before = self.rates.and_then(|rates| Some((rates.snapshot_of(report)?, rates.interval)));
+        let page = |report| {
+            let before = self.rates.and_then(|rates| Some((rates.snapshot_of(report)?, rates.interval)));
+            let mut page = Page { lines: Vec::new(), all: self.all, before, is_brief: self.is_brief };
             page.device(report);
             page.lines.push(Line::Plain(String::new()));
+            page.lines
+        };
+        let mut pages: Vec<_> = reports.iter().map(page).collect();
+        if self.is_brief {
+            pages.sort_by_key(|lines| !lines.iter().any(|line| matches!(line, Line::Stall(_))));
         }
-        page.lines.pop();
-        page.lines
+        let mut lines: Vec<_> = pages.into_iter().flatten().collect();
+        lines.pop();
+        lines
     }
 }
 
@@ -79,7 +87,7 @@ impl<'a> Rates<'a> {
 struct Page<'a> {
     lines: Vec<Line>,
     all: bool,
-    is_live: bool,
+    is_brief: bool,
     /// The present device, as it was so long ago.
     before: Option<(&'a Snapshot, Duration)>,
 }
@@ -175,7 +183,7 @@ impl Page<'_> {
     fn counters(&mut self, counters: &BTreeMap<String, u64>) {
         let mut line = String::new();
         for (name, &count) in counters {
-            if self.is_live && count == 0 {
+            if self.is_brief && count == 0 {
                 continue;
             }
             let change = self

@@ -16,9 +16,11 @@ pub enum Check {
     Misuse,
     CqStall,
     ErrorCompletion,
+    NoFault,
 }
 
-const ALL: [Check; 4] = [Check::NoTraffic(0), Check::Misuse, Check::CqStall, Check::ErrorCompletion];
+const ALL: [Check; 5] =
+    [Check::NoTraffic(0), Check::Misuse, Check::CqStall, Check::ErrorCompletion, Check::NoFault];
 
 #[derive(Clone)]
 pub struct Checks(pub Vec<Check>);
@@ -36,6 +38,7 @@ impl Check {
             Self::Misuse => "misuse",
             Self::CqStall => "cq-stall",
             Self::ErrorCompletion => "error-completion",
+            Self::NoFault => "no-fault",
         }
     }
 
@@ -77,6 +80,9 @@ impl Check {
             }
             Self::ErrorCompletion if !counts.work.error_completions.is_empty() => {
                 Some(format!("{}; --log info gives the causes", text::errors(counts)))
+            }
+            Self::NoFault if counts.faults.named().next().is_none() => {
+                Some("no fault struck; give --fault, raise its chances or run for longer".into())
             }
             _ => None,
         }

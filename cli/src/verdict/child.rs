@@ -8,13 +8,22 @@
 use std::ffi::c_int;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr};
 
-use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
+use libc::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGWINCH};
 use rustix::process::{self, DumpableBehavior, Pid, Signal, WaitOptions};
 
 pub struct Child(Pid);
+
+static IS_TOLD_TO_END: AtomicBool = AtomicBool::new(false);
+
+/// Whether this process has had a signal that asks a job to end, whatever the child made of it.
+pub fn is_told_to_end() -> bool {
+    IS_TOLD_TO_END.load(Relaxed)
+}
 
 fn set_of(signal: Option<c_int>) -> libc::sigset_t {
     // SAFETY: a set is only integers, and the calls write nothing else.
@@ -57,9 +66,13 @@ pub fn end_like(status: ExitStatus) -> ExitCode {
 
 impl Child {
     pub fn spawn(command: &mut Command) -> io::Result<Self> {
-        let (mask, parent) = (change_mask(libc::SIG_BLOCK, &set_of(None)), process::getpid());
-        // SAFETY: no handler is installed. While the signal is ignored, a child leaves no status.
-        let on_child = unsafe { libc::signal(SIGCHLD, libc::SIG_DFL) };
+        /// The signal mask and the disposition of SIGCHLD that this process began with, and that each child gets.
+        static INHERITED: OnceLock<(libc::sigset_t, libc::sighandler_t)> = OnceLock::new();
+        let (mask, on_child) = *INHERITED.get_or_init(|| {
+            // SAFETY: no handler is installed. While the signal is ignored, a child leaves no status.
+            (change_mask(libc::SIG_BLOCK, &set_of(None)), unsafe { libc::signal(SIGCHLD, libc::SIG_DFL) })
+        });
+        let parent = process::getpid();
         let prepare = move || {
             // SIGKILL cannot be passed on.
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -90,7 +103,9 @@ impl Child {
             if left.is_some_and(|left| left.is_zero()) {
                 return Ok(None);
             }
-            if let Some(signal) = next_signal(left).filter(|signal| self.is_to_get(signal)) {
+            let Some(signal) = next_signal(left) else { continue };
+            IS_TOLD_TO_END.fetch_or(matches!(signal.si_signo, SIGINT | SIGQUIT | SIGTERM), Relaxed);
+            if self.is_to_get(&signal) {
                 // SAFETY: the child has not been reaped, so the id is still its own.
                 unsafe { libc::kill(self.0.as_raw_pid(), signal.si_signo) };
             }

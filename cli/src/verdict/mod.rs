@@ -11,7 +11,7 @@ mod text;
 
 use std::env;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, ExitStatus};
@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use checks::{Check, Checks, Failure};
 use child::Child;
+pub use child::is_told_to_end;
 use descendants::Descendants;
 use hang::Watch;
 use summary::Summary;
@@ -39,7 +40,7 @@ pub struct Options {
     #[arg(long)]
     summary: bool,
 
-    /// Write the same to this file, as JSON
+    /// Write the same to this file, as JSON; - is standard output
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
 
@@ -49,6 +50,7 @@ pub struct Options {
     /// misuse: strict mode, which this turns on, has reported something
     /// cq-stall: a CQ was full
     /// error-completion: a work request failed, other than by a flush
+    /// no-fault: no injected fault struck
     #[arg(long, value_name = "CHECKS", verbatim_doc_comment)]
     fail_on: Vec<Checks>,
 
@@ -71,17 +73,24 @@ impl Options {
     }
 }
 
-pub fn run(mut command: Command, options: &Options, is_strict: bool) -> anyhow::Result<ExitCode> {
+pub fn run(
+    mut command: Command,
+    options: &Options,
+    is_strict: bool,
+    seed: Option<u64>,
+) -> anyhow::Result<Outcome> {
     let cannot_write =
         || format!("cannot write the report {:?}", options.report.as_deref().unwrap_or("".as_ref()));
-    let report = options.report.as_ref().map(File::create).transpose().with_context(cannot_write)?;
+    let report = options.report.as_deref().map(create).transpose().with_context(cannot_write)?;
     let journal =
         Journal::new().context("cannot make a directory for the counts; set TMPDIR to one of yours")?;
     let descendants = Descendants::from_now().context("cannot adopt the program's orphans")?;
     let started = Instant::now();
     let child = match Child::spawn(command.env(journal::VARIABLE, &journal.path)) {
         Ok(child) => child,
-        Err(error) => return Ok(crate::launch::cannot_start(command.get_program(), &error)),
+        Err(error) => {
+            return Ok(Outcome::NotStarted(crate::launch::cannot_start(command.get_program(), &error)));
+        }
     };
     let (status, hang) = wait(&child, &descendants, &journal.path, options.hang_timeout)?;
 
@@ -93,11 +102,11 @@ pub fn run(mut command: Command, options: &Options, is_strict: bool) -> anyhow::
                 journal.path
             )]);
             drop(journal);
-            return Ok(exit(status, false));
+            return Ok(Outcome::new(status, false));
         }
     };
     drop(journal);
-    let mut summary = Summary::new(&command, status, started.elapsed(), is_strict, &entries);
+    let mut summary = Summary::new(&command, status, started.elapsed(), is_strict, seed, &entries);
     summary.conclude(hang.into_iter().chain(checks::failures(options.checks(), &summary.counts)).collect());
     if options.summary {
         tell(text::lines(&summary));
@@ -107,21 +116,50 @@ pub fn run(mut command: Command, options: &Options, is_strict: bool) -> anyhow::
     );
     if let Some(mut file) = report {
         let json = serde_json::to_string_pretty(&summary)?;
-        if let Err(error) = writeln!(file, "{json}") {
+        if let Err(error) = writeln!(file, "{json}").and_then(|()| file.flush()) {
             tell([format!("urxe: {}: {error}", cannot_write())]);
             summary.passed = false;
         }
     }
-    Ok(exit(status, summary.passed))
+    Ok(Outcome::new(status, summary.passed))
 }
 
-/// `status` is None if the program hung.
-fn exit(status: Option<ExitStatus>, has_passed: bool) -> ExitCode {
-    match status {
-        None => HUNG.into(),
-        Some(status) if !status.success() => child::end_like(status),
-        Some(_) if has_passed => ExitCode::SUCCESS,
-        Some(_) => ExitCode::FAILURE,
+/// `-` stands for standard output.
+fn create(path: &Path) -> io::Result<Box<dyn Write>> {
+    Ok(if path == "-" { Box::new(io::stdout()) } else { Box::new(BufWriter::new(File::create(path)?)) })
+}
+
+/// How a run has ended.
+#[derive(Clone, Copy)]
+pub enum Outcome {
+    Passed,
+    /// The program exited with 0, and a check failed.
+    Rejected,
+    Failed(ExitStatus),
+    Hung,
+    NotStarted(ExitCode),
+}
+
+impl Outcome {
+    /// `status` is None if the program hung.
+    fn new(status: Option<ExitStatus>, has_passed: bool) -> Self {
+        match status {
+            None => Self::Hung,
+            Some(status) if !status.success() => Self::Failed(status),
+            Some(_) if has_passed => Self::Passed,
+            Some(_) => Self::Rejected,
+        }
+    }
+
+    /// If a signal has killed the program, this does not return.
+    pub fn exit(self) -> ExitCode {
+        match self {
+            Self::Passed => ExitCode::SUCCESS,
+            Self::Rejected => ExitCode::FAILURE,
+            Self::Failed(status) => child::end_like(status),
+            Self::Hung => HUNG.into(),
+            Self::NotStarted(code) => code,
+        }
     }
 }
 
@@ -141,7 +179,12 @@ fn wait(
         if let Some(reports) = watch.look(journal, descendants) {
             let reason = format!("work was outstanding, and nothing moved for {timeout:?}");
             tell([format!("urxe: the program hangs: {reason}")]);
-            tell(View { all: false, rates: None }.lines(&reports).iter().map(|line| line.text()));
+            tell(
+                View { all: false, is_brief: true, rates: None }
+                    .lines(&reports)
+                    .iter()
+                    .map(|line| line.text()),
+            );
             descendants.end(child.pid());
             return Ok((None, Some(Failure { check: "hang-timeout", reason })));
         }

@@ -22,6 +22,8 @@ pub struct Summary {
     pub failures: Vec<Failure>,
     pub seconds: f64,
     pub strict: bool,
+    /// If the run had faults or did the worst.
+    pub seed: Option<u64>,
     #[serde(flatten)]
     pub counts: Counts,
     /// Those that opened a device.
@@ -32,6 +34,7 @@ pub struct Summary {
 pub struct Process {
     pub pid: u32,
     pub program: String,
+    command: Vec<String>,
     #[serde(flatten)]
     counts: Counts,
 }
@@ -65,6 +68,7 @@ impl Summary {
         status: Option<ExitStatus>,
         time: Duration,
         strict: bool,
+        seed: Option<u64>,
         entries: &[Entry],
     ) -> Self {
         let mut by_process = BTreeMap::<_, Vec<_>>::new();
@@ -72,6 +76,7 @@ impl Summary {
         let process = |(pid, entries): (u32, Vec<&Entry>)| Process {
             pid,
             program: entries[0].label.program.clone(),
+            command: entries[0].label.command.clone(),
             counts: Counts::of(entries),
         };
         let words = [command.get_program()].into_iter().chain(command.get_args());
@@ -83,6 +88,7 @@ impl Summary {
             failures: Vec::new(),
             seconds: time.as_millis() as f64 / 1e3,
             strict,
+            seed,
             counts: Counts::of(entries),
             processes: by_process.into_iter().map(process).collect(),
         }

@@ -39,6 +39,14 @@ struct Inner {
     device_memory: Quota,
 }
 
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if let Some(running) = self.running.get() {
+            self.device.keep_if_removed(running);
+        }
+    }
+}
+
 /// The state of a device's one port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -23,6 +23,8 @@ struct Inner {
     config: Config,
     /// Shared by all its contexts.
     running: ProcessLocal<Mutex<Weak<Registered>>>,
+    /// Keeps a removed device running with no context, so that the fault `plug` can reach it.
+    unplugged: ProcessLocal<Mutex<Option<Arc<Registered>>>>,
 }
 
 impl Device {
@@ -34,7 +36,7 @@ impl Device {
 
     fn new(identity: Arc<Identity>, config: &Config) -> Result<Self> {
         let (guid, config, running) = (identity.link()?.guid(), config.clone(), ProcessLocal::default());
-        Ok(Self(Arc::new(Inner { identity, guid, config, running })))
+        Ok(Self(Arc::new(Inner { identity, guid, config, running, unplugged: ProcessLocal::default() })))
     }
 
     /// Its name, such as `rxe0`.
@@ -52,7 +54,7 @@ impl Device {
         self.0.guid
     }
 
-    /// Whether the fault `remove` has taken it from this process.
+    /// Whether the fault `remove` has taken it from this process, and no `plug` has brought it back.
     pub fn is_removed(&self) -> bool {
         self.0.identity.is_removed()
     }
@@ -72,6 +74,7 @@ impl Device {
         };
         let mut shared = running.lock();
         if let Some(running) = shared.upgrade() {
+            self.keep_if_removed(&running);
             return Context::new(self.clone(), running);
         }
         let running = Arc::new(Registered::new(self.start()?)?);
@@ -79,6 +82,13 @@ impl Device {
         let context = Context::new(self.clone(), running)?;
         // Only now is there a queue for their events.
         context.set_faults(&config.fault).map(|()| context)
+    }
+
+    /// Called as each context is opened and closed.
+    pub(super) fn keep_if_removed(&self, running: &Arc<Registered>) {
+        if let Some(unplugged) = self.0.unplugged.get() {
+            *unplugged.lock() = self.is_removed().then(|| running.clone());
+        }
     }
 
     /// On a thread of its own, since building an engine takes more stack than a caller may have.

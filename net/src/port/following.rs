@@ -49,11 +49,18 @@ impl Port {
         self.has_timers.store(true, Release);
     }
 
-    /// Closes the sockets of all addresses for good, so that they take no packet that another device would answer.
+    /// Closes the sockets of all addresses until [`Self::plug`], so that they take no packet that another device would answer.
     pub fn unplug(&self) {
         let mut state = lock(&self.state);
         (state.is_unplugged, state.retry) = (true, None);
         self.close_all_but(&mut state, &[]);
+    }
+
+    /// Undoes [`Self::unplug`].
+    pub fn plug(&self) {
+        lock(&self.state).is_unplugged = false;
+        self.follow_link();
+        self.wake();
     }
 
     /// Returns when the next try is due.

@@ -29,7 +29,8 @@ impl Engine {
     }
 
     fn show_happenings(&self) {
-        let (mut downs, mut is_removed) = (0, false);
+        let _in_order = self.tap.plugging.lock();
+        let (mut downs, mut pluggings) = (0, Vec::new());
         self.tap.show_happenings(|happening| {
             tracing::info!("injected: {happening:?}");
             downs += u64::from(happening == Happening::LinkDown);
@@ -37,25 +38,32 @@ impl Engine {
                 Happening::LinkDown => self.raise_port_event(EventKind::PortError),
                 Happening::LinkUp => self.raise_port_event(EventKind::PortActive),
                 Happening::Event(kind) => self.raise_port_event(kind),
-                Happening::Removal => is_removed = true,
+                Happening::Removal | Happening::Plugging => pluggings.push(happening),
                 Happening::Partition => {}
             }
         });
         if downs > 0 {
             self.hca.count(|counters| counters.link_downed += downs);
         }
-        if is_removed {
-            self.remove();
+        for happening in pluggings {
+            if happening == Happening::Removal { self.remove() } else { self.plug() }
         }
     }
 
     /// A hot unplug. Whoever gets one of its events finds the device gone, and its work flushed.
     fn remove(&self) {
-        self.identity.remove();
+        self.identity.set_removed(true);
         self.port.unplug();
         self.hca.fail_all_qps(self.now());
         self.wake_if_due();
         self.raise_port_event(EventKind::DeviceFatal);
         self.with_agent(|agent, _| agent.device_removed());
+    }
+
+    /// Whoever finds the device back can use it. The QPs that its removal has failed stay failed.
+    fn plug(&self) {
+        self.port.plug();
+        self.identity.set_removed(false);
+        self.raise_port_event(EventKind::PortActive);
     }
 }

@@ -50,8 +50,8 @@ impl Identity {
         Link::of(&self.port).map_err(net_error)
     }
 
-    pub fn remove(&self) {
-        self.is_removed.store(true, SeqCst);
+    pub fn set_removed(&self, is_removed: bool) {
+        self.is_removed.store(is_removed, SeqCst);
     }
 
     pub fn is_removed(&self) -> bool {

@@ -94,7 +94,7 @@ impl Engine {
             limits,
         };
         let clock = Clock::start();
-        let tap = Tap::new(config, &port, clock)?;
+        let tap = Tap::new(config, &identity.name, &port, clock)?;
         let hca = Hca::new(settings, || tap.wire());
         let journal =
             config.journal.as_deref().and_then(|directory| Journal::open(directory, &identity.name));

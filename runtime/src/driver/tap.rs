@@ -19,12 +19,17 @@ use crate::adapter::Link;
 use crate::observe::journal::Slot;
 use crate::observe::pcap::Capture;
 use crate::os::AtomicInstant;
-use crate::{Config, Faults, Result};
+use crate::{Config, Faults, Result, streams};
 
 /// Its lock is taken after a lane's, and nothing that it calls takes one.
 pub struct Tap {
     state: Mutex<State>,
+    /// The run's seed, which repeats it.
     pub seed: u64,
+    /// What this opening of the device draws its decisions from.
+    pub stream: u64,
+    /// Held while a removal or a plugging is carried out, so that two threads cannot swap them. Taken first.
+    pub plugging: Mutex<()>,
     is_on: AtomicBool,
     sees_arrivals: AtomicBool,
     link_is_cut: AtomicBool,
@@ -44,14 +49,17 @@ pub struct State {
 
 impl Tap {
     /// Off, until [`Self::set`]. `clock` is the engine's.
-    pub fn new(config: &Config, port: &Arc<Port>, clock: Clock) -> Result<Arc<Self>> {
+    pub fn new(config: &Config, device: &str, port: &Arc<Port>, clock: Clock) -> Result<Arc<Self>> {
         let seed = config.seed.unwrap_or_else(|| fastrand::u32(..).into());
+        let stream = config.streams.as_deref().map_or(seed, |file| streams::draw(file, seed, device));
         let capture = config.pcap.as_deref().map(|path| Capture::open(path, port.udp_port())).transpose()?;
         let state =
-            State { injector: Injector::new(seed), capture, wire: SocketWire::new(port), journal: None };
+            State { injector: Injector::new(stream), capture, wire: SocketWire::new(port), journal: None };
         Ok(Arc::new(Self {
             state: Mutex::new(state),
             seed,
+            stream,
+            plugging: Mutex::default(),
             is_on: false.into(),
             sees_arrivals: false.into(),
             link_is_cut: false.into(),
@@ -177,7 +185,7 @@ impl Tap {
                 state.update_journal();
                 match happening {
                     Happening::LinkDown | Happening::Removal => self.link_is_cut.store(true, SeqCst),
-                    Happening::LinkUp => self.link_is_cut.store(false, SeqCst),
+                    Happening::LinkUp | Happening::Plugging => self.link_is_cut.store(false, SeqCst),
                     Happening::Partition | Happening::Event(_) => {}
                 }
                 show(happening);

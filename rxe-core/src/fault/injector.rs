@@ -48,8 +48,15 @@ impl Fate {
 impl Injector {
     /// With no faults yet.
     pub fn new(seed: u64) -> Self {
-        let (faults, streams, schedule, lines, seen, injected) = Default::default();
-        Self { faults, seed, streams, schedule, lines, seen, injected }
+        Self {
+            faults: Faults::default(),
+            seed,
+            streams: Streams::default(),
+            schedule: Schedule::default(),
+            lines: Default::default(),
+            seen: Vec::new(),
+            injected: Injected::default(),
+        }
     }
 
     /// Replaces the faults. Their times and counts start now; packets that are being held keep their turn.
@@ -191,7 +198,7 @@ impl Injector {
             Happening::LinkDown | Happening::Partition => self.injected.cuts += 1,
             Happening::Removal => self.injected.removals += 1,
             Happening::Event(_) => self.injected.events += 1,
-            Happening::LinkUp => {}
+            Happening::LinkUp | Happening::Plugging => {}
         })
     }
 

@@ -13,6 +13,8 @@ pub enum Happening {
     Partition,
     Event(EventKind),
     Removal,
+    /// A removed device is back.
+    Plugging,
 }
 
 #[derive(Default)]
@@ -30,13 +32,10 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
-    /// Takes the place of what was planned, and ends any cut. Nothing undoes a removal.
+    /// Takes the place of what was planned, and ends any cut. A removed device stays removed.
     pub fn plan(&mut self, faults: &Faults, now: Instant) {
-        if self.is_removed {
-            return;
-        }
-        *self =
-            Self { shown_down: self.shown_down, is_partial: !faults.is_for_all_peers(), ..Self::default() };
+        let (shown_down, is_removed) = (self.shown_down, self.is_removed);
+        *self = Self { shown_down, is_removed, is_partial: !faults.is_for_all_peers(), ..Self::default() };
         for &(trigger, incident) in &faults.incidents {
             match trigger {
                 Trigger::After(time) => self.timed.push((now + time, incident)),
@@ -64,7 +63,10 @@ impl Schedule {
 
     /// As a cut, from its very moment.
     pub fn is_removed(&self, now: Instant) -> bool {
-        self.is_removed || self.timed.iter().any(|&(at, incident)| incident == Incident::Removal && at <= now)
+        let is_due =
+            |&&(at, incident): &&_| matches!(incident, Incident::Removal | Incident::Plugging) && at <= now;
+        let latest = self.timed.iter().filter(is_due).max_by_key(|&&(at, _)| at);
+        latest.map_or(self.is_removed, |&(_, incident)| incident == Incident::Removal)
     }
 
     pub fn deadline(&self) -> Instant {
@@ -80,10 +82,16 @@ impl Schedule {
                 return Some(Happening::LinkUp);
             };
             match self.timed.remove(index).1 {
+                Incident::Plugging if self.is_removed => {
+                    self.is_removed = false;
+                    return Some(Happening::Plugging);
+                }
+                Incident::Plugging => continue,
+                _ if self.is_removed => continue,
                 Incident::Event(kind) => return Some(Happening::Event(kind)),
                 Incident::Cut(length) => self.cut_until = self.cut_until.max(due + length),
                 Incident::Removal => {
-                    *self = Self { is_removed: true, ..Self::default() };
+                    (self.is_removed, self.shown_down, self.cut_until) = (true, false, Instant::default());
                     return Some(Happening::Removal);
                 }
             }

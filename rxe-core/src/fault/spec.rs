@@ -24,7 +24,7 @@ const LONGEST_TIME: Duration = Duration::from_secs(24 * 60 * 60);
 /// | `fail-qp=100`, `fail-qp=2:100` | Each QP, or the second one made, fails after 100 send requests |
 /// | `cut=500ms@2s`, `cut=1s@100 packets` | Takes the link down for a while |
 /// | `event=port-error@2s` | Raises that, `port-active`, `gid-change` or `device-fatal` |
-/// | `remove@2s` | Takes the device away for good, as a hot unplug does |
+/// | `remove@2s`, `plug@3s` | Takes the device away, as a hot unplug does; brings it back |
 /// | `device=rxe1`, `peer=192.0.2.7` | Holds all the other parts to that device, or to traffic with that address |
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Faults {
@@ -73,13 +73,14 @@ pub(super) enum Incident {
     Cut(Duration),
     Event(EventKind),
     Removal,
+    Plugging,
 }
 
 /// The error says what to write instead.
 type Parsed<T> = Result<T, String>;
 type Setter = fn(&mut Faults, &str) -> Parsed<()>;
 
-const SETTERS: [(&str, Setter); 13] = [
+const SETTERS: [(&str, Setter); 14] = [
     ("loss", |faults, text| chance(text).map(|chance| faults.loss = chance)),
     ("duplicate", |faults, text| chance(text).map(|chance| faults.duplicate = chance)),
     ("reorder", |faults, text| chance(text).map(|chance| faults.reorder = chance)),
@@ -90,11 +91,12 @@ const SETTERS: [(&str, Setter); 13] = [
     ("fail-qp", |faults, text| failure(text).map(|failure| faults.failures.push(failure))),
     ("cut", |faults, text| faults.schedule(text, |length| time(length).map(Incident::Cut))),
     ("event", |faults, text| faults.schedule(text, |name| choose(name, &EVENTS).map(Incident::Event))),
-    ("remove", |faults, text| faults.schedule(text, removal)),
+    ("remove", |faults, text| faults.schedule(text, |rest| bare("remove", rest, Incident::Removal))),
+    ("plug", |faults, text| faults.schedule(text, |rest| bare("plug", rest, Incident::Plugging))),
     ("device", |faults, text| device(text).map(|name| faults.devices.push(name))),
     ("peer", |faults, text| peer(text).map(|address| faults.peers.push(address))),
 ];
-const REPEATABLE: [&str; 6] = ["drop", "fail-qp", "cut", "event", "device", "peer"];
+const REPEATABLE: [&str; 8] = ["drop", "fail-qp", "cut", "event", "remove", "plug", "device", "peer"];
 /// The parts that only say where the others act.
 const SCOPES: [&str; 2] = ["device=", "peer="];
 
@@ -187,8 +189,10 @@ impl Faults {
         if let Some(scope) = self.parts.first().filter(|_| self.parts.iter().all(|part| is_scope(&part))) {
             return Err(wrong(scope, "it only says where; add what, such as loss=100%"));
         }
-        let of_device =
-            self.parts.iter().find(|part| part.starts_with("event") || part.starts_with("remove"));
+        let of_device = self
+            .parts
+            .iter()
+            .find(|part| ["event", "remove", "plug"].iter().any(|name| part.starts_with(name)));
         let of_device = of_device.filter(|_| !self.is_for_all_peers());
         of_device.map_or(Ok(()), |part| Err(wrong(part, "it befalls a whole device; leave out peer")))
     }
@@ -284,10 +288,9 @@ fn failure(text: &str) -> Parsed<Failure> {
     Ok(Failure { qp: qp.map(ordinal).transpose()?, after })
 }
 
-fn removal(text: &str) -> Parsed<Incident> {
-    text.is_empty()
-        .then_some(Incident::Removal)
-        .ok_or_else(|| "write remove, or say when as remove@2s".into())
+/// An incident that takes no value.
+fn bare(name: &str, value: &str, incident: Incident) -> Parsed<Incident> {
+    value.is_empty().then_some(incident).ok_or_else(|| format!("write {name}, or say when as {name}@2s"))
 }
 
 fn device(text: &str) -> Parsed<String> {
@@ -335,6 +338,7 @@ mod tests {
             ("event=fire", "port-error"),
             ("direction=up", "out, in, both"),
             ("remove=rxe0", "remove@2s"),
+            ("plug=rxe0", "plug@2s"),
             ("device=", "such as rxe1"),
             ("peer=localhost", "IP address"),
             ("none", "alone"),

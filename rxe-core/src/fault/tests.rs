@@ -227,3 +227,18 @@ fn packets_that_go_in_runs_meet_the_same_fates() {
     }
     assert!(runs > 100 && passed == Rig::new(spec).send(0..2000));
 }
+
+#[test]
+fn a_device_passes_packets_again_from_the_moment_of_its_plugging() {
+    let mut rig = Rig::new("plug@1ms, remove@10ms, event=gid-change@15ms, plug@20ms, remove@30ms");
+    assert_eq!(
+        (rig.at(9).send(0..1), rig.at(19).send(1..2), rig.at(20).send(2..3)),
+        (vec![0], vec![], vec![2])
+    );
+    assert_eq!(rig.at(30).happenings(), [Happening::Removal, Happening::Plugging, Happening::Removal]);
+    rig.injector.set(&"plug@5ms".parse().unwrap(), rig.now);
+    assert_eq!(
+        (rig.send(3..4), rig.at(35).happenings(), rig.send(4..5)),
+        (vec![], vec![Happening::Plugging], vec![4])
+    );
+}

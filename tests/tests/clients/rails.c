@@ -119,3 +119,30 @@ void unplugged(void)
 
 	connect_at(listener, "127.0.0.1", &server);
 }
+
+static int count_devices(void)
+{
+	int count;
+	ibv_free_device_list(ibv_get_device_list(&count));
+	return count;
+}
+
+/* Closes its only device when that is removed, and opens it again when it is back. */
+void replugged(void)
+{
+	PAIR(a, b);
+	puts("ready");
+	fflush(stdout);
+	struct ibv_async_event event;
+	EQUAL(ibv_get_async_event(a->context, &event), 0);
+	EQUAL(event.event_type, IBV_EVENT_DEVICE_FATAL);
+	close_node(a);
+	close_node(b);
+	EQUAL(count_devices(), 0);
+	puts("closed");
+	fflush(stdout);
+	while (!count_devices())
+		usleep(1000);
+	PAIR(c, d);
+	exchange(c, d);
+}

@@ -129,3 +129,24 @@ void busy_for_long(void)
 		usleep(10000);
 	}
 }
+
+/* Sends eight datagrams. Nothing resends those, so the faults' count of drops is the same in each run. */
+void with_datagrams(void)
+{
+	struct node *a = node_with(IBV_QPT_UD);
+	connect_to(a, 0);
+	struct ibv_ah_attr path = this_host(a);
+	struct ibv_send_wr wr = { .opcode = IBV_WR_SEND, .wr.ud = { ibv_create_ah(a->pd, &path), a->qp->qp_num, QKEY } };
+	for (int sent = 0; sent < 8; sent++) {
+		EQUAL(post(a, wr, 64), 0);
+		success(a);
+	}
+}
+
+void idle(void)
+{
+	open_node();
+	puts("ready");
+	fflush(stdout);
+	pause();
+}

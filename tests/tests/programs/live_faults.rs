@@ -56,6 +56,19 @@ fn a_removed_device_behaves_as_if_unplugged_and_the_other_goes_on() {
 }
 
 #[test]
+fn a_device_that_was_removed_and_closed_can_be_plugged_in_and_used() {
+    for (io, spec) in [("uring", "plug"), ("sockets", "plug@10ms")] {
+        let (host, mut program) = start(&format!("--io {io}"), "replugged");
+        program.wait_for("ready");
+        fault(&host, &program, "", "remove");
+        program.wait_for("closed");
+        // The program may end before the command has its answer.
+        host.command(&format!("urxe fault {} {spec}", program.pid())).output();
+        program.succeeds();
+    }
+}
+
+#[test]
 fn a_cut_ends_with_none_and_a_removal_does_not() {
     let (host, mut program) = start("--devices 3", "among_three");
     program.wait_for("round 0");
@@ -66,6 +79,8 @@ fn a_cut_ends_with_none_and_a_removal_does_not() {
     fault(&host, &program, "", "none");
     assert_eq!(links(), [true, false, true]);
     assert_says(&host.command("urxe stat").succeeds().stdout, &["! the device has been removed"]);
+    fault(&host, &program, "", "plug");
+    assert_eq!(links(), [true; 3]);
 }
 
 #[test]

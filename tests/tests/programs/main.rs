@@ -16,6 +16,7 @@ mod middleware;
 mod network;
 mod other_rdma_core;
 mod run;
+mod seeds;
 mod stat;
 mod strict;
 mod suite;

@@ -8,7 +8,7 @@ use urxe_tests::{Host, Output, Signal};
 
 use crate::stat::assert_says;
 
-fn host() -> Host {
+pub fn host() -> Host {
     let host = Host::alone();
     host.compile("verdict", &["-rdynamic", "-libverbs"]);
     host
@@ -53,6 +53,7 @@ fn each_check_fails_the_program_that_earns_it_and_no_other() {
         ("no-traffic", "verdict only_connecting", "no message"),
         ("no-traffic=1kB", "verdict clean", "carried 320 B, and 1.0 kB are wanted"),
         ("misuse", "--log off verdict leaking", "not destroyed at exit"),
+        ("no-fault", "--fault drop=send:99 verdict clean", "no fault struck"),
         ("cq-stall", "verdict with_a_small_cq", "full CQ (3)"),
         ("error-completion", "verdict with_a_wrong_key", "1 IBV_WC_REM_ACCESS_ERR"),
     ] {
@@ -66,6 +67,7 @@ fn each_check_fails_the_program_that_earns_it_and_no_other() {
         );
     }
     assert!(run(&host, "--fail-on no-traffic,cq-stall -- verdict with_a_wrong_key").status.success());
+    assert!(run(&host, "--fail-on no-fault --fault drop=send:1 verdict clean").status.success());
 }
 
 #[test]
@@ -163,6 +165,31 @@ fn a_run_that_is_idle_or_busy_does_not_hang_though_another_does() {
 }
 
 #[test]
+fn a_report_on_standard_output_has_each_command_line() {
+    let host = host();
+    let output =
+        host.command("urxe run --report - -- sh -c").arg("verdict clean; ./verdict leaking").succeeds();
+    let report: Value = serde_json::from_str(&output.stdout).unwrap();
+    let commands = Vec::from_iter(report["processes"].as_array().unwrap().iter().map(|it| &it["command"]));
+    assert_eq!(commands.len(), 2);
+    assert!(
+        commands.contains(&&json!(["verdict", "clean"]))
+            && commands.contains(&&json!(["./verdict", "leaking"]))
+    );
+    assert!(!host.home().join("-").exists());
+}
+
+#[test]
+fn a_hang_dump_has_what_is_stuck_first_and_no_zero_counter() {
+    let host = host();
+    let script = "verdict idle | { read ready; verdict sending_in_vain; }";
+    let dump = host.command("urxe run --hang-timeout 200ms sh -c").arg(script).output().stderr;
+    let devices: Vec<_> = dump.split("): rxe0 on lo").skip(1).collect();
+    assert!(devices.len() == 2 && devices[0].contains("  ! ") && !devices[1].contains("  ! "), "{dump}");
+    assert!(dump.contains("rcvd_rnr_err") && !dump.contains("cq_stalls"), "{dump}");
+}
+
+#[test]
 fn a_programs_name_stays_text() {
     let (host, name) = (host(), "a\"\\\n\x1b[2J");
     host.command("install verdict").arg(name).succeeds();
@@ -181,6 +208,7 @@ fn a_wrong_value_is_named_and_nothing_runs() {
         ("--fail-on", "misuse,stalls", &["\"stalls\"", "cq-stall"][..]),
         ("--fail-on", "no-traffic=lots", &["no-traffic=lots", "1MB"]),
         ("--fail-on", " ", &["no check"]),
+        ("--runs", "0", &["from 1"]),
         ("--hang-timeout", "soon", &["soon", "60s"]),
         ("--report", "missing/report.json", &["missing/report.json", "No such file"]),
     ] {

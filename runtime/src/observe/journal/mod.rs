@@ -24,6 +24,8 @@ pub const VARIABLE: &str = "URXE_JOURNAL";
 pub struct Label {
     pub pid: u32,
     pub program: String,
+    #[serde(default)]
+    pub command: Vec<String>,
     pub subject: Subject,
 }
 

@@ -10,7 +10,7 @@ use urxe_net::ProcessStatic;
 
 use super::record::{self, LINE};
 use super::{Injected, Label, Misuse, Subject};
-use crate::observe::stat::program;
+use crate::observe::stat::{command_line, program};
 use crate::os::sync::Mutex;
 
 /// More than a device has lanes.
@@ -90,7 +90,7 @@ impl Journal {
 }
 
 fn create(directory: &Path, subject: Subject, words: usize) -> Option<Words> {
-    let label = Label { pid: std::process::id(), program: program("self"), subject };
+    let label = Label { pid: std::process::id(), program: program("self"), command: command_line(), subject };
     record::create(directory, &label, words)
         .inspect_err(|error| tracing::warn!("the summary will miss this process: {directory:?}: {error}"))
         .ok()

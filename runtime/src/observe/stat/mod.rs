@@ -102,3 +102,9 @@ pub fn program(process: impl std::fmt::Display) -> String {
     let name = std::fs::read(format!("/proc/{process}/comm")).unwrap_or_default();
     String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned()
 }
+
+/// This process's program and arguments.
+pub fn command_line() -> Vec<String> {
+    let words = std::fs::read("/proc/self/cmdline").unwrap_or_default();
+    String::from_utf8_lossy(&words).split_terminator('\0').map(String::from).collect()
+}

@@ -1,0 +1,13 @@
+//! Writing words for a POSIX shell to read.
+
+/// Returns `text` as one shell word, in which nothing is expanded.
+pub fn quoted(text: &[u8]) -> Vec<u8> {
+    let pieces: Vec<_> = text.split(|&byte| byte == b'\'').collect();
+    [b"'", &pieces.join(&br"'\''"[..])[..], b"'"].concat()
+}
+
+/// As [`quoted`], but leaves a word alone if no shell would change it.
+pub fn word(text: &[u8]) -> Vec<u8> {
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_./,:=%@+".contains(byte);
+    if !text.is_empty() && text.iter().all(is_plain) { text.into() } else { quoted(text) }
+}
