@@ -17,6 +17,7 @@ mod shell;
 mod stat;
 mod streams;
 mod top;
+mod trace;
 mod verdict;
 
 use std::process::ExitCode;
@@ -43,6 +44,8 @@ enum Command {
     Stat(stat::Args),
     /// Show what stat does, live and with rates
     Top(top::Args),
+    /// Show what has become of a running process's work requests: urxe trace PID --wr-id 7
+    Trace(trace::Args),
     /// Replace the faults of a running process: urxe fault PID cut=1s
     Fault(fault::Args),
     /// Check this machine, and optionally a peer, and say what to change
@@ -68,6 +71,7 @@ fn main() -> ExitCode {
         Command::Env(args) => env::main(args),
         Command::Stat(args) => stat::main(args),
         Command::Top(args) => top::main(args),
+        Command::Trace(args) => trace::main(args),
         Command::Fault(args) => fault::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Bench(args) => urxe_bench::main(args, library::preload_list),

@@ -76,6 +76,10 @@ pub struct DeviceOptions {
     #[arg(long, value_name = "FILE")]
     pub pcap: Option<OsString>,
 
+    /// Keep the last N events for urxe trace; 16384 with --strict or a verdict option, and else 0 [env: URXE_HISTORY]
+    #[arg(long, value_name = "N")]
+    pub history: Option<String>,
+
     /// What to log on standard error, such as debug or warn,rxe_core=trace [env: URXE_LOG]
     #[arg(long, value_name = "FILTER")]
     pub log: Option<String>,
@@ -102,6 +106,7 @@ impl DeviceOptions {
             ("URXE_WORST_CASE", self.worst_case.then(|| "1".to_owned())),
             ("URXE_FAULT", (!self.fault.is_empty()).then(|| self.fault.join(","))),
             ("URXE_SEED", self.seed.clone()),
+            ("URXE_HISTORY", self.history.clone()),
             ("URXE_LOG", self.log.clone()),
         ]
         .into_iter()

@@ -43,6 +43,11 @@ pub fn try_devices(wanted: Config) -> urxe::Result<()> {
 pub fn main(mut args: Args) -> anyhow::Result<ExitCode> {
     args.device.strict |= args.verdict.needs_strict();
     let config = args.device.config()?;
+    let has_nothing_to_trace = args.verdict.needs_history() && config.history == Some(0);
+    anyhow::ensure!(
+        !has_nothing_to_trace,
+        "--trace needs a history, and --history is 0; leave one of them out"
+    );
     try_devices(config.clone())?;
     warn_of_obstacles(&args.command[0], &config);
     if let Some(count) = args.runs {

@@ -11,6 +11,8 @@ use crate::os::os_error;
 use crate::{Error, Faults, Io, Result};
 
 pub const DEVICES: RangeInclusive<u8> = 1..=32;
+/// That takes 512 MiB.
+pub(crate) const MOST_HISTORY: u32 = 1 << 22;
 
 /// Which devices there are, and how they work.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -47,6 +49,11 @@ pub struct Config {
     pub seed: Option<u64>,
     /// A capture file to add every packet to.
     pub pcap: Option<PathBuf>,
+    /// How many events the flight recorder keeps for `urxe trace`, and as many packets. With 0 it is off. Without a
+    /// number it is on in strict mode.
+    pub history: Option<u32>,
+    /// Whether the history goes into the journal, for `urxe run --trace`.
+    pub(crate) keeps_history: bool,
     /// Where to leave counts for `urxe run --summary`.
     pub(crate) journal: Option<PathBuf>,
     /// The file by which the processes of a run get [streams](crate::streams) of their own.
@@ -69,6 +76,8 @@ impl Default for Config {
             fault: Faults::default(),
             seed: None,
             pcap: None,
+            history: None,
+            keeps_history: false,
             journal: None,
             streams: None,
         }
@@ -106,6 +115,7 @@ impl Config {
             true => Some(0),
             false => u16::from_str(text).ok().filter(|&port| port != 0),
         };
+        let history = |text: &str| text.parse().ok().filter(|&entries| entries <= MOST_HISTORY);
         Ok(Self {
             netdevs: variables.list("URXE_NETDEV"),
             devices: variables
@@ -128,6 +138,8 @@ impl Config {
             fault: variables.text("URXE_FAULT").parse()?,
             seed: variables.parse("URXE_SEED", "a whole number below 2^64", |text| text.parse().ok())?,
             pcap: variables.path("URXE_PCAP"),
+            history: variables.parse("URXE_HISTORY", "a number of events from 0 to 4194304", history)?,
+            keeps_history: variables.switch(crate::observe::journal::HISTORY_VARIABLE)?,
             journal: variables.path(crate::observe::journal::VARIABLE),
             streams: variables.path(crate::streams::VARIABLE),
         })

@@ -3,7 +3,7 @@
 //! It is private to urxe, and changes in any release. Each layer uses only those before it:
 //!
 //! - [`os`]: locks, threads, signals, event descriptors and the program's memory;
-//! - [`observe`]: what `urxe stat`, `--summary`, `--pcap` and `--log` see;
+//! - [`observe`]: what `urxe stat`, `urxe trace`, `--summary`, `--pcap` and `--log` see;
 //! - [`adapter`]: all of a device but its sockets and its clock;
 //! - [`policy`]: which thread serves the sockets, and when posts leave. It has no clock, system call or thread-local;
 //! - [`driver`]: carries the policy out.

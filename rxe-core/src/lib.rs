@@ -12,6 +12,7 @@ mod counters;
 mod error;
 mod event;
 pub mod fault;
+pub mod history;
 pub mod inspect;
 mod lane;
 mod limits;

@@ -53,6 +53,7 @@ pub(crate) struct Outbox {
 impl Outbox {
     #[inline]
     pub fn complete(&mut self, finished: Finished) {
+        crate::history::of::completion(&finished);
         if finished.completion.status != Status::Success {
             self.counters.totals.count_failure(finished.completion.status);
         }
@@ -156,6 +157,7 @@ impl Outbox {
             bytes,
             size,
         );
+        crate::history::of::packets_sent(sender, first, count);
         wire.commit();
         self.counters.sent_pkts += u64::from(count);
         self.counters.totals.sent_bytes += u64::from(count) * size as u64;

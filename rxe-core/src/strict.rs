@@ -27,15 +27,17 @@ type Observer = fn(Misuse, fmt::Arguments<'_>);
 static OBSERVER: OnceLock<Observer> = OnceLock::new();
 
 impl Misuse {
-    /// Has `observer` hear of every report in the process, whatever is logged. Only the first call counts.
+    /// Has `observer` take every report in the process, and log it. Only the first call counts.
     pub fn observe(observer: Observer) {
         OBSERVER.get_or_init(|| observer);
     }
 
     #[cold]
     pub fn report(self, what: fmt::Arguments<'_>) {
-        OBSERVER.get().inspect(|observer| observer(self, what));
-        tracing::warn!("strict: {what}");
+        match OBSERVER.get() {
+            Some(observer) => observer(self, what),
+            None => tracing::warn!("strict: {what}"),
+        }
     }
 
     /// For what a default device warns of too.

@@ -20,7 +20,7 @@ const KINDS: [&str; 12] = [
 ];
 
 /// As libibverbs spells them, by their values.
-const STATUSES: [&str; 14] = [
+pub(crate) const STATUSES: [&str; 14] = [
     "SUCCESS",
     "LOC_LEN_ERR",
     "LOC_QP_OP_ERR",

@@ -13,8 +13,8 @@ use crate::sys::*;
 fn extend(base: ibv_cq) -> ibv_cq_ex {
     ibv_cq_ex {
         base,
-        start_poll: ibv_start_poll as Op,
-        next_poll: ibv_next_poll as Op,
+        start_poll: with_caller!(ibv_start_poll, [cq: Handle<Cq>, attr: Option<&ibv_poll_cq_attr>; _] -> Polled),
+        next_poll: with_caller!(ibv_next_poll, [cq: Handle<Cq>; _ _] -> Polled),
         end_poll: ibv_end_poll as Op,
         read_opcode: read_opcode as Op,
         read_vendor_err: read_zero as Op,

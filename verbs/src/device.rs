@@ -51,6 +51,7 @@ pub fn all() -> Result<&'static [Device]> {
     }
     urxe_runtime::observe::log::init();
     urxe_net::Setting::name_as_options();
+    urxe_runtime::os::stack::note_library();
     for unknown in urxe_runtime::variables::unknown_in_environment() {
         tracing::warn!("{unknown}");
     }

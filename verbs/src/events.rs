@@ -7,6 +7,7 @@ use std::ffi::c_void;
 use std::io;
 
 use urxe::verbs::EventKind;
+use urxe_runtime::observe::recorder::{self, Blocked, Wait};
 
 use crate::boundary::{Error, MinusOne, Required, Result, call, step};
 use crate::context::Context;
@@ -43,7 +44,15 @@ pub extern "C-unwind" fn ibv_get_cq_event(
     };
     // SAFETY: nothing here needs to be dropped.
     unsafe { pthread_testcancel() };
-    match channel.channel.next_event_within(step, deliver_event) {
+    let mut blocked = None;
+    if recorder::is_on() {
+        step(&mut || blocked = Some(Blocked::begin(Wait::CompletionEvent)));
+    }
+    let event = channel.channel.next_event_within(step, deliver_event);
+    if let Some(blocked) = blocked {
+        step(&mut || blocked.end());
+    }
+    match event {
         Ok(tag) => {
             *cq = tag as *mut ibv_cq;
             // SAFETY: the CQ lives until this event is acknowledged.

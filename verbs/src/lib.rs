@@ -8,6 +8,8 @@
 #[macro_use]
 mod boundary;
 #[macro_use]
+mod caller;
+#[macro_use]
 mod handle;
 #[macro_use]
 mod sys;

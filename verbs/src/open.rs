@@ -1,11 +1,16 @@
 //! Opening a device, and the tables through which the inline functions of `verbs.h` reach us.
 
+use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd};
 
-use crate::boundary::{MinusOne, Required, Result};
+use crate::boundary::{Count, MinusOne, Required, Result, Status};
 use crate::context::Context;
+use crate::cq::Cq;
 use crate::device::{Device, announce};
 use crate::handle::{self, Handle};
+use crate::mr::Mw;
+use crate::qp::Qp;
+use crate::srq::Srq;
 use crate::sys::*;
 use crate::{cq, cq_ex, dm, domains, mr, post, qp_create, query, srq};
 
@@ -30,17 +35,19 @@ fn open(device: &'static Device) -> Result<Context> {
 }
 
 fn basic_verbs() -> ibv_context_ops {
+    type Send = *const ibv_send_wr;
+    type Receive = *const ibv_recv_wr;
     ibv_context_ops {
         _compat_query_device: query::ibv_query_device as Op,
         _compat_query_port: query::ibv_query_port as Op,
         alloc_mw: mr::ibv_alloc_mw as Op,
-        bind_mw: post::ibv_bind_mw as Op,
+        bind_mw: with_caller!(post::ibv_bind_mw, [qp: Handle<Qp>, mw: Handle<Mw>, bind: Option<&ibv_mw_bind>] -> Status),
         dealloc_mw: mr::ibv_dealloc_mw as Op,
-        poll_cq: cq::ibv_poll_cq as Op,
-        req_notify_cq: cq::ibv_req_notify_cq as Op,
-        post_srq_recv: post::ibv_post_srq_recv as Op,
-        post_send: post::ibv_post_send as Op,
-        post_recv: post::ibv_post_recv as Op,
+        poll_cq: with_caller!(cq::ibv_poll_cq, [cq: Handle<Cq>, room: c_int, wc: *mut ibv_wc] -> Count<c_int>),
+        req_notify_cq: with_caller!(cq::ibv_req_notify_cq, [cq: Handle<Cq>, solicited_only: c_int; _] -> Status),
+        post_srq_recv: with_caller!(post::ibv_post_srq_recv, [srq: Handle<Srq>, first: Receive, bad: Option<&mut Receive>] -> Status),
+        post_send: with_caller!(post::ibv_post_send, [qp: Handle<Qp>, first: Send, bad: Option<&mut Send>] -> Status),
+        post_recv: with_caller!(post::ibv_post_recv, [qp: Handle<Qp>, first: Receive, bad: Option<&mut Receive>] -> Status),
         ..Default::default()
     }
 }

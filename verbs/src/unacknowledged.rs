@@ -3,6 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex, MutexGuard};
 
+use urxe_runtime::observe::recorder::{Blocked, Wait};
+
 /// How many of an object's events the program has taken and not yet acknowledged.
 #[derive(Default)]
 pub struct Unacknowledged {
@@ -31,6 +33,10 @@ impl Unacknowledged {
 
     pub fn wait(&self) {
         self.is_awaited.store(true, Relaxed);
-        drop(self.none.wait_while(self.count(), |count| *count > 0));
+        if *self.count() > 0 {
+            let blocked = Blocked::begin(Wait::Acknowledgement);
+            drop(self.none.wait_while(self.count(), |count| *count > 0));
+            blocked.end();
+        }
     }
 }

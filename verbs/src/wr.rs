@@ -82,7 +82,8 @@ macro_rules! functions {
         callbacks! {$(fn $name($qp: Handle<Qp> $(, $arg: $type)*) -> () $body)*}
 
         pub fn extend(qp_base: ibv_qp) -> ibv_qp_ex {
-            ibv_qp_ex { qp_base, wr_complete: wr_complete as Op, $($name: $name as Op,)* ..Default::default() }
+            let wr_complete = with_caller!(wr_complete, [qp: Handle<Qp>; _ _] -> Status);
+            ibv_qp_ex { qp_base, wr_complete, $($name: $name as Op,)* ..Default::default() }
         }
     };
 }

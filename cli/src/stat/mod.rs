@@ -14,6 +14,8 @@ use urxe_runtime::observe::stat::{self, Report};
 pub use view::{Line, Rates, View, printable};
 
 pub const NO_DEVICES: &str = "No program of yours has a device open in this network namespace.";
+pub const UNACKNOWLEDGED: &str = "a destroy waits until the object's events are acknowledged; \
+    call ibv_ack_cq_events, ibv_ack_async_event or rdma_ack_cm_event first";
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,6 +1,7 @@
 //! What is stuck, in words.
 
 use urxe::verbs::Qpn;
+use urxe_runtime::observe::recorder::wr_id_text as wr_id;
 use urxe_runtime::observe::stat::{Completions, CqSnapshot, QpSnapshot, Queue, Snapshot, Stall};
 
 /// A completion older than this is not about to be polled.
@@ -55,11 +56,6 @@ fn wr_ids(completions: &Completions) -> String {
     words.extend((left > 1).then(|| "...".into()));
     words.extend((left > 0).then(|| wr_id(completions.last_wr_id)));
     format!("wr_id {}", words.join(" "))
-}
-
-/// Large ones are pointers or packed fields.
-fn wr_id(id: u64) -> String {
-    if id > u32::MAX.into() { format!("{id:#x}") } else { id.to_string() }
 }
 
 /// A line for each of a QP's stalls. A full CQ tells its own story.

@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use urxe::verbs::{Psn, Qpn};
+use urxe_runtime::observe::recorder::Wait;
 use urxe_runtime::observe::stat::{
     CqSnapshot, Details, QpSnapshot, Report, Snapshot, SrqSnapshot, Status, Use,
 };
 
 use super::table::table;
-use super::{NO_DEVICES, peers, stalls};
+use super::{NO_DEVICES, UNACKNOWLEDGED, peers, stalls};
 
 const MOST_ROWS: usize = 20;
 const MOST_QUEUES_OF_A_CQ: usize = 4;
@@ -146,11 +147,14 @@ impl Page<'_> {
         });
     }
 
-    fn stalls(&mut self, Details { snapshot, link_up, removed, .. }: &Details) {
+    fn stalls(&mut self, Details { snapshot, link_up, removed, blocked, .. }: &Details) {
         if *removed {
             self.stall("the device has been removed");
         } else if !link_up {
             self.stall("the link is down");
+        }
+        if blocked.iter().any(|blocked| blocked.wait == Wait::Acknowledgement) {
+            self.stall(UNACKNOWLEDGED);
         }
         if snapshot.incomplete {
             self.stall("a thread is stuck in a post, so some QPs and counts are missing here");

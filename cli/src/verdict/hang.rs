@@ -7,12 +7,16 @@ use std::time::Duration;
 
 use urxe::verbs::Counters;
 use urxe_runtime::observe::journal::{self, Subject};
+use urxe_runtime::observe::recorder::Wait;
 use urxe_runtime::observe::stat::{self, Report, Snapshot, Stall};
 
 use super::descendants::Descendants;
+use crate::trace::{Explanation, Scene, Symbols};
 
 /// The timeout is counted in looks, so that time for which the whole job is stopped does not count.
 const LOOKS: u32 = 10;
+/// Of each process, so many waits and so many requests are explained.
+const MOST_EXPLAINED: usize = 4;
 
 #[derive(Default)]
 pub struct Watch {
@@ -50,12 +54,60 @@ impl Watch {
             self.waiting = 0;
             return None;
         }
-        self.not_seen = if snapshots().any(waits) { 0 } else { self.not_seen.saturating_add(1) };
+        let details = || reports.iter().filter_map(|report| report.details.as_ref());
+        let is_in_destroy =
+            details().flat_map(|it| &it.blocked).any(|blocked| blocked.wait == Wait::Acknowledgement);
+        let may_wait =
+            details().any(|it| !it.blocked.is_empty() || it.snapshot.cqs.iter().any(|cq| cq.awaited));
+        let is_waiting = is_in_destroy
+            || snapshots().any(waits)
+            || may_wait && Scene::all(&with_history(&reports)).any(|scene| scene.waits_in_vain());
+        self.not_seen = if is_waiting { 0 } else { self.not_seen.saturating_add(1) };
         // A program may sleep between its polls.
         let tolerance = if self.waiting == 0 { 0 } else { LOOKS / 2 };
         self.waiting = if self.not_seen <= tolerance { self.waiting + 1 } else { 0 };
         (self.waiting >= LOOKS && self.not_seen == 0).then_some(reports)
     }
+}
+
+/// Asks the processes of `reports` again, for their histories too.
+fn with_history(reports: &[Report]) -> Vec<Report> {
+    let mut again =
+        stat::reports_with_history(&|pid| reports.iter().any(|it| it.pid == pid)).unwrap_or_default();
+    // A poll in vain shows only in the first look after it.
+    let mut awaited = HashSet::new();
+    for report in reports {
+        let cqs = report.details.iter().flat_map(|details| &details.snapshot.cqs);
+        awaited.extend(cqs.filter(|cq| cq.awaited).map(|cq| (report.pid, &report.name, cq.id)));
+    }
+    for Report { pid, name, details, .. } in &mut again {
+        for cq in details.iter_mut().flat_map(|details| &mut details.snapshot.cqs) {
+            cq.awaited |= awaited.contains(&(*pid, &*name, cq.id));
+        }
+    }
+    again
+}
+
+/// Returns what each process of a run that hangs is waiting in and for, as lines and for the report.
+pub fn explain(reports: &[Report]) -> (Vec<String>, Vec<Explanation>) {
+    let (mut lines, mut all, mut symbols) = (Vec::new(), Vec::new(), Symbols::default());
+    for scene in Scene::all(&with_history(reports)) {
+        let (mut explanations, missing) = (scene.explain_waits(&mut symbols), scene.missing());
+        explanations.truncate(MOST_EXPLAINED);
+        let shown = missing.iter().take(MOST_EXPLAINED);
+        explanations
+            .extend(shown.map(|missing| scene.explain(missing.first, missing.count - 1, &mut symbols)));
+        if !explanations.is_empty() {
+            lines.push(format!("{} (pid {}):", scene.program, scene.pid));
+            lines.extend(explanations.iter().flat_map(Explanation::lines));
+            if let left @ 1.. = missing.len().saturating_sub(MOST_EXPLAINED) {
+                lines.push(format!("  ... and {left} more kinds of request that have not come back"));
+            }
+            lines.push(String::new());
+        }
+        all.append(&mut explanations);
+    }
+    (lines, all)
 }
 
 /// Packets are left out, since retries go on for ever.

@@ -1,10 +1,11 @@
-//! `urxe run --summary`, `--report`, `--fail-on` and `--hang-timeout`: what a program did with its
+//! `urxe run --summary`, `--report`, `--trace`, `--fail-on` and `--hang-timeout`: what a program did with its
 //! devices, and whether that passes.
 
 mod checks;
 mod child;
 mod descendants;
 mod hang;
+mod misuse;
 mod quantity;
 mod summary;
 mod text;
@@ -27,10 +28,12 @@ use summary::Summary;
 use tempfile::TempDir;
 use urxe_runtime::observe::journal;
 
-use crate::stat::View;
+use crate::stat::{View, printable};
+use crate::trace::{Explanation, timeline};
 
 /// That of `timeout`.
 const HUNG: u8 = 124;
+const MOST_PLACES: usize = 20;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Verdict options")]
@@ -44,6 +47,10 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
 
+    /// Write a timeline of all processes' requests, packets and calls to this file, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+
     /// Fail a run that would exit 0, on any of these, separated by commas; may be repeated
     ///
     /// no-traffic, no-traffic=1MB: no message was carried, or fewer bytes than that
@@ -54,14 +61,19 @@ pub struct Options {
     #[arg(long, value_name = "CHECKS", verbatim_doc_comment)]
     fail_on: Vec<Checks>,
 
-    /// When work is outstanding and nothing has moved for this long, such as 60s, print why, end the program and exit 124
+    /// When the program waits and nothing has moved for this long, such as 60s, print why, end the program and exit 124
     #[arg(long, value_name = "TIME", value_parser = quantity::time)]
     hang_timeout: Option<Duration>,
 }
 
 impl Options {
     pub fn is_wanted(&self) -> bool {
-        self.summary || self.report.is_some() || !self.fail_on.is_empty() || self.hang_timeout.is_some()
+        let writes = self.summary || self.report.is_some() || self.trace.is_some();
+        writes || !self.fail_on.is_empty() || self.hang_timeout.is_some()
+    }
+
+    pub fn needs_history(&self) -> bool {
+        self.trace.is_some()
     }
 
     pub fn needs_strict(&self) -> bool {
@@ -82,6 +94,12 @@ pub fn run(
     let cannot_write =
         || format!("cannot write the report {:?}", options.report.as_deref().unwrap_or("".as_ref()));
     let report = options.report.as_deref().map(create).transpose().with_context(cannot_write)?;
+    let cannot_trace =
+        || format!("cannot write the trace {:?}", options.trace.as_deref().unwrap_or("".as_ref()));
+    let trace = options.trace.as_deref().map(create).transpose().with_context(cannot_trace)?;
+    if trace.is_some() {
+        command.env(journal::HISTORY_VARIABLE, "1");
+    }
     let journal =
         Journal::new().context("cannot make a directory for the counts; set TMPDIR to one of yours")?;
     let descendants = Descendants::from_now().context("cannot adopt the program's orphans")?;
@@ -105,9 +123,30 @@ pub fn run(
             return Ok(Outcome::new(status, false));
         }
     };
-    drop(journal);
     let mut summary = Summary::new(&command, status, started.elapsed(), is_strict, seed, &entries);
-    summary.conclude(hang.into_iter().chain(checks::failures(options.checks(), &summary.counts)).collect());
+    let mut failures = checks::failures(options.checks(), &summary.counts);
+    if let Some(Hang { failure, explanations }) = hang {
+        failures.insert(0, failure);
+        summary.hang = explanations;
+    }
+    summary.conclude(failures);
+    match trace.map(|file| timeline::write(file, &journal.path, &entries)) {
+        None | Some(Ok(0)) => {}
+        Some(Ok(lacking)) => {
+            tell([format!("urxe: the trace lacks the {lacking} oldest events; --history keeps more")])
+        }
+        Some(Err(error)) => {
+            tell([format!("urxe: {}: {error}", cannot_trace())]);
+            summary.passed = false;
+        }
+    }
+    drop(journal);
+    let (shown, left) = summary.misuse_places.split_at(summary.misuse_places.len().min(MOST_PLACES));
+    tell(shown.iter().flat_map(misuse::Place::lines).map(|line| printable(&line)));
+    tell(
+        (!left.is_empty())
+            .then(|| format!("urxe: misuse in {} more places, which --report lists", left.len())),
+    );
     if options.summary {
         tell(text::lines(&summary));
     }
@@ -163,13 +202,18 @@ impl Outcome {
     }
 }
 
-/// Gives how the program has ended, or else that it hung and was ended.
+struct Hang {
+    failure: Failure,
+    explanations: Vec<Explanation>,
+}
+
+/// Returns how the program has ended, or else that it hung and was ended.
 fn wait(
     child: &Child,
     descendants: &Descendants,
     journal: &Path,
     timeout: Option<Duration>,
-) -> io::Result<(Option<ExitStatus>, Option<Failure>)> {
+) -> io::Result<(Option<ExitStatus>, Option<Hang>)> {
     let Some(timeout) = timeout else { return Ok((child.wait(None)?, None)) };
     let mut watch = Watch::new(timeout);
     loop {
@@ -177,8 +221,10 @@ fn wait(
             return Ok((Some(status), None));
         }
         if let Some(reports) = watch.look(journal, descendants) {
-            let reason = format!("work was outstanding, and nothing moved for {timeout:?}");
+            let reason = format!("it was waiting, and nothing moved for {timeout:?}");
             tell([format!("urxe: the program hangs: {reason}")]);
+            let (lines, explanations) = hang::explain(&reports);
+            tell(lines.iter().map(|line| printable(line)));
             tell(
                 View { all: false, is_brief: true, rates: None }
                     .lines(&reports)
@@ -186,7 +232,10 @@ fn wait(
                     .map(|line| line.text()),
             );
             descendants.end(child.pid());
-            return Ok((None, Some(Failure { check: "hang-timeout", reason })));
+            return Ok((
+                None,
+                Some(Hang { failure: Failure { check: "hang-timeout", reason }, explanations }),
+            ));
         }
     }
 }

@@ -11,6 +11,8 @@ use urxe_runtime::observe::journal::{Entry, Injected, Misuse, Subject};
 use urxe_runtime::observe::stat::Work;
 
 use super::checks::Failure;
+use super::misuse::{self, Place};
+use crate::trace::Explanation;
 
 #[derive(Serialize)]
 pub struct Summary {
@@ -26,6 +28,9 @@ pub struct Summary {
     pub seed: Option<u64>,
     #[serde(flatten)]
     pub counts: Counts,
+    pub misuse_places: Vec<Place>,
+    /// What the processes were waiting for, if the run hung.
+    pub hang: Vec<Explanation>,
     /// Those that opened a device.
     pub processes: Vec<Process>,
 }
@@ -90,6 +95,8 @@ impl Summary {
             strict,
             seed,
             counts: Counts::of(entries),
+            misuse_places: misuse::places(entries),
+            hang: Vec::new(),
             processes: by_process.into_iter().map(process).collect(),
         }
     }
@@ -111,10 +118,13 @@ impl Counts {
                     counters.add(&entry.counters());
                 }
                 Subject::Faults(_) => faults.add_words(entry.faults().words()),
-                Subject::Misuse(kind, example) => {
+                Subject::History | Subject::Modules(_) => {}
+                Subject::Misuse(finding) => {
                     // Its writer may have been killed between making it and counting in it.
-                    misuse.entry(*kind).or_insert(Reports { count: 0, example: example.clone() }).count +=
-                        entry.count().max(1);
+                    misuse
+                        .entry(finding.kind)
+                        .or_insert(Reports { count: 0, example: finding.text.clone() })
+                        .count += entry.count().max(1);
                 }
             }
         }

@@ -7,8 +7,10 @@ use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::{Arc, Weak};
 
-use rxe_core::{EventHandler, ensure};
+use rxe_core::history::CqId;
+use rxe_core::{EventHandler, Qpn, ensure};
 use urxe_net::ProcessLocal;
+use urxe_runtime::observe::recorder;
 
 use super::{AsyncEvent, Buffer, Counters, Device, Limits, Mtu};
 use crate::{Config, Error, Faults, Io, Result};
@@ -239,6 +241,15 @@ impl Context {
     pub(super) fn event_handler(&self, source: SourceId, tag: u64) -> EventHandler {
         let events = self.0.events.queue.clone();
         Box::new(move |kind| events.push(source, AsyncEvent::new(kind, Some(tag))))
+    }
+
+    /// As [`Self::event_handler`], for an object that is no QP. `cq` is zero if it is no CQ either.
+    pub(super) fn recording_event_handler(&self, source: SourceId, tag: u64, cq: CqId) -> EventHandler {
+        let raise = self.event_handler(source, tag);
+        Box::new(move |kind| {
+            recorder::note_event(kind, Qpn::default(), cq);
+            raise(kind);
+        })
     }
 
     pub(super) fn withdraw_events(&self, source: SourceId) {

@@ -2,11 +2,14 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rustix::io::Errno;
+use rxe_core::history::{self, CqId, Event, Moment, What};
 use urxe_runtime::driver::{self, Engine, Enter, Ticket};
+use urxe_runtime::observe::recorder;
 use urxe_runtime::os::SourceId;
 
 use super::{Completion, Context};
@@ -28,6 +31,9 @@ struct Inner {
     context: Context,
     channel: Option<CompletionChannel>,
     source: SourceId,
+    id: CqId,
+    /// A bit for each place in the program whose poll in vain has been recorded since the last completion or arming.
+    polled_in_vain: AtomicU64,
     _ticket: Ticket,
 }
 
@@ -45,15 +51,27 @@ impl Context {
         let ticket = self.present()?.quotas.cqs.take(1)?;
         channel.map(|channel| self.ensure_same(&channel.context, "completion channel")).transpose()?;
         let (source, events) = (SourceId::unique(), channel.map(|channel| channel.events.clone()));
-        let notify = move || events.iter().for_each(|events| events.push(source, tag));
+        let later_id = Arc::new(OnceLock::new());
+        let id = later_id.clone();
+        let notify = move || {
+            if let Some(events) = &events {
+                history::note(Moment::Now, || {
+                    Event::of_no_qp(What::Notified(id.get().copied().unwrap_or_default()))
+                });
+                events.push(source, tag);
+            }
+        };
         let core = rxe_core::Cq::new(entries, self.limits(), Box::new(notify))?;
-        self.engine()?.census.cqs.add(&core);
-        core.set_event_handler(self.event_handler(source, tag));
+        let engine = self.engine()?;
+        let id = *later_id.get_or_init(|| CqId::new(engine.recorded_as, engine.census.cqs.add(&core)));
+        core.set_event_handler(self.recording_event_handler(source, tag, id));
         Ok(Cq(Arc::new(Inner {
             core,
             context: self.clone(),
             channel: channel.cloned(),
             source,
+            id,
+            polled_in_vain: 0.into(),
             _ticket: ticket,
         })))
     }
@@ -119,7 +137,8 @@ impl Cq {
     ///
     /// `take` may call any verb.
     #[inline]
-    pub fn poll_with(&self, most: usize, mut take: impl FnMut(Completion)) -> Result<usize> {
+    pub fn poll_with(&self, most: usize, take: impl FnMut(Completion)) -> Result<usize> {
+        let mut take = self.recording(take);
         self.poll_by(|core| {
             let next = || {
                 let mut next = None;
@@ -133,7 +152,8 @@ impl Cq {
     /// As [`Self::poll_with`], but under one lock of the CQ, so `take` must not call a verb or drop an object.
     #[doc(hidden)]
     #[inline]
-    pub fn poll_locked(&self, most: usize, mut take: impl FnMut(Completion)) -> Result<usize> {
+    pub fn poll_locked(&self, most: usize, take: impl FnMut(Completion)) -> Result<usize> {
+        let mut take = self.recording(take);
         self.poll_by(|core| core.poll(most, &mut take))
     }
 
@@ -151,7 +171,41 @@ impl Cq {
 
     #[inline]
     fn poll_by(&self, mut take: impl FnMut(&rxe_core::Cq) -> usize) -> Result<usize> {
-        Ok(self.0.context.engine()?.poll(&self.0.core, || take(&self.0.core)))
+        let count = self.0.context.engine()?.poll(&self.0.core, || take(&self.0.core));
+        if history::is_on() {
+            self.record_poll(count);
+        }
+        Ok(count)
+    }
+
+    /// Returns `take`, recording each completion first.
+    #[inline(always)]
+    fn recording(&self, mut take: impl FnMut(Completion)) -> impl FnMut(Completion) {
+        let mut moment = Moment::Now;
+        move |completion| {
+            let Completion { qpn, wr_id, status, .. } = completion;
+            history::note(moment, move || Event {
+                qpn,
+                wr_id,
+                what: What::Polled { cq: self.0.id, status: status as u8 },
+            });
+            moment = Moment::Same;
+            take(completion);
+        }
+    }
+
+    /// Of a run of polls in vain, only the first from each place is recorded.
+    #[cold]
+    fn record_poll(&self, count: usize) {
+        let places = &self.0.polled_in_vain;
+        if count > 0 {
+            return places.store(0, Relaxed);
+        }
+        let (seen, place) = (places.load(Relaxed), 1 << (recorder::site() % 61));
+        if seen & place == 0 {
+            places.store(seen | place, Relaxed);
+            history::note(Moment::Now, || Event::of_no_qp(What::PolledInVain(self.0.id)));
+        }
     }
 
     /// Fills the start of `completions`, oldest first, and gives that part. It never waits.
@@ -172,12 +226,18 @@ impl Cq {
 
     /// Changes its capacity, at any time. It cannot shrink below the completions that it holds.
     pub fn resize(&self, entries: u32) -> Result<()> {
-        self.0.core.resize(entries, self.0.context.engine()?.hca.limits())
+        self.0.core.resize(entries, self.0.context.engine()?.hca.limits())?;
+        history::note(Moment::Now, || Event::of_no_qp(What::Resized { cq: self.0.id, entries }));
+        Ok(())
     }
 
     /// Asks for one event on its channel: for the next completion, or the next solicited or failed one.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
         self.0.context.engine()?.note_arm();
+        history::note(Moment::Now, || {
+            self.0.polled_in_vain.store(0, Relaxed);
+            Event::of_no_qp(What::Armed { cq: self.0.id, solicited_only })
+        });
         self.0.core.arm(solicited_only);
         Ok(())
     }
@@ -190,6 +250,10 @@ impl Cq {
     #[inline]
     pub(super) fn core(&self) -> &rxe_core::Cq {
         &self.0.core
+    }
+
+    pub(super) fn id(&self) -> CqId {
+        self.0.id
     }
 
     /// Its part in a QP or SRQ of `context`.

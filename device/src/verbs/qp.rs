@@ -3,7 +3,11 @@
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use std::sync::{Arc, OnceLock};
+
+use rxe_core::history::{self, CqId, Event, Moment, What};
 use rxe_core::{PdId, QpParts};
+use urxe_runtime::observe::recorder;
 
 use super::send_queue::SendQueue;
 use super::{Context, Cq, Pd, QpAttr, QpCapacity, QpChange, QpState, QpType, Qpn, RecvWr, SendWr, Srq, Xrcd};
@@ -100,14 +104,33 @@ impl Xrcd {
 impl Qp {
     fn new(
         context: &Context,
-        parts: QpParts,
+        mut parts: QpParts,
         source: SourceId,
         parents: Option<(Pd, QpInit)>,
     ) -> Result<Self> {
         let engine = context.present()?;
+        let later_qpn = history::is_on().then(|| Arc::new(OnceLock::new()));
+        if let Some(qpn) = later_qpn.clone() {
+            let raise = parts.events;
+            parts.events = Box::new(move |kind| {
+                recorder::note_event(kind, qpn.get().copied().unwrap_or_default(), CqId::default());
+                raise(kind);
+            });
+        }
         let id = engine.hca.create_qp(parts, || engine.claim_qp_range())?;
+        if let Some(qpn) = later_qpn {
+            qpn.get_or_init(|| id.qpn());
+        }
         engine.tap.lock().injector.qp_created(id.qpn());
-        Ok(Self { id, context: context.clone(), source, parents, reserved_slots: AtomicU32::new(0) })
+        let qp = Self { id, context: context.clone(), source, parents, reserved_slots: AtomicU32::new(0) };
+        qp.record(What::Created);
+        Ok(qp)
+    }
+
+    /// `what` is given the QP's two CQs.
+    fn record(&self, what: fn([CqId; 2]) -> What) {
+        let cqs = || self.parents.as_ref().map(|(_, init)| [init.send_cq.id(), init.recv_cq.id()]);
+        history::note(Moment::Now, || Event::of_qp(self.qpn(), what(cqs().unwrap_or_default())));
     }
 
     /// Its number.
@@ -196,6 +219,7 @@ impl Qp {
 impl Drop for Qp {
     fn drop(&mut self) {
         if let Ok(engine) = self.context.engine() {
+            self.record(What::Destroyed);
             engine
                 .hca
                 .destroy_qp(self.id, engine.now())

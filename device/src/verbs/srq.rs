@@ -2,9 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Context, Cq, Pd, RecvWr, SrqAttr};
+use super::{Context, Cq, Pd, Qpn, RecvWr, SrqAttr};
 use crate::Result;
+use rxe_core::history::CqId;
+use rxe_core::inspect::Queue;
 use urxe_runtime::driver::Ticket;
+use urxe_runtime::observe::recorder::{note_receive, note_refusal};
 use urxe_runtime::os::SourceId;
 
 /// A receive queue that several QPs take from.
@@ -17,6 +20,8 @@ struct Inner {
     /// Its domain, its number there, and its CQ.
     xrc: Option<(Xrcd, u32, Cq)>,
     source: SourceId,
+    /// As `urxe stat` has it.
+    id: u32,
     _ticket: Ticket,
 }
 
@@ -50,11 +55,15 @@ impl Pd {
         let (context, source) = (self.context(), SourceId::unique());
         let ticket = context.present()?.quotas.srqs.take(1)?;
         let cq = xrc.map(|(_, cq)| cq.core_for(context)).transpose()?;
-        let core =
-            context.engine()?.hca.create_srq(self.id(), attr, cq, context.event_handler(source, tag))?;
-        context.engine()?.census.srqs.add(&core);
+        let core = context.engine()?.hca.create_srq(
+            self.id(),
+            attr,
+            cq,
+            context.recording_event_handler(source, tag, CqId::default()),
+        )?;
+        let id = context.engine()?.census.srqs.add(&core) as u32;
         let xrc = xrc.map(|(xrcd, cq)| (xrcd.clone(), xrcd.core.add(&core), cq.clone()));
-        Ok(Srq(Arc::new(Inner { core, pd: self.clone(), xrc, source, _ticket: ticket })))
+        Ok(Srq(Arc::new(Inner { core, pd: self.clone(), xrc, source, id, _ticket: ticket })))
     }
 }
 
@@ -62,7 +71,9 @@ impl Srq {
     /// Adds a receive.
     #[inline]
     pub fn post(&self, wr: RecvWr<'_>) -> Result<()> {
-        self.core()?.post(wr)
+        let core = self.core()?;
+        note_receive(Qpn::default(), self.0.id, wr);
+        core.post(wr).inspect_err(|error| note_refusal(Qpn::default(), wr.wr_id, Queue::Recv, error))
     }
 
     /// Its size and limit.

@@ -18,10 +18,12 @@ impl<T> Default for Numbered<T> {
 }
 
 impl<T> Numbered<T> {
-    pub fn add(&self, object: &Arc<T>) {
+    /// Returns its number.
+    pub fn add(&self, object: &Arc<T>) -> u64 {
         let (count, objects) = &mut *self.0.lock();
         *count += 1;
         objects.get_or_insert(*count, || object.clone());
+        *count
     }
 
     pub fn living(&self) -> Vec<(u64, Arc<T>)> {

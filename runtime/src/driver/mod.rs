@@ -61,6 +61,8 @@ pub struct Engine {
     pub tap: Arc<Tap>,
     pub census: Census,
     journal: Option<Journal>,
+    /// What the flight recorder knows the device by.
+    pub recorded_as: u8,
     /// Makes the atomics on guarded memory atomic.
     pub atomics: Arc<Mutex<()>>,
     /// Whoever holds it takes the packets, which keeps them in order.
@@ -106,6 +108,7 @@ impl Engine {
             identity: identity.clone(),
             hca,
             journal,
+            recorded_as: crate::observe::recorder::start(config, &identity.name),
             tap,
             census: Census::default(),
             config: config.clone(),
@@ -169,6 +172,7 @@ impl Engine {
     }
 
     pub fn raise_port_event(&self, kind: EventKind) {
+        crate::observe::recorder::note_event(kind, Default::default(), Default::default());
         let listeners = self.listeners.lock();
         listeners
             .iter()

@@ -2,19 +2,22 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use rxe_core::{Cq, RecvWr, SendWr};
+use rxe_core::inspect::Queue;
+use rxe_core::{Cq, Qpn, RecvWr, SendWr};
 
 use super::Engine;
 use super::callers::this_thread;
 use super::polling::id_of;
 use crate::Result;
 use crate::adapter::{Posting, QpId};
+use crate::observe::recorder::{note_receive, note_refusal};
 use crate::policy::Departure;
 
 /// A QP's send queue, locked. What has been posted is sent when this is dropped or, if more posts
 /// are likely to follow, together with later posts within two milliseconds.
 pub struct LockedSendQueue<'a> {
     posting: Posting<'a>,
+    qpn: Qpn,
     send_cq: Option<&'a Cq>,
     /// After `posting`, so that it is dropped once the lock is free.
     wake: WakeIfDue<'a>,
@@ -24,12 +27,18 @@ impl Engine {
     /// Until the result is dropped, the thread must call no other verb.
     #[inline]
     pub fn lock_send_queue<'a>(&'a self, qp: QpId, send_cq: Option<&'a Cq>) -> LockedSendQueue<'a> {
-        LockedSendQueue { posting: self.hca.posting(qp), send_cq, wake: WakeIfDue(self) }
+        LockedSendQueue { posting: self.hca.posting(qp), qpn: qp.qpn(), send_cq, wake: WakeIfDue(self) }
     }
 
     #[inline]
     pub fn post_recv(&self, qp: QpId, wr: RecvWr<'_>) -> Result<()> {
-        let posted = self.hca.posting(qp).receive(wr);
+        let mut posting = self.hca.posting(qp);
+        let posted = posting.receive(wr);
+        match &posted {
+            Ok(()) => note_receive(qp.qpn(), 0, wr),
+            Err(error) => note_refusal(qp.qpn(), wr.wr_id, Queue::Recv, error),
+        }
+        drop(posting);
         self.wake_if_due();
         posted
     }
@@ -39,7 +48,8 @@ impl LockedSendQueue<'_> {
     /// Adds a request. A full queue gives `ENOMEM`.
     #[inline]
     pub fn post(&mut self, wr: SendWr<'_>) -> Result<()> {
-        self.posting.send(wr)?;
+        let wr_id = wr.wr_id;
+        self.posting.send(wr).inspect_err(|error| note_refusal(self.qpn, wr_id, Queue::Send, error))?;
         if self.wake.0.tap.is_on() {
             self.posting.inject_failure(|qpn| self.wake.0.tap.posted(qpn));
         }
@@ -49,7 +59,9 @@ impl LockedSendQueue<'_> {
     /// Whether [`Self::post`] would take `wr` after `ahead` other requests: for chains that are all or nothing.
     #[inline]
     pub fn check(&mut self, wr: &SendWr<'_>, ahead: u32) -> Result<()> {
-        self.posting.check(wr, ahead)
+        self.posting
+            .check(wr, ahead)
+            .inspect_err(|error| note_refusal(self.qpn, wr.wr_id, Queue::Send, error))
     }
 }
 

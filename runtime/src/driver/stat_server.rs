@@ -14,6 +14,7 @@ use urxe_net::{Private, peer_credentials};
 
 use crate::Io;
 use crate::driver::Engine;
+use crate::observe::recorder::{Blocked, Recording};
 use crate::observe::stat::{
     Details, FaultReport, NAME_PREFIX, ROOT, Report, Request, Resources, Status, own_uid, program,
 };
@@ -107,7 +108,7 @@ impl Service {
         if let Some(Request::Faults(spec)) = &request {
             self.engine.set_faults(&spec.parse()?);
         }
-        let report = self.report(matches!(request, Some(Request::Resources)));
+        let report = self.report(request.as_ref());
         let mut reader = BufWriter::with_capacity(64 << 10, Reader { service: self, socket });
         serde_json::to_writer(&mut reader, &report)?;
         reader.flush()
@@ -135,7 +136,7 @@ impl Service {
         }
     }
 
-    fn report(&self, with_resources: bool) -> Report {
+    fn report(&self, request: Option<&Request>) -> Report {
         let Engine { identity, hca, census, port, config, tap, .. } = &*self.engine;
         let start = Instant::now();
         let wait = || {
@@ -143,7 +144,9 @@ impl Service {
             start.elapsed() < LOCK_WAIT
         };
         let snapshot = hca.inspect(census, self.engine.now(), wait);
-        let resources = with_resources.then(|| self.resources(wait));
+        let resources = matches!(request, Some(Request::Resources)).then(|| self.resources(wait));
+        let recording = matches!(request, Some(Request::History)).then(Recording::take).flatten();
+        let blocked = Blocked::all();
         let (link, injector) = (port.link(), &tap.lock().injector);
         let faults = (!injector.faults().is_empty()).then(|| FaultReport {
             spec: injector.faults().to_string(),
@@ -160,6 +163,8 @@ impl Service {
             faults,
             removed: identity.is_removed(),
             resources,
+            blocked,
+            recording,
             snapshot,
         };
         let (pid, name) = (std::process::id(), identity.name.clone());

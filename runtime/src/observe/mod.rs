@@ -4,4 +4,5 @@ pub mod journal;
 #[cfg(feature = "log")]
 pub mod log;
 pub mod pcap;
+pub mod recorder;
 pub mod stat;

@@ -5,8 +5,10 @@ mod doorbell;
 mod events;
 mod instant;
 pub mod memory;
+pub mod modules;
 mod signals;
 mod spawn;
+pub mod stack;
 pub mod sync;
 
 pub use doorbell::Doorbell;

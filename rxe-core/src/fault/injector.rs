@@ -9,7 +9,7 @@ use super::spec::{Chance, Failure};
 use super::stream::{Place, Streams};
 use super::{Direction, Faults, Happening, Injected, Parcel};
 use crate::wire::Header;
-use crate::{Instant, QpChange, Qpn};
+use crate::{Instant, QpChange, Qpn, history};
 
 /// The faults of one device. Packets are shown to [`Self::admit`], and those that it holds back come out by [`Self::release`].
 pub struct Injector {
@@ -113,6 +113,7 @@ impl Injector {
         }
         if is_cut || self.schedule.is_removed(now) || self.lines[direction as usize].is_full() {
             self.injected.dropped += 1;
+            note_drop(direction, parcel);
             return false;
         }
         let Some((place, kind)) = self.identify(direction, parcel) else { return true };
@@ -126,6 +127,7 @@ impl Injector {
             happens
         };
         if note(fate.lost || is_target, &mut self.injected.dropped, "drop") {
+            note_drop(direction, parcel);
             return false;
         }
         note(fate.reordered, &mut self.injected.reordered, "reorder");
@@ -168,10 +170,9 @@ impl Injector {
         if self.faults.is_empty() || !self.faults.acts(direction) {
             return None;
         }
-        let qpn = if direction == Direction::Out { parcel.sender } else { parcel.dest_qp() };
         let (header, payload) = Header::parse(parcel.bytes).ok()?;
         let kind = Kind::of(&header, payload);
-        Some((self.streams.place(qpn, direction, &header, kind), kind))
+        Some((self.streams.place(own_qp(direction, parcel), direction, &header, kind), kind))
     }
 
     /// Counts a packet, and gives whether a `drop` aims at it.
@@ -205,5 +206,17 @@ impl Injector {
     /// When a packet or a happening is next due.
     pub fn deadline(&self) -> Instant {
         self.lines.iter().map(Line::deadline).fold(self.schedule.deadline(), Instant::min)
+    }
+}
+
+fn own_qp(direction: Direction, parcel: &Parcel<&[u8]>) -> Qpn {
+    if direction == Direction::Out { parcel.sender } else { parcel.dest_qp() }
+}
+
+fn note_drop(direction: Direction, parcel: &Parcel<&[u8]>) {
+    if history::is_on()
+        && let Ok((header, _)) = Header::parse(parcel.bytes)
+    {
+        history::of::packet_dropped(own_qp(direction, parcel), &header);
     }
 }

@@ -29,6 +29,7 @@ impl Lane {
             let published = entry.0.publish(outcome, run);
             self.out.counters.cq_stalls += published.stalled;
             self.out.counters.discarded_wrs += published.discarded;
+            crate::history::of::withdrawal(qpn, outcome, published.discarded);
             match published.attention {
                 None => {}
                 Some((cq, Attention::ExpireAfter(period))) => {

@@ -107,8 +107,10 @@ impl Qp {
         let qpn = self.context.qpn;
         if let Err(reason) = self.admit(packet) {
             cx.out.counters.stray_pkts += 1;
+            crate::history::of::packet_ignored(qpn, &packet.header, cx.now);
             return tracing::debug!("QP {qpn} drops a packet from {}: {reason}", packet.route.source);
         }
+        crate::history::of::packet_received(qpn, &packet.header, cx.now);
         cx.out.counters.rcvd_pkts += 1;
         cx.out.counters.totals.rcvd_bytes += packet.len as u64;
         tracing::trace!("QP {qpn} gets {:?} with {} bytes", packet.header, packet.payload.len());
@@ -365,6 +367,7 @@ impl Qp {
     ) -> Result<()> {
         let (from, to) = (self.state(), change.state.unwrap_or(self.state()));
         transition::apply(change, port, limits, &mut self.context)?;
+        crate::history::of::move_by_program(self.context.qpn, from, to);
         match (from, to) {
             (_, QpState::Error) => self.fail(cx),
             (_, QpState::Reset) => self.reset(cx),
@@ -396,6 +399,7 @@ impl Qp {
             return self.fail(cx);
         }
         (self.context.attr.state, self.context.attr.draining) = (QpState::Sqe, false);
+        crate::history::of::failure(self.context.qpn, QpState::Sqe);
         self.flush(cx);
     }
 
@@ -411,6 +415,7 @@ impl Qp {
     fn fail(&mut self, cx: &mut Cx<'_>) {
         if self.state() != QpState::Error {
             (self.context.attr.state, self.context.attr.draining) = (QpState::Error, false);
+            crate::history::of::failure(self.context.qpn, QpState::Error);
             self.responder.stop(&self.context, cx);
             self.completer.stop(cx);
             self.flush(cx);
@@ -438,10 +443,12 @@ impl Qp {
         let qpn = self.context.qpn;
         self.responder.stop(&self.context, cx);
         self.completer.stop(cx);
+        crate::history::of::discarded_sends(qpn, self.sq.wr_ids());
         cx.out.counters.discarded_wrs += self.sq.discard();
         let receives = self.responder.receives_mut();
         while let Some(finished) = receives.flush_next(qpn, cx.now) {
             if let ReceiveSource::Own(queue) = &receives.source {
+                crate::history::of::discard(qpn, crate::inspect::Queue::Recv, finished.completion.wr_id);
                 queue.slots.free(1);
                 cx.out.counters.discarded_wrs += 1;
             } else {

@@ -186,6 +186,7 @@ impl Cq {
             match self.policy {
                 Policy::PushBack if has_room => freed += 1,
                 Policy::PushBack => {
+                    crate::history::of::full_cq(&completion, false);
                     entered.waiting =
                         if entered.waiting.is_empty() { ticket } else { entered.waiting.start }..ticket + 1;
                     without_room = without_room.or(Some(completion));
@@ -195,6 +196,7 @@ impl Cq {
                     receipt.get_or_insert_with(|| Receipt::for_receive(slots)).qp =
                         (!matches!(queue, WorkQueue::Xrc(_))).then(|| qp.clone());
                     if !has_room || self.has_been_full.load(Relaxed) {
+                        crate::history::of::full_cq(&completion, true);
                         without_room = without_room.or(Some(completion));
                         continue;
                     }

@@ -165,6 +165,7 @@ impl SendQueue {
             Payload::Inline(bytes) => Stored::Inline(self.inline.store(bytes)),
         };
         let (psns, flags) = (self.end_psn..self.end_psn + packets, flags | self.always);
+        crate::history::of::send(qp.qpn, wr_id, &operation, flags, length, &psns);
         let (packet, size_before) = (Size::of_packet(mtu, length), self.total_size);
         (self.end_psn, self.total_size) = (psns.end, size_before + packet * packets);
         (self.covered_by_newest, self.unsignaled) =
@@ -262,6 +263,10 @@ impl SendQueue {
         Some((self.first + index as u64, self.wqes.get(index)?))
     }
 
+    pub fn wr_ids(&self) -> impl Iterator<Item = u64> {
+        self.wqes.iter().map(|wqe| wqe.wr_id)
+    }
+
     /// The `wr_id` of the oldest request whose scatter/gather list `matches`.
     pub fn find_wr_id(&self, matches: impl Fn(&[Sge]) -> bool) -> Option<u64> {
         self.wqes.iter().find(|wqe| matches(self.sges(wqe))).map(|wqe| wqe.wr_id)
@@ -319,6 +324,7 @@ impl SendQueue {
                 Some(audit) => audit.unreported(),
                 None => self.unfreed += 1,
             }
+            crate::history::of::unsignaled_end(qpn, wr_id, now);
             return None;
         }
         let completion = Completion::new(wr_id, status, kind, qpn, now);

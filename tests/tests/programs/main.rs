@@ -22,6 +22,7 @@ mod strict;
 mod suite;
 mod tools;
 mod topology;
+mod tracing;
 mod valgrind;
 mod verdict;
 mod wire;

@@ -7,6 +7,7 @@ use std::{mem, ptr};
 
 use urxe::cm::{Ece, Id, PortSpace};
 use urxe_net::Generation;
+use urxe_runtime::observe::recorder::{Blocked, Wait};
 
 use super::address::{self, AddressInfo};
 use super::channel::{Channel, ChannelPointer, rdma_ack_cm_event};
@@ -172,7 +173,11 @@ impl CmId {
     }
 
     fn await_acknowledgements(&self) {
-        drop(self.acknowledged.wait_while(self.state(), |state| state.unacknowledged > 0));
+        if self.state().unacknowledged > 0 {
+            let blocked = Blocked::begin(Wait::Acknowledgement);
+            drop(self.acknowledged.wait_while(self.state(), |state| state.unacknowledged > 0));
+            blocked.end();
+        }
     }
 
     /// Copies its addresses and device into the public struct.

@@ -7,17 +7,22 @@ mod record;
 mod writer;
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+pub(super) use record::in_memory;
 use rxe_core::Counters;
 pub use rxe_core::fault::Injected;
 pub use rxe_core::strict::Misuse;
 use serde::{Deserialize, Serialize};
-pub use writer::Journal;
-pub use writer::Slot;
+pub(super) use writer::create;
+pub use writer::{Journal, Slot};
+
+use super::recorder::{Finding, Module, Recording};
 
 /// Names the directory.
 pub const VARIABLE: &str = "URXE_JOURNAL";
+/// Has each process keep its flight recorder's history there too.
+pub const HISTORY_VARIABLE: &str = "URXE_JOURNAL_HISTORY";
 
 /// Who has written a record, and what its numbers count.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,8 +39,11 @@ pub enum Subject {
     /// Of the device with this name.
     Counters(String),
     Faults(String),
-    /// With the first report of its kind.
-    Misuse(Misuse, String),
+    /// The first of the reports from one place.
+    Misuse(Box<Finding>),
+    /// The flight recorder's rings, with the modules that were loaded at their start and those that came later.
+    History,
+    Modules(Vec<Module>),
 }
 
 /// One record, as it is now.
@@ -58,21 +66,37 @@ impl Entry {
         sum
     }
 
+    /// Without its modules and devices.
+    pub fn recording(&self) -> Recording {
+        Recording::of_words(&self.words)
+    }
+
     pub fn count(&self) -> u64 {
         self.words.first().copied().unwrap_or(0)
     }
 }
 
-/// Every record in `directory`, and in those of the runs within its run.
+/// Every record in `directory` and in those of the runs within its run, except for histories, which are large.
 pub fn read(directory: &Path) -> io::Result<Vec<Entry>> {
-    let mut entries = Vec::new();
+    let files = files(directory)?.into_iter().filter(|path| !record::is_history(path));
+    files.filter_map(|path| record::read(&path).transpose()).collect()
+}
+
+/// The records that [`read`] leaves out, one at a time.
+pub fn histories(directory: &Path) -> io::Result<impl Iterator<Item = io::Result<Entry>>> {
+    let files = files(directory)?.into_iter().filter(|path| record::is_history(path));
+    Ok(files.filter_map(|path| record::read(&path).transpose()))
+}
+
+fn files(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
     for file in directory.read_dir()? {
         let file = file?;
         match file.file_type()? {
-            kind if kind.is_dir() => entries.extend(read(&file.path()).unwrap_or_default()),
-            kind if kind.is_file() => entries.extend(record::read(&file.path())?),
+            kind if kind.is_dir() => paths.extend(files(&file.path()).unwrap_or_default()),
+            kind if kind.is_file() => paths.push(file.path()),
             _ => {}
         }
     }
-    Ok(entries)
+    Ok(paths)
 }

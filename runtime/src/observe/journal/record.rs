@@ -9,12 +9,13 @@ use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::{ptr, slice};
 
-use rustix::mm::{MapFlags, ProtFlags, mmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
-use super::{Entry, Label};
+use super::{Entry, Label, Subject};
 
 /// The numbers start at a multiple of this, so that slots do not share cache lines.
 pub(super) const LINE: usize = 64;
+const HISTORY: &str = "history";
 
 /// Makes a record of `words` zeros. It stays mapped for the life of the process, and takes no descriptor.
 pub(super) fn create(directory: &Path, label: &Label, words: usize) -> io::Result<&'static [AtomicU64]> {
@@ -25,7 +26,10 @@ pub(super) fn create(directory: &Path, label: &Label, words: usize) -> io::Resul
     // The zeros are written, since a store to a hole in a full file system would raise SIGBUS.
     contents.resize(start + words * size_of::<u64>(), 0);
 
-    let path = directory.join(format!("{}-{:x}", label.pid, fastrand::u64(..)));
+    let mut path = directory.join(format!("{}-{:x}", label.pid, fastrand::u64(..)));
+    if matches!(label.subject, Subject::History) {
+        path.set_extension(HISTORY);
+    }
     let mut file = File::options().read(true).write(true).create_new(true).open(path)?;
     // The reader may be another user, whatever the umask.
     file.set_permissions(Permissions::from_mode(0o444))?;
@@ -36,6 +40,22 @@ pub(super) fn create(directory: &Path, label: &Label, words: usize) -> io::Resul
         let base = mmap(ptr::null_mut(), contents.len(), rights, MapFlags::SHARED, &file, 0)?;
         Ok(slice::from_raw_parts(base.byte_add(start).cast(), words))
     }
+}
+
+/// As [`create`], with no file. Pages are taken as they are first written.
+pub(in crate::observe) fn in_memory(words: usize) -> io::Result<&'static [AtomicU64]> {
+    let (bytes, rights) = (words * size_of::<u64>(), ProtFlags::READ | ProtFlags::WRITE);
+    // SAFETY: the mapping is new, is never removed, and has `words` aligned zeros.
+    Ok(unsafe {
+        slice::from_raw_parts(
+            mmap_anonymous(ptr::null_mut(), bytes, rights, MapFlags::PRIVATE)?.cast(),
+            words,
+        )
+    })
+}
+
+pub(super) fn is_history(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == HISTORY)
 }
 
 /// None if its writer has not got as far as the end of the label.

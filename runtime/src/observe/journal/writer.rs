@@ -1,15 +1,14 @@
 //! A process's side of the journal.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rxe_core::Counters;
 use urxe_net::ProcessStatic;
 
 use super::record::{self, LINE};
-use super::{Injected, Label, Misuse, Subject};
+use super::{Injected, Label, Subject};
 use crate::observe::stat::{command_line, program};
 use crate::os::sync::Mutex;
 
@@ -18,15 +17,8 @@ const SLOTS: usize = 20;
 
 type Words = &'static [AtomicU64];
 
-#[derive(Default)]
-struct Records {
-    directory: PathBuf,
-    /// Those of closed devices. A program that opens one again and again makes no more files for it.
-    unused: Vec<Journal>,
-    misuse: BTreeMap<Misuse, Option<Words>>,
-}
-
-static RECORDS: ProcessStatic<Mutex<Records>> = ProcessStatic::new();
+/// The records of closed devices. A program that opens one again and again makes no more files for it.
+static UNUSED: ProcessStatic<Mutex<Vec<Journal>>> = ProcessStatic::new();
 
 pub(super) const fn stride(words: usize) -> usize {
     words.next_multiple_of(LINE / size_of::<u64>())
@@ -59,11 +51,9 @@ pub struct Journal {
 impl Journal {
     /// A failure is only warned of, since a daemon may outlive the run that has started it.
     pub fn open(directory: &Path, device: &str) -> Option<Self> {
-        let mut records = RECORDS.get().lock();
-        records.directory = directory.into();
-        Misuse::observe(count_misuse);
-        if let Some(index) = records.unused.iter().position(|unused| unused.device == device) {
-            let journal = records.unused.swap_remove(index);
+        let mut unused = UNUSED.get().lock();
+        if let Some(index) = unused.iter().position(|unused| unused.device == device) {
+            let journal = unused.swap_remove(index);
             fold(journal.counters, Counters::WORDS);
             fold(journal.faults, Injected::WORDS);
             return Some(journal);
@@ -85,11 +75,11 @@ impl Journal {
 
     /// Its slots are written no more.
     pub fn close(self) {
-        RECORDS.get().lock().unused.push(self);
+        UNUSED.get().lock().push(self);
     }
 }
 
-fn create(directory: &Path, subject: Subject, words: usize) -> Option<Words> {
+pub(in crate::observe) fn create(directory: &Path, subject: Subject, words: usize) -> Option<Words> {
     let label = Label { pid: std::process::id(), program: program("self"), command: command_line(), subject };
     record::create(directory, &label, words)
         .inspect_err(|error| tracing::warn!("the summary will miss this process: {directory:?}: {error}"))
@@ -102,12 +92,4 @@ fn fold(record: Words, words: usize) {
     for (sum, word) in first.iter().cycle().zip(rest) {
         sum.fetch_add(word.swap(0, Relaxed), Relaxed);
     }
-}
-
-fn count_misuse(kind: Misuse, what: fmt::Arguments<'_>) {
-    let Some(records) = RECORDS.existing() else { return };
-    let Records { directory, misuse, .. } = &mut *records.lock();
-    let record =
-        misuse.entry(kind).or_insert_with(|| create(directory, Subject::Misuse(kind, what.to_string()), 1));
-    record.inspect(|record| _ = record[0].fetch_add(1, Relaxed));
 }

@@ -60,6 +60,10 @@ pub fn reports_with_resources() -> io::Result<Vec<Report>> {
     ask_all(Some(&Request::Resources), &|_| true)
 }
 
+pub fn reports_with_history(wanted: Wanted<'_>) -> io::Result<Vec<Report>> {
+    ask_all(Some(&Request::History), wanted)
+}
+
 fn ask_all(request: Option<&Request>, wanted: Wanted<'_>) -> io::Result<Vec<Report>> {
     let mut reports = Vec::new();
     for listeners in listeners()?.chunks(AT_ONCE) {

@@ -7,7 +7,7 @@ mod client;
 
 use std::net::{IpAddr, SocketAddr};
 
-pub use client::{Listener, listeners, reports, reports_of, reports_with_resources};
+pub use client::{Listener, listeners, reports, reports_of, reports_with_history, reports_with_resources};
 use rxe_core::fault::Injected;
 pub use rxe_core::inspect::{
     Completions, CqSnapshot, DirectionSnapshot, Limit, PeerSnapshot, QpSnapshot, Queue, Snapshot,
@@ -15,11 +15,15 @@ pub use rxe_core::inspect::{
 };
 use serde::{Deserialize, Serialize};
 
+use super::recorder::{Blocked, Recording};
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Request {
     /// Fill in [`Details::resources`].
     Resources,
+    /// Fill in [`Details::recording`].
+    History,
     /// First replace the faults by this spec.
     Faults(String),
 }
@@ -58,6 +62,12 @@ pub struct Details {
     pub removed: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resources: Option<Resources>,
+    /// The threads of the whole process that sleep in a verb.
+    #[serde(default)]
+    pub blocked: Vec<Blocked>,
+    /// That of the whole process, if its flight recorder is on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recording: Option<Recording>,
     #[serde(flatten)]
     pub snapshot: Snapshot,
 }

@@ -1,0 +1,75 @@
+//! The reports of misuse of a whole run, with their places resolved, and folded where those are the same.
+
+use serde::Serialize;
+use urxe_runtime::observe::journal::{Entry, Misuse, Subject};
+
+use crate::trace::{Frame, Symbols};
+
+/// The names of the fields are those of `--report`, and so must never change.
+#[derive(Serialize)]
+pub struct Place {
+    pub kind: Misuse,
+    pub count: u64,
+    /// Of the first report.
+    pub text: String,
+    program: String,
+    pids: Vec<u32>,
+    found_in: Vec<Frame>,
+    posted_in: Vec<Frame>,
+    details: Vec<String>,
+}
+
+/// In the order of their first reports, as far as their stories tell.
+pub fn places(entries: &[Entry]) -> Vec<Place> {
+    let findings = entries.iter().filter_map(|entry| match &entry.label.subject {
+        Subject::Misuse(finding) => Some((entry, finding)),
+        _ => None,
+    });
+    let mut findings: Vec<_> = findings.collect();
+    findings.sort_by_key(|(entry, finding)| {
+        (finding.story.last().map_or(u64::MAX, |step| step.entry.time), entry.label.pid)
+    });
+
+    let (mut places, mut symbols) = (Vec::<Place>::new(), Symbols::default());
+    for (entry, finding) in findings {
+        let (label, modules) = (&entry.label, &finding.modules);
+        let (found_in, posted_in) =
+            (symbols.frames(modules, &finding.found_in), symbols.frames(modules, &finding.posted_in));
+        // Its writer may have been killed between making it and counting in it.
+        let count = entry.count().max(1);
+        let is_same = |old: &&mut Place| {
+            (old.kind, &old.program, &old.found_in, &old.posted_in)
+                == (finding.kind, &label.program, &found_in, &posted_in)
+        };
+        match places.iter_mut().find(is_same) {
+            Some(old) => {
+                old.count += count;
+                old.pids.extend((!old.pids.contains(&label.pid)).then_some(label.pid));
+            }
+            None => places.push(Place {
+                kind: finding.kind,
+                count,
+                text: finding.text.clone(),
+                program: label.program.clone(),
+                pids: vec![label.pid],
+                found_in,
+                posted_in,
+                details: finding.details(|callers| symbols.place(modules, callers)),
+            }),
+        }
+    }
+    places
+}
+
+impl Place {
+    pub fn lines(&self) -> impl Iterator<Item = String> {
+        let processes = match self.pids[..] {
+            [pid] => format!("pid {pid}"),
+            _ => format!("{} processes", self.pids.len()),
+        };
+        let times = if self.count > 1 { format!(", {} times", self.count) } else { String::new() };
+        [format!("urxe: misuse in {} ({processes}){times}: {}", self.program, self.text)]
+            .into_iter()
+            .chain(self.details.clone())
+    }
+}

@@ -1,0 +1,155 @@
+//! Who has called: the return addresses on a thread's stack.
+//!
+//! The unwinder finds them all, in about a microsecond each. That is too slow for a post. So the C library passes
+//! on a post's return address, and frame pointers lead on from there where the unwinder has once confirmed them.
+//! They matter because `ibv_post_send` is a function of the program's own when that is built without optimisation.
+
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::modules::Module;
+
+/// Return addresses, the innermost first. Zeros fill the rest.
+pub type Callers = [u64; 3];
+
+/// The registers of a function at the moment that it calls.
+#[derive(Clone, Copy)]
+pub struct Return {
+    pub address: usize,
+    /// A frame pointer, if the function keeps one.
+    pub frame: *const usize,
+    pub stack: usize,
+}
+
+/// A saved frame pointer and a return address.
+const FRAME_RECORD: usize = 2 * size_of::<usize>();
+
+thread_local! {
+    static CALL: Cell<Return> = const { Cell::new(Return::NONE) };
+}
+
+/// For return addresses that have been seen, the address doubled, plus 1 if its function keeps a frame pointer.
+static KNOWN: [AtomicU64; 4096] = [const { AtomicU64::new(0) }; _];
+static LIBRARY: OnceLock<Range<u64>> = OnceLock::new();
+
+/// Says that urxe is a library of its own in this process, so that the program's frames can be told from ours.
+pub fn note_library() {
+    LIBRARY.get_or_init(|| {
+        let own = (note_library as fn()) as usize as u64;
+        Module::find(&Module::loaded(), own).map_or(0..0, |(module, _)| module.code.clone())
+    });
+}
+
+pub fn is_in_library() -> bool {
+    LIBRARY.get().is_some()
+}
+
+/// Fills `addresses` with the program's return addresses, the innermost first, and counts them. In a Rust program
+/// urxe's own are among them.
+pub fn unwind(addresses: &mut [u64]) -> usize {
+    let mut count = 0;
+    walk(&mut |address, _| {
+        let is_ours = LIBRARY.get().is_some_and(|library| library.contains(&(address as u64)));
+        if let Some(place) = addresses.get_mut(count).filter(|_| address != 0 && !is_ours) {
+            (*place, count) = (address as u64, count + 1);
+        }
+        count < addresses.len()
+    });
+    count
+}
+
+impl Return {
+    const NONE: Self = Self { address: 0, frame: std::ptr::null(), stack: 0 };
+
+    /// Runs `verb`, in which [`callers`] starts from here.
+    ///
+    /// # Safety
+    /// These must be the registers of a call that is under way on this thread.
+    #[inline(always)]
+    pub unsafe fn around<R>(self, verb: impl FnOnce() -> R) -> R {
+        CALL.set(self);
+        let result = verb();
+        CALL.set(Self::NONE);
+        result
+    }
+
+    /// Asks the unwinder whether `frame` points at the record that holds this function's own return address.
+    #[cold]
+    fn confirm_frame_pointer(self) -> bool {
+        let (frame, mut bottom, mut is_confirmed) = (self.frame.addr(), None, false);
+        walk(&mut |address, stack| {
+            let Some(bottom) = bottom else {
+                bottom = (address == self.address && stack >= self.stack).then_some(stack);
+                return true;
+            };
+            // On x86 the record ends the frame. Reading elsewhere could touch bytes that valgrind knows as undefined.
+            let (last, is_fixed) = (stack.wrapping_sub(FRAME_RECORD), cfg!(target_arch = "x86_64"));
+            let is_inside =
+                self.frame.is_aligned() && (if is_fixed { last } else { bottom }..=last).contains(&frame);
+            // SAFETY: the record lies within a frame that is in use.
+            is_confirmed = is_inside && unsafe { self.frame.add(1).read() } == address;
+            false
+        });
+        is_confirmed
+    }
+}
+
+/// Returns the callers of the verb that this thread is in, if [`Return::around`] runs it. `on_new` hears of an address
+/// when that is first seen.
+#[inline]
+pub fn callers(on_new: fn(u64)) -> Callers {
+    let (mut call, mut found) = (CALL.get(), Callers::default());
+    for (depth, place) in found.iter_mut().enumerate() {
+        if call.address == 0 {
+            break;
+        }
+        let address = call.address as u64;
+        *place = address;
+        let slot = &KNOWN[(address ^ address >> 12) as usize % KNOWN.len()];
+        let mut known = slot.load(Relaxed);
+        if known >> 1 != address {
+            known = address << 1 | u64::from(call.confirm_frame_pointer());
+            slot.store(known, Relaxed);
+            on_new(address);
+        }
+        // A library that has been unloaded may have left its address to other code. No frame is larger than this.
+        let is_near = call.frame.addr().wrapping_sub(call.stack) < 1 << 20;
+        if known & 1 == 0 || !is_near || depth + 1 == Callers::default().len() {
+            break;
+        }
+        // SAFETY: the call is under way, and its function keeps a frame pointer at this address.
+        let [frame, address] = unsafe { call.frame.cast::<[usize; 2]>().read() };
+        call =
+            Return { address, frame: call.frame.with_addr(frame), stack: call.frame.addr() + FRAME_RECORD };
+    }
+    found
+}
+
+type Visitor<'a> = &'a mut dyn FnMut(usize, usize) -> bool;
+
+/// Shows `visit` each frame's return address and the lowest address of the frame, for as long as it returns true.
+fn walk(mut visit: Visitor<'_>) {
+    const GO_ON: c_int = 0;
+    const STOP: c_int = 4;
+    unsafe extern "C" {
+        fn _Unwind_Backtrace(
+            step: unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int,
+            data: *mut c_void,
+        ) -> c_int;
+        fn _Unwind_GetIP(context: *mut c_void) -> usize;
+        fn _Unwind_GetCFA(context: *mut c_void) -> usize;
+    }
+    unsafe extern "C" fn step(context: *mut c_void, visit: *mut c_void) -> c_int {
+        // SAFETY: the unwinder passes its context, and the pointer that `walk` gave it.
+        let goes_on =
+            unsafe { (*visit.cast::<Visitor<'_>>())(_Unwind_GetIP(context), _Unwind_GetCFA(context)) };
+        if goes_on { GO_ON } else { STOP }
+    }
+    // SAFETY: `step` is given the visitor that it expects, which outlives the call.
+    unsafe { _Unwind_Backtrace(step, (&raw mut visit).cast()) };
+}
