@@ -7,12 +7,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use crate::observe::recorder;
 use crate::os::os_error;
 use crate::{Error, Faults, Io, Result};
 
 pub const DEVICES: RangeInclusive<u8> = 1..=32;
-/// That takes 512 MiB.
-pub(crate) const MOST_HISTORY: u32 = 1 << 22;
 
 /// Which devices there are, and how they work.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,7 +52,7 @@ pub struct Config {
     /// number it is on in strict mode.
     pub history: Option<u32>,
     /// Whether the history goes into the journal, for `urxe run --trace`.
-    pub(crate) keeps_history: bool,
+    keeps_history: bool,
     /// Where to leave counts for `urxe run --summary`.
     pub(crate) journal: Option<PathBuf>,
     /// The file by which the processes of a run get [streams](crate::streams) of their own.
@@ -96,6 +95,11 @@ impl Config {
         Ok(Self { udp_port, ..self.clone() })
     }
 
+    pub(crate) fn recorder(&self) -> recorder::Settings<'_> {
+        let (entries, journal) = (self.history, self.journal.as_deref());
+        recorder::Settings { entries, is_strict: self.strict, journal, is_kept: self.keeps_history }
+    }
+
     /// The defaults, changed by the `URXE_*` variables that are set and not empty.
     pub fn from_env() -> Result<Self> {
         Self::from_variables(|name| std::env::var_os(name))
@@ -115,7 +119,7 @@ impl Config {
             true => Some(0),
             false => u16::from_str(text).ok().filter(|&port| port != 0),
         };
-        let history = |text: &str| text.parse().ok().filter(|&entries| entries <= MOST_HISTORY);
+        let history = |text: &str| text.parse().ok().filter(|&entries| entries <= recorder::MOST_ENTRIES);
         Ok(Self {
             netdevs: variables.list("URXE_NETDEV"),
             devices: variables

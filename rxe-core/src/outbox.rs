@@ -53,7 +53,7 @@ pub(crate) struct Outbox {
 impl Outbox {
     #[inline]
     pub fn complete(&mut self, finished: Finished) {
-        crate::history::of::completion(&finished);
+        crate::history::of::completion(&finished.completion, matches!(finished.queue, crate::queue::WorkQueue::Send));
         if finished.completion.status != Status::Success {
             self.counters.totals.count_failure(finished.completion.status);
         }

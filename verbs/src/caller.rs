@@ -16,7 +16,10 @@ macro_rules! with_caller {
                 $($arg: $type,)* $($($unused: usize,)*)? address: usize, frame: *const usize, stack: usize,
             ) -> $c {
                 // SAFETY: these are the registers of the call that has come to `entry`.
-                unsafe { Return { address, frame, stack }.around(move || $verb($($arg),*)) }
+                unsafe { Return { address, frame, stack }.enter() };
+                let result = $verb($($arg),*);
+                Return::leave();
+                result
             }
 
             // SAFETY: it changes only registers that a call may, and leaves the stack as a caller of `with_registers` would.

@@ -4,10 +4,13 @@ use rxe_core::history::{CqId, What};
 use serde::Serialize;
 use urxe::verbs::Qpn;
 use urxe_runtime::observe::recorder::{Entry, Fate, Request, Step, Wait, wr_id_text};
-use urxe_runtime::observe::stat::{Queue, Stall};
+use urxe_runtime::observe::stat::Queue;
 
 use super::scene::{Latest, Scene};
 use super::symbols::{Frame, Symbols};
+
+/// An answer that so many tries have followed says nothing about the peer any more.
+const RECENT_PACKETS: usize = 6;
 
 /// The names of the fields are those of `--report`, and so must never change.
 #[derive(Serialize)]
@@ -134,12 +137,11 @@ impl<'a> Scene<'a> {
         let later = self.recording.entries[request.own[0]..].iter().map(|entry| &entry.event);
         let packets: Vec<_> =
             later.filter(|event| self.history.is_packet_of(request, event)).map(|it| it.what).collect();
-        let answer =
-            packets.iter().rev().find_map(|what| what.packets().filter(|packets| packets.is_response()));
+        let mut latest = packets.iter().rev().take(RECENT_PACKETS).filter_map(|what| what.packets());
+        let answer = latest.find(|packets| packets.is_response());
         let qp = self.qps.get(&request.qpn);
-        let has_stall = |stall| qp.is_some_and(|qp| qp.stalls.contains(&stall));
         match packets.last() {
-            _ if answer.is_some_and(|answer| answer.is_rnr_nak()) && !has_stall(Stall::PeerSilent) => {
+            _ if answer.is_some_and(|answer| answer.is_rnr_nak()) => {
                 "the peer has no receive posted for it".into()
             }
             _ if packets.iter().rev().take(2).any(|what| matches!(what, What::Dropped(_))) => {

@@ -18,7 +18,7 @@ const CRATES: [&str; 7] =
     ["urxe::", "urxe_runtime::", "urxe_cq::", "rxe_core::", "core::", "std::", "alloc::"];
 
 /// The names of the fields are those of `--report`, and so must never change.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Frame {
     pub function: Option<String>,
     pub file: Option<String>,

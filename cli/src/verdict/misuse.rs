@@ -38,8 +38,12 @@ pub fn places(entries: &[Entry]) -> Vec<Place> {
         // Its writer may have been killed between making it and counting in it.
         let count = entry.count().max(1);
         let is_same = |old: &&mut Place| {
-            (old.kind, &old.program, &old.found_in, &old.posted_in)
-                == (finding.kind, &label.program, &found_in, &posted_in)
+            let places = [(&old.found_in, &found_in), (&old.posted_in, &posted_in)];
+            // A compiler may make several calls of one line.
+            let same_lines = |(a, b): (&Vec<Frame>, &Vec<Frame>)| {
+                a.iter().map(Frame::to_string).eq(b.iter().map(Frame::to_string))
+            };
+            (old.kind, &old.program) == (finding.kind, &label.program) && places.into_iter().all(same_lines)
         };
         match places.iter_mut().find(is_same) {
             Some(old) => {

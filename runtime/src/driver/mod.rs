@@ -108,7 +108,7 @@ impl Engine {
             identity: identity.clone(),
             hca,
             journal,
-            recorded_as: crate::observe::recorder::start(config, &identity.name),
+            recorded_as: crate::observe::recorder::start(config.recorder(), &identity.name),
             tap,
             census: Census::default(),
             config: config.clone(),

@@ -10,7 +10,7 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::modules::Module;
 
@@ -35,26 +35,31 @@ thread_local! {
 
 /// For return addresses that have been seen, the address doubled, plus 1 if its function keeps a frame pointer.
 static KNOWN: [AtomicU64; 4096] = [const { AtomicU64::new(0) }; _];
-static LIBRARY: OnceLock<Range<u64>> = OnceLock::new();
+static IS_IN_LIBRARY: AtomicBool = AtomicBool::new(false);
 
 /// Says that urxe is a library of its own in this process, so that the program's frames can be told from ours.
 pub fn note_library() {
-    LIBRARY.get_or_init(|| {
-        let own = (note_library as fn()) as usize as u64;
-        Module::find(&Module::loaded(), own).map_or(0..0, |(module, _)| module.code.clone())
-    });
+    IS_IN_LIBRARY.store(true, Relaxed);
 }
 
 pub fn is_in_library() -> bool {
-    LIBRARY.get().is_some()
+    IS_IN_LIBRARY.load(Relaxed)
+}
+
+/// Where the library's code lies, or nowhere.
+fn library() -> Range<u64> {
+    static CODE: OnceLock<Range<u64>> = OnceLock::new();
+    let own = (note_library as fn()) as usize as u64;
+    let find = || Module::find(&Module::loaded(), own).map_or(0..0, |(module, _)| module.code.clone());
+    if is_in_library() { CODE.get_or_init(find).clone() } else { 0..0 }
 }
 
 /// Fills `addresses` with the program's return addresses, the innermost first, and counts them. In a Rust program
 /// urxe's own are among them.
 pub fn unwind(addresses: &mut [u64]) -> usize {
-    let mut count = 0;
+    let (library, mut count) = (library(), 0);
     walk(&mut |address, _| {
-        let is_ours = LIBRARY.get().is_some_and(|library| library.contains(&(address as u64)));
+        let is_ours = library.contains(&(address as u64));
         if let Some(place) = addresses.get_mut(count).filter(|_| address != 0 && !is_ours) {
             (*place, count) = (address as u64, count + 1);
         }
@@ -66,16 +71,19 @@ pub fn unwind(addresses: &mut [u64]) -> usize {
 impl Return {
     const NONE: Self = Self { address: 0, frame: std::ptr::null(), stack: 0 };
 
-    /// Runs `verb`, in which [`callers`] starts from here.
+    /// Has [`callers`] start from here. It is no guard, and is not inlined, since a thread may be cancelled at any
+    /// instruction and so must be in no frame that has anything to drop.
     ///
     /// # Safety
-    /// These must be the registers of a call that is under way on this thread.
-    #[inline(always)]
-    pub unsafe fn around<R>(self, verb: impl FnOnce() -> R) -> R {
-        CALL.set(self);
-        let result = verb();
-        CALL.set(Self::NONE);
-        result
+    /// These must be the registers of a call on this thread, and [`Self::leave`] must follow before that returns.
+    #[inline(never)]
+    pub unsafe fn enter(self) {
+        CALL.with(move |call| call.set(self));
+    }
+
+    #[inline(never)]
+    pub fn leave() {
+        CALL.with(|call| call.set(Self::NONE));
     }
 
     /// Asks the unwinder whether `frame` points at the record that holds this function's own return address.
@@ -99,7 +107,7 @@ impl Return {
     }
 }
 
-/// Returns the callers of the verb that this thread is in, if [`Return::around`] runs it. `on_new` hears of an address
+/// Returns the callers of the verb that this thread is in, if [`Return::enter`] was told of it. `on_new` hears of an address
 /// when that is first seen.
 #[inline]
 pub fn callers(on_new: fn(u64)) -> Callers {

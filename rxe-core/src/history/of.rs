@@ -4,14 +4,12 @@ use std::ops::Range;
 
 use super::{Event, Moment, Packets, What, is_on, note};
 use crate::inspect::Queue;
-use crate::outbox::Outcome;
-use crate::queue::{Finished, WorkQueue};
-use crate::wire::{Body, Header, Position};
+use crate::wire::{Body, Header, Service};
 use crate::{Completion, CompletionKind, Instant, Operation, Psn, QpState, Qpn, SendFlags};
 
 #[inline(always)]
 pub fn send(qpn: Qpn, wr_id: u64, operation: &Operation, flags: SendFlags, length: u32, psns: &Range<u64>) {
-    note(Moment::Now, || {
+    note(Moment::Now, move || {
         let what = What::PostedSend {
             kind: CompletionKind::from(operation) as u8,
             is_signaled: flags.contains(SendFlags::SIGNALED),
@@ -25,49 +23,56 @@ pub fn send(qpn: Qpn, wr_id: u64, operation: &Operation, flags: SendFlags, lengt
 
 #[inline(always)]
 pub fn packets_sent(qpn: Qpn, first: &Header, count: u32) {
-    note(Moment::Now, || Event::of_qp(qpn, What::Sent(Packets::new(first, count))));
+    note(Moment::Now, move || Event::of_qp(qpn, What::Sent(Packets::new(first, count))));
 }
 
-/// The middle of a message is left out, or bulk transfers would spend their time here.
+/// Of an RC stream only the packets that ask for an ACK are recorded, and of other messages only the last packet.
+/// Recording them all would add a third to the recorder's cost.
 #[inline(always)]
 pub fn packet_received(qpn: Qpn, header: &Header, now: Instant) {
-    use Body::{ReadResponse, Send, Write};
-    use Position::Middle;
-    if is_on() && !matches!(header.body, Send(Middle, _) | Write(Middle, ..) | ReadResponse(Middle, _)) {
-        note(Moment::Of(now), || Event::of_qp(qpn, What::Received(Packets::new(header, 1))));
+    let is_telling = || match header.body {
+        Body::Send(..) | Body::Write(..) if header.service == Service::Rc => header.ack_request,
+        Body::Send(position, _) | Body::Write(position, ..) | Body::ReadResponse(position, _) => {
+            position.ends()
+        }
+        _ => true,
+    };
+    if is_on() && is_telling() {
+        note(Moment::Of(now), move || Event::of_qp(qpn, What::Received(Packets::new(header, 1))));
     }
 }
 
 #[inline(always)]
 pub fn packet_ignored(qpn: Qpn, header: &Header, now: Instant) {
-    note(Moment::Of(now), || Event::of_qp(qpn, What::Ignored(Packets::new(header, 1))));
+    note(Moment::Of(now), move || Event::of_qp(qpn, What::Ignored(Packets::new(header, 1))));
 }
 
 pub fn packet_dropped(qpn: Qpn, header: &Header) {
-    note(Moment::Now, || Event::of_qp(qpn, What::Dropped(Packets::new(header, 1))));
+    note(Moment::Now, move || Event::of_qp(qpn, What::Dropped(Packets::new(header, 1))));
 }
 
 #[inline(always)]
 pub fn unsignaled_end(qpn: Qpn, wr_id: u64, now: Instant) {
-    note(Moment::Of(now), || Event { qpn, wr_id, what: What::Retired });
+    note(Moment::Of(now), move || Event { qpn, wr_id, what: What::Retired });
 }
 
 #[inline(always)]
-pub fn completion(finished: &Finished) {
-    let Completion { qpn, wr_id, status, byte_len: length, timestamp, .. } = finished.completion;
-    note(Moment::Of(Instant::from_nanos(timestamp)), || {
-        let queue = if matches!(finished.queue, WorkQueue::Send) { Queue::Send } else { Queue::Recv };
-        Event { qpn, wr_id, what: What::Completed { queue, status: status as u8, length } }
-    });
+pub fn completion(completion: &Completion, is_of_send: bool) {
+    if is_on() {
+        let &Completion { qpn, wr_id, status, byte_len: length, timestamp, .. } = completion;
+        let queue = if is_of_send { Queue::Send } else { Queue::Recv };
+        let what = What::Completed { queue, status: status as u8, length };
+        note(Moment::Of(Instant::from_nanos(timestamp)), move || Event { qpn, wr_id, what });
+    }
 }
 
 /// A completion has met a full CQ, and either waits or is lost.
 pub fn full_cq(&Completion { qpn, wr_id, .. }: &Completion, is_lost: bool) {
-    note(Moment::Same, || Event { qpn, wr_id, what: if is_lost { What::Lost } else { What::NoRoom } });
+    note(Moment::Same, move || Event { qpn, wr_id, what: if is_lost { What::Lost } else { What::NoRoom } });
 }
 
 pub fn discard(qpn: Qpn, queue: Queue, wr_id: u64) {
-    note(Moment::Same, || Event { qpn, wr_id, what: What::Discarded(queue) });
+    note(Moment::Same, move || Event { qpn, wr_id, what: What::Discarded(queue) });
 }
 
 pub fn discarded_sends(qpn: Qpn, wr_ids: impl Iterator<Item = u64>) {
@@ -76,21 +81,20 @@ pub fn discarded_sends(qpn: Qpn, wr_ids: impl Iterator<Item = u64>) {
     }
 }
 
-/// `outcome` has taken `count` completions back from their CQs.
+/// A reset or a new connection has taken `count` completions back from their CQs.
 #[inline(always)]
-pub fn withdrawal(qpn: Qpn, outcome: Outcome, count: u64) {
+pub fn withdrawal(qpn: Qpn, by_reset: bool, count: u64) {
     if count > 0 {
-        let by_reset = matches!(outcome, Outcome::Reset);
-        note(Moment::Same, || Event::of_qp(qpn, What::Withdrawn { count: count as u32, by_reset }));
+        note(Moment::Same, move || Event::of_qp(qpn, What::Withdrawn { count: count as u32, by_reset }));
     }
 }
 
 pub fn move_by_program(qpn: Qpn, from: QpState, to: QpState) {
     if from != to {
-        note(Moment::Now, || Event::of_qp(qpn, What::Moved(to as u8)));
+        note(Moment::Now, move || Event::of_qp(qpn, What::Moved(to as u8)));
     }
 }
 
 pub fn failure(qpn: Qpn, state: QpState) {
-    note(Moment::Now, || Event::of_qp(qpn, What::Failed(state as u8)));
+    note(Moment::Now, move || Event::of_qp(qpn, What::Failed(state as u8)));
 }

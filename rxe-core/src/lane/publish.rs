@@ -29,7 +29,7 @@ impl Lane {
             let published = entry.0.publish(outcome, run);
             self.out.counters.cq_stalls += published.stalled;
             self.out.counters.discarded_wrs += published.discarded;
-            crate::history::of::withdrawal(qpn, outcome, published.discarded);
+            crate::history::of::withdrawal(qpn, matches!(outcome, Outcome::Reset), published.discarded);
             match published.attention {
                 None => {}
                 Some((cq, Attention::ExpireAfter(period))) => {

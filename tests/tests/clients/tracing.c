@@ -27,7 +27,8 @@ static void settle(struct node *from, struct node *to)
 	EQUAL(POST(from, .wr_id = 999, .opcode = IBV_WR_RDMA_READ, .wr.rdma = { (uintptr_t)to->memory + SIZE - 64, to->mr->rkey }), 0);
 	while (!*flag)
 		usleep(100);
-	/* It takes the lock under which the answer is being handled. */
+	/* These take the locks under which the request and its answer are being handled. */
+	EQUAL(ibv_query_qp(to->qp, &(struct ibv_qp_attr){ 0 }, 0, &(struct ibv_qp_init_attr){ 0 }), 0);
 	EQUAL(ibv_query_qp(from->qp, &(struct ibv_qp_attr){ 0 }, 0, &(struct ibv_qp_init_attr){ 0 }), 0);
 }
 

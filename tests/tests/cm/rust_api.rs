@@ -40,3 +40,16 @@ fn waiting_work_learns_that_its_peer_was_killed() {
         assert!(server.succeeds().stderr.contains("the client has gone"));
     }
 }
+
+#[test]
+fn a_rust_program_has_a_history_too() {
+    let site = Site::one_host();
+    site.hosts[0].install(env!("CARGO_BIN_EXE_rust-rping"));
+    let server = site.serve("env URXE_HISTORY=65536 rust-rping server @");
+    let mut client = site.call("stdbuf -oL rping -c -a @ -v").spawn();
+    client.wait_for("rdma-ping-3:");
+    let trace = site.hosts[0].command(&format!("urxe trace --all {}", server.pid())).succeeds().stdout;
+    for fact in ["rust-rping (pid", "posted RDMA READ", "got READ response", "polled from CQ"] {
+        assert!(trace.contains(fact), "{fact:?} is not in\n{trace}");
+    }
+}

@@ -124,6 +124,12 @@ impl Patient {
         self.host.command(&format!("urxe trace {} {options}", self.program.pid())).output()
     }
 
+    /// Waits for the device to get so far with a request.
+    fn wait_for(&mut self, wr_id: u64, fact: &str) {
+        let line = format!("urxe trace {} --wr-id {wr_id}", self.program.pid());
+        self.program.wait_until(|| self.host.command(&line).succeeds().stdout.contains(fact));
+    }
+
     fn of_qp(&self, options: &str) -> String {
         self.trace(&format!("--qp {} {options}", self.qpn)).stdout
     }
@@ -188,7 +194,8 @@ fn a_targets_srq_buffers_are_accounted_for_after_it_has_freed_its_qp() {
 
 #[test]
 fn an_ip_senders_full_queue_is_traced_to_completions_that_it_has_not_polled() {
-    let patient = Patient::start("--history 1000", "an_ip_sender_that_signals_one_in_four", "refused");
+    let mut patient = Patient::start("--history 1000", "an_ip_sender_that_signals_one_in_four", "refused");
+    patient.wait_for(15, "was full");
     assert_says(&patient.of_qp("--wr-id 2"), &["lacks IBV_SEND_SIGNALED", "sent SEND"]);
     let missing =
         ["What is missing", "wr_id 3: it has succeeded, and its completion lies in CQ 1", "wr_id 7 (and "];
@@ -201,9 +208,7 @@ fn an_ip_senders_full_queue_is_traced_to_completions_that_it_has_not_polled() {
 #[test]
 fn each_request_of_a_cut_nfs_chain_is_seen_to_complete_once() {
     let mut patient = Patient::start("--history 1000", "an_nfs_chain_that_is_cut", "posted");
-    let waits = "it waits behind wr_id 2: the peer has no receive posted";
-    let line = format!("urxe trace {} --wr-id 3", patient.program.pid());
-    patient.program.wait_until(|| patient.host.command(&line).succeeds().stdout.contains(waits));
+    patient.wait_for(3, "it waits behind wr_id 2: the peer has no receive posted");
     patient.go_on_to("cut");
     assert_in_order(
         &patient.of_qp("--wr-id 3"),
@@ -266,4 +271,29 @@ fn a_timeline_has_every_process_however_it_ends_and_names_stay_text() {
     assert_eq!(named("a fault dropped SEND").count(), 2);
     let places = named("posted SEND").filter_map(|event| event["args"]["in"].as_str());
     assert_eq!(places.filter(|place| place.starts_with("post (") && place.contains("fixture.h:")).count(), 6);
+}
+
+#[test]
+fn the_library_stays_a_good_guest_while_it_records() {
+    let host = Host::alone();
+    for (client, rules) in [
+        (
+            "guest",
+            &[
+                "every_call_works_on_a_stack_of_32_kib",
+                "a_polling_thread_may_be_cancelled_at_any_instruction",
+                "only_a_wait_for_an_event_is_a_cancellation_point",
+                "a_signal_handler_may_exit_whatever_it_interrupts",
+            ][..],
+        ),
+        (
+            "events",
+            &["a_waiting_thread_can_be_cancelled", "destroying_a_cq_waits_for_its_events_to_be_acknowledged"],
+        ),
+        ("posting", &["posting_and_polling_do_not_allocate"]),
+        ("processes", &["a_child_of_a_busy_parent_queries_cleans_up_and_opens_afresh"]),
+    ] {
+        host.compile(client, &["-rdynamic", "-libverbs", "-lrdmacm"]);
+        rules.iter().for_each(|rule| drop(host.urxe(client).arg(rule).env("URXE_HISTORY", "256").succeeds()));
+    }
 }

@@ -54,7 +54,8 @@ fn report(kind: Misuse, what: fmt::Arguments<'_>) {
     let mut found_in = vec![0; FRAMES];
     let depth = stack::unwind(&mut found_in);
     found_in.truncate(depth);
-    if let Some(line) = REPORTS.get().lock().add(kind, what.to_string(), found_in) {
+    let line = REPORTS.get().lock().add(kind, what.to_string(), found_in);
+    if let Some(line) = line {
         tracing::warn!(target: "rxe_core::strict", "strict: {line}");
     }
 }

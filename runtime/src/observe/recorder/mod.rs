@@ -26,14 +26,14 @@ pub use sites::site;
 use urxe_net::{Clock, ProcessStatic};
 
 use super::journal::{self, Subject};
-use crate::Config;
-use crate::config::MOST_HISTORY;
 pub use crate::os::modules::Module;
 pub use crate::os::stack::Callers;
 use crate::os::sync::Mutex;
 
 /// Each ring's entries, unless `URXE_HISTORY` says otherwise. The two then take 2 MiB once they are full.
 const USUAL_ENTRIES: u32 = 1 << 14;
+/// That takes 512 MiB.
+pub(crate) const MOST_ENTRIES: u32 = 1 << 22;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(into = "ring::Words", try_from = "ring::Words")]
@@ -71,19 +71,28 @@ thread_local! {
     static LAST_REFUSAL: Cell<(Qpn, u64)> = const { Cell::new((Qpn::new(0), 0)) };
 }
 
-/// Starts the recorder if `config` asks for it, and returns the device's number for a [`history::CqId`]. The first
+/// What a device asks of the recorder.
+pub(crate) struct Settings<'a> {
+    /// For each ring. Without a number, strict mode and a journal each turn the recorder on.
+    pub entries: Option<u32>,
+    pub is_strict: bool,
+    pub journal: Option<&'a Path>,
+    /// Whether the rings are to be in the journal.
+    pub is_kept: bool,
+}
+
+/// Starts the recorder if the settings ask for it, and returns the device's number for a [`history::CqId`]. The first
 /// device that asks decides the size, and the recorder then runs until the process ends.
-pub(crate) fn start(config: &Config, device: &str) -> u8 {
+pub(crate) fn start(Settings { entries, is_strict, journal, is_kept }: Settings<'_>, device: &str) -> u8 {
     let recorder = RECORDER.get();
-    if config.strict {
-        misuse::start(config.journal.as_deref());
+    if is_strict {
+        misuse::start(journal);
     }
-    let is_implied = config.strict || config.journal.is_some();
-    if let entries @ 1.. = config.history.unwrap_or(if is_implied { USUAL_ENTRIES } else { 0 }) {
-        let directory = config.journal.as_deref().filter(|_| config.keeps_history);
+    if let entries @ 1.. = entries.unwrap_or(if is_strict || journal.is_some() { USUAL_ENTRIES } else { 0 }) {
+        let directory = journal.filter(|_| is_kept);
         recorder
             .rings
-            .get_or_init(|| Some((allocate(entries.min(MOST_HISTORY), directory)?, Clock::start())));
+            .get_or_init(|| Some((allocate(entries.min(MOST_ENTRIES), directory)?, Clock::start())));
         history::observe(record);
     }
     let mut devices = recorder.devices.lock();
