@@ -35,8 +35,10 @@ def collectives(length):
 
 def puts_and_gets(length):
     window = MPI.Win.Allocate(length, comm=world)
+    # The source of a put must live until the next fence.
+    source = noise(length, "put", rank)
     window.Fence()
-    window.Put(noise(length, "put", rank), partner)
+    window.Put(source, partner)
     window.Fence()
     assert bytes(window.tomemory()) == noise(length, "put", partner)
     window.Fence(MPI.MODE_NOSUCCEED)
