@@ -122,6 +122,10 @@ impl Memory for Shared {
         self.0.len() as u64
     }
 
+    fn address(&self) -> Option<u64> {
+        Some(self.0.addr())
+    }
+
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
         self.0.with(|memory| memory.read(offset, into))
     }

@@ -7,6 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use rxe_core::Limits;
+
 use crate::observe::recorder;
 use crate::os::os_error;
 use crate::{Error, Faults, Io, Result};
@@ -84,6 +86,15 @@ impl Default for Config {
 }
 
 impl Config {
+    pub(crate) fn limits(&self) -> Limits {
+        if self.worst_case {
+            let seed = self.seed.unwrap_or_else(|| fastrand::u32(..).into());
+            tracing::info!("the worst case has the seed {seed}");
+            return Limits::worst_case(seed);
+        }
+        if self.strict { Limits::strict() } else { Limits::default() }
+    }
+
     /// The same, with a port that is free now in place of 0.
     #[doc(hidden)]
     pub fn with_a_port(&self) -> Result<Self> {

@@ -36,6 +36,8 @@ pub struct Limits {
     pub device_memory: u64,
     /// Whether the device is as unforgiving as hardware.
     pub strict: bool,
+    /// If the device does the worst that the verbs allow, the seed of its choices.
+    pub worst_case: Option<u64>,
 }
 
 impl Limits {
@@ -56,6 +58,12 @@ impl Limits {
             strict: true,
             ..Self::default()
         }
+    }
+
+    /// Those of a strict device that does the worst that the verbs allow.
+    #[doc(hidden)]
+    pub fn worst_case(seed: u64) -> Self {
+        Self { worst_case: Some(seed), ..Self::strict() }
     }
 }
 
@@ -78,6 +86,7 @@ impl Default for Limits {
             message: 1 << 31,
             device_memory: 1 << 20,
             strict: false,
+            worst_case: None,
         }
     }
 }

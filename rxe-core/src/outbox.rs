@@ -1,6 +1,8 @@
 //! What QPs produce: packets, and the completions and events that must not be seen before them.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
+use std::sync::Arc;
 
 use urxe_route::Addressee;
 
@@ -8,10 +10,14 @@ use crate::peer::Features;
 use crate::queue::Finished;
 use crate::wire::icrc::{ICRC_LEN, Icrc};
 use crate::wire::{Body, Envelope, GSI_QKEY, Header, Position, Room, Service, Wire};
-use crate::{Counters, EventKind, Extra, Persist, Psn, Qpn, Route, Status};
+use crate::worst_case::{Delay, WorstCase};
+use crate::{Counters, EventKind, Extra, Interval, Persist, Psn, Qpn, Route, Status};
 
 /// The most payload in a run of packets, so that it is still in the first-level cache when it is sealed.
 const RUN_BYTES: u32 = 16 << 10;
+
+/// Tells whether the process that has a QP at an address is stopped, as at a breakpoint. It is asked at timeouts.
+pub type IsStopped = Arc<dyn Fn(IpAddr, Qpn) -> bool + Send + Sync>;
 
 /// Something for the program to see.
 #[derive(Clone, Copy)]
@@ -23,6 +29,8 @@ pub(crate) enum Outcome {
     /// The QP has gone to reset, or to RTR.
     Reset,
     Connected,
+    /// The time has come for outcomes that the worst case has put off. It is of no QP.
+    LateOnesDue,
 }
 
 /// Packets of one size, with the PSNs from `first`'s on.
@@ -48,15 +56,32 @@ pub(crate) struct Outbox {
     pub features: Features,
     pub persists: Vec<Persist>,
     pub counters: Counters,
+    pub worst_case: Option<Box<WorstCase>>,
+    pub is_stopped: Option<IsStopped>,
 }
 
 impl Outbox {
+    /// For how long to put off the next thing of this kind. Only the worst case has delays.
+    #[inline]
+    pub fn delay(&mut self, kind: Delay) -> Option<Interval> {
+        self.worst_case.as_mut()?.delay(kind)
+    }
+
     #[inline]
     pub fn complete(&mut self, finished: Finished) {
-        crate::history::of::completion(&finished.completion, matches!(finished.queue, crate::queue::WorkQueue::Send));
+        crate::history::of::completion(
+            &finished.completion,
+            matches!(finished.queue, crate::queue::WorkQueue::Send),
+        );
         if finished.completion.status != Status::Success {
             self.counters.totals.count_failure(finished.completion.status);
         }
+        self.add_completion(finished);
+    }
+
+    /// As [`Self::complete`], for a completion that has been counted.
+    #[inline]
+    pub fn add_completion(&mut self, finished: Finished) {
         let shares_queue = self.finished.last().is_some_and(|last| last.queue.is(&finished.queue));
         match self.outcomes.last_mut() {
             Some((qpn, Outcome::Finished(count))) if *qpn == finished.completion.qpn && shares_queue => {

@@ -20,6 +20,9 @@ pub enum Misuse {
     ClampedAttribute,
     PolledAfterDestroy,
     Leak,
+    ReceiveChanged,
+    PostedTwice,
+    MissingFence,
 }
 
 type Observer = fn(Misuse, fmt::Arguments<'_>);

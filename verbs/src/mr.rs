@@ -82,10 +82,11 @@ impl Mr {
     }
 }
 
-/// The rights among `flags`. The others are hints, which a device may ignore.
+/// The rights among `flags`, and the hint of relaxed ordering. A device may ignore the other hints.
 pub fn access(flags: u32) -> Result<Access> {
     let rights = flags & !(IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE);
     Access::from_bits(rights)
+        .map(|rights| rights | Access::from_bits_retain(flags) & Access::RELAXED_ORDERING)
         .ok_or_else(|| Error::invalid(format!("the access flags {flags:#x} have unknown bits")))
 }
 

@@ -76,7 +76,9 @@ fn create(pd: Arc<Pd>, init: &mut ibv_qp_init_attr, with_batch: bool) -> Result<
     }
     // Programs rely on the room of the entries for inline data, as cards and kernel rxe give it.
     let room = init.cap.max_send_sge.saturating_mul(size_of::<verbs::Sge>() as u32);
-    wanted.capacity.max_inline_data = init.cap.max_inline_data.max(room);
+    if context.context.limits().worst_case.is_none() {
+        wanted.capacity.max_inline_data = init.cap.max_inline_data.max(room);
+    }
     wanted.recv_cq = recv_cq.as_ref().unwrap_or(&send_cq).cq.clone();
     wanted.srq = srq.as_ref().map(|srq| srq.srq.clone());
     wanted.signal_all = init.sq_sig_all != 0;

@@ -233,6 +233,7 @@ impl Cq {
 
     /// Asks for one event on its channel: for the next completion, or the next solicited or failed one.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
+        self.0.context.engine()?.dawdle_before_arming(&self.0.core);
         self.0.context.engine()?.note_arm();
         history::note(Moment::Now, || {
             self.0.polled_in_vain.store(0, Relaxed);

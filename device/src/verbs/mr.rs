@@ -88,7 +88,7 @@ impl Pd {
         let usable = on_demand || len == 0 || memory.prefetch(0, len as u64, for_writing).is_ok();
         let need = if for_writing { "writable" } else { "readable" };
         ensure!(usable, EFAULT, "the {len} bytes at {addr:p} are not all mapped and {need}");
-        if !engine.config.strict || on_demand || len == 0 {
+        if !engine.hca.limits().strict || on_demand || len == 0 {
             return Ok((mapping, Weak::new()));
         }
         let pinned = Arc::new(PinnedMemory::new(memory, base, replaced.upgrade().as_deref()));

@@ -137,6 +137,13 @@ impl Member {
         }
     }
 
+    /// The id of the other process that owns `range`, if it is in this PID namespace.
+    pub fn owner_of(&self, range: u16) -> Option<i32> {
+        let name = (!self.owns(range)).then(|| range::name_of(range))?;
+        let connection = self.names.connect(&name).ok()??;
+        Some(crate::peer_credentials(&*connection).ok()?.pid).filter(|&pid| pid != 0)
+    }
+
     fn report(&self, range: u16, has_gone: io::Result<bool>) {
         match has_gone {
             Ok(true) => self.alarm.post(Notice::NeighbourGone { qp_range: u32::from(range) * QP_RANGE }),

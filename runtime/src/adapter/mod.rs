@@ -27,14 +27,16 @@ pub use posting::Posting;
 pub use progress::Poller;
 pub use receiving::{Mad, Receiving};
 
+use rxe_core::worst_case::Delay;
 use rxe_core::{
-    Adapter, Counters, Cq, EventHandler, Instant, Keys, Lane, Limits, Lkey, Mapping, Mtu, PdId, Peers,
-    PortView, QpAttr, QpChange, QpParts, QpState, QpType, Qpn, Result, Route, Secrets, Srq, SrqAttr, Xrcd,
-    ensure,
+    Adapter, Counters, Cq, EventHandler, Instant, Interval, IsStopped, Keys, Lane, Ledger, Limits, Lkey,
+    Mapping, Mtu, PdId, Peers, PortView, QpAttr, QpChange, QpParts, QpState, QpType, Qpn, Result, Route,
+    Secrets, Srq, SrqAttr, Xrcd, ensure,
 };
 
 use crate::observe::journal::Slot;
 use crate::os::sync::{Mutex, RwLock};
+use crate::os::{checkers, sleep};
 
 /// QP 1 has a lane to itself: at an exit from a signal handler, any other may stay locked for ever.
 const GSI_LANE: usize = 0;
@@ -94,7 +96,8 @@ impl Hca {
         Settings { seed, window, lanes, limits }: Settings,
         mut link: impl FnMut() -> Box<dyn Link>,
     ) -> Self {
-        let keys = Arc::new(Keys::new(!seed, RwLock::share));
+        let ledger = Ledger::new(&limits, checkers::present(), sleep, Mutex::share);
+        let keys = Arc::new(Keys::new(!seed, ledger, RwLock::share));
         let peers = Mutex::share(Peers::new(window, Mutex::share)).into();
         let adapter = Adapter { keys: keys.clone(), peers, limits };
         // Strict mode's checks look at all QPs.
@@ -141,7 +144,7 @@ impl Hca {
         cq: Option<Arc<Cq>>,
         events: EventHandler,
     ) -> Result<Arc<Srq>> {
-        Srq::new(pd, attr, cq, &self.limits, events, Mutex::share)
+        Srq::new(pd, attr, cq, &self.limits, &self.keys, events, Mutex::share)
     }
 
     pub fn destroy_srq(&self, srq: &Srq) {
@@ -259,6 +262,21 @@ impl Hca {
     /// before the process exits.
     pub fn allow_delayed_acks(&self) {
         self.lanes.iter().for_each(|cell| cell.lock().delay_acks());
+    }
+
+    /// From now on, no QP gives up on a peer of which `is_stopped` says so.
+    pub fn wait_for_stopped_peers(&self, is_stopped: IsStopped) {
+        self.lanes.iter().for_each(|cell| cell.lock().wait_for_stopped_peers(is_stopped.clone()));
+    }
+
+    /// For how long the caller is to put off the next thing of this kind. Only the worst case has delays.
+    pub fn delay(&self, kind: Delay) -> Option<Interval> {
+        self.limits.worst_case.and_then(|_| self.lock(GSI_LANE).delay(kind))
+    }
+
+    /// Whether a message could come for the QP now, and would find no receive.
+    pub fn lacks_receives(&self, id: QpId) -> bool {
+        self.lock(id.lane).lacks_receives(id.qpn)
     }
 
     /// Gives each lane a new link, once its old one has sent all that it holds.

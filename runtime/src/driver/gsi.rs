@@ -4,15 +4,16 @@ use std::any::Any;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::Ordering::SeqCst;
 
-use rxe_core::cm::Manager;
+use rxe_core::cm::{Mad, Manager, is_ready_to_use};
+use rxe_core::worst_case::Delay;
 use rxe_core::{Instant, Mtu, Route};
 use urxe_net::{Notice, Port, QP_RANGE};
 
 use super::Engine;
 use super::port_probes::Probes;
 use crate::observe::stat::IdSnapshot;
-use crate::os::AtomicInstant;
 use crate::os::sync::Mutex;
+use crate::os::{AtomicInstant, checkers};
 
 /// The program's ids on one device, which the connection manager serves.
 pub trait Ids: Any + Send {
@@ -33,6 +34,8 @@ pub struct Agent {
     /// Set by the program's first id. Until then, the manager rejects every request.
     pub ids: Option<Box<dyn Ids>>,
     probes: Probes,
+    /// In the worst case: an RTU that messages of its connection may overtake, and until when.
+    late: Option<(Instant, Route, Mad)>,
 }
 
 /// The engine calls all of these with none of its locks held.
@@ -51,10 +54,17 @@ impl Default for Gsi {
 impl Gsi {
     /// A management datagram has come, on whichever thread was receiving.
     pub(super) fn receive(&self, engine: &Engine, route: Route, mad: &[u8]) {
-        let Ok(mad) = mad.try_into() else {
+        let Ok(mad) = <&Mad>::try_from(mad) else {
             return tracing::debug!("a management datagram from {} has {} bytes", route.source, mad.len());
         };
-        engine.with_agent(|agent, now| agent.manager.handle_mad(now, route.destination, route.source, mad));
+        let delay = is_ready_to_use(mad).then(|| engine.hca.delay(Delay::Establishment)).flatten();
+        engine.with_agent(|agent, now| {
+            agent.take_late_mad(now);
+            match delay {
+                Some(delay) => agent.late = Some((now + delay, route, *mad)),
+                None => agent.manager.handle_mad(now, route.destination, route.source, mad),
+            }
+        });
     }
 
     /// None while another thread is in the connection manager.
@@ -70,7 +80,11 @@ impl Gsi {
 
     /// Called on the background thread once the deadline has passed.
     pub(super) fn expire(&self, engine: &Engine, now: Instant) {
-        engine.with_agent(|Agent { manager, probes, .. }, _| {
+        engine.with_agent(|agent, _| {
+            if agent.late.is_some_and(|(until, ..)| until <= now) {
+                agent.take_late_mad(now);
+            }
+            let Agent { manager, probes, .. } = agent;
             manager.handle_timeout(now);
             manager.keep_alive(now);
             probes.handle_timeout(now, &engine.port, manager);
@@ -79,12 +93,13 @@ impl Gsi {
 
     /// A neighbour has died or the link has changed. Called on the background thread.
     pub(super) fn notice(&self, engine: &Engine, notice: &Notice) {
-        engine.with_agent(|Agent { manager, .. }, now| match notice {
+        engine.with_agent(|agent, now| match notice {
             Notice::NeighbourGone { qp_range } => {
-                manager.peer_died(now, |address| engine.port.is_local(address), *qp_range);
+                agent.take_late_mad(now);
+                agent.manager.peer_died(now, |address| engine.port.is_local(address), *qp_range);
             }
             // As on Linux, an id gets no event when its address goes, and works again when the address returns.
-            Notice::LinkChanged { after, .. } => manager.set_mtu(Mtu::for_link(after.mtu)),
+            Notice::LinkChanged { after, .. } => agent.manager.set_mtu(Mtu::for_link(after.mtu)),
         });
     }
 }
@@ -96,7 +111,14 @@ impl Agent {
         let (link, qps) = (port.link(), port.first_qp_range());
         let manager =
             Manager::new(link.guid(), Mtu::for_link(link.mtu), qps..qps + QP_RANGE, half() << 64 | half());
-        Self { manager, ids: None, probes: Probes::default() }
+        Self { manager, ids: None, probes: Probes::default(), late: None }
+    }
+
+    /// Nothing else of the connection manager's overtakes it.
+    fn take_late_mad(&mut self, now: Instant) {
+        if let Some((_, route, mad)) = self.late.take() {
+            self.manager.handle_mad(now, route.destination, route.source, &mad);
+        }
     }
 
     /// Tells every peer that this side has gone, and turns new ones away.
@@ -128,11 +150,12 @@ impl Agent {
 impl Engine {
     /// Lets `work` at the connection manager, and then carries out what follows from it.
     pub fn with_agent<T>(&self, work: impl FnOnce(&mut Agent, Instant) -> T) -> T {
+        checkers::thread::release();
         let mut agent = self.gsi.agent.lock();
         let (agent, now) = (agent.get_or_insert_with(|| Agent::new(&self.port)), self.now());
         let outcome = work(agent, now);
         agent.watch_peers(now, &self.port);
-        let Agent { manager, ids, probes } = agent;
+        let Agent { manager, ids, probes, late } = agent;
         // MADs go before events, so that a program may exit on any event.
         while let Some(transmit) = manager.poll_transmit() {
             let route = Route {
@@ -145,6 +168,7 @@ impl Engine {
             ids.deliver_events(manager);
         }
         let deadline = manager.deadline().min(manager.keepalive_deadline()).min(probes.deadline);
+        let deadline = late.map_or(deadline, |(until, ..)| until.min(deadline));
         if deadline < self.gsi.deadline.swap(deadline, SeqCst) {
             self.port.wake();
         }

@@ -3,9 +3,10 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use rxe_core::ensure;
-use urxe_net::{GidIndexes, Link};
+use urxe_net::{GidIndexes, Io, Link};
 
 use crate::config::DEVICES;
+use crate::os::checkers::valgrind;
 use crate::os::net_error;
 use crate::{Config, Result};
 
@@ -35,7 +36,8 @@ impl Identity {
                 netdev,
                 default_device,
                 udp_port: config.udp_port,
-                io: config.io,
+                // Valgrind cannot see what io_uring writes, and stalls in its waits.
+                io: if config.io == Io::Auto && valgrind::is_running() { Io::Sockets } else { config.io },
                 no_gso: config.no_gso,
                 may_start_down,
                 gid_indexes: GidIndexes::default(),

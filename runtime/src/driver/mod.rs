@@ -6,6 +6,7 @@ mod arrivals;
 mod background;
 mod callers;
 mod channel;
+mod dawdling;
 pub mod event_loop;
 pub mod exit;
 mod faults;
@@ -39,7 +40,7 @@ pub use posting::LockedSendQueue;
 use quota::Quotas;
 pub use quota::{Quota, Ticket};
 pub use running::Running;
-use rxe_core::{EventKind, Instant, Limits, Mtu, PortView};
+use rxe_core::{EventKind, Instant, Mtu, PortView};
 use tap::Tap;
 use timer::{Kernel, Timer};
 use urxe_net::{Clock, Notice, Port, QP_RANGE, Receiver};
@@ -88,7 +89,7 @@ impl Engine {
         let mut seed = [0; 16];
         rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())
             .map_err(|error| os_error("draw keys", error))?;
-        let limits = if config.strict { Limits::strict() } else { Limits::default() };
+        let limits = config.limits();
         let settings = Settings {
             seed: u128::from_ne_bytes(seed),
             window: Settings::window_for(port.receive_buffer()),

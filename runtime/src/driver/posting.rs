@@ -32,6 +32,7 @@ impl Engine {
 
     #[inline]
     pub fn post_recv(&self, qp: QpId, wr: RecvWr<'_>) -> Result<()> {
+        self.dawdle_before_receive(qp);
         let mut posting = self.hca.posting(qp);
         let posted = posting.receive(wr);
         match &posted {

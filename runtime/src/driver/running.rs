@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use rxe_core::EventKind;
-use urxe_net::{Io, Waiter};
+use urxe_net::{Io, StoppedNeighbours, Waiter};
 
 use super::background::{Background, Command};
 use super::{Engine, stat_server};
@@ -25,6 +25,8 @@ impl Running {
     pub fn start(identity: &Arc<Identity>, config: &Config) -> Result<Self> {
         let (sender, commands) = crossbeam_channel::unbounded();
         let engine = Arc::new(Engine::new(identity, config, sender)?);
+        let stopped = StoppedNeighbours::new(engine.port.clone());
+        engine.hca.wait_for_stopped_peers(Arc::new(move |address, qpn| stopped.contains(address, qpn.get())));
         let (report, started) = crossbeam_channel::bounded(1);
         let theirs = engine.clone();
         let thread = spawn("urxe", move || {

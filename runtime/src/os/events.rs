@@ -139,6 +139,7 @@ impl<T> EventQueue<T> {
         let (ticket, (source, event)) = state.events.pop()?;
         state.by_source.remove(&(source, ticket));
         self.update_doorbell(state);
+        super::checkers::thread::acquire();
         Some(event)
     }
 

@@ -1,6 +1,7 @@
 //! What the device needs of the system beside its sockets.
 
 pub mod calls;
+pub mod checkers;
 mod doorbell;
 mod events;
 mod instant;
@@ -15,7 +16,7 @@ pub use doorbell::Doorbell;
 pub use events::{AsyncEvent, EventChannel, EventQueue, SourceId};
 pub use instant::AtomicInstant;
 pub use signals::{BlockedSignals, Interrupted, RestartWatches, is_readable, sleep_until_readable};
-pub use spawn::{own_threads, spawn};
+pub use spawn::{own_threads, sleep, spawn};
 
 use crate::Error;
 

@@ -1,4 +1,4 @@
-//! Starting a thread in someone else's process.
+//! Starting and pausing a thread in someone else's process.
 
 #![allow(unsafe_code)]
 
@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread::{Builder, JoinHandle};
 
+use rxe_core::Interval;
 use urxe_net::ProcessStatic;
 
 static THREADS: ProcessStatic<AtomicUsize> = ProcessStatic::new();
@@ -13,6 +14,13 @@ static THREADS: ProcessStatic<AtomicUsize> = ProcessStatic::new();
 /// How many threads of the process are ours. One that is starting or ending may be left out.
 pub fn own_threads() -> usize {
     THREADS.get().load(SeqCst)
+}
+
+/// Pauses this thread for at most `time`. Unlike the C library's sleep, it is no cancellation point.
+pub fn sleep(time: Interval) {
+    if let Ok(time) = std::time::Duration::from(time).try_into() {
+        let _ = rustix::thread::nanosleep(&time);
+    }
 }
 
 /// Starts a thread with every signal blocked, so that the program's signals go to its own threads.

@@ -193,6 +193,11 @@ pub(super) enum Message<'a> {
     SidrRep(&'a SidrRep),
 }
 
+/// Whether `mad` is the RTU, which tells the passive end that its connection is established.
+pub fn is_ready_to_use(mad: &Mad) -> bool {
+    matches!(Message::parse(mad), Some(Message::Rtu(_)))
+}
+
 impl<'a> Message<'a> {
     /// `None` for another class, and for alternate paths, which IP routing leaves no use for.
     pub fn parse(mad: &'a Mad) -> Option<Self> {

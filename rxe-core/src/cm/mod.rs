@@ -28,7 +28,7 @@ mod types;
 
 pub use event::{Event, Requested};
 pub use listeners::{ListenerId, MAX_BACKLOG, Scope};
-pub use mad::Mad;
+pub use mad::{Mad, is_ready_to_use};
 pub use manager::{MAX_CONNECTIONS, MAX_HALF_OPEN, Manager};
 pub use outbox::Transmit;
 pub use types::{CommId, Ece, Error, Offer, Path, PortSpace, Reason, Service, Terms, Transport};

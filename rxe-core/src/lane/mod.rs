@@ -3,6 +3,7 @@
 //! Its caller gives it posts, packets and the time. It then calls [`Lane::transmit`], sends what
 //! that has put on the wire, and only then calls [`Lane::publish`].
 
+mod late;
 mod paths;
 mod post;
 mod publish;
@@ -14,6 +15,7 @@ mod uses;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use late::LateOutcomes;
 use paths::Paths;
 pub use post::Urgency;
 use schedule::Place;
@@ -24,14 +26,15 @@ use uses::Uses;
 use crate::inspect::{Ids, PeerSnapshot, QpSnapshot};
 use crate::memory::KeyCache;
 use crate::number_map::NumberMap;
-use crate::outbox::Outbox;
+use crate::outbox::{IsStopped, Outbox};
 use crate::qp::{PortView, Qp};
 use crate::strict::Misuse;
 use crate::wire::Wire;
 use crate::wire::icrc::Icrc;
+use crate::worst_case::{Delay, WorstCase};
 use crate::{
-    Counters, Cq, Instant, Keys, Limits, Lkey, PathId, Peers, Persist, QpAttr, QpChange, QpParts, QpType,
-    Qpn, Result, Shared,
+    Counters, Cq, Instant, Interval, Keys, Limits, Lkey, PathId, Peers, Persist, QpAttr, QpChange, QpParts,
+    QpType, Qpn, Result, Shared,
 };
 
 /// What all lanes of a device have in common.
@@ -61,6 +64,8 @@ pub struct Lane {
     /// In strict mode: what its QPs use, and those whose CQ has overrun.
     uses: Option<Uses>,
     overrun: Vec<Qpn>,
+    /// In the worst case.
+    late: Option<Box<LateOutcomes>>,
 }
 
 impl Lane {
@@ -69,6 +74,7 @@ impl Lane {
         let (qps, icrc, now, unsettled, to_serve, timers, moderated, overrun) = Default::default();
         let mut out = Outbox::default();
         out.features.receive_window = peers.read(|peers| peers.receive_window).try_into().unwrap_or(u32::MAX);
+        out.worst_case = limits.worst_case.map(|seed| Box::new(WorstCase::new(seed)));
         let (keys, paths) = (KeyCache::new(keys), Paths::new(number, peers));
         let uses = limits.strict.then(Uses::default);
         Self {
@@ -85,6 +91,28 @@ impl Lane {
             moderated,
             uses,
             overrun,
+            late: limits.worst_case.map(|_| Box::new(LateOutcomes::new())),
+        }
+    }
+
+    /// From now on, a QP does not give up on a peer of which `is_stopped` says so.
+    pub fn wait_for_stopped_peers(&mut self, is_stopped: IsStopped) {
+        self.out.is_stopped = Some(is_stopped);
+    }
+
+    /// For how long the caller is to put off the next thing of this kind. Only the worst case has delays.
+    pub fn delay(&mut self, kind: Delay) -> Option<Interval> {
+        self.out.delay(kind)
+    }
+
+    /// Whether a message could come for the QP now, and would find no receive.
+    pub fn lacks_receives(&self, qpn: Qpn) -> bool {
+        self.qp(qpn).is_some_and(Qp::lacks_receives)
+    }
+
+    fn land_late_writes(&self) {
+        if let Some(ledger) = self.keys.ledger() {
+            ledger.land_late_writes();
         }
     }
 
@@ -160,6 +188,7 @@ impl Lane {
     /// Forgets a region that has changed or gone.
     pub fn evict(&mut self, key: Lkey) {
         self.keys.evict(key.0);
+        self.land_late_writes();
     }
 
     /// In strict mode, reports a work request that still uses a region which is about to go.

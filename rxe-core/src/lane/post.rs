@@ -34,6 +34,9 @@ impl Lane {
             uses.posted(qpn, sges);
         }
         qp.post_send(wr, &self.limits)?;
+        if let Some(worst_case) = &mut self.out.worst_case {
+            qp.hold_newest(worst_case);
+        }
         place.unsettle(qpn, &mut self.unsettled);
         Ok(if qp.has_failed() {
             Urgency::Flushed

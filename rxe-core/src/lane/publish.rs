@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::Lane;
+use super::timers::Timer;
 use crate::outbox::Outcome;
-use crate::queue::Attention;
+use crate::queue::{Attention, WorkQueue};
 
 impl Lane {
     #[inline]
@@ -21,6 +22,14 @@ impl Lane {
     }
 
     fn publish_outcomes(&mut self) {
+        if let Some(late) = &mut self.late {
+            let next = late.exchange(&mut self.out, self.now);
+            self.timers.advance(&mut late.timer, next, Timer::LateOutcomes);
+            // A receive's completion shows that the WRITEs before its message have landed.
+            if self.out.finished.iter().any(|finished| !matches!(finished.queue, WorkQueue::Send)) {
+                self.land_late_writes();
+            }
+        }
         let mut finished = &mut self.out.finished[..];
         for &(qpn, outcome) in &self.out.outcomes {
             let count = if let Outcome::Finished(count) = outcome { count } else { 0 };

@@ -3,6 +3,7 @@
 use super::Lane;
 use super::paths::NO_PEER;
 use super::timers::Timer;
+use crate::outbox::Outcome;
 use crate::peer::{Class, Demand, Grant, PeerId};
 use crate::qp::{Cx, Qp};
 use crate::wire::Wire;
@@ -264,6 +265,12 @@ impl Lane {
                 Timer::Path(index) => {
                     self.paths[index].timer = Instant::NEVER;
                     self.paths.wake(index);
+                }
+                Timer::LateOutcomes => {
+                    if let Some(late) = &mut self.late {
+                        late.timer = Instant::NEVER;
+                    }
+                    self.out.outcomes.push((Qpn::default(), Outcome::LateOnesDue));
                 }
             }
         }

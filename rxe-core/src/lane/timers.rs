@@ -11,6 +11,7 @@ use crate::{Instant, Qpn};
 pub(super) enum Timer {
     Qp(Qpn),
     Path(usize),
+    LateOutcomes,
 }
 
 pub(super) struct Timers {

@@ -87,7 +87,8 @@ impl KeyCache {
         let end = offset + from.len() as u32;
         let keep = if end == length { 0 } else { remote.addr.wrapping_add(end.into()) as usize % 8 };
         self.remote(by, remote, length, Access::REMOTE_WRITE, |memory, at| {
-            carry.place(offset, from, keep, |offset, from| memory.write(at + u64::from(offset), from))
+            carry
+                .place(offset, from, keep, |offset, from| memory.write_for_peer(at + u64::from(offset), from))
         })
     }
 

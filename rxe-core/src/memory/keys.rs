@@ -7,6 +7,7 @@ use std::collections::hash_map::Entry as Slot;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::loans::{Ledger, Loan, Purpose, Span};
 use super::table::{Accessor, Entry, KeyTable, Kind, Violation, index, violation};
 use super::{Access, Mapping, Memory, PdId};
 use crate::secret::Secrets;
@@ -16,12 +17,33 @@ use crate::{Bind, Error, Flush, Lkey, Qpn, RemoteAddress, Result, Rkey, Sge, Sha
 pub struct Keys {
     pub(super) table: Box<dyn Shared<KeyTable>>,
     secrets: Secrets,
+    ledger: Option<Arc<Ledger>>,
 }
 
 /// The verbs.
 impl Keys {
-    pub fn new(seed: u128, share: Share<KeyTable>) -> Self {
-        Self { table: share(KeyTable::default()), secrets: Secrets::new(seed) }
+    pub fn new(seed: u128, ledger: Option<Arc<Ledger>>, share: Share<KeyTable>) -> Self {
+        Self { table: share(KeyTable::default()), secrets: Secrets::new(seed), ledger }
+    }
+
+    #[inline]
+    pub(crate) fn ledger(&self) -> Option<&Arc<Ledger>> {
+        self.ledger.as_ref()
+    }
+
+    fn watched(&self, mapping: Mapping) -> Mapping {
+        match &self.ledger {
+            Some(ledger) => ledger.watch(mapping),
+            None => mapping,
+        }
+    }
+
+    /// Has the ledger let go of the memory of the region `key`, which is about to lose that.
+    fn forget(&self, table: &KeyTable, key: u32) {
+        let memory = || table.entries.get(&index(key))?.mapping.as_ref()?.unwatched.as_ref();
+        if let Some((ledger, memory)) = self.ledger.as_ref().and_then(|ledger| Some((ledger, memory()?))) {
+            ledger.forget(memory);
+        }
     }
 
     /// The device's limits keep the table sparse, so a free index is soon found.
@@ -40,7 +62,7 @@ impl Keys {
 
     /// Registers a region. Its one key serves as both local and remote key.
     pub fn register(&self, pd: PdId, mapping: Mapping) -> Lkey {
-        Lkey(self.insert(pd, Kind::Region, Some(mapping)))
+        Lkey(self.insert(pd, Kind::Region, Some(self.watched(mapping))))
     }
 
     /// Makes a region that is invalid until a work request gives it memory.
@@ -56,8 +78,9 @@ impl Keys {
     pub fn reregister(&self, key: Lkey, pd: PdId, mapping: Mapping) -> Result<()> {
         self.table.write(|table| {
             table.ensure_no_windows(key.0)?;
+            self.forget(table, key.0);
             if let Some(entry) = table.entries.get_mut(&index(key.0)) {
-                (entry.pd, entry.mapping) = (pd, Some(mapping));
+                (entry.pd, entry.mapping) = (pd, Some(self.watched(mapping)));
             }
             Ok(())
         })
@@ -78,6 +101,7 @@ impl Keys {
     /// Removes a region or a window. Windows that are bound to the region become invalid.
     pub fn remove(&self, key: u32) {
         self.table.write(|table| {
+            self.forget(table, key);
             table.invalidate(index(key));
             let windows: Vec<_> = table.windows_of(key).collect();
             windows.into_iter().for_each(|window| table.invalidate(window));
@@ -85,12 +109,23 @@ impl Keys {
         })
     }
 
-    /// Fills `into` from `offset` bytes into `sge`, from outside any lane.
-    pub(crate) fn peek(&self, by: Accessor, sge: &Sge, offset: u32, into: &mut [u8]) -> Option<()> {
+    /// As [`Ledger::lend`]. An entry that is not valid is left out, since its request will fail.
+    pub(crate) fn lend(
+        &self,
+        ledger: &Arc<Ledger>,
+        by: Accessor,
+        sges: &[Sge],
+        purpose: Purpose,
+        wr_id: u64,
+    ) -> (Loan, Option<u64>) {
+        let need = if purpose == Purpose::Send { Access::empty() } else { Access::LOCAL_WRITE };
         self.table.read(|table| {
-            let (mapping, at) =
-                table.resolve(sge.lkey.0, by, Access::empty(), sge.addr, sge.length.into()).ok()?;
-            mapping.memory.read(at + u64::from(offset), into).ok()
+            let span = |sge: &Sge| {
+                let len = sge.length.into();
+                let (mapping, offset) = table.resolve(sge.lkey.0, by, need, sge.addr, len).ok()?;
+                Some(Span { memory: mapping.unwatched.clone()?, offset, len })
+            };
+            ledger.lend(sges.iter().filter(|sge| sge.length > 0).filter_map(span).collect(), purpose, wr_id)
         })
     }
 
@@ -142,6 +177,7 @@ impl Keys {
             let iova = if zero_based { 0 } else { bind.addr };
             let mapping = Mapping {
                 memory: region.memory.clone(),
+                unwatched: None,
                 offset,
                 iova,
                 length: bind.length,
@@ -164,7 +200,8 @@ impl Keys {
                 Entry { kind: Kind::FastRegion, .. } => return violation(key, "is still valid"),
                 _ => return violation(key, "is not for fast registration"),
             }
-            table.validate(key, Some(mapping.clone()), None);
+            // A request may invalidate it at any time, so none of its buffers is lent.
+            table.validate(key, Some(Mapping { unwatched: None, ..self.watched(mapping.clone()) }), None);
             Ok(())
         })
     }

@@ -2,7 +2,9 @@
 
 mod cache;
 mod carry;
+mod checker;
 mod keys;
+mod loans;
 mod persist;
 mod table;
 
@@ -11,12 +13,20 @@ use std::sync::Arc;
 
 pub(crate) use cache::KeyCache;
 pub(crate) use carry::Carry;
+pub use checker::Checker;
 pub use keys::Keys;
+pub use loans::{Book, Ledger};
+pub(crate) use loans::{Loan, Purpose};
 pub use persist::Persist;
 pub use table::KeyTable;
 pub(crate) use table::{Accessor, Violation};
 
 use crate::{Access, Result, ensure};
+
+impl Access {
+    /// WRITEs to the region may land in any order. It is a hint and no right, and only the worst case takes it.
+    pub const RELAXED_ORDERING: Self = Self::from_bits_retain(1 << 20);
+}
 
 /// A protection domain's identity.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,10 +40,20 @@ pub struct Fault;
 pub trait Memory: Send + Sync {
     fn size(&self) -> u64;
 
+    /// The address of its first byte in this process, if it has one. Regions may share bytes.
+    fn address(&self) -> Option<u64> {
+        None
+    }
+
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault>;
 
     /// The last byte must land last, since programs spin on it.
     fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault>;
+
+    /// As [`Self::write`], for a peer's WRITE. In a region with relaxed ordering, that need keep no order.
+    fn write_for_peer(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
+        self.write(offset, from)
+    }
 
     /// Atomically replaces eight bytes by what `change` makes of them, and gives their old value.
     fn update(&self, offset: u64, change: &dyn Fn(u64) -> u64) -> Result<u64, Fault>;
@@ -53,6 +73,8 @@ pub trait Memory: Send + Sync {
 #[derive(Clone)]
 pub struct Mapping {
     memory: Arc<dyn Memory>,
+    /// Of a region whose `memory` passes through a ledger: the memory itself.
+    unwatched: Option<Arc<dyn Memory>>,
     /// Where in `memory` it starts.
     offset: u64,
     iova: u64,
@@ -76,7 +98,7 @@ impl Mapping {
             EINVAL,
             "{length} bytes from {iova:#x} pass the last address"
         );
-        Ok(Self { memory, offset: 0, iova, length, access })
+        Ok(Self { memory, unwatched: None, offset: 0, iova, length, access })
     }
 
     /// The address of its first byte.

@@ -17,6 +17,7 @@ mod responder;
 mod transition;
 
 use std::iter::from_fn;
+use std::ops::Range;
 use std::sync::Arc;
 
 use completer::{Completer, Next, Probe, Requests};
@@ -37,6 +38,7 @@ use crate::qp_context::QpContext;
 use crate::queue::{Finished, Published, SendQueue};
 use crate::strict::Misuse;
 use crate::wire::{Body, Service};
+use crate::worst_case::{Delay, WorstCase};
 use crate::{
     Cq, Error, EventKind, Instant, Limits, Lkey, Ping, Psn, RecvWr, Result, Route, SendWr, Sge, Srq, Status,
     ensure,
@@ -78,6 +80,25 @@ impl Qp {
                 format!("QP {qpn} has no receive queue of its own; post to the SRQ"),
             )),
         }
+    }
+
+    /// May keep the request just posted, and those that follow it meanwhile, from beginning for a while.
+    #[cold]
+    pub fn hold_newest(&mut self, worst_case: &mut WorstCase) {
+        let Range { start, end } = self.sq.numbers();
+        let is_next = end - start == 1 || self.requester.has_begun(end - 2);
+        if is_next
+            && self.state() == QpState::Rts
+            && let Some(time) = worst_case.delay(Delay::Request)
+        {
+            self.sq.hold(time);
+        }
+    }
+
+    /// Whether a message could come now, and would find no receive.
+    pub fn lacks_receives(&self) -> bool {
+        matches!(self.state(), QpState::Rtr | QpState::Rts)
+            && matches!(&self.responder.receives().source, ReceiveSource::Own(queue) if queue.len() == 0)
     }
 
     #[inline]
@@ -223,7 +244,8 @@ impl Qp {
         if turn.is_some() {
             self.wait_for_turn(cx.now);
         }
-        let deadline = self.completer.deadline().min(self.responder.deadline());
+        let deadline =
+            self.completer.deadline().min(self.responder.deadline()).min(self.sq.held_until(cx.now));
         Wants { service: self.needs_service(), turn, deadline }
     }
 
@@ -321,6 +343,7 @@ impl Qp {
 
     /// Acts on the deadlines up to `until`.
     pub fn expire(&mut self, until: Instant, cx: &mut Cx<'_>) {
+        self.sq.end_hold(until);
         self.responder.expire(until, &self.context, cx);
         self.complete(cx, |completer, requests, cx| completer.expire(until, requests, cx));
     }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::responder::Receives;
 use super::{Qp, QpAttr, QpCapacity, QpContext, QpType, ReceiveSource, Reporter, Requester, Responder};
-use crate::queue::Audit;
-use crate::queue::{RecvQueue, SendQueue};
+use crate::queue::{RecvLoans, RecvQueue, SendLoans, SendQueue};
+use crate::worst_case::granted;
 use crate::{Cq, EventHandler, Keys, Limits, PdId, Psn, Qpn, Result, Route, Srq, Xrcd, ensure};
 
 /// What a QP is made of. Which parts it needs depends on its type.
@@ -40,18 +40,22 @@ impl QpParts {
             (capacity.max_recv_wr, capacity.max_recv_sge) = (0, 0);
         }
         capacity.check(limits)?;
+        for depth in [&mut capacity.max_send_wr, &mut capacity.max_recv_wr] {
+            *depth = granted(*depth, limits.work_requests, limits);
+        }
         let source = match (srq, xrcd) {
             (_, Some(xrcd)) if !sends => ReceiveSource::Xrc(xrcd),
             _ if !has_rq => ReceiveSource::None,
             (Some(srq), _) => ReceiveSource::Shared(srq),
             (None, _) => {
-                ReceiveSource::Own(RecvQueue::new(capacity.max_recv_wr, capacity.max_recv_sge.max(1)))
+                let loans = RecvLoans::new(keys, pd, Some(qpn));
+                ReceiveSource::Own(RecvQueue::new(capacity.max_recv_wr, capacity.max_recv_sge.max(1), loans))
             }
         };
         let (attr, route, is_strict) = (QpAttr::new(capacity), Route::default(), limits.strict);
         let mut qp = Qp {
             context: QpContext { qpn, kind, pd, attr, route, is_strict },
-            sq: SendQueue::new(signal_all, is_strict.then(|| Box::new(Audit::new(keys.clone())))),
+            sq: SendQueue::new(signal_all, is_strict, SendLoans::new(keys)),
             requester: Requester::default(),
             completer: Box::default(),
             responder: Box::new(Responder::new(Receives::new(source))),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::responder::{ReceiveSource, Receives};
 use crate::outbox::Outcome;
 use crate::queue::{Finished, WorkQueue};
-use crate::queue::{Published, QpEvents, Slots, Tickets};
+use crate::queue::{Published, QpEvents, Slots, Tickets, Unpolled};
 use crate::{Cq, EventHandler};
 
 pub(super) struct Reporter {
@@ -15,6 +15,8 @@ pub(super) struct Reporter {
     /// Of the completions of its own queues: those that wait for room, and those that failed.
     waiting: Tickets,
     failed: Tickets,
+    /// The buffers of those completions. A reset gives them back, since a card would discard the completions.
+    buffers: Unpolled,
 }
 
 impl Reporter {
@@ -25,6 +27,7 @@ impl Reporter {
             events: QpEvents::new(events),
             waiting: Tickets::default(),
             failed: Tickets::default(),
+            buffers: Unpolled::default(),
         }
     }
 
@@ -54,11 +57,13 @@ impl Reporter {
             Outcome::LastWqe => self.events.owe_last_wqe(),
             Outcome::Reset => {
                 self.events.cancel_last_wqe();
+                self.buffers.disclose();
                 discarded = self.waiting.take_back(Cq::withdraw);
             }
             // Cards clear a QP's completions on reset, so programs take any failure that they poll on
             // a new connection to be that connection's.
             Outcome::Connected => discarded = self.failed.take_back(Cq::discard),
+            Outcome::LateOnesDue => {}
         }
         Published { discarded, ..Published::default() }
     }
@@ -79,6 +84,11 @@ impl Reporter {
             (WorkQueue::Receive, _) => return None,
         };
         let cq = cq.as_ref()?;
+        if srq.is_none() {
+            run.iter()
+                .map_while(|finished| finished.receipt.as_ref())
+                .for_each(|it| self.buffers.add_all(&it.buffers));
+        }
         let (published, entered) = cq.publish(run, slots, &self.events);
         match srq {
             // An SRQ's buffers must come back to the program, so nothing that the QP does discards these.

@@ -156,7 +156,8 @@ impl Requester {
             return (self.next < end).then_some(wqe);
         }
         let has_begun = self.has_begun(self.cursor);
-        let is_ready = (has_begun || qp.attr.state == QpState::Rts && !self.is_fenced(wqe, sq))
+        let is_ready = (has_begun
+            || qp.attr.state == QpState::Rts && !sq.is_held() && !self.is_fenced(wqe, sq))
             && (!wqe.operation.wants_response() || self.pieces.has_slot(self.cursor, qp, sq));
         is_ready.then_some(wqe)
     }

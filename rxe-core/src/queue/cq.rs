@@ -13,6 +13,7 @@ use super::{QpEvents, Slots};
 use crate::queue::Receipt;
 use crate::queue::{Finished, WorkQueue};
 use crate::strict::Misuse;
+use crate::worst_case::granted;
 use crate::{Completion, Error, EventHandler, EventKind, Limits, Result, Status, ensure};
 
 type Entries<'i, 'a> = &'i mut dyn Iterator<Item = &'a Completion>;
@@ -79,7 +80,8 @@ fn check_capacity(capacity: u32, limits: &Limits) -> Result<usize> {
 
 impl Cq {
     pub fn new(capacity: u32, limits: &Limits, notify: Box<dyn Fn() + Send + Sync>) -> Result<Arc<Self>> {
-        let queue = urxe_cq::Cq::new(check_capacity(capacity, limits)?);
+        check_capacity(capacity, limits)?;
+        let queue = urxe_cq::Cq::new(granted(capacity, limits.cq_entries, limits) as usize);
         let (events, moderation_nanos, has_been_full, latest_timestamp, lane, lanes) = Default::default();
         let policy = if limits.strict { Policy::Strict } else { Policy::PushBack };
         Ok(Arc::new(Self {
@@ -105,12 +107,17 @@ impl Cq {
         self.queue.capacity() as u32
     }
 
+    /// Whether a poll would find nothing. Unlike a poll, this does not count as waiting for a completion.
+    pub fn is_empty(&self) -> bool {
+        self.queue.inspect(|ready, _| ready.next().is_none())
+    }
+
     /// Gives up to `most` completions to `take`, oldest first, and counts them.
     #[inline]
     pub fn poll(&self, most: usize, mut take: impl FnMut(Completion)) -> usize {
         let (count, wake) = self.queue.poll(most, |(completion, receipt)| {
-            receipt.into_iter().for_each(|receipt| receipt.polled(&completion));
-            take(completion);
+            // The receipt goes first: whoever gets a completion may count on its slot.
+            take(receipt.map_or(completion, |receipt| receipt.polled(completion)));
         });
         self.wake(wake);
         if count == 0 && !self.was_polled_in_vain.load(Relaxed) {
@@ -192,9 +199,10 @@ impl Cq {
                     without_room = without_room.or(Some(completion));
                 }
                 Policy::Strict => {
+                    let receipt = receipt.get_or_insert_default();
+                    receipt.slots.get_or_insert_with(|| (slots.clone(), 1));
                     // An XRC SRQ's completions belong to no QP of the program's.
-                    receipt.get_or_insert_with(|| Receipt::for_receive(slots)).qp =
-                        (!matches!(queue, WorkQueue::Xrc(_))).then(|| qp.clone());
+                    receipt.qp = (!matches!(queue, WorkQueue::Xrc(_))).then(|| qp.clone());
                     if !has_room || self.has_been_full.load(Relaxed) {
                         crate::history::of::full_cq(&completion, true);
                         without_room = without_room.or(Some(completion));

@@ -29,6 +29,6 @@ pub(crate) struct Finished {
     pub completion: Completion,
     pub solicited: bool,
     pub queue: WorkQueue,
-    /// Of a send in strict mode.
+    /// In strict mode, or under a checker.
     pub receipt: Option<Box<Receipt>>,
 }

@@ -3,16 +3,24 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::Slots;
 use super::fifo::{Fifo, Span};
+use super::{RecvLoans, Slots};
+use crate::memory::Loan;
 use crate::operands::total_length;
 use crate::{Error, RecvWr, Result, Sge, ensure};
 
-/// A receive that a responder has taken. Its scatter list is in the responder's own buffer.
+/// A receive that a responder has taken. Its buffers are in the responder's [`Taken`].
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RecvWqe {
     pub wr_id: u64,
     pub capacity: u32,
+}
+
+/// The buffers of the receive that a responder has taken.
+#[derive(Default)]
+pub(crate) struct Taken {
+    pub sges: Vec<Sge>,
+    pub loan: Option<Loan>,
 }
 
 /// The receives that no message has taken yet, oldest first.
@@ -22,11 +30,12 @@ pub(crate) struct RecvQueue {
     pub slots: Arc<Slots>,
     pub max_wr: u32,
     pub max_sge: u32,
+    loans: Option<Box<RecvLoans>>,
 }
 
 impl RecvQueue {
-    pub fn new(max_wr: u32, max_sge: u32) -> Self {
-        Self { wqes: VecDeque::new(), sges: Fifo::default(), slots: Arc::default(), max_wr, max_sge }
+    pub fn new(max_wr: u32, max_sge: u32, loans: Option<Box<RecvLoans>>) -> Self {
+        Self { wqes: VecDeque::new(), sges: Fifo::default(), slots: Arc::default(), max_wr, max_sge, loans }
     }
 
     pub fn len(&self) -> u32 {
@@ -44,6 +53,9 @@ impl RecvQueue {
         if self.slots.used() >= self.max_wr {
             return Err(Error::queue_full("the receive queue is full; poll its CQ"));
         }
+        if let Some(loans) = &mut self.loans {
+            loans.posted(wr);
+        }
         self.slots.take();
         self.wqes.push_back((wr.wr_id, self.sges.store(wr.sges)));
         Ok(())
@@ -54,9 +66,13 @@ impl RecvQueue {
         self.wqes.iter().find(|&&(_, span)| matches(self.sges.get(span))).map(|&(wr_id, _)| wr_id)
     }
 
-    /// Takes out the oldest receive, which still has its slot, and puts its scatter list in `sges`.
-    pub fn pop(&mut self, sges: &mut Vec<Sge>) -> Option<RecvWqe> {
+    /// Takes out the oldest receive, which still has its slot, and puts its buffers in `taken`.
+    pub fn pop(&mut self, taken: &mut Taken) -> Option<RecvWqe> {
         let (wr_id, span) = self.wqes.pop_front()?;
+        if let Some(loans) = &mut self.loans {
+            taken.loan = loans.take_oldest();
+        }
+        let sges = &mut taken.sges;
         sges.clear();
         match self.sges.get(span) {
             [one] => sges.push(*one),

@@ -6,18 +6,18 @@ use std::mem::discriminant;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Slots;
+use super::audit::Audit;
 use super::fifo::{Fifo, Span};
 use super::read_count::ReadCount;
 use super::send_check::checked_length;
 use super::write_span::WriteSpan;
+use super::{Receipt, SendLoans, Slots};
 use crate::peer::{Load, Size};
 use crate::qp_context::QpContext;
-use crate::queue::Audit;
 use crate::queue::{Finished, WorkQueue};
 use crate::{
-    Completion, CompletionKind, Error, Instant, Limits, Operation, Payload, QpType, Qpn, Result, SendFlags,
-    SendWr, Sge, Status, Target,
+    Completion, CompletionKind, Error, Instant, Interval, Limits, Operation, Payload, QpType, Qpn, Result,
+    SendFlags, SendWr, Sge, Status, Target,
 };
 
 /// A posted send work request.
@@ -76,6 +76,14 @@ enum Stored {
     Inline(Span),
 }
 
+/// The worst case keeps the requests that have not begun from beginning.
+#[derive(Clone, Copy)]
+enum Hold {
+    /// A post does not tell the time, so the hold starts when the queue is next looked at.
+    For(Interval),
+    Until(Instant),
+}
+
 /// Requests are numbered in the order of posting.
 #[derive(Default)]
 pub(crate) struct SendQueue {
@@ -100,14 +108,17 @@ pub(crate) struct SendQueue {
     always: SendFlags,
     /// In strict mode.
     audit: Option<Box<Audit>>,
+    loans: Option<Box<SendLoans>>,
+    hold: Option<Hold>,
 }
 
 /// Posting.
 impl SendQueue {
-    pub fn new(signal_all: bool, audit: Option<Box<Audit>>) -> Self {
+    pub fn new(signal_all: bool, is_strict: bool, loans: Option<Box<SendLoans>>) -> Self {
         Self {
             always: if signal_all { SendFlags::SIGNALED } else { SendFlags::empty() },
-            audit,
+            audit: is_strict.then(Box::default),
+            loans,
             ..Self::default()
         }
     }
@@ -142,7 +153,6 @@ impl SendQueue {
     pub fn post(&mut self, wr: SendWr<'_>, qp: &QpContext, limits: &Limits) -> Result<()> {
         let (length, mtu) = (self.check(&wr, 0, qp, limits)?, qp.attr.path_mtu);
         if let Some(audit) = &mut self.audit {
-            audit.posted(&wr, qp.accessor());
             audit.read_depth.posted(&wr, self.slots.used(), qp.attr.max_rd_atomic);
         }
         let previous = self.newest().filter(|newest| length <= mtu.bytes() && newest.is_like(&wr, length));
@@ -164,6 +174,14 @@ impl SendQueue {
             Payload::Sges(sges) => Stored::Sges(self.sges.store(sges)),
             Payload::Inline(bytes) => Stored::Inline(self.inline.store(bytes)),
         };
+        if let Some(loans) = &mut self.loans {
+            let copy = if let Stored::Inline(span) = stored {
+                Payload::Inline(self.inline.get(span))
+            } else {
+                payload
+            };
+            loans.posted(wr_id, &operation, flags, copy, qp.accessor());
+        }
         let (psns, flags) = (self.end_psn..self.end_psn + packets, flags | self.always);
         crate::history::of::send(qp.qpn, wr_id, &operation, flags, length, &psns);
         let (packet, size_before) = (Size::of_packet(mtu, length), self.total_size);
@@ -191,6 +209,33 @@ impl SendQueue {
             stored,
         });
         Ok(())
+    }
+}
+
+/// The worst case.
+impl SendQueue {
+    pub fn hold(&mut self, time: Interval) {
+        self.hold = Some(Hold::For(time));
+    }
+
+    #[inline]
+    pub fn is_held(&self) -> bool {
+        self.hold.is_some()
+    }
+
+    #[inline]
+    pub fn held_until(&mut self, now: Instant) -> Instant {
+        let until = match self.hold {
+            None => return Instant::NEVER,
+            Some(Hold::For(time)) => now + time,
+            Some(Hold::Until(until)) => until,
+        };
+        self.hold = Some(Hold::Until(until));
+        until
+    }
+
+    pub fn end_hold(&mut self, until: Instant) {
+        self.hold.take_if(|hold| matches!(hold, Hold::Until(end) if *end <= until));
     }
 }
 
@@ -325,10 +370,18 @@ impl SendQueue {
                 None => self.unfreed += 1,
             }
             crate::history::of::unsignaled_end(qpn, wr_id, now);
+            if let Some(loans) = &mut self.loans {
+                loans.unreported(qpn, wr_id);
+            }
             return None;
         }
         let completion = Completion::new(wr_id, status, kind, qpn, now);
-        let receipt = self.audit.as_mut().map(|audit| audit.reported(&self.slots));
+        // A strict device always keeps a ledger.
+        let receipt = self.loans.as_mut().map(|loans| {
+            let mut receipt = Receipt::of(loans.reported(status));
+            receipt.slots = self.audit.as_mut().map(|audit| (self.slots.clone(), audit.reported()));
+            receipt
+        });
         Some(Finished {
             completion: Completion { byte_len: length, ..completion },
             solicited: false,
@@ -348,6 +401,9 @@ impl SendQueue {
         let count = self.wqes.len() as u32;
         (0..count).for_each(|_| self.remove_oldest());
         self.slots.free(count + self.audit.as_mut().map_or(0, |audit| audit.clear()));
+        if let Some(loans) = &mut self.loans {
+            loans.clear();
+        }
         count.into()
     }
 

@@ -6,11 +6,12 @@ use std::sync::{Arc, Weak};
 
 use urxe_cq::Ticket;
 
-use super::{Cq, RecvQueue, RecvWqe, Slots, Tickets};
-use crate::memory::PdId;
+use super::{Cq, RecvLoans, RecvQueue, RecvWqe, Slots, Taken, Tickets};
+use crate::memory::{Keys, PdId};
 use crate::number_map::NumberMap;
 use crate::secret::Secrets;
-use crate::{EventHandler, EventKind, Limits, Lkey, RecvWr, Result, Sge, Share, Shared, ensure};
+use crate::worst_case::granted;
+use crate::{EventHandler, EventKind, Limits, Lkey, RecvWr, Result, Share, Shared, ensure};
 
 /// The size and limit of a shared receive queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,6 +54,7 @@ impl Srq {
         attr: SrqAttr,
         cq: Option<Arc<Cq>>,
         limits: &Limits,
+        keys: &Arc<Keys>,
         events: EventHandler,
         share: Share<SrqState>,
     ) -> Result<Arc<Self>> {
@@ -64,7 +66,8 @@ impl Srq {
             attr.max_sge,
             limits.sges
         );
-        let queue = RecvQueue::new(attr.max_wr, attr.max_sge.max(1));
+        let max_wr = granted(attr.max_wr, limits.work_requests, limits);
+        let queue = RecvQueue::new(max_wr, attr.max_sge.max(1), RecvLoans::new(keys, pd, None));
         Ok(Arc::new(Self {
             pd,
             slots: queue.slots.clone(),
@@ -127,9 +130,9 @@ impl Srq {
     }
 
     #[inline]
-    pub(crate) fn pop(&self, sges: &mut Vec<Sge>) -> Option<RecvWqe> {
+    pub(crate) fn pop(&self, taken: &mut Taken) -> Option<RecvWqe> {
         self.state.write(|state| {
-            let wqe = state.queue.pop(sges);
+            let wqe = state.queue.pop(taken);
             if state.queue.len() < state.limit {
                 state.limit = 0;
                 (self.events)(EventKind::SrqLimitReached);

@@ -290,3 +290,120 @@ void polled_after_destroy(void)
 	close_node(a);
 	close_node(b);
 }
+
+static void transfer(struct node *a, struct node *b, enum ibv_wr_opcode opcode, int flags)
+{
+	EQUAL(post(a, (struct ibv_send_wr){ .wr_id = 77, .opcode = opcode, .send_flags = flags, .wr.rdma = { (uintptr_t)b->memory, b->mr->rkey } }, 64), 0);
+}
+
+static void forward(int flags)
+{
+	PAIR(a, b);
+	name(a);
+	memset(b->memory, 'x', 64);
+	transfer(a, b, IBV_WR_RDMA_READ, 0);
+	transfer(a, b, IBV_WR_RDMA_WRITE, flags);
+	success(a);
+	success(a);
+	close_node(a);
+	close_node(b);
+}
+
+void forwarded_with_a_fence(void)
+{
+	forward(IBV_SEND_FENCE);
+}
+
+void forwarded_without_a_fence(void)
+{
+	forward(0);
+}
+
+/* The device itself changes a send buffer and a posted receive buffer. */
+void changed_by_the_peer(void)
+{
+	PAIR(a, b);
+	memset(b->memory, 'x', 64);
+	post_receive(b);
+	post_send(a, 0);
+	success(b);
+	memset(b->memory, 'y', 64);
+	post_receive(a);
+	transfer(b, a, IBV_WR_RDMA_WRITE, 0);
+	post_send(b, 0);
+	for (int count = 0; count < 2; count++) {
+		success(a);
+		success(b);
+	}
+	close_node(a);
+	close_node(b);
+}
+
+void receive_changed(void)
+{
+	PAIR(a, b);
+	name(b);
+	post_receive(b);
+	b->memory[SIZE - 1] = 1;
+	post_send(a, 0);
+	success(a);
+	success(b);
+	close_node(a);
+	close_node(b);
+}
+
+/* Posts receives of two entries, of which the first is always the same. */
+static void receive_at(int total, int step, int wr_id_step)
+{
+	PAIR(a, b);
+	name(b);
+	for (int count = 0; count < total; count++) {
+		struct ibv_sge sges[] = { span(b, 40), { (uintptr_t)b->memory + 64 + count * step, 64, b->mr->lkey } };
+		struct ibv_recv_wr wr = { .wr_id = count * wr_id_step, .sg_list = sges, .num_sge = 2 }, *bad;
+		EQUAL(ibv_post_recv(b->qp, &wr, &bad), 0);
+	}
+	close_node(a);
+	close_node(b);
+}
+
+void posted_twice(void)
+{
+	receive_at(3, 0, 1);
+}
+
+void posted_as_a_sink(void)
+{
+	receive_at(3, 0, 0);
+}
+
+void posted_twice_with_one_wr_id(void)
+{
+	receive_at(2, 0, 0);
+}
+
+void posted_with_a_shared_header(void)
+{
+	receive_at(3, 64, 1);
+}
+
+/* A page that the program has locked refuses to be discarded, whether it is registered or not. */
+void locked_by_the_program(void)
+{
+	PAIR(a, b);
+	char *pages = map(3 * SIZE, PROT_READ | PROT_WRITE);
+	memset(pages, 42, 3 * SIZE);
+	EQUAL(mlock(pages, 2 * SIZE), 0);
+	struct ibv_mr *mr = ibv_reg_mr(a->pd, pages + SIZE, 2 * SIZE, 0);
+	EQUAL(mlock(pages + 2 * SIZE, SIZE), 0);
+	for (int round = 0; round < 2; round++) {
+		for (char *page = pages; page < pages + 3 * SIZE; page += SIZE) {
+			EQUAL(madvise(page, SIZE, MADV_DONTNEED), -1);
+			EQUAL(errno, EINVAL);
+			EQUAL(*page, 42);
+		}
+		if (round == 0)
+			EQUAL(ibv_dereg_mr(mr), 0);
+	}
+	close_node(a);
+	close_node(b);
+}

@@ -1,6 +1,7 @@
 //! Real programs on the C ABI, under `urxe run`.
 
 mod bench;
+mod checkers;
 mod clients;
 mod demo;
 mod doctor;
@@ -26,3 +27,4 @@ mod tracing;
 mod valgrind;
 mod verdict;
 mod wire;
+mod worst_case;

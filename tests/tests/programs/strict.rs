@@ -143,3 +143,28 @@ fn a_clean_librdmacm_program_gets_no_report() {
     host.command(&line("-c")).succeeds();
     server.succeeds();
 }
+
+#[test]
+fn only_the_programs_own_writes_to_a_buffer_are_reported() {
+    assert_reports(&[
+        ("forwarded_with_a_fence", None),
+        ("forwarded_without_a_fence", Some("QP N wr_id 77: it sends a buffer that the READ")),
+        ("changed_by_the_peer", None),
+        ("receive_changed", Some("QP N wr_id 0: the receive buffer was written to while it was posted")),
+    ]);
+}
+
+#[test]
+fn a_buffer_in_two_receives_is_reported_unless_it_is_a_sink() {
+    assert_reports(&[
+        ("posted_twice", Some("QP N wr_id 1: its buffer is posted already, for the receive with wr_id 0")),
+        ("posted_twice_with_one_wr_id", Some("QP N wr_id 0: its buffer is posted already")),
+        ("posted_as_a_sink", None),
+        ("posted_with_a_shared_header", None),
+    ]);
+}
+
+#[test]
+fn pages_that_the_program_has_locked_stay_locked() {
+    assert_eq!(reports("locked_by_the_program"), [""; 0]);
+}

@@ -28,3 +28,4 @@ mod srq;
 mod states;
 mod sweep;
 mod threads;
+mod worst_case;

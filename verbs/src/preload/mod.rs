@@ -15,6 +15,7 @@ mod netlink;
 mod port;
 mod process;
 mod raw_exit;
+mod sanitizers;
 mod sysfs;
 mod tree;
 

@@ -31,6 +31,10 @@ impl Memory for PinnedMemory {
         self.memory.size()
     }
 
+    fn address(&self) -> Option<u64> {
+        self.memory.address()
+    }
+
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
         if into.is_empty() { Ok(()) } else { self.checked(offset, into.len())?.read(offset, into) }
     }

@@ -16,14 +16,19 @@ use rustix::io::Errno;
 use rustix::mm::{Advice, madvise, mlock, munlock};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
-use rxe_core::Fault;
 use rxe_core::strict::Misuse;
+use rxe_core::{Fault, Interval};
 use urxe_net::ProcessStatic;
 
+use crate::os::sleep;
 use crate::os::sync::Mutex;
 
 /// Each locked range may split a mapping in three, and a process has 65,530 mappings.
 const MOST_WATCHED: usize = 8192;
+
+/// An allocator waits for the mutex for 0.1 s at most. Then its advice is refused, as it is for any locked page.
+const LOCK_TRIES: u32 = 1000;
+const LOCK_PAUSE: Interval = Interval::from_micros(100);
 
 static PINS: ProcessStatic<Mutex<Pins>> = ProcessStatic::new();
 
@@ -85,13 +90,14 @@ fn set_locked(pages: Range<usize>, wanted: bool) -> bool {
 }
 
 /// Joins the neighbours among ascending page numbers.
-fn runs(pages: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
-    pages.fold(Vec::new(), |mut runs: Vec<Range<usize>>, page| {
-        match runs.last_mut().filter(|run| run.end == page) {
-            Some(run) => run.end += 1,
-            None => runs.push(page..page + 1),
+fn runs(pages: impl Iterator<Item = usize>) -> impl Iterator<Item = Range<usize>> {
+    let mut pages = pages.peekable();
+    std::iter::from_fn(move || {
+        let mut run = pages.next().map(|first| first..first + 1)?;
+        while pages.next_if_eq(&run.end).is_some() {
+            run.end += 1;
         }
-        runs
+        Some(run)
     })
 }
 
@@ -138,7 +144,7 @@ impl Pins {
             page.regions == 0
         });
         let ours = unused.filter(|(_, page)| !page.is_locked_by_program).map(|(number, _)| number);
-        runs(ours).into_iter().for_each(|run| _ = set_locked(run, false));
+        runs(ours).for_each(|run| _ = set_locked(run, false));
     }
 }
 
@@ -189,10 +195,39 @@ impl Drop for Pin {
     }
 }
 
-/// The kernel has refused to discard the pages of `range`. Gives whether our lock may have been the
-/// cause, and is gone now. It takes no mutex, since allocators call it.
-pub fn release_for_discard(range: Range<usize>) -> bool {
-    PINS.existing().is_some() && set_locked(pages_of(&range), false)
+/// The kernel has refused to discard the pages of `range`. If our locks may have been the cause, takes them off and
+/// calls `retry`, which returns whether it has succeeded. No page that the program has locked is unlocked.
+///
+/// Allocators call this, perhaps from within [`Pins`] or while another thread there waits for them. So it allocates
+/// nothing, and does not wait long for the mutex.
+pub fn retry_discard(range: Range<usize>, retry: impl FnOnce() -> bool) {
+    let Some(pins) = PINS.existing() else { return };
+    let try_lock = |tries| {
+        if tries > 0 {
+            sleep(LOCK_PAUSE);
+        }
+        pins.try_lock()
+    };
+    let Some(pins) = (0..LOCK_TRIES).find_map(try_lock) else { return };
+    let pages = || pins.pages.range(pages_of(&range));
+    if pages().next().is_none() || pages().any(|(_, page)| page.is_locked_by_program) {
+        return;
+    }
+    // A page that is no longer locked has been replaced, and must stay so marked.
+    let was_whole = pages().all(|(&number, _)| is_locked(number..number + 1) == Ok(true));
+    let set_all =
+        |wanted| runs(pages().map(|(&number, _)| number)).for_each(|run| _ = set_locked(run, wanted));
+    set_all(false);
+    if !retry() && was_whole {
+        set_all(true);
+    }
+}
+
+/// The program has locked `range`, so those of its pages that are registered must stay locked when their regions go.
+pub fn after_mlock(range: Range<usize>) {
+    if let Some(mut pins) = PINS.existing().map(Mutex::lock) {
+        pins.pages.range_mut(pages_of(&range)).for_each(|(_, page)| page.is_locked_by_program = true);
+    }
 }
 
 /// The program has unlocked `range`, which does not replace its pages.
@@ -202,5 +237,5 @@ pub fn after_munlock(range: Range<usize>) {
         page.is_locked_by_program = false;
         number
     });
-    runs(watched).into_iter().for_each(|run| _ = set_locked(run, true));
+    runs(watched).for_each(|run| _ = set_locked(run, true));
 }

@@ -61,6 +61,10 @@ impl Memory for UserMemory {
         self.len as u64
     }
 
+    fn address(&self) -> Option<u64> {
+        Some(self.base as u64)
+    }
+
     #[inline]
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
         let from = self.at(offset, into.len() as u64)?;

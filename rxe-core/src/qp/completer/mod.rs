@@ -224,7 +224,7 @@ impl Completer {
             self.tell_peer(cx);
             self.set_timers(requests.requester, requests.qp, cx);
         }
-        match self.retries.expire(until, requests.qp, cx.path) {
+        match self.retries.expire(until, requests.qp, cx) {
             Expiry::None if self.recovery.deadline() <= until => self.recovery.expire(),
             Expiry::None => {}
             Expiry::Retry => {

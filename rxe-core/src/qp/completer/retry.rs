@@ -1,9 +1,9 @@
 //! When a QP gives up on its peer. There are two grounds, each for `retry_cnt` + 1 timeouts:
 //! packets of its own have left and gone unanswered, or the peer process has answered nothing at all.
-//! The time that it waits for the window of a peer which does answer counts for neither.
+//! The time that it waits for the window of a peer which does answer counts for neither. Nor does the time in which a
+//! peer on this host is stopped, since a card would answer for it.
 
-use crate::peer::Path;
-use crate::qp::QpContext;
+use crate::qp::{Cx, QpContext};
 use crate::{Instant, Interval};
 
 /// InfiniBand's transport timer.
@@ -65,9 +65,20 @@ impl Retries {
         timeout.min(self.silence_check.unwrap_or(Instant::NEVER))
     }
 
-    pub fn expire(&mut self, now: Instant, qp: &QpContext, path: &Path) -> Expiry {
+    pub fn expire(&mut self, now: Instant, qp: &QpContext, cx: &Cx<'_>) -> Expiry {
+        let is_stopped =
+            || cx.out.is_stopped.as_ref().is_some_and(|is| is(qp.route.destination, qp.attr.dest_qpn));
+        if self.deadline() <= now && is_stopped() {
+            self.used = 0;
+            self.silence_check = self.silence_check.map(|_| now + all_timeouts(qp));
+            let is_due = matches!(self.timer, Timer::Running { until } if until <= now);
+            if is_due {
+                self.timer = Timer::Stopped;
+            }
+            return if is_due { Expiry::Retry } else { Expiry::None };
+        }
         if let Some(check) = self.silence_check.as_mut().filter(|check| **check <= now) {
-            match all_timeouts(qp) - path.silent_for(now) {
+            match all_timeouts(qp) - cx.path.silent_for(now) {
                 Interval::ZERO => return Expiry::GiveUp,
                 left => *check = now + left.max(qp.timeout() / 8),
             }

@@ -180,6 +180,9 @@ impl Executor {
                 format_args!("the message has at least {end} bytes, and the receive has room for {capacity}");
             return Err(Refusal::new(Nak::InvalidRequest, Status::LocalLengthError, reason));
         }
+        if position.starts() {
+            self.receives.begin_filling(qp.qpn);
+        }
         // Key: the receive's own keys must allow local writes. That is no fault of the requester's.
         for part in grh.iter().map(|grh| &grh[..]).chain([packet.payload]) {
             let placing =

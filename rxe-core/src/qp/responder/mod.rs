@@ -7,6 +7,7 @@ mod gaps;
 mod reassembly;
 mod receives;
 mod responses;
+mod stalls;
 
 use std::ops::Range;
 
@@ -20,6 +21,7 @@ use responses::Responses;
 use super::reorder::Reorder;
 use super::{Cx, Failed, Packet, QpContext, QpState, QpType, SocketState};
 use crate::wire::{Body, Header, Nak, Service, Syndrome};
+use crate::worst_case::Delay;
 use crate::{EventKind, Instant, Interval, Psn, Status};
 
 /// The least time between two congestion notifications of one QP.
@@ -170,12 +172,19 @@ impl Responder {
             Executed::Placed(filled) => {
                 (self.last_placed, self.psn) = (self.psn, self.psn + 1);
                 self.duplicate_acks = DuplicateAcks::Prompt;
+                if cx.out.worst_case.is_some() {
+                    self.stall_for_late_writes(cx);
+                }
                 self.answer_placed(filled, ack_at, packet, qp, cx);
                 return Ok(());
             }
             // A READ takes one PSN for each response, and must not see what a later request changes.
             Executed::Read(reth, by) => {
                 self.report_wait(qp, cx);
+                if cx.out.worst_case.is_some() {
+                    stalls::land_late_writes(cx);
+                    self.stall(Delay::ReadResponse, cx);
+                }
                 self.responses.read(psn, reth, by, msn);
                 let packets = qp.attr.path_mtu.packets(reth.length);
                 self.duplicate_acks.note_read(packets);
@@ -211,7 +220,7 @@ impl Responder {
         // A request that asks for an ACK gets one, and its receive completes only behind that.
         if packet.header.ack_request || filled.is_some() && !self.may_delay(cx) {
             if let Some(finished) = filled.and_then(|it| self.executor.finish_receive(it, packet, qp, cx)) {
-                self.responses.hold(finished);
+                if self.may_overtake() { cx.out.complete(finished) } else { self.responses.hold(finished) }
             }
             return self.acknowledge(qp, cx);
         }
@@ -295,6 +304,7 @@ impl Responder {
         }
         match self.executor.execute(packet, qp, cx) {
             Ok(Executed::Placed(Some(filled))) => self.complete_receive(filled, packet, qp, cx),
+            Ok(_) if cx.out.worst_case.is_some() => self.stall_for_late_writes(cx),
             Ok(_) => {}
             Err(refusal) => {
                 self.executor.drop_message();
@@ -346,7 +356,11 @@ impl Responder {
     pub fn expire(&mut self, until: Instant, qp: &QpContext, cx: &mut Cx<'_>) {
         self.end_ack_delay(until, qp, cx);
         self.expire_gap(until, qp, cx);
+        let was_stalled = self.responses.is_stalled();
         self.responses.expire(until);
+        if was_stalled && !self.responses.is_stalled() {
+            stalls::land_late_writes(cx);
+        }
     }
 
     /// An error is reported through the receive in use, or as an asynchronous event if there is none.
@@ -378,6 +392,7 @@ impl Responder {
     /// Sends the answers that are owed, apart from the rest of any READ, and executes no more.
     pub fn stop(&mut self, qp: &QpContext, cx: &mut Cx<'_>) {
         self.end_ack_delay(Instant::NEVER, qp, cx);
+        stalls::land_late_writes(cx);
         self.responses.send_last(qp, cx);
         (self.reorder, self.reassembly, self.expected) = (Reorder::default(), None, Expected::Awaited);
         if !qp.route.destination.is_unspecified() {

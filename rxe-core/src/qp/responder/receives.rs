@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::memory::PdId;
 use crate::queue::{Finished, WorkQueue};
-use crate::queue::{RecvQueue, RecvWqe};
+use crate::queue::{Receipt, RecvQueue, RecvWqe, Returned, Taken, begin_filling};
 use crate::{Completion, CompletionKind, Instant, Qpn, Sge, Srq, Status, Xrcd};
 
 pub(in crate::qp) enum ReceiveSource {
@@ -16,14 +16,14 @@ pub(in crate::qp) enum ReceiveSource {
 
 pub(in crate::qp) struct Receives {
     pub source: ReceiveSource,
-    /// The receive in use, with its SRQ on XRC, and its scatter list.
+    /// The receive in use, with its SRQ on XRC, and its buffers.
     current: Option<(RecvWqe, Option<Arc<Srq>>)>,
-    sges: Vec<Sge>,
+    taken: Taken,
 }
 
 impl Receives {
     pub fn new(source: ReceiveSource) -> Self {
-        Self { source, current: None, sges: Vec::new() }
+        Self { source, current: None, taken: Taken::default() }
     }
 
     pub fn is_shared(&self) -> bool {
@@ -35,9 +35,9 @@ impl Receives {
     pub(super) fn take(&mut self, xrc_srq: Option<Arc<Srq>>) -> Option<(RecvWqe, Option<PdId>)> {
         if self.current.is_none() {
             let wqe = match &mut self.source {
-                ReceiveSource::Own(queue) => queue.pop(&mut self.sges),
-                ReceiveSource::Shared(srq) => srq.pop(&mut self.sges),
-                ReceiveSource::Xrc(_) | ReceiveSource::None => xrc_srq.as_ref()?.pop(&mut self.sges),
+                ReceiveSource::Own(queue) => queue.pop(&mut self.taken),
+                ReceiveSource::Shared(srq) => srq.pop(&mut self.taken),
+                ReceiveSource::Xrc(_) | ReceiveSource::None => xrc_srq.as_ref()?.pop(&mut self.taken),
             };
             self.current = Some((wqe?, xrc_srq));
         }
@@ -53,7 +53,15 @@ impl Receives {
     /// Those of the receive in use.
     #[inline]
     pub(super) fn sges(&self) -> &[Sge] {
-        &self.sges
+        &self.taken.sges
+    }
+
+    /// A SEND is about to fill the receive in use.
+    #[inline]
+    pub(super) fn begin_filling(&self, qpn: Qpn) {
+        if let (Some(loan), Some((wqe, _))) = (&self.taken.loan, &self.current) {
+            begin_filling(loan, qpn, wqe.wr_id);
+        }
     }
 
     /// Ends the receive in use with the completion that `describe` gives for its `wr_id`.
@@ -65,7 +73,10 @@ impl Receives {
     ) -> Option<Finished> {
         let (wqe, xrc_srq) = self.current.take()?;
         let queue = xrc_srq.map_or(WorkQueue::Receive, WorkQueue::Xrc);
-        Some(Finished { completion: describe(wqe.wr_id), solicited, queue, receipt: None })
+        let completion = describe(wqe.wr_id);
+        let receipt =
+            self.taken.loan.take().map(|loan| Receipt::of(Returned::receive(loan, completion.status)));
+        Some(Finished { completion, solicited, queue, receipt })
     }
 
     pub fn fail_current(&mut self, status: Status, qpn: Qpn, now: Instant) -> Option<Finished> {
@@ -82,7 +93,7 @@ impl Receives {
 
     /// The `wr_id` of an unfinished receive of the QP's whose scatter list `matches`.
     pub fn find(&self, matches: impl Fn(&[Sge]) -> bool) -> Option<u64> {
-        let filling = self.current.as_ref().filter(|_| matches(&self.sges)).map(|(wqe, _)| wqe.wr_id);
+        let filling = self.current.as_ref().filter(|_| matches(self.sges())).map(|(wqe, _)| wqe.wr_id);
         filling
             .or_else(|| if let ReceiveSource::Own(queue) = &self.source { queue.find(matches) } else { None })
     }

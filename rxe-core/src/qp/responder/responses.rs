@@ -62,6 +62,8 @@ pub(super) struct Responses {
     /// While responses are paced: how many have been booked with the peer, and until when they wait.
     booked: u32,
     wait_until: Option<Instant>,
+    /// Whether that wait is the worst case's instead.
+    is_stalled: bool,
 }
 
 /// Queueing.
@@ -78,12 +80,32 @@ impl Responses {
 
     pub fn expire(&mut self, until: Instant) {
         self.wait_until.take_if(|at| *at <= until);
+        self.is_stalled &= self.wait_until.is_some();
+    }
+
+    /// Sends nothing before `until`. It is called only while nothing waits.
+    pub fn stall(&mut self, until: Instant) {
+        (self.wait_until, self.is_stalled) = (Some(until), true);
+    }
+
+    #[inline]
+    pub fn is_stalled(&self) -> bool {
+        self.is_stalled
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.wait_until.is_some()
     }
 
     /// Whether requests are dropped for now.
     #[inline]
     pub fn is_closed(&self) -> bool {
         self.queue.len() >= MOST_QUEUED || matches!(self.queue.back(), Some(Response::Failure(_)))
+    }
+
+    /// Whether a READ has responses left to send.
+    pub fn owes_read(&self) -> bool {
+        self.queue.iter().any(|response| matches!(response, Response::Read(_)))
     }
 
     #[inline]
@@ -183,7 +205,7 @@ impl Responses {
 
     /// Sends all but the rest of any READ, and so lets go of every held receive.
     pub fn send_last(&mut self, qp: &QpContext, cx: &mut Cx<'_>) {
-        (self.booked, self.wait_until) = (0, None);
+        (self.booked, self.wait_until, self.is_stalled) = (0, None, false);
         while let Some(response) = self.queue.pop_front() {
             if let Response::Packet(answer) = response {
                 self.send_packet(answer, qp, cx);

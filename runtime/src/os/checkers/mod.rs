@@ -1,0 +1,39 @@
+//! The checkers that the program may run under: valgrind's memcheck, AddressSanitizer and ThreadSanitizer.
+
+#![allow(unsafe_code)]
+
+mod address;
+pub mod thread;
+pub mod valgrind;
+
+use std::ffi::{CStr, c_void};
+use std::sync::Arc;
+
+use rxe_core::Checker;
+
+/// No two of them work together, so there is one at most.
+pub fn present() -> Option<Arc<dyn Checker>> {
+    if valgrind::is_memcheck() {
+        return Some(Arc::new(valgrind::Memcheck));
+    }
+    match address::AddressSanitizer::find() {
+        Some(sanitizer) => Some(Arc::new(sanitizer)),
+        None => thread::ThreadSanitizer::find().map(|sanitizer| Arc::new(sanitizer) as _),
+    }
+}
+
+/// A function of a sanitizer's runtime, if the process has that.
+///
+/// # Safety
+/// `F` must be a pointer to a function of its type.
+unsafe fn function<F>(name: &CStr) -> Option<F> {
+    // SAFETY: the name is a C string, and the rest is the caller's promise.
+    unsafe {
+        let address: *mut c_void = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
+        if address.is_null() {
+            // The program must not find our error.
+            libc::dlerror();
+        }
+        (!address.is_null()).then(|| std::mem::transmute_copy(&address))
+    }
+}
