@@ -1,6 +1,7 @@
 //! Real programs on the C ABI, under `urxe run`.
 
 mod bench;
+mod bugs;
 mod checkers;
 mod clients;
 mod demo;
