@@ -86,11 +86,10 @@ impl Default for Config {
 }
 
 impl Config {
-    pub(crate) fn limits(&self) -> Limits {
+    /// `stream` seeds the worst case.
+    pub(crate) fn limits(&self, stream: u64) -> Limits {
         if self.worst_case {
-            let seed = self.seed.unwrap_or_else(|| fastrand::u32(..).into());
-            tracing::info!("the worst case has the seed {seed}");
-            return Limits::worst_case(seed);
+            return Limits::worst_case(stream);
         }
         if self.strict { Limits::strict() } else { Limits::default() }
     }

@@ -89,15 +89,18 @@ impl Engine {
         let mut seed = [0; 16];
         rustix::rand::getrandom(&mut seed, rustix::rand::GetRandomFlags::empty())
             .map_err(|error| os_error("draw keys", error))?;
-        let limits = config.limits();
+        let clock = Clock::start();
+        let tap = Tap::new(config, &identity.name, &port, clock)?;
+        let limits = config.limits(tap.stream);
+        if config.worst_case {
+            tracing::info!("the worst case has the seed {}", tap.seed);
+        }
         let settings = Settings {
             seed: u128::from_ne_bytes(seed),
             window: Settings::window_for(port.receive_buffer()),
             lanes: std::thread::available_parallelism().map_or(1, usize::from).saturating_mul(2).min(16),
             limits,
         };
-        let clock = Clock::start();
-        let tap = Tap::new(config, &identity.name, &port, clock)?;
         let hca = Hca::new(settings, || tap.wire());
         let journal =
             config.journal.as_deref().and_then(|directory| Journal::open(directory, &identity.name));
