@@ -98,14 +98,16 @@ impl Reorder {
             }
             (gap.missing, gap.since, gap.first_repeat, gap.has_copies) = (missing, cx.now, None, false);
         }
-        while let Some(entry) = gap.early.first_entry().filter(|entry| *entry.key() <= missing) {
-            if let Some(early) = Some(entry.remove()).filter(|early| cx.now.since(early.arrival) <= LIFETIME)
-            {
-                return Some(early);
-            }
+        let (mut next, mut has_taken) = (None, false);
+        while next.is_none()
+            && let Some(entry) = gap.early.first_entry().filter(|entry| *entry.key() <= missing)
+        {
+            next = Some(entry.remove()).filter(|early| cx.now.since(early.arrival) <= LIFETIME);
+            has_taken = true;
         }
-        self.gap.take_if(|gap| is_filled && gap.early.is_empty());
-        None
+        // The gap ends with its last packet. That may be an ACK, after which `missing` moves no further.
+        self.gap.take_if(|gap| (is_filled || has_taken) && gap.early.is_empty());
+        next
     }
 
     /// A packet has come twice. If it was reported as missing, it was late and not lost.

@@ -129,3 +129,17 @@ fn a_report_that_proves_needless_makes_a_urxe_wait_longer() {
     let naks = syndromes(&b.packets()).into_iter().filter(|(_, syndrome)| *syndrome != Syndrome::Ack);
     assert_eq!(Vec::from_iter(naks.map(|(psn, _)| psn)), [0, 2, 4, 6]);
 }
+
+#[test]
+fn a_gap_with_only_an_ack_behind_it_does_not_hide_the_next_gap() {
+    let (net, a, b) = strange_pair(Setup { rd_atomic: 16, ..RC });
+    for behind in [b.write_at(0), b.read_at(0)] {
+        net.lose(1, |header| matches!(header.body, Body::ReadResponse(..)));
+        a.post(0, b.read_at(0), 100);
+        a.post(1, behind, 100);
+        assert_eq!(a.sent(2), all(0..2, Success));
+        net.settle();
+    }
+    let counters = a.host.counters();
+    assert_eq!((counters.completer_retry_err, counters.loss_probes), (2, 0));
+}

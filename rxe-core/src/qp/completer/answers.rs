@@ -243,6 +243,10 @@ impl Completer {
 
     #[inline]
     pub(super) fn end_probing(&mut self, cx: &Cx<'_>) {
+        // Until the round trip is known, a probe is likely to be early, and the path needs its first sample.
+        if self.probes.unanswered().is_some() && cx.path.round_trip().is_known() {
+            self.scoreboard.stop_timing_reads();
+        }
         self.probes.progress(
             self.scoreboard.latest().0,
             cx.path.round_trip(),

@@ -202,6 +202,12 @@ impl Scoreboard {
         }
     }
 
+    /// Karn's rule: the responses that are still to come may be those to a probe.
+    pub fn stop_timing_reads(&mut self) {
+        let reads = self.segments.iter_mut().filter(|segment| segment.load == Load::Responses);
+        reads.filter_map(|segment| segment.in_flight.as_mut()).for_each(|sent| sent.is_timed = false);
+    }
+
     /// All that was sent before `flight` has arrived or never will.
     pub fn note_drained(&mut self, flight: FlightId) {
         self.latest = self.latest.max((flight, 0));
