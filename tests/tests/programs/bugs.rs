@@ -68,6 +68,27 @@ fn nine_bugs_in_ten_show_within_five_seeds() {
     assert!(10 * missed.len() <= table.len(), "{missed:?}");
 }
 
+/// The number of the line that `bugs.c` marks as the bug of `function`.
+fn marked_line(source: &str, function: &str) -> usize {
+    let start = source.find(&format!("void {function}(void)")).unwrap();
+    let mark = start + source[start..].find("/* BUG */").unwrap();
+    source[..mark].lines().count()
+}
+
+#[test]
+fn nine_reports_in_ten_name_the_line_of_their_bug() {
+    let host = host();
+    let source = fs::read_to_string(repository().join("tests/tests/clients/bugs.c")).unwrap();
+    let reported = Vec::from_iter(table().into_iter().filter(|bug| !bug.words.starts_with("symptom")));
+    let is_missed = |bug: &&Bug| {
+        let program = host.command("urxe run --strict --fail-on misuse -- bugs").arg(&bug.function);
+        let place = format!("bugs.c:{})", marked_line(&source, &bug.function));
+        !program.env("BUG", "1").output().stderr.contains(&place)
+    };
+    let missed = Vec::from_iter(reported.iter().filter(is_missed).map(|bug| &bug.function));
+    assert!(reported.len() >= 10 && 10 * missed.len() <= reported.len(), "{missed:?}");
+}
+
 #[test]
 fn no_mended_twin_is_blamed() {
     let host = host();
