@@ -126,7 +126,10 @@ macro_rules! attributes {
             }
 
             pub(crate) fn apply(&self, attr: &mut QpAttr) {
-                $(attr.$name = self.$name.unwrap_or(attr.$name);)+
+                // `unwrap_or` compiles to vector selects, whose results valgrind takes for uninitialised.
+                $(if let Some(value) = self.$name {
+                    attr.$name = value;
+                })+
             }
         }
 
