@@ -14,7 +14,7 @@ use crate::{Mtu, Psn, Qpn};
 pub type Mad = [u8; 256];
 
 /// Base version 1, the CM class, its version 2, and the method Send.
-const CM_SEND: [u8; 4] = [1, 0x07, 2, 0x03];
+pub(crate) const CM_SEND: [u8; 4] = [1, 0x07, 2, 0x03];
 const DEFAULT_PKEY: u16 = 0xffff;
 const PERMISSIVE_LID: u16 = 0xffff;
 /// How long each side may take to answer, as Linux has it: 4.3 s.
@@ -32,7 +32,7 @@ macro_rules! views {
 }
 
 views! {
-    pub(super) struct Header {
+    pub(crate) struct Header {
         class_and_method: [u8; 4],
         status: U32,
         pub transaction: U64,
@@ -94,7 +94,7 @@ views! {
     }
 
     /// How every message but a request starts.
-    pub(super) struct Head {
+    pub(crate) struct Head {
         pub header: Header,
         sender: U32,
         receiver: U32,
@@ -167,7 +167,7 @@ views! {
     }
 }
 
-mod attribute {
+pub(crate) mod attribute {
     pub const REQ: u16 = 0x10;
     pub const MRA: u16 = 0x11;
     pub const REJ: u16 = 0x12;
@@ -222,7 +222,7 @@ impl<'a> Message<'a> {
 
 /// What ties a message to its connection, from this side's view.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Ids {
+pub(crate) struct Ids {
     pub transaction: u64,
     pub local: CommId,
     /// Zero until the peer has told it.
@@ -235,6 +235,13 @@ pub(super) enum Answers {
     Req,
     Rep,
     Other,
+}
+
+/// The datagram that begins with `start`, and is zero after it.
+pub(crate) fn mad_from<T: IntoBytes + Immutable>(start: &T) -> Mad {
+    let mut mad = [0; size_of::<Mad>()];
+    mad[..size_of::<T>()].copy_from_slice(start.as_bytes());
+    mad
 }
 
 fn padded<const N: usize>(data: &[u8]) -> Result<[u8; N], Error> {
@@ -262,9 +269,18 @@ impl Header {
 }
 
 impl Head {
-    fn new(attribute: u16, ids: Ids) -> Self {
+    pub fn new(attribute: u16, ids: Ids) -> Self {
         let header = Header::new(attribute, ids.transaction);
         Self { header, sender: ids.local.0.into(), receiver: ids.remote.0.into() }
+    }
+
+    /// The same start for a datagram of another class.
+    pub fn in_class(self, class_and_method: [u8; 4]) -> Self {
+        Self { header: Header { class_and_method, ..self.header }, ..self }
+    }
+
+    pub fn is(&self, class_and_method: [u8; 4], attribute: u16) -> bool {
+        self.header.class_and_method == class_and_method && self.header.attribute == attribute
     }
 
     /// As the receiver sees them.

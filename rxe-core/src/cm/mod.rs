@@ -28,6 +28,7 @@ mod types;
 
 pub use event::{Event, Requested};
 pub use listeners::{ListenerId, MAX_BACKLOG, Scope};
+pub(crate) use mad::{CM_SEND, Head, Ids, attribute, mad_from};
 pub use mad::{Mad, is_ready_to_use};
 pub use manager::{MAX_CONNECTIONS, MAX_HALF_OPEN, Manager};
 pub use outbox::Transmit;

@@ -5,10 +5,10 @@
 //! Both ends then resend selectively and attach [reports](crate::wire::Report) to their ACKs.
 
 use urxe_route::{VENDOR_ATTRIBUTE, VENDOR_CLASS};
-use zerocopy::network_endian::{U16, U32, U64};
+use zerocopy::network_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::cm::Mad;
+use crate::cm::{CommId, Head, Ids, Mad, mad_from};
 use crate::{Instant, Interval, Qpn};
 
 /// Base version 1, the class, its version 1, and the method Send, which asks no stack for a response.
@@ -25,15 +25,9 @@ const FIRST_WAIT: Interval = Interval::from_millis(10);
 /// The start of the datagram. All the rest is zero.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-struct Head {
-    class_and_method: [u8; 4],
-    status: U32,
-    transaction: U64,
-    attribute: U16,
-    reserved: [u8; 6],
-    /// A QP number of each side, which takes it to the right process on a shared port.
-    sender: U32,
-    receiver: U32,
+struct Start {
+    /// Its ids are a QP number of each side, which takes it to the right process on a shared port.
+    head: Head,
     signature: [u8; 8],
     flags: U32,
     receive_window: U32,
@@ -59,18 +53,16 @@ pub struct Hello {
 impl Hello {
     /// Returns None for any other management datagram.
     pub(super) fn parse(mad: &[u8]) -> Option<Self> {
-        let (head, _) = Head::ref_from_prefix(mad).ok()?;
-        let is_hello = head.class_and_method == VENDOR_SEND
-            && head.attribute == VENDOR_ATTRIBUTE
-            && head.signature == SIGNATURE;
-        let flags = head.flags.get();
+        let (start, _) = Start::ref_from_prefix(mad).ok()?;
+        let is_hello = start.head.is(VENDOR_SEND, VENDOR_ATTRIBUTE) && start.signature == SIGNATURE;
+        let (ids, flags) = (start.head.ids(), start.flags.get());
         is_hello.then(|| Self {
             is_reply: flags & IS_REPLY != 0,
-            sender: Qpn::new(head.sender.get()),
-            receiver: Qpn::new(head.receiver.get()),
+            sender: Qpn::new(ids.remote.0),
+            receiver: Qpn::new(ids.local.0),
             features: Features {
                 delays_acks: flags & DELAYS_ACKS != 0,
-                receive_window: head.receive_window.get(),
+                receive_window: start.receive_window.get(),
             },
         })
     }
@@ -81,21 +73,14 @@ impl Hello {
 
     pub(crate) fn mad(self) -> Mad {
         let flag = |is_set: bool, flag: u32| if is_set { flag } else { 0 };
-        let head = Head {
-            class_and_method: VENDOR_SEND,
-            status: U32::ZERO,
-            transaction: U64::ZERO,
-            attribute: VENDOR_ATTRIBUTE.into(),
-            reserved: [0; 6],
-            sender: self.sender.get().into(),
-            receiver: self.receiver.get().into(),
+        let ids =
+            Ids { transaction: 0, local: CommId(self.sender.get()), remote: CommId(self.receiver.get()) };
+        mad_from(&Start {
+            head: Head::new(VENDOR_ATTRIBUTE, ids).in_class(VENDOR_SEND),
             signature: SIGNATURE,
             flags: (flag(self.is_reply, IS_REPLY) | flag(self.features.delays_acks, DELAYS_ACKS)).into(),
             receive_window: self.features.receive_window.into(),
-        };
-        let mut mad = [0; size_of::<Mad>()];
-        mad[..size_of::<Head>()].copy_from_slice(head.as_bytes());
-        mad
+        })
     }
 }
 

@@ -7,17 +7,14 @@
 //!
 //! In strict mode a ping also tells a responder how many READs and atomics its requester has in flight.
 
-use zerocopy::network_endian::{U16, U32, U64};
+use zerocopy::network_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::FlightId;
 use crate::Qpn;
-use crate::cm::Mad;
+use crate::cm::attribute::{DREP, DREQ};
+use crate::cm::{CM_SEND, CommId, Head, Ids, Mad, mad_from};
 
-/// Base version 1, the CM class, its version 2, and the method Send.
-const CM_SEND: [u8; 4] = [1, 0x07, 2, 0x03];
-const DREQ: u16 = 0x15;
-const DREP: u16 = 0x16;
 /// The top of both ids, and of the transaction id, whose rest is the ping's flight. A read depth is
 /// subtracted from the transaction's mark.
 const ID_MARK: u32 = 0xff00_0000;
@@ -26,14 +23,8 @@ const TRANSACTION_MARK: u64 = 0xffff << 48;
 /// The start of a DREQ or DREP. All the rest is zero.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-struct Head {
-    class_and_method: [u8; 4],
-    status: U32,
-    transaction: U64,
-    attribute: U16,
-    reserved: [u8; 6],
-    sender: U32,
-    receiver: U32,
+struct Start {
+    head: Head,
     /// In a DREQ, the receiver's QP. No connection has QP 0.
     qpn: U32,
 }
@@ -59,15 +50,16 @@ impl Ping {
 
     /// None for any other management datagram.
     pub fn parse(mad: &[u8]) -> Option<Self> {
-        let (head, _) = Head::ref_from_prefix(mad).ok()?;
+        let (start, _) = Start::ref_from_prefix(mad).ok()?;
+        let ids = start.head.ids();
         let ping = Self {
-            is_reply: head.attribute == DREP,
-            sender: Qpn::new(head.sender.get()),
-            receiver: Qpn::new(head.receiver.get()),
-            flight: FlightId(head.transaction.get() & !TRANSACTION_MARK),
-            read_depth: !(head.transaction.get() >> 48) as u8,
+            is_reply: start.head.is(CM_SEND, DREP),
+            sender: Qpn::new(ids.remote.0),
+            receiver: Qpn::new(ids.local.0),
+            flight: FlightId(ids.transaction & !TRANSACTION_MARK),
+            read_depth: !(ids.transaction >> 48) as u8,
         };
-        (ping.head().as_bytes() == head.as_bytes()).then_some(ping)
+        (ping.start().as_bytes() == start.as_bytes()).then_some(ping)
     }
 
     pub fn reply(self) -> Self {
@@ -75,22 +67,16 @@ impl Ping {
     }
 
     pub fn mad(self) -> Mad {
-        let mut mad = [0; size_of::<Mad>()];
-        mad[..size_of::<Head>()].copy_from_slice(self.head().as_bytes());
-        mad
+        mad_from(&self.start())
     }
 
-    fn head(self) -> Head {
-        Head {
-            class_and_method: CM_SEND,
-            status: U32::ZERO,
-            transaction: ((TRANSACTION_MARK - (u64::from(self.read_depth) << 48)) | self.flight.0).into(),
-            attribute: if self.is_reply { DREP } else { DREQ }.into(),
-            reserved: [0; 6],
-            sender: (ID_MARK | self.sender.get()).into(),
-            receiver: (ID_MARK | self.receiver.get()).into(),
-            qpn: U32::ZERO,
-        }
+    fn start(self) -> Start {
+        let ids = Ids {
+            transaction: (TRANSACTION_MARK - (u64::from(self.read_depth) << 48)) | self.flight.0,
+            local: CommId(ID_MARK | self.sender.get()),
+            remote: CommId(ID_MARK | self.receiver.get()),
+        };
+        Start { head: Head::new(if self.is_reply { DREP } else { DREQ }, ids), qpn: U32::ZERO }
     }
 }
 
