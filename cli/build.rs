@@ -28,7 +28,7 @@ fn build_library() -> Vec<u8> {
 
     let status = Command::new(variable("CARGO"))
         .current_dir(&workspace)
-        .args(["build", "--package", "urxe-verbs", "--target", &target])
+        .args(["build", "--package", "urxe-preload", "--target", &target])
         .args((profile == "release").then_some("--release"))
         .env("CARGO_TARGET_DIR", &target_dir)
         .env("CARGO_BUILD_BUILD_DIR", &target_dir)
@@ -36,9 +36,9 @@ fn build_library() -> Vec<u8> {
         .expect("cargo runs");
     assert!(status.success(), "the preload library does not build");
 
-    let library = target_dir.join(target).join(profile).join("liburxe_verbs.so");
+    let library = target_dir.join(target).join(profile).join("liburxe_preload.so");
     watch_sources(&library.with_extension("d"));
-    for manifest in ["Cargo.toml", "Cargo.lock", "verbs/Cargo.toml"] {
+    for manifest in ["Cargo.toml", "Cargo.lock", "preload/Cargo.toml", "verbs/Cargo.toml"] {
         println!("cargo::rerun-if-changed={}", workspace.join(manifest).display());
     }
     fs::read(library).expect("cargo wrote the library")

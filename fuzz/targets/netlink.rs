@@ -4,7 +4,7 @@
 
 // The C ABI's crate is a `cdylib`, which nothing can link to.
 #[allow(dead_code)]
-#[path = "../../verbs/src/preload/netlink/message.rs"]
+#[path = "../../preload/src/netlink/message.rs"]
 mod message;
 
 use libfuzzer_sys::fuzz_target;

@@ -173,6 +173,7 @@ conventions! {
 macro_rules! callbacks {
     ($($(#[$meta:meta])* $vis:vis fn $name:ident($($arg:ident: $type:ty),* $(,)?) -> $c:ty $body:block)*) => {$(
         $(#[$meta])*
+        #[allow(clippy::not_unsafe_ptr_arg_deref, reason = "only C calls it")]
         $vis extern "C-unwind" fn $name($($arg: $type),*) -> $c {
             $crate::boundary::call(stringify!($name), move || $body)
         }

@@ -1,4 +1,5 @@
-//! The C ABI of libibverbs and librdmacm on urxe, as a library to preload. It only translates.
+//! The C ABI of libibverbs and librdmacm on urxe. This crate only translates, and `urxe-preload` links it into
+//! the library that programs load.
 //!
 //! Every function that takes an object is ours. Those that take none, such as `ibv_wc_status_str`,
 //! stay with the system's library, which is still loaded.
@@ -6,36 +7,37 @@
 #![allow(unsafe_code)]
 
 #[macro_use]
-mod boundary;
+pub mod boundary;
 #[macro_use]
 mod caller;
 #[macro_use]
 mod handle;
 #[macro_use]
-mod sys;
+pub mod sys;
 
 mod ah;
 mod batch;
 mod buf;
-mod context;
+pub mod context;
 mod cq;
 mod cq_ex;
-mod device;
+pub mod device;
 mod dm;
 mod domains;
 mod events;
 mod mr;
 mod open;
 mod post;
-mod preload;
 mod qp;
 mod qp_attr;
 mod qp_create;
-mod query;
-mod rate;
+pub mod query;
+pub mod rate;
 mod rdmacm;
 mod session;
 mod srq;
 mod unacknowledged;
 mod unsupported;
 mod wr;
+
+pub use events::pthread_testcancel;

@@ -8,8 +8,8 @@ use urxe::verbs::Counters;
 use urxe_runtime::observe::journal::{self, Subject};
 use urxe_runtime::observe::stat::{self, Report};
 
-use crate::context::Context;
-use crate::device::{self, Device};
+use urxe_verbs::context::Context;
+use urxe_verbs::device::{self, Device};
 
 pub struct Port {
     pub netdev: String,

@@ -10,9 +10,9 @@ use urxe_runtime::observe::stat::{self, IdSnapshot, QpSnapshot, Resources, Snaps
 
 use super::message::Attribute::{self, *};
 use super::message::{Attributes, Request, command};
-use crate::device::Device;
-use crate::preload::port::is_of;
-use crate::query::PORT;
+use crate::port::is_of;
+use urxe_verbs::device::Device;
+use urxe_verbs::query::PORT;
 
 /// So that a message fits the page that readers have for it.
 const ENTRIES_IN_A_MESSAGE: usize = 8;

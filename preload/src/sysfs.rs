@@ -1,11 +1,11 @@
 //! What the kernel would show of the devices in `/sys` and `/dev`, in the formats of its stable ABI.
 
-use super::port::{Counts, Port};
-use super::tree::{Description, Entry};
-use crate::device::{self, Device};
-use crate::query::{SM_LID, lid};
-use crate::rate::Rate;
-use crate::sys::ibv_gid;
+use crate::port::{Counts, Port};
+use crate::tree::{Description, Entry};
+use urxe_verbs::device::{self, Device};
+use urxe_verbs::query::{SM_LID, lid};
+use urxe_verbs::rate::Rate;
+use urxe_verbs::sys::ibv_gid;
 
 const CLASS: &str = "/sys/class/infiniband";
 /// Where the entries of `CLASS` lead. Programs tell a software device from a card by this.

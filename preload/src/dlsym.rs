@@ -7,8 +7,8 @@ use std::arch::naked_asm;
 use std::ffi::{CStr, c_char, c_void};
 use std::{mem, ptr};
 
-use super::loader::{Next, Object};
-use super::strip_prefix;
+use crate::loader::{Next, Object};
+use crate::strip_prefix;
 
 /// `dlvsym`, or `dlsym`, which ignores the last argument.
 type LookUp = unsafe extern "C" fn(*mut c_void, *const c_char, *const c_char) -> *mut c_void;

@@ -15,8 +15,8 @@ use libc::{sockaddr, sockaddr_nl, socklen_t};
 use rustix::net::netlink::{self, SocketAddrNetlink};
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
 
-use super::loader::Next;
-use super::{missing, unnoticed};
+use crate::loader::Next;
+use crate::{missing, unnoticed};
 
 #[unsafe(no_mangle)]
 extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {

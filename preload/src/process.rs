@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use urxe_runtime::driver::exit;
 
-use super::loader::{Next, Object};
-use super::{missing, raw_exit, unnoticed};
+use crate::loader::{Next, Object};
+use crate::{missing, raw_exit, unnoticed};
 
 /// A key whose destructor runs if the main thread ends alone.
 static MAIN_THREAD: AtomicU32 = AtomicU32::new(0);

@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use std::{iter, mem, ptr};
 
-use super::strip_prefix;
+use crate::strip_prefix;
 
 const DT_STRTAB: isize = 5;
 const DT_SYMTAB: isize = 6;

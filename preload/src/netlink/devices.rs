@@ -5,10 +5,10 @@ use std::ffi::c_int;
 use super::message::Attribute::*;
 use super::message::{Attributes, Request, command};
 use super::resources;
-use crate::device::{self, Device, is_infiniband};
-use crate::preload::port::{Counts, Port};
-use crate::query::{CAPABILITIES, PHYSICAL_DISABLED, PHYSICAL_LINK_UP, PORT, SM_LID, lid};
-use crate::sys::*;
+use crate::port::{Counts, Port};
+use urxe_verbs::device::{self, Device, is_infiniband};
+use urxe_verbs::query::{CAPABILITIES, PHYSICAL_DISABLED, PHYSICAL_LINK_UP, PORT, SM_LID, lid};
+use urxe_verbs::sys::*;
 
 /// One part for each message, or an error number.
 pub fn answer(request: &Request<'_>) -> Result<Vec<Attributes>, c_int> {

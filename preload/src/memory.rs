@@ -7,8 +7,8 @@ use std::panic::AssertUnwindSafe;
 
 use urxe_runtime::os::memory::pins;
 
-use super::loader::Next;
-use super::{fail, missing, unnoticed};
+use crate::loader::Next;
+use crate::{fail, missing, unnoticed};
 
 /// Advice that gives pages up, and that the kernel refuses for locked ones.
 const DISCARDS: [c_int; 3] = [libc::MADV_DONTNEED, libc::MADV_FREE, libc::MADV_REMOVE];

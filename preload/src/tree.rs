@@ -13,7 +13,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::{cmp, env};
 
-use super::loader::Object;
+use crate::loader::Object;
 
 /// How many trees a user's store holds. One that is still wanted after its removal is made again.
 const KEPT: usize = 32;

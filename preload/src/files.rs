@@ -5,9 +5,9 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use super::loader::Next;
-use super::{missing, strip_prefix, sysfs, tree, unnoticed};
-use crate::boundary::Convention;
+use crate::loader::Next;
+use crate::{missing, strip_prefix, sysfs, tree, unnoticed};
+use urxe_verbs::boundary::Convention;
 
 type Text = *const c_char;
 type Pointer = *mut c_void;

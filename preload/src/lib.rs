@@ -5,6 +5,8 @@
 //! never use RDMA. So a call that is not about RDMA passes through with no lock, allocation or
 //! system call, and even in a signal handler or before a sanitizer has started.
 
+#![allow(unsafe_code)]
+
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 mod dlsym;
 mod epoll;
@@ -22,7 +24,7 @@ mod tree;
 use std::ffi::{c_char, c_int};
 use std::panic::{UnwindSafe, catch_unwind};
 
-use crate::boundary::{Convention, without_cancellation};
+use urxe_verbs::boundary::{Convention, without_cancellation};
 
 /// What follows `prefix` in a C string. Unlike `CStr` it calls nothing, and stops at the first difference.
 ///

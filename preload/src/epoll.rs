@@ -9,9 +9,9 @@ use urxe_runtime::driver::{Served, event_loop};
 use urxe_runtime::os::calls::Call;
 use urxe_runtime::os::{BlockedSignals, Interrupted};
 
-use super::loader::Next;
-use super::{fail, missing, unnoticed};
-use crate::events::pthread_testcancel;
+use crate::loader::Next;
+use crate::{fail, missing, unnoticed};
+use urxe_verbs::pthread_testcancel;
 
 type EpollPwait = extern "C-unwind" fn(c_int, *mut epoll_event, c_int, c_int, *const sigset_t) -> c_int;
 
