@@ -26,7 +26,11 @@ pub struct DeviceOptions {
     #[arg(long, value_name = "NAME", value_parser = name)]
     pub name: Vec<String>,
 
-    /// With infiniband, default devices have LIDs, for programs that connect by those alone [env: URXE_LINK_LAYER]
+    /// Make GID 0 the IPv4 address, so that a program that always takes index 0 can cross a router [env: URXE_IPV4_GID0]
+    #[arg(long)]
+    pub ipv4_gid0: bool,
+
+    /// With infiniband, ports have LIDs, for programs that connect by those alone, on one host or in one IPv4 subnet [env: URXE_LINK_LAYER]
     #[arg(long, value_name = "ethernet|infiniband")]
     pub link_layer: Option<String>,
 
@@ -97,6 +101,7 @@ impl DeviceOptions {
             ("URXE_NETDEV", (!self.netdev.is_empty()).then(|| self.netdev.join(","))),
             ("URXE_DEVICES", self.devices.clone()),
             ("URXE_NAME", (!self.name.is_empty()).then(|| self.name.join(","))),
+            ("URXE_IPV4_GID0", self.ipv4_gid0.then(|| "1".to_owned())),
             ("URXE_LINK_LAYER", self.link_layer.clone()),
             ("URXE_UDP_PORT", self.udp_port.clone()),
             ("URXE_IO", self.io.clone()),

@@ -58,6 +58,10 @@ pub struct Config {
     pub no_gso: bool,
     /// The port opens even if its interface is missing or has no address, and works once that changes.
     pub may_start_down: bool,
+    /// GID 0 is the IPv4 address, like GID 1.
+    pub ipv4_gid0: bool,
+    /// The port has a LID, which follows from its IPv4 address: see [`Subnet`](urxe_route::Subnet).
+    pub has_lid: bool,
     pub gid_indexes: GidIndexes,
 }
 
@@ -79,6 +83,8 @@ impl Default for Config {
             io: Io::Auto,
             no_gso: false,
             may_start_down: false,
+            ipv4_gid0: false,
+            has_lid: false,
             gid_indexes: GidIndexes::default(),
         }
     }

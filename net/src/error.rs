@@ -1,7 +1,11 @@
-use std::io;
-use std::net::IpAddr;
+//! Why a port cannot be opened or used.
 
-use crate::Setting::{Io, Netdev, UdpPort};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+
+use urxe_route::MAX_UNICAST_LID;
+
+use crate::Setting::{self, Io, Netdev, UdpPort};
 
 /// Each message is one line with the cause and the way out.
 #[derive(Debug, thiserror::Error)]
@@ -14,6 +18,16 @@ pub enum Error {
         Netdev
     )]
     NoAddress { name: String },
+    #[error(
+        "interface {name} has no IPv4 address, which {needed_by} needs: give it one, or choose another with {}",
+        Netdev
+    )]
+    NoIpv4Address { name: String, needed_by: Setting },
+    #[error(
+        "interface {name} gets no LID from {address}/{prefix}, since a LID is the host part of the address, from 1 to \
+         {MAX_UNICAST_LID}: give the hosts addresses in one subnet of /17 to /31, or use the link layer ethernet"
+    )]
+    NoLid { name: String, address: Ipv4Addr, prefix: u8 },
     #[error("there is no default route for auto to follow: give {} an interface's name", Netdev)]
     NoDefaultRoute,
     #[error(
@@ -44,7 +58,10 @@ impl Error {
     pub fn errno(&self) -> i32 {
         match self {
             Error::UnknownInterface { .. } | Error::NoDefaultRoute => libc::ENODEV,
-            Error::NoAddress { .. } | Error::ServiceInUse { wildcard: true, .. } => libc::EADDRNOTAVAIL,
+            Error::NoAddress { .. }
+            | Error::NoIpv4Address { .. }
+            | Error::NoLid { .. }
+            | Error::ServiceInUse { wildcard: true, .. } => libc::EADDRNOTAVAIL,
             Error::PortHeld { .. } | Error::ServiceInUse { .. } => libc::EADDRINUSE,
             Error::PortForbidden { .. } => libc::EACCES,
             Error::NoQpRange => libc::ENOMEM,

@@ -45,8 +45,8 @@ pub(crate) struct Present {
     pub foreign: Vec<IpAddr>,
     /// No link-local address is about to come, so another address may stand in at index 0.
     pub is_settled: bool,
-    /// Index 0 is for the IPv4 address too.
-    pub prefers_ipv4: bool,
+    /// Index 0 is for the IPv4 address too, and no IPv6 address stands in for that.
+    pub ipv4_gid0: bool,
 }
 
 /// The address that each index has, or had last.
@@ -67,14 +67,17 @@ impl Layout {
         let find_new = |kind| new.iter().copied().find(|&address| Kind::of(address) == kind);
         let first_own = |is_ipv6| present.own.iter().copied().find(|own| own.is_ipv6() == is_ipv6);
 
-        let kinds = [if present.prefers_ipv4 { Kind::Ipv4 } else { Kind::LinkLocal }, Kind::Ipv4];
-        let stand_ins = [
-            first_own(!present.prefers_ipv4)
-                .or(first_own(present.prefers_ipv4))
-                .filter(|_| present.is_settled),
-            // On an interface that is being set up, the IPv4 address often comes last.
-            first_own(true).filter(|_| is_first && present.is_settled),
-        ];
+        let (kinds, stand_ins) = match present.ipv4_gid0 {
+            true => ([Kind::Ipv4; RESERVED], [None; RESERVED]),
+            false => (
+                [Kind::LinkLocal, Kind::Ipv4],
+                [
+                    first_own(true).or(first_own(false)).filter(|_| present.is_settled),
+                    // On an interface that is being set up, the IPv4 address often comes last.
+                    first_own(true).filter(|_| is_first && present.is_settled),
+                ],
+            ),
+        };
         for ((last, kind), stand_in) in self.0.iter_mut().zip(kinds).zip(stand_ins) {
             let successor = last.map_or(stand_in, |last| find_new(Kind::of(last)));
             *last = occupant(*last).or(find_new(kind)).or(successor).or(*last);
@@ -121,7 +124,7 @@ mod tests {
     use super::*;
 
     fn present(own: Vec<IpAddr>, is_settled: bool) -> Present {
-        Present { own, foreign: Vec::new(), is_settled, prefers_ipv4: false }
+        Present { own, foreign: Vec::new(), is_settled, ipv4_gid0: false }
     }
 
     /// Each step has the interface's addresses, and the table that must follow from them.
@@ -171,6 +174,15 @@ mod tests {
         check(&[("down 10.0.0.1", ":: 10.0.0.1"), ("fe80::1 10.0.0.1", "fe80::1 10.0.0.1")]);
         check(&[("down 10.0.0.1", ":: 10.0.0.1"), ("10.0.0.1", "10.0.0.1 10.0.0.1")]);
         check(&[("", ""), ("fe80::1", "fe80::1"), ("fe80::1 10.0.0.1", "fe80::1 10.0.0.1")]);
+    }
+
+    #[test]
+    fn an_ipv4_gid_0_waits_for_its_address() {
+        let (mut layout, [ipv6, ipv4]) =
+            (Layout::default(), ["fe80::1", "10.0.0.1"].map(|ip| ip.parse().unwrap()));
+        let mut update = |own| layout.update(&Present { ipv4_gid0: true, ..present(own, true) });
+        assert_eq!(update(vec![ipv6]), [EMPTY, EMPTY, ipv6]);
+        assert_eq!(update(vec![ipv6, ipv4]), [ipv4, ipv4, ipv6]);
     }
 
     #[test]

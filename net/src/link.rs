@@ -3,13 +3,15 @@
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
+
+use urxe_route::Subnet;
 
 use crate::fork::descriptor::Private;
 use crate::gids::{Layout, Present, is_link_local};
-use crate::netlink::{self, Address, Interface};
-use crate::{Config, Error};
+use crate::netlink::{self, Address, Assigned, Interface};
+use crate::{Config, Error, Setting};
 
 /// Each address costs a socket, and some hosts have thousands.
 const MAX_ADDRESSES: usize = 64;
@@ -20,6 +22,8 @@ const IPV6_WAIT_STEP: Duration = Duration::from_millis(20);
 const AUTO: &str = "auto";
 /// The MTU that is shown for an interface that does not exist.
 const ETHERNET_MTU: u32 = 1500;
+/// The default devices are in 127.0.0.0/24, whatever prefix the loopback interface has.
+const LOOPBACK_PREFIX: u8 = 24;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Link {
@@ -35,6 +39,8 @@ pub struct Link {
     /// The GID table: the link-local IPv6 address (`::1` on loopback), the IPv4 address, then the
     /// others. An index that has no address holds `::`. The table is empty while the interface has no address.
     pub addresses: Vec<IpAddr>,
+    /// The subnet of GID 1, if the port is to have a LID and that address gives it one.
+    pub subnet: Option<Subnet>,
 }
 
 impl Link {
@@ -72,6 +78,16 @@ impl Link {
         !address.is_unspecified() && self.addresses.contains(&address)
     }
 
+    /// Returns the port's LID, or 0 if it has none.
+    pub fn lid(&self) -> u16 {
+        self.subnet.map_or(0, |subnet| subnet.own_lid())
+    }
+
+    /// Returns the LID of the port at `address`, or 0 if this port knows of none.
+    pub fn lid_of(&self, address: IpAddr) -> u16 {
+        self.subnet.and_then(|subnet| subnet.lid_of(address.to_canonical())).unwrap_or(0)
+    }
+
     /// The entries of the GID table that have an address, with their indexes.
     pub fn gids(&self) -> impl Iterator<Item = (usize, IpAddr)> {
         self.addresses.iter().copied().enumerate().filter(|(_, gid)| !gid.is_unspecified())
@@ -92,8 +108,11 @@ pub(crate) struct Survey {
     pub host: Vec<IpAddr>,
     /// The link has just come up, and a link-local address may yet come for GID 0.
     pub awaits_ipv6: bool,
-    /// Several default devices reach each other by IPv4 alone, so on them that takes GID 0 too.
-    is_one_of_several: bool,
+    /// The host's addresses, for their prefixes.
+    assigned: Vec<Assigned>,
+    /// Copies of the settings in [`Config`].
+    ipv4_gid0: bool,
+    has_lid: bool,
     /// Why there is no such interface.
     absence: Option<Error>,
 }
@@ -136,13 +155,16 @@ impl Survey {
             mac: [0; 6],
             loopback_only: before.is_some_and(|link| link.loopback_only),
             addresses: Vec::new(),
+            subnet: None,
         };
         Survey {
             link,
             addresses: Vec::new(),
             host: Vec::new(),
             awaits_ipv6: false,
-            is_one_of_several: false,
+            assigned: Vec::new(),
+            ipv4_gid0: false,
+            has_lid: false,
             absence: Some(absence),
         }
     }
@@ -157,8 +179,10 @@ impl Survey {
             chosen => chosen?,
         };
         let enabled = |index| interfaces.iter().any(|other| other.index == index && other.is_enabled());
-        let (mut addresses, tentative) =
-            netlink::addresses().map_err(Error::during("list the host's addresses"))?;
+        let assigned = netlink::addresses().map_err(Error::during("list the host's addresses"))?;
+        let [mut addresses, tentative] = [false, true].map(|is_tentative| {
+            Vec::from_iter(assigned.iter().filter(|it| it.is_tentative == is_tentative).map(|it| it.address))
+        });
         let own = |list: &[Address], wanted: fn(IpAddr) -> bool| {
             list.iter().any(|address| address.interface == chosen.index && wanted(address.ip))
         };
@@ -192,26 +216,40 @@ impl Survey {
             mac,
             loopback_only: chosen.is_loopback(),
             addresses: Vec::new(),
+            subnet: None,
         };
-        let is_one_of_several = config.default_device.is_some();
         let mut seen = Vec::new();
         addresses.retain(|address| {
             let keep = seen.len() < MAX_ADDRESSES && !seen.contains(&address.ip);
             seen.extend(keep.then_some(address.ip));
             keep
         });
-        Ok(Survey { link, addresses, host, awaits_ipv6, is_one_of_several, absence: None })
+        let Config { ipv4_gid0, has_lid, .. } = *config;
+        Ok(Survey { link, addresses, host, awaits_ipv6, assigned, ipv4_gid0, has_lid, absence: None })
     }
 
-    /// Returns why the link cannot carry anything, if its interface is missing or has no address.
+    /// Returns what keeps the link from working as configured, if anything does.
     pub fn take_defect(&mut self) -> Option<Error> {
-        let has_address = self.addresses.iter().any(|address| address.interface == self.link.ifindex);
-        self.absence
-            .take()
-            .or_else(|| (!has_address).then(|| Error::NoAddress { name: self.link.name.clone() }))
+        if self.absence.is_some() {
+            return self.absence.take();
+        }
+        let name = self.link.name.clone();
+        let mut own =
+            self.addresses.iter().filter(|address| address.interface == self.link.ifindex).peekable();
+        if own.peek().is_none() {
+            return Some(Error::NoAddress { name });
+        }
+        match own.find_map(|address| self.with_prefix(address.ip)) {
+            None if self.has_lid => Some(Error::NoIpv4Address { name, needed_by: Setting::LinkLayer }),
+            None if self.ipv4_gid0 => Some(Error::NoIpv4Address { name, needed_by: Setting::Ipv4Gid0 }),
+            Some((address, prefix)) if self.has_lid && Subnet::new(address, prefix).is_none() => {
+                Some(Error::NoLid { name, address, prefix })
+            }
+            _ => None,
+        }
     }
 
-    /// Fills in the link's GID table.
+    /// Fills in the link's GID table and its subnet.
     pub fn lay_out(&mut self, layout: &mut Layout) {
         let addresses = |is_own| {
             let wanted =
@@ -222,8 +260,20 @@ impl Survey {
             own: addresses(true),
             foreign: addresses(false),
             is_settled: self.link.up && !self.awaits_ipv6,
-            prefers_ipv4: self.is_one_of_several,
+            ipv4_gid0: self.ipv4_gid0,
         });
+        let ipv4 = self.link.addresses.get(1).and_then(|&gid| self.with_prefix(gid));
+        self.link.subnet = ipv4.filter(|_| self.has_lid).and_then(|(ip, prefix)| Subnet::new(ip, prefix));
+    }
+
+    /// Returns an IPv4 address of the link's interface together with the length of its prefix.
+    fn with_prefix(&self, ip: IpAddr) -> Option<(Ipv4Addr, u8)> {
+        let IpAddr::V4(ipv4) = ip else { return None };
+        if self.link.loopback_only {
+            return Some((ipv4, LOOPBACK_PREFIX));
+        }
+        let address = Address { ip, interface: self.link.ifindex };
+        self.assigned.iter().find(|it| it.address == address).map(|it| (ipv4, it.prefix))
     }
 }
 

@@ -74,9 +74,18 @@ pub(crate) struct Address {
     pub interface: u32,
 }
 
-impl Address {
-    /// Also says whether it is tentative.
-    fn parse(body: &[u8]) -> Option<(Address, bool)> {
+/// An address as the kernel lists it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Assigned {
+    pub address: Address,
+    /// The length of its subnet's prefix, in bits.
+    pub prefix: u8,
+    /// It is still being checked for duplicates, and cannot be bound yet.
+    pub is_tentative: bool,
+}
+
+impl Assigned {
+    fn parse(body: &[u8]) -> Option<Assigned> {
         let flags = u32::from(*body.get(2)?);
         if flags & libc::IFA_F_DADFAILED != 0 || ![libc::AF_INET, libc::AF_INET6].contains(&body[0].into()) {
             return None;
@@ -84,8 +93,11 @@ impl Address {
         let find = |kind| attribute(body, ADDRESS_HEADER, kind);
         // On a point-to-point link IFA_ADDRESS is the far end.
         let ip = parse_ip(find(libc::IFA_LOCAL).or_else(|| find(libc::IFA_ADDRESS))?).ok()?;
-        (!ip.is_multicast())
-            .then_some((Address { ip, interface: word(body, 4)? }, flags & libc::IFA_F_TENTATIVE != 0))
+        (!ip.is_multicast()).then_some(Assigned {
+            address: Address { ip, interface: word(body, 4)? },
+            prefix: body[1],
+            is_tentative: flags & libc::IFA_F_TENTATIVE != 0,
+        })
     }
 }
 
@@ -93,11 +105,8 @@ pub(crate) fn interfaces() -> io::Result<Vec<Interface>> {
     dump(libc::RTM_GETLINK, LINK_HEADER, Interface::parse)
 }
 
-/// Those that can be bound, and those that are still checked for duplicates.
-pub(crate) fn addresses() -> io::Result<(Vec<Address>, Vec<Address>)> {
-    let all = dump(libc::RTM_GETADDR, ADDRESS_HEADER, Address::parse)?;
-    let those = |wanted| all.iter().filter(|(_, tentative)| *tentative == wanted).map(|it| it.0).collect();
-    Ok((those(false), those(true)))
+pub(crate) fn addresses() -> io::Result<Vec<Assigned>> {
+    dump(libc::RTM_GETADDR, ADDRESS_HEADER, Assigned::parse)
 }
 
 /// The interface of the main table's default route: IPv4 before IPv6, then the lowest metric.

@@ -7,8 +7,8 @@ use std::collections::HashSet;
 use std::net::Ipv6Addr;
 use std::time::{Duration, Instant};
 
-use crate::Link;
 use crate::netlink::{self, Neighbour};
+use crate::{Link, Setting};
 
 /// With [`PATIENCE`], short enough for the warning to come before a QP with the usual timeout of 0.5 s fails.
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -85,7 +85,14 @@ impl OffLinkCheck {
 fn way_out(link: &Link) -> String {
     match link.gids().find(|&(_, gid)| !crate::gids::is_link_local(gid)) {
         Some((index, gid)) => {
-            format!("to cross a router, use GID index {index} ({gid}) here and the like at the peer")
+            let advice =
+                format!("to cross a router, use GID index {index} ({gid}) here and the like at the peer");
+            match gid.is_ipv4() {
+                true => {
+                    format!("{advice}, or {} at both if the program always takes index 0", Setting::Ipv4Gid0)
+                }
+                false => advice,
+            }
         }
         None => format!("to cross a router, give {} an address that is not link-local", link.name),
     }

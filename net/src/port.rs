@@ -89,7 +89,7 @@ impl Port {
         }
         match survey.take_defect() {
             Some(defect) if config.may_start_down => {
-                tracing::warn!("{defect}; until then its device has no GID")
+                tracing::warn!("{defect}; until then its device is of no use")
             }
             Some(defect) => return Err(defect),
             None => {}

@@ -11,6 +11,8 @@ pub enum Setting {
     UdpPort,
     Io,
     Pcap,
+    Ipv4Gid0,
+    LinkLayer,
 }
 
 impl Setting {
@@ -27,6 +29,8 @@ impl fmt::Display for Setting {
             Self::UdpPort => ("--udp-port", "Config::udp_port"),
             Self::Io => ("--io", "Config::io"),
             Self::Pcap => ("--pcap", "Config::pcap"),
+            Self::Ipv4Gid0 => ("--ipv4-gid0", "Config::ipv4_gid0"),
+            Self::LinkLayer => ("--link-layer infiniband", "Config::infiniband"),
         };
         f.write_str(if ARE_OPTIONS.load(Relaxed) { option } else { field })
     }

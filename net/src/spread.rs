@@ -3,6 +3,7 @@
 //! Switches, bonds and NIC queues tell flows apart by their ports, so QPs are spread over several. But one GSO send
 //! has one port, and small messages are fast only because many QPs share a send. So a QP's first packet decides:
 //! after a large one its number chooses the port, and after a small one it has the port of its [`Sender`].
+//! A program that gives a flow label decides for itself: the label alone chooses the port, as on cards and kernel rxe.
 //!
 //! [`Sender`]: crate::Sender
 
@@ -14,6 +15,8 @@ use crate::{GSI, QP_RANGE};
 
 /// Shorter datagrams are small. A full packet on ordinary Ethernet is not.
 const LARGE: usize = 1024;
+
+const FLOW_LABEL_MASK: u32 = 0xf_ffff;
 
 const UNDECIDED: u8 = 0;
 const SHARES: u8 = 1;
@@ -37,7 +40,11 @@ impl Spread {
 
     /// The index of the port of `qp`, which is about to send `len` bytes.
     #[inline]
-    pub fn index(&self, qp: u32, len: usize, shared: usize) -> usize {
+    pub fn index(&self, qp: u32, flow_label: u32, len: usize, shared: usize) -> usize {
+        // QP 1 sends the MADs of all connections, and keeps one port for them.
+        if flow_label & FLOW_LABEL_MASK != 0 && qp != GSI {
+            return index_of_label(flow_label & FLOW_LABEL_MASK);
+        }
         let entry = &self.decisions[(qp % QP_RANGE) as usize];
         if entry.load(Relaxed) == UNDECIDED {
             _ = entry.compare_exchange(
@@ -49,4 +56,14 @@ impl Spread {
         }
         if entry.load(Relaxed) == SHARES { shared } else { qp as usize % SOURCE_PORTS }
     }
+}
+
+/// Folds a flow label as Linux's `rdma_flow_label_to_udp_sport` does, and then down to our few ports. So labels that
+/// share a port on a card share one here, and labels that count up in steps of a power of two get different ones.
+#[inline]
+fn index_of_label(flow_label: u32) -> usize {
+    const PORT_BITS: u32 = 14;
+    let port = ((flow_label % (1 << PORT_BITS)) ^ (flow_label >> PORT_BITS)) as usize;
+    let shifts = (0..PORT_BITS).step_by(SOURCE_PORTS.ilog2() as usize);
+    shifts.fold(0, |index, shift| index ^ (port >> shift)) % SOURCE_PORTS
 }

@@ -16,23 +16,36 @@ pub struct Port {
     pub ifindex: u32,
     pub active: bool,
     pub gids: Vec<IpAddr>,
+    /// 0 if the port has none.
+    pub lid: u16,
 }
 
 impl Port {
     /// A running device knows best, since it leaves out an address that it cannot bind.
     pub fn of(listed @ Device { device, .. }: &Device) -> Self {
         if let Some(port) = Context::any_of(listed).and_then(|open| open.context.port().ok()) {
-            return Self { netdev: port.netdev, ifindex: port.ifindex, active: port.active, gids: port.gids };
+            return Self {
+                netdev: port.netdev,
+                ifindex: port.ifindex,
+                active: port.active,
+                gids: port.gids,
+                lid: port.lid,
+            };
         }
         match device.link() {
-            Ok(link) => {
-                Self { netdev: link.name, ifindex: link.ifindex, active: link.up, gids: link.addresses }
-            }
+            Ok(link) => Self {
+                lid: link.lid(),
+                netdev: link.name,
+                ifindex: link.ifindex,
+                active: link.up,
+                gids: link.addresses,
+            },
             Err(_) => Self {
                 netdev: device.netdev().unwrap_or("lo").into(),
                 ifindex: 0,
                 active: false,
                 gids: Vec::new(),
+                lid: 0,
             },
         }
     }

@@ -3,7 +3,7 @@
 use crate::port::{Counts, Port};
 use crate::tree::{Description, Entry};
 use urxe_verbs::device::{self, Device};
-use urxe_verbs::query::{SM_LID, lid};
+use urxe_verbs::query::SM_LID;
 use urxe_verbs::rate::Rate;
 use urxe_verbs::sys::ibv_gid;
 
@@ -75,9 +75,9 @@ fn add_node(files: &mut Description, directory: &str, guid: u64, netdev: &str) {
 }
 
 fn add_port(files: &mut Description, directory: &str, port: &Port) {
-    let (link_layer, capabilities, gid_type, lid, sm_lid) = match lid(&port.gids) {
-        Some(lid) => ("InfiniBand", "0x00010000", "IB/RoCE v1", lid, SM_LID),
-        None => ("Ethernet", "0x04010000", "RoCE v2", 0, 0),
+    let (link_layer, capabilities, gid_type, lid, sm_lid) = match urxe_verbs::device::is_infiniband() {
+        true => ("InfiniBand", "0x00010000", "IB/RoCE v1", port.lid, SM_LID),
+        false => ("Ethernet", "0x04010000", "RoCE v2", 0, 0),
     };
     let attributes = [
         ("state", if port.active { "4: ACTIVE" } else { "1: DOWN" }),

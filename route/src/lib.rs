@@ -3,10 +3,12 @@
 #![forbid(unsafe_code)]
 
 pub mod addressee;
+mod subnet;
 
 use std::net::{IpAddr, Ipv4Addr};
 
 pub use addressee::{Addressee, GSI, VENDOR_ATTRIBUTE, VENDOR_CLASS};
+pub use subnet::{MAX_UNICAST_LID, Subnet};
 
 /// How many QP numbers a process claims at a time. Numbers of two such ranges may be in two
 /// processes, which have a socket buffer each and can be stopped apart.
@@ -19,6 +21,8 @@ pub struct Route {
     pub destination: IpAddr,
     pub traffic_class: u8,
     pub hop_limit: u8,
+    /// Chooses the UDP source port, unless it is 0. The label itself is not sent, so a received packet has 0.
+    pub flow_label: u32,
 }
 
 impl Route {
@@ -30,7 +34,7 @@ impl Route {
 
     pub fn new(source: IpAddr, destination: IpAddr) -> Self {
         let (traffic_class, hop_limit) = (Self::DEFAULT_TRAFFIC_CLASS, Self::DEFAULT_HOP_LIMIT);
-        Self { source, destination, traffic_class, hop_limit }
+        Self { source, destination, traffic_class, hop_limit, flow_label: 0 }
     }
 
     /// Whether a switch has marked the packet.

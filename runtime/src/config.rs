@@ -26,6 +26,8 @@ pub struct Config {
     pub devices: u8,
     /// The names of the first devices, in place of `rxe0`, `rxe1` and so on.
     pub names: Vec<String>,
+    /// Whether GID 0 is the IPv4 address, like GID 1, instead of the link-local IPv6 address, which no router forwards.
+    pub ipv4_gid0: bool,
     /// Whether the C ABI shows InfiniBand ports, with LIDs.
     #[doc(hidden)]
     pub infiniband: bool,
@@ -67,6 +69,7 @@ impl Default for Config {
             netdevs: Vec::new(),
             devices: 1,
             names: Vec::new(),
+            ipv4_gid0: false,
             infiniband: false,
             udp_port: 4791,
             io: Io::Auto,
@@ -136,6 +139,7 @@ impl Config {
                 .parse("URXE_DEVICES", "a number from 1 to 32", count)?
                 .unwrap_or(default.devices),
             names: variables.list("URXE_NAME"),
+            ipv4_gid0: variables.switch("URXE_IPV4_GID0")?,
             infiniband: variables
                 .parse("URXE_LINK_LAYER", "ethernet or infiniband", link_layer)?
                 .unwrap_or(false),

@@ -7,13 +7,14 @@ use std::{env, fmt};
 pub const NAMED: &str = "URXE_UNKNOWN";
 
 const PREFIX: &str = "URXE_";
-/// The names after the prefix.
-const SETTINGS: &[&str] = &[
+/// The settings of the device, without the prefix. Each is also an option of `urxe run`.
+pub const SETTINGS: &[&str] = &[
     "DEVICES",
     "FAULT",
     "GUARD_MEMORY",
     "HISTORY",
     "IO",
+    "IPV4_GID0",
     "LINK_LAYER",
     "LOG",
     "NAME",
@@ -25,9 +26,17 @@ const SETTINGS: &[&str] = &[
     "UDP_PORT",
     "WORST_CASE",
 ];
-/// What the command passes to the library, and what the project's scripts and CI recipes read.
-const OTHERS: &[&str] =
-    &["JOURNAL", "JOURNAL_HISTORY", "STREAMS", "UNKNOWN", "BINARY", "GIT", "TEST_BINARY", "TEST_RDMA_CORE"];
+/// The variables that are no settings, without the prefix, each with its description for `docs/options.md`.
+pub const OTHERS: &[(&str, &str)] = &[
+    ("JOURNAL", "Set by `urxe run`: where each process leaves its counts for the verdict"),
+    ("JOURNAL_HISTORY", "Set by `urxe run --trace`: has each process leave its history there too"),
+    ("STREAMS", "Set by `urxe run`: the file by which each process gets its own random stream from the seed"),
+    ("UNKNOWN", "Set by `urxe run`: the misspelt variables that it has already warned of"),
+    ("BINARY", "For `scripts/package` and `scripts/check-install`: an executable that is already built"),
+    ("GIT", "For the CI recipes: the Git URL to install urxe from"),
+    ("TEST_BINARY", "For the tests: the executable to test, instead of one that they build"),
+    ("TEST_RDMA_CORE", "For the tests: the prefix of another rdma-core, set by `scripts/check-rdma-core`"),
+];
 
 pub struct Unknown {
     name: String,
@@ -57,7 +66,8 @@ pub(crate) fn unknown(names: impl IntoIterator<Item = OsString>, named: &str) ->
         let name = name.to_string_lossy().into_owned();
         let capitals = name.to_ascii_uppercase();
         let rest = capitals.strip_prefix(PREFIX)?;
-        let is_known = name == capitals && (SETTINGS.contains(&rest) || OTHERS.contains(&rest));
+        let is_other = OTHERS.iter().any(|&(other, _)| other == rest);
+        let is_known = name == capitals && (SETTINGS.contains(&rest) || is_other);
         if is_known || named.split(',').any(|old| old == name) {
             return None;
         }

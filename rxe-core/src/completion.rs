@@ -94,9 +94,10 @@ pub struct Completion {
     pub source_qpn: Option<Qpn>,
     /// Whether a received message came over IPv6.
     pub ipv6: bool,
-    /// Where ports have LIDs: that of a received message's sender, and whether it gave no GRH.
+    /// The LID of a received message's sender, where ports have LIDs.
     #[doc(hidden)]
-    pub source_lid: u8,
+    pub source_lid: u16,
+    /// Whether the sender of a received message gave a LID and no GRH.
     #[doc(hidden)]
     pub is_by_lid: bool,
     /// When it ended, in nanoseconds of the device's clock.

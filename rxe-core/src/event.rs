@@ -22,6 +22,8 @@ pub enum EventKind {
     PortActive = 9,
     /// The link went down.
     PortError = 10,
+    /// The LID of an InfiniBand port changed, along with its IPv4 address.
+    LidChange = 11,
     /// An SRQ holds fewer receives than its limit.
     SrqLimitReached = 15,
     /// A failed QP takes no more from its SRQ, and all its completions can be polled.

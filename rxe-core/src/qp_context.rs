@@ -1,5 +1,7 @@
 //! What all parts of a QP know of it.
 
+use urxe_route::Subnet;
+
 use crate::memory::{Accessor, PdId};
 use crate::time::ib_timeout;
 use crate::{Interval, QpAttr, QpType, Qpn, Route};
@@ -14,6 +16,8 @@ pub(crate) struct QpContext {
     pub pd: PdId,
     pub attr: QpAttr,
     pub route: Route,
+    /// The port's subnet at the last change of attributes, which gives received messages their source LID.
+    pub subnet: Option<Subnet>,
     pub is_strict: bool,
 }
 

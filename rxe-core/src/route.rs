@@ -1,8 +1,11 @@
 //! Addresses. On RoCEv2 a GID is an IP address.
 
 use std::net::{IpAddr, Ipv4Addr};
+use std::ops::RangeInclusive;
 
-use crate::{Error, Result, Route, ensure};
+use urxe_route::Subnet;
+
+use crate::{Error, Mtu, Result, Route, ensure};
 
 /// The way to a peer or a multicast group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,26 +19,37 @@ pub struct AddressVector {
     pub traffic_class: u8,
     /// The IP hop limit. As on kernel rxe, 0 and 1 stand for the usual 64.
     pub hop_limit: u8,
-    /// Kept for queries, and not sent.
+    /// Unless it is 0, this chooses the UDP source port: the QPs of a process that have one label share a port.
     pub flow_label: u32,
     /// Kept for queries, and not sent.
     pub service_level: u8,
-    /// Whether the program gave a LID and no GRH.
+    /// The peer's LID, where ports have LIDs.
+    #[doc(hidden)]
+    pub lid: u16,
+    /// Whether the program gave a LID and no GRH. Then `lid` stands in place of `destination` and `gid_index`.
     #[doc(hidden)]
     pub is_by_lid: bool,
 }
 
-/// What stands for a missing GRH on the wire: a packet that is routed by LID leaves no subnet either.
-pub(crate) const LID_HOP_LIMIT: u8 = 1;
-const IPV4_GID: u8 = 1;
+/// What an address vector and a change of attributes need to know of the port.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PortView<'a> {
+    /// The GID table, in which an index with no address holds `::`.
+    pub gids: &'a [IpAddr],
+    pub mtu: Mtu,
+    /// `None` unless the port has a LID.
+    pub subnet: Option<Subnet>,
+}
 
-/// A default device's LID is the last byte of its address in 127.0.0.0/24. All others are the first device's.
+/// Every packet has an IP header, so its hop limit tells the receiver that the sender gave no GRH. Such a packet
+/// stays in its subnet, and needs only 1. The socket layer may make that 2, to keep GRO from merging packets.
+const LID_HOP_LIMITS: RangeInclusive<u8> = 1..=2;
+
+/// Returns the LID of a packet's sender, or 0 if it has none, and whether the sender gave no GRH.
 #[inline]
-pub(crate) fn lid_of(address: IpAddr) -> u8 {
-    match address {
-        IpAddr::V4(address) if address.octets().starts_with(&[127, 0, 0]) => address.octets()[3],
-        _ => 1,
-    }
+pub(crate) fn sender_lid(route: &Route, subnet: Option<Subnet>) -> (u16, bool) {
+    let lid = subnet.and_then(|subnet| subnet.lid_of(route.source));
+    lid.map_or((0, false), |lid| (lid, LID_HOP_LIMITS.contains(&route.hop_limit)))
 }
 
 impl AddressVector {
@@ -48,30 +62,42 @@ impl AddressVector {
             hop_limit: 0,
             flow_label: 0,
             service_level: 0,
+            lid: 0,
             is_by_lid: false,
         }
     }
 
-    /// The way to the default device that has `lid`.
+    /// The way to the port that has `lid`, with no GRH.
     #[doc(hidden)]
-    pub fn to_lid(lid: u16) -> Result<Self> {
-        ensure!(
-            (1..255).contains(&lid),
-            EINVAL,
-            "no port has LID {lid}; use the peer's, from ibv_query_port"
-        );
-        Ok(Self { is_by_lid: true, ..Self::new(Ipv4Addr::new(127, 0, 0, lid as u8).into(), IPV4_GID) })
+    pub fn to_lid(lid: u16) -> Self {
+        Self { lid, is_by_lid: true, ..Self::new(Ipv4Addr::UNSPECIFIED.into(), 0) }
     }
 
-    /// The LID of its destination, where ports have them.
+    /// Returns the route that packets take from `port`.
     #[doc(hidden)]
-    pub fn lid(&self) -> u16 {
-        lid_of(self.destination.to_canonical()).into()
+    pub fn resolve(&self, port: PortView<'_>) -> Result<Route> {
+        if self.is_by_lid { self.resolve_lid(port) } else { self.resolve_gid(port) }
     }
 
-    /// Returns the route for a GID table in which an index with no address holds `::`.
-    #[doc(hidden)]
-    pub fn resolve(&self, gids: &[IpAddr]) -> Result<Route> {
+    fn resolve_lid(&self, port: PortView<'_>) -> Result<Route> {
+        let refuse = |reason: String| Error::new(libc::EINVAL, reason);
+        let subnet = port
+            .subnet
+            .ok_or_else(|| refuse("the port has no LID at present; wait for IBV_EVENT_LID_CHANGE".into()))?;
+        let address_of = |lid| {
+            let most = subnet.max_lid();
+            let reason = || {
+                format!(
+                    "no port has LID {lid}, since the subnet has 1 to {most}; use the peer's, from ibv_query_port"
+                )
+            };
+            subnet.address_of(lid).map(IpAddr::from).ok_or_else(|| refuse(reason()))
+        };
+        let route = Route::new(address_of(subnet.own_lid())?, address_of(self.lid)?);
+        Ok(Route { hop_limit: *LID_HOP_LIMITS.start(), ..route })
+    }
+
+    fn resolve_gid(&self, PortView { gids, subnet, .. }: PortView<'_>) -> Result<Route> {
         let (destination, index) = (self.destination.to_canonical(), usize::from(self.gid_index));
         ensure!(index < gids.len(), EINVAL, "GID index {index} is past the table's {} entries", gids.len());
         ensure!(
@@ -93,10 +119,11 @@ impl AddressVector {
             destination,
             traffic_class: self.traffic_class & !Route::ECN_MASK | Route::DEFAULT_TRAFFIC_CLASS,
             hop_limit: match self.hop_limit {
-                _ if self.is_by_lid => LID_HOP_LIMIT,
                 0 | 1 => Route::DEFAULT_HOP_LIMIT,
+                limit if subnet.is_some() => limit.max(LID_HOP_LIMITS.end() + 1),
                 limit => limit,
             },
+            flow_label: self.flow_label,
         })
     }
 }
@@ -104,7 +131,8 @@ impl AddressVector {
 #[test]
 fn an_index_with_no_address_is_never_a_source() {
     let gids = ["::", "192.0.2.1", "2001:db8::1"].map(|gid| gid.parse().unwrap());
-    let resolve = |to: &str, index| AddressVector::new(to.parse().unwrap(), index).resolve(&gids);
+    let port = PortView { gids: &gids, ..PortView::default() };
+    let resolve = |to: &str, index| AddressVector::new(to.parse().unwrap(), index).resolve(port);
     for destination in ["2001:db8::2", "192.0.2.2", "ff0e::1"] {
         let error = resolve(destination, 0).unwrap_err();
         assert!(error.errno() == libc::EINVAL && error.to_string().contains("has no address"), "{error}");

@@ -14,7 +14,8 @@ fn envelopes() -> impl Strategy<Value = Envelope> {
     let ipv6 = any::<[[u8; 16]; 2]>().prop_map(|ips| ips.map(IpAddr::from));
     (prop_oneof![ipv4, ipv6], any::<[u8; 2]>(), any::<u16>()).prop_map(
         |(ips, [traffic_class, hop_limit], port)| {
-            let route = Route { source: ips[0], destination: ips[1], traffic_class, hop_limit };
+            let route =
+                Route { source: ips[0], destination: ips[1], traffic_class, hop_limit, flow_label: 0 };
             Envelope { route, source_port: port, destination_port: 4791 }
         },
     )

@@ -13,7 +13,7 @@ use crate::handle::{self, Handle, Object, Owner, Public};
 use crate::query::{PORT, ensure_port};
 use crate::sys::*;
 
-/// The first of them. The GID alone tells groups apart.
+/// The first multicast LID, which serves for all groups: the GID alone tells them apart.
 const MULTICAST_LID: u16 = 0xc000;
 
 #[repr(C)]
@@ -38,20 +38,21 @@ impl TryFrom<&ibv_ah_attr> for AddressVector {
             if !HAS_WARNED.swap(true, Relaxed) {
                 tracing::warn!(
                     "the program connects by LID alone, which RoCE does not have: give it a GID index, as with -g 1, \
-                     or on one host use --link-layer infiniband"
+                     or use --link-layer infiniband at both ends"
                 );
             }
             return Err(Error::invalid("RoCE addresses by GID, so ah_attr needs is_global and a GRH"));
         }
         ensure_port(attr.port_num)?;
         if attr.is_global == 0 {
-            let mut address = Self::to_lid(attr.dlid)?;
+            let mut address = Self::to_lid(attr.dlid);
             address.service_level = attr.sl;
             return Ok(address);
         }
         let ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class } = attr.grh;
         let mut address = Self::new(dgid.into(), sgid_index);
         (address.flow_label, address.hop_limit) = (flow_label, hop_limit);
+        address.lid = attr.dlid;
         (address.traffic_class, address.service_level) = (traffic_class, attr.sl);
         Ok(address)
     }
@@ -60,10 +61,10 @@ impl TryFrom<&ibv_ah_attr> for AddressVector {
 impl From<AddressVector> for ibv_ah_attr {
     fn from(address: AddressVector) -> Self {
         let AddressVector { destination, gid_index, traffic_class, hop_limit, flow_label, .. } = address;
-        let dlid = match destination {
-            _ if !is_infiniband() || destination.is_unspecified() => 0,
-            _ if destination.is_multicast() => MULTICAST_LID,
-            _ => address.lid(),
+        let dlid = match address.lid {
+            _ if !is_infiniband() => 0,
+            0 if destination.is_multicast() => MULTICAST_LID,
+            lid => lid,
         };
         if address.is_by_lid {
             return Self { dlid, sl: address.service_level, port_num: PORT, ..Default::default() };
@@ -96,10 +97,12 @@ fn reply_address(
     ensure_port(port)?;
     let wc = wc.required()?;
     if is_infiniband() && wc.wc_flags & IBV_WC_GRH == 0 {
-        return Ok(AddressVector::to_lid(wc.slid)?);
+        return Ok(AddressVector::to_lid(wc.slid));
     }
     ensure(wc.wc_flags & IBV_WC_GRH != 0, "the completion is not that of a datagram")?;
-    Ok(context.context.reply_address(grh.required()?)?)
+    let mut address = context.context.reply_address(grh.required()?)?;
+    address.lid = wc.slid;
+    Ok(address)
 }
 
 fn create(pd: Arc<Pd>, address: &AddressVector) -> Result<*mut ibv_ah> {

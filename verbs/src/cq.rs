@@ -102,7 +102,7 @@ impl From<&Completion> for ibv_wc {
             ..Default::default()
         };
         if is_infiniband() {
-            (wc.slid, wc.sl) = (completion.source_lid.into(), 0);
+            (wc.slid, wc.sl) = (completion.source_lid, 0);
             wc.wc_flags &= if completion.is_by_lid { !IBV_WC_GRH } else { !0 };
         }
         wc

@@ -102,7 +102,7 @@ exports! {
         let event = event.required()?;
         let is_one_of = |kinds: &[EventKind]| kinds.iter().any(|&kind| kind as u32 == event.event_type);
         let element = event.element as *mut c_void;
-        if is_one_of(&[PortActive, PortError, GidChange, DeviceFatal]) {
+        if is_one_of(&[PortActive, PortError, LidChange, GidChange, DeviceFatal]) {
             Ok(())
         } else if is_one_of(&[CqError]) {
             acknowledge(Handle::<Cq>::from_c(element), 1)

@@ -59,7 +59,7 @@ pub fn qp_type(code: u32) -> Result<QpType> {
 }
 
 /// Makes a QP with queues of its own, and tells in `init` what they hold.
-fn create(pd: Arc<Pd>, init: &mut ibv_qp_init_attr, with_batch: bool) -> Result<*mut ibv_qp> {
+fn create(pd: Arc<Pd>, init: &mut ibv_qp_init_attr, with_batch: bool, flags: u32) -> Result<*mut ibv_qp> {
     let (context, kind) = (pd.context.clone(), qp_type(init.qp_type)?);
     ensure(kind != QpType::XrcRecv, "a receiving XRC QP needs an XRC domain")?;
     let send_cq = Handle::<Cq>::from_c(init.send_cq).share_in(&context)?;
@@ -82,6 +82,7 @@ fn create(pd: Arc<Pd>, init: &mut ibv_qp_init_attr, with_batch: bool) -> Result<
     wanted.recv_cq = recv_cq.as_ref().unwrap_or(&send_cq).cq.clone();
     wanted.srq = srq.as_ref().map(|srq| srq.srq.clone());
     wanted.signal_all = init.sq_sig_all != 0;
+    wanted.block_own_multicast = flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB != 0;
 
     handle::publish_tagged(|tag| {
         wanted.tag = tag;
@@ -110,7 +111,7 @@ fn group(gid: Option<&[u8; 16]>) -> Result<IpAddr> {
 
 exports! {
     fn ibv_create_qp(pd: Handle<Pd>, init: Option<&mut ibv_qp_init_attr>) -> *mut ibv_qp {
-        create(pd.share()?, init.required()?, false)
+        create(pd.share()?, init.required()?, false, 0)
     }
 
     fn ibv_qp_to_qp_ex(qp: Handle<Qp>) -> *mut ibv_qp_ex {
@@ -137,9 +138,8 @@ callbacks! {
         let (given, kind) = (has(init.comp_mask), qp_type(init.qp_type)?);
         let domains = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_XRCD;
         ensure_known(init.comp_mask, domains | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS, "comp_mask")?;
-        if given(IBV_QP_INIT_ATTR_CREATE_FLAGS) {
-            ensure_known(init.create_flags, 0u32, "create_flags")?;
-        }
+        let flags = if given(IBV_QP_INIT_ATTR_CREATE_FLAGS) { init.create_flags } else { 0 };
+        ensure_known(flags, IBV_QP_CREATE_BLOCK_SELF_MCAST_LB, "create_flags")?;
         if kind == QpType::XrcRecv && given(IBV_QP_INIT_ATTR_XRCD) {
             let xrcd = Handle::from_c(init.xrcd).share_in(&context)?;
             return create_xrc_receiver(context, xrcd, init.qp_context);
@@ -151,7 +151,7 @@ callbacks! {
         ensure(given(IBV_QP_INIT_ATTR_PD), "comp_mask must give a PD, or for a receiving XRC QP a domain")?;
         let ibv_qp_init_attr_ex { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all, .. } = *init;
         let mut basic = ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all };
-        create(Handle::from_c(init.pd).share_in(&context)?, &mut basic, with_batch).inspect(|_| init.cap = basic.cap)
+        create(Handle::from_c(init.pd).share_in(&context)?, &mut basic, with_batch, flags).inspect(|_| init.cap = basic.cap)
     }
 
     pub fn ibv_open_qp(context: Handle<Context>, attr: Option<&ibv_qp_open_attr>) -> *mut ibv_qp {

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 use std::net::{IpAddr, Ipv6Addr};
 
-use urxe::verbs::{AddressVector, Mtu, PortAttr};
+use urxe::verbs::{Mtu, PortAttr};
 
 use crate::boundary::{Count, Error, MinusOne, Required, Result, Status, ensure, ensure_known, write_sized};
 use crate::context::Context;
@@ -147,22 +147,17 @@ fn port_attr(context: Handle<Context>, number: u8) -> Result<ibv_port_attr> {
         flags: IBV_QPF_GRH_REQUIRED,
         ..Default::default()
     };
-    Ok(match lid(&port.gids) {
-        None => roce,
-        Some(lid) => ibv_port_attr {
-            lid,
-            sm_lid: SM_LID,
-            port_cap_flags: IBV_PORT_CM_SUP,
-            link_layer: IBV_LINK_LAYER_INFINIBAND,
-            flags: 0,
-            ..roce
-        },
+    if !is_infiniband() {
+        return Ok(roce);
+    }
+    Ok(ibv_port_attr {
+        lid: port.lid,
+        sm_lid: SM_LID,
+        port_cap_flags: IBV_PORT_CM_SUP,
+        link_layer: IBV_LINK_LAYER_INFINIBAND,
+        flags: 0,
+        ..roce
     })
-}
-
-/// That of a port with this GID table, if ports have LIDs.
-pub fn lid(gids: &[IpAddr]) -> Option<u16> {
-    gids.get(1).filter(|_| is_infiniband()).map(|&own| AddressVector::new(own, 0).lid())
 }
 
 fn gid_entries(port: &PortAttr) -> impl Iterator<Item = ibv_gid_entry> {

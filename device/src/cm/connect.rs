@@ -245,6 +245,7 @@ impl Id {
         let mut vector = AddressVector::new(path.remote.ip(), index as u8);
         (vector.traffic_class, vector.hop_limit, vector.flow_label) =
             (path.traffic_class, path.hop_limit, path.flow_label);
+        vector.lid = link.lid_of(path.remote.ip());
         Ok(vector)
     }
 

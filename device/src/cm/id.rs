@@ -125,6 +125,13 @@ impl Id {
         self.lock().ok()?.device.map(|index| &self.devices[index])
     }
 
+    /// Returns the LID of `address` in the subnet of the id's device, or 0 if it has none.
+    #[doc(hidden)]
+    pub fn lid_of(&self, address: IpAddr) -> u16 {
+        let engine = self.context().and_then(|context| context.engine().ok());
+        engine.map_or(0, |engine| engine.port.link().lid_of(address))
+    }
+
     /// Its address and port, once it has them.
     pub fn local_address(&self) -> Option<SocketAddr> {
         self.path().map(|path| path.local).or_else(|| Some(self.lock().ok()?.binding?.address))

@@ -134,7 +134,16 @@ mod tests {
     fn link(ifindex: u32, addresses: &[&str]) -> Arc<Link> {
         let addresses = addresses.iter().map(|address| address.parse().unwrap()).collect();
         let (name, loopback_only) = (format!("eth{ifindex}"), ifindex == 1);
-        Arc::new(Link { name, ifindex, mtu: 1500, up: true, mac: [0; 6], loopback_only, addresses })
+        Arc::new(Link {
+            name,
+            ifindex,
+            mtu: 1500,
+            up: true,
+            mac: [0; 6],
+            loopback_only,
+            addresses,
+            subnet: None,
+        })
     }
 
     fn links(links: Vec<Arc<Link>>) -> Links {

@@ -13,6 +13,9 @@ static HAS_HOST_ONLY_GROUP: AtomicBool = AtomicBool::new(false);
 static HAS_LEFT_THE_HOST: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn check(port: &Port, address: &AddressVector) {
+    if address.is_by_lid {
+        return;
+    }
     let (link, peer, index) = (port.link(), address.destination.to_canonical(), address.gid_index);
     let Some(&own) = link.addresses.get(usize::from(index)) else { return };
     let is_like_peer = |gid: IpAddr| gid.is_ipv4() == peer.is_ipv4();

@@ -21,7 +21,7 @@ impl Pd {
     pub fn create_address_handle(&self, address: &AddressVector) -> Result<AddressHandle> {
         let engine = self.context().present()?;
         super::advice::check(&engine.port, address);
-        let route = engine.with_port(|port| address.resolve(port.gids))?;
+        let route = engine.with_port(|port| address.resolve(port))?;
         Ok(AddressHandle { route, _pd: self.clone(), _ticket: engine.quotas.address_handles.take(1)? })
     }
 }

@@ -57,13 +57,17 @@ pub struct PortAttr {
     pub active: bool,
     /// The largest MTU that the link carries.
     pub active_mtu: Mtu,
-    /// The GID table. Index 1 is the IPv4 address, and index 0 the link-local IPv6 one.
+    /// The GID table. Index 1 is the IPv4 address, and index 0 the link-local IPv6 one, unless
+    /// [`Config::ipv4_gid0`] is set.
     /// An address keeps its index while others come and go, and an index that has none holds `::`.
     pub gids: Vec<IpAddr>,
     /// The network interface's name.
     pub netdev: String,
     /// The network interface's index.
     pub ifindex: u32,
+    /// The port's LID, or 0 if it has none.
+    #[doc(hidden)]
+    pub lid: u16,
 }
 
 /// Memory that belongs to the device.
@@ -146,6 +150,7 @@ impl Context {
             gids,
             netdev,
             ifindex: link.ifindex,
+            lid: link.lid(),
         })
     }
 

@@ -33,6 +33,8 @@ pub struct QpInit {
     pub capacity: QpCapacity,
     /// Whether every send is signaled, whatever its flags.
     pub signal_all: bool,
+    /// Whether a UD QP is spared what it sends itself to a group that it is attached to. Other members still get that.
+    pub block_own_multicast: bool,
     /// Comes back in its events.
     pub tag: u64,
 }
@@ -47,6 +49,7 @@ impl QpInit {
             srq: None,
             capacity,
             signal_all: false,
+            block_own_multicast: false,
             tag: 0,
         }
     }
@@ -76,6 +79,7 @@ impl Pd {
             xrcd: None,
             capacity: init.capacity,
             signal_all: init.signal_all,
+            block_own_multicast: init.block_own_multicast,
             events: context.event_handler(source, init.tag),
         };
         Qp::new(context, parts, source, Some((self.clone(), init.clone())))
@@ -95,6 +99,7 @@ impl Xrcd {
             xrcd: Some(self.core.clone()),
             capacity: QpCapacity::default(),
             signal_all: false,
+            block_own_multicast: false,
             events: self.context.event_handler(source, tag),
         };
         Qp::new(&self.context, parts, source, None)

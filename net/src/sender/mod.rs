@@ -174,7 +174,7 @@ impl Sender {
         match view.shared_socket(route.source).filter(|_| !view.link.loopback_only) {
             Some(_) if route.destination.is_multicast() => (shared, shared),
             Some(socket) => {
-                let index = self.port.spread.index(source_qp, len, self.shared_port);
+                let index = self.port.spread.index(source_qp, route.flow_label, len, self.shared_port);
                 (socket.sender(index, self.port.has_gso()).local.port(), shared)
             }
             None => (own, shared),
@@ -413,7 +413,7 @@ impl Sender {
     #[cold]
     fn send_in_carrier(&self, batch: &Batch) -> io::Result<()> {
         let Batch { route, source_port, destination_port, segment_size, .. } = *batch;
-        let Route { source, destination, traffic_class, hop_limit } = route;
+        let Route { source, destination, traffic_class, hop_limit, .. } = route;
         let (source, bytes) = ((source, source_port).into(), &self.staging[batch.bytes.clone()]);
         let packet = Datagrams {
             source,

@@ -1,4 +1,4 @@
-//! Many processes on one host, with no daemon. `docs/port-sharing.md` tells how.
+//! Many processes on one host, with no daemon. the section on port sharing in `docs/architecture.md` tells how.
 
 mod events;
 mod group;

@@ -163,7 +163,7 @@ pub fn record(got: &mut VecDeque<Got>) -> impl FnMut(Datagrams<'_>) {
     |datagrams| {
         let Datagrams { source, destination, traffic_class, hop_limit, waited, follows_overflow, .. } =
             datagrams;
-        let route = Route { source: source.ip(), destination, traffic_class, hop_limit };
+        let route = Route { source: source.ip(), destination, traffic_class, hop_limit, flow_label: 0 };
         let batch = datagrams.segments().count();
         got.extend(datagrams.segments().map(|bytes| Got {
             route,

@@ -7,7 +7,7 @@ use super::message::{Attributes, Request, command};
 use super::resources;
 use crate::port::{Counts, Port};
 use urxe_verbs::device::{self, Device, is_infiniband};
-use urxe_verbs::query::{CAPABILITIES, PHYSICAL_DISABLED, PHYSICAL_LINK_UP, PORT, SM_LID, lid};
+use urxe_verbs::query::{CAPABILITIES, PHYSICAL_DISABLED, PHYSICAL_LINK_UP, PORT, SM_LID};
 use urxe_verbs::sys::*;
 
 /// One part for each message, or an error number.
@@ -55,13 +55,13 @@ fn port(named: Attributes, port: &Port) -> Attributes {
         if port.active { (IBV_PORT_ACTIVE, PHYSICAL_LINK_UP) } else { (IBV_PORT_DOWN, PHYSICAL_DISABLED) };
     let attributes = named.u32(PortIndex, PORT.into()).u8(PortState, state as u8).u8(PortPhysState, physical);
     let attributes = attributes.u32(NetdevIndex, port.ifindex).text(NetdevName, &port.netdev);
-    match lid(&port.gids) {
-        Some(lid) => attributes
+    match is_infiniband() {
+        true => attributes
             .u64(CapFlags, IBV_PORT_CM_SUP.into())
-            .u32(Lid, lid.into())
+            .u32(Lid, port.lid.into())
             .u32(SmLid, SM_LID.into())
             .u8(Lmc, 0),
-        None => attributes,
+        false => attributes,
     }
 }
 

@@ -30,8 +30,8 @@ pub use receiving::{Mad, Receiving};
 use rxe_core::worst_case::Delay;
 use rxe_core::{
     Adapter, Counters, Cq, EventHandler, Instant, Interval, IsStopped, Keys, Lane, Ledger, Limits, Lkey,
-    Mapping, Mtu, PdId, Peers, PortView, QpAttr, QpChange, QpParts, QpState, QpType, Qpn, Result, Route,
-    Secrets, Srq, SrqAttr, Xrcd, ensure,
+    Mapping, PdId, Peers, PortView, QpAttr, QpChange, QpParts, QpState, QpType, Qpn, Result, Route, Secrets,
+    Srq, SrqAttr, Xrcd, ensure,
 };
 
 use crate::observe::journal::Slot;
@@ -189,7 +189,7 @@ impl Hca {
 
     /// Gives the multicast groups that it was still attached to.
     pub fn destroy_qp(&self, id: QpId, now: Instant) -> Vec<IpAddr> {
-        let nowhere = PortView { gids: &[], mtu: Mtu::default() };
+        let nowhere = PortView::default();
         let reset = self.modify_qp(id, &QpChange::to(QpState::Reset), nowhere, now);
         debug_assert!(reset.is_ok(), "any state may go to reset");
         self.lock(id.lane).remove_qp(id.qpn);
@@ -198,7 +198,7 @@ impl Hca {
 
     /// Takes every QP that is in use to the error state.
     pub fn fail_all_qps(&self, now: Instant) {
-        let (change, nowhere) = (QpChange::to(QpState::Error), PortView { gids: &[], mtu: Mtu::default() });
+        let (change, nowhere) = (QpChange::to(QpState::Error), PortView::default());
         for mut lane in self.lanes.iter().map(LaneCell::lock) {
             lane.set_time(now);
             let is_in_use = |&qpn: &Qpn| lane.query_qp(qpn).is_some_and(|attr| attr.state != QpState::Reset);

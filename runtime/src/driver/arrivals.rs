@@ -78,7 +78,7 @@ impl Sink for Arrivals<'_> {
     fn receive(&mut self, datagrams: Datagrams<'_>) {
         let Datagrams { source, destination, destination_port, traffic_class, hop_limit, .. } = datagrams;
         let envelope = Envelope {
-            route: Route { source: source.ip(), destination, traffic_class, hop_limit },
+            route: Route { source: source.ip(), destination, traffic_class, hop_limit, flow_label: 0 },
             source_port: source.port(),
             destination_port,
         };

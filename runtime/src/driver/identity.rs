@@ -1,4 +1,4 @@
-//! Which device is meant, whether it is open or not.
+//! The devices that a [`Config`] asks for: their names and the settings of their ports, before any is opened.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -20,18 +20,18 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// Those that `config` asks for. There is at least one.
+    /// Returns the devices that `config` asks for. There is at least one.
     pub fn all(config: &Config) -> Result<Vec<Self>> {
         let netdevs = netdevs(config)?;
         let names = names(config, netdevs.len())?;
         config.fault.ensure_devices(&Vec::from_iter(names.iter().map(String::as_str)))?;
         // One interface that is missing or has no address must not take the other devices with it.
         let may_start_down = netdevs.len() > 1 && config.devices == 1;
-        if may_start_down && !netdevs.iter().any(|netdev| Link::query(netdev.as_deref()).is_ok()) {
-            Link::query(netdevs[0].as_deref()).map_err(net_error)?;
-        }
-        let identity = |(index, (name, netdev))| {
+        let identity = |(index, (name, netdev)): (usize, (String, Option<String>))| {
             let default_device = (config.devices > 1).then_some(index as u8);
+            // Several default devices reach each other by IPv4 alone. And the receiver of a datagram from another host
+            // can tell the sender's LID only from an IPv4 address, so the usual GID must be that.
+            let needs_ipv4_gid0 = default_device.is_some() || (config.infiniband && netdev.is_some());
             let port = urxe_net::Config {
                 netdev,
                 default_device,
@@ -40,14 +40,27 @@ impl Identity {
                 io: if config.io == Io::Auto && valgrind::is_running() { Io::Sockets } else { config.io },
                 no_gso: config.no_gso,
                 may_start_down,
+                ipv4_gid0: config.ipv4_gid0 || needs_ipv4_gid0,
+                has_lid: config.infiniband,
                 gid_indexes: GidIndexes::default(),
             };
             Self { name, port, is_removed: false.into() }
         };
-        Ok(names.into_iter().zip(netdevs).enumerate().map(identity).collect())
+        let all: Vec<_> = names.into_iter().zip(netdevs).enumerate().map(identity).collect();
+        if may_start_down && !all.iter().any(|identity| identity.check_link().is_ok()) {
+            all[0].check_link()?;
+        }
+        Ok(all)
     }
 
-    /// Its link as the host has it now.
+    /// Fails if the device's interface cannot serve it at present.
+    fn check_link(&self) -> Result<()> {
+        Link::of(&urxe_net::Config { may_start_down: false, ..self.port.clone() })
+            .map(drop)
+            .map_err(net_error)
+    }
+
+    /// Returns the device's link as the host has it now.
     pub fn link(&self) -> Result<Link> {
         Link::of(&self.port).map_err(net_error)
     }
@@ -83,11 +96,6 @@ fn netdevs(config: &Config) -> Result<Vec<Option<String>>> {
         count == 1,
         EINVAL,
         "{count} default devices cannot go with interface {first}; give an interface for each device instead"
-    );
-    ensure!(
-        !config.infiniband,
-        EINVAL,
-        "only default devices have LIDs, and interface {first} is given; leave it out, or use the link layer ethernet"
     );
     Ok(netdevs.into_iter().map(Some).collect())
 }

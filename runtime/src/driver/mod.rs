@@ -150,7 +150,7 @@ impl Engine {
 
     pub fn with_port<R>(&self, look: impl FnOnce(PortView<'_>) -> R) -> R {
         let link = self.port.link();
-        look(PortView { gids: &link.addresses, mtu: Mtu::for_link(link.mtu) })
+        look(PortView { gids: &link.addresses, mtu: Mtu::for_link(link.mtu), subnet: link.subnet })
     }
 
     /// To be called after anything that may have brought the protocol's deadline closer.
@@ -188,6 +188,9 @@ impl Engine {
         if let Notice::LinkChanged { before, after } = notice {
             if before.addresses != after.addresses {
                 self.raise_port_event(EventKind::GidChange);
+            }
+            if before.lid() != after.lid() {
+                self.raise_port_event(EventKind::LidChange);
             }
             if before.up != after.up {
                 self.hca.count(|counters| counters.link_downed += u64::from(before.up));

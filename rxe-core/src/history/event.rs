@@ -193,6 +193,7 @@ fn event_name(kind: u8) -> &'static str {
         8 => "DEVICE_FATAL",
         9 => "PORT_ACTIVE",
         10 => "PORT_ERR",
+        11 => "LID_CHANGE",
         15 => "SRQ_LIMIT_REACHED",
         16 => "QP_LAST_WQE_REACHED",
         18 => "GID_CHANGE",

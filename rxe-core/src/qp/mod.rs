@@ -7,6 +7,7 @@ mod context;
 mod early;
 mod flush_log;
 mod inspect;
+mod own_multicast;
 mod parts;
 mod read_pieces;
 mod reorder;
@@ -25,17 +26,18 @@ pub(crate) use context::Cx;
 use context::Failed;
 pub use context::{Packet, SocketState};
 use flush_log::{FlushLog, Flushed};
+use own_multicast::OwnMulticast;
 pub use parts::QpParts;
 use reporter::Reporter;
 use requester::{Requester, Turn};
 use responder::{ReceiveSource, Responder};
-pub use transition::PortView;
 
 use crate::outbox::Outcome;
 use crate::peer::{Class, Demand, Grant, Load, Size};
 use crate::qp_attr::{QpAttr, QpCapacity, QpChange, QpState, QpType};
 use crate::qp_context::QpContext;
 use crate::queue::{Finished, Published, SendQueue};
+pub(crate) use crate::route::PortView;
 use crate::strict::Misuse;
 use crate::wire::{Body, Service};
 use crate::worst_case::{Delay, WorstCase};
@@ -53,6 +55,8 @@ pub(crate) struct Qp {
     responder: Box<Responder>,
     reporter: Reporter,
     flush_log: FlushLog,
+    /// Only a QP that blocks the loopback of its own multicast has this.
+    own_multicast: Option<Box<OwnMulticast>>,
 }
 
 /// Posts.
@@ -66,6 +70,9 @@ impl Qp {
     #[inline]
     pub fn post_send(&mut self, wr: SendWr<'_>, limits: &Limits) -> Result<()> {
         self.responder.note_post();
+        if let Some(own) = &mut self.own_multicast {
+            own.note(&wr.target);
+        }
         self.sq.post(wr, &self.context, limits)
     }
 
@@ -126,6 +133,9 @@ impl Qp {
     #[inline]
     pub fn receive(&mut self, packet: &Packet<'_>, cx: &mut Cx<'_>) {
         let qpn = self.context.qpn;
+        if self.own_multicast.as_ref().is_some_and(|own| own.includes(packet, qpn)) {
+            return;
+        }
         if let Err(reason) = self.admit(packet) {
             cx.out.counters.stray_pkts += 1;
             crate::history::of::packet_ignored(qpn, &packet.header, cx.now);

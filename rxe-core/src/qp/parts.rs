@@ -18,12 +18,24 @@ pub struct QpParts {
     pub xrcd: Option<Arc<Xrcd>>,
     pub capacity: QpCapacity,
     pub signal_all: bool,
+    pub block_own_multicast: bool,
     pub events: EventHandler,
 }
 
 impl QpParts {
     pub(crate) fn assemble(self, qpn: Qpn, limits: &Limits, keys: &Arc<Keys>) -> Result<Qp> {
-        let Self { kind, pd, send_cq, recv_cq, srq, xrcd, mut capacity, signal_all, events } = self;
+        let Self {
+            kind,
+            pd,
+            send_cq,
+            recv_cq,
+            srq,
+            xrcd,
+            mut capacity,
+            signal_all,
+            block_own_multicast,
+            events,
+        } = self;
         let (sends, has_rq) = (kind != QpType::XrcRecv, !matches!(kind, QpType::XrcSend | QpType::XrcRecv));
         ensure!(send_cq.is_some() || !sends, EINVAL, "a QP of type {kind:?} needs a send CQ");
         ensure!(recv_cq.is_some() || !has_rq, EINVAL, "a QP of type {kind:?} needs a receive CQ");
@@ -54,13 +66,14 @@ impl QpParts {
         };
         let (attr, route, is_strict) = (QpAttr::new(capacity), Route::default(), limits.strict);
         let mut qp = Qp {
-            context: QpContext { qpn, kind, pd, attr, route, is_strict },
+            context: QpContext { qpn, kind, pd, attr, route, subnet: None, is_strict },
             sq: SendQueue::new(signal_all, is_strict, SendLoans::new(keys)),
             requester: Requester::default(),
             completer: Box::default(),
             responder: Box::new(Responder::new(Receives::new(source))),
             reporter: Reporter::new(send_cq, recv_cq, events),
             flush_log: Default::default(),
+            own_multicast: block_own_multicast.then(Box::default),
         };
         qp.start_send_queue(Psn::default().first());
         Ok(qp)

@@ -1,18 +1,9 @@
 //! The queue pair state machine: which changes are allowed, and what they do to the attributes.
 
-use std::net::IpAddr;
-
 use super::{QpChange, QpContext, QpState, QpType};
 use crate::qp_attr::Mask;
 use crate::strict::Misuse;
-use crate::{Error, Limits, Mtu, Result, Route, ensure};
-
-/// What a change of attributes needs to know of the port.
-#[derive(Clone, Copy, Debug)]
-pub struct PortView<'a> {
-    pub gids: &'a [IpAddr],
-    pub mtu: Mtu,
-}
+use crate::{Error, Limits, PortView, Result, Route, ensure};
 
 /// The attributes that a transition needs and those that it also allows, if it is valid at all.
 fn rule(kind: QpType, from: QpState, to: QpState) -> Option<(Mask, Mask)> {
@@ -57,6 +48,7 @@ pub(super) fn apply(
     qp: &mut QpContext,
 ) -> Result<()> {
     qp.route = check(change, port, limits, qp)?.unwrap_or(qp.route);
+    qp.subnet = port.subnet;
     let (from, to, attr) = (qp.attr.state, change.state.unwrap_or(qp.attr.state), &mut qp.attr);
     change.apply(attr);
     // Kernel rxe takes any value for these, so programs that pass too much exist.
@@ -115,5 +107,5 @@ fn check(change: &QpChange, port: PortView<'_>, limits: &Limits, qp: &QpContext)
         tracing::warn!("{reason}");
         return Err(Error::new(libc::EINVAL, reason));
     }
-    change.address.map(|address| address.resolve(port.gids)).transpose()
+    change.address.map(|address| address.resolve(port)).transpose()
 }

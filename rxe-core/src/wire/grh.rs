@@ -54,11 +54,18 @@ pub fn route_of_grh(grh: &[u8; GRH_LEN]) -> Option<Route> {
             destination,
             traffic_class: grh[0] << 4 | grh[1] >> 4,
             hop_limit: grh[7],
+            flow_label: 0,
         });
     }
     let ip = &grh[20..];
     let (source, destination) = (address::<4>(&ip[12..])?, address::<4>(&ip[16..])?);
-    (ip[0] == 0x45).then_some(Route { source, destination, traffic_class: ip[1], hop_limit: ip[8] })
+    (ip[0] == 0x45).then_some(Route {
+        source,
+        destination,
+        traffic_class: ip[1],
+        hop_limit: ip[8],
+        flow_label: 0,
+    })
 }
 
 fn checksum(header: &[u8]) -> u16 {

@@ -69,3 +69,62 @@ void group(void)
 	EQUAL(ibv_attach_mcast(node->qp, &path.grh.dgid, 0), 0);
 	CHECK(ibv_create_ah(node->pd, &path));
 }
+
+static void send_datagram(struct node *from, struct ibv_ah_attr path, uint32_t qp_num, uint32_t length)
+{
+	struct ibv_sge sge = span(from, length);
+	struct ibv_send_wr wr = { .sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND }, *bad;
+	CHECK(wr.wr.ud.ah = ibv_create_ah(from->pd, &path));
+	wr.wr.ud.remote_qpn = qp_num;
+	wr.wr.ud.remote_qkey = QKEY;
+	EQUAL(ibv_post_send(from->qp, &wr, &bad), 0);
+}
+
+/* Of two members of the group in GROUP, one blocks its own multicast. Messages are told apart by their lengths. */
+void own_multicast(void)
+{
+	struct node *blocker = open_node(), *plain = node_with(IBV_QPT_UD);
+	struct ibv_qp_init_attr_ex attributes = qp_attributes(blocker, IBV_QPT_UD);
+	attributes.comp_mask |= IBV_QP_INIT_ATTR_CREATE_FLAGS;
+	attributes.create_flags = IBV_QP_CREATE_BLOCK_SELF_MCAST_LB | IBV_QP_CREATE_SCATTER_FCS;
+	REFUSED(ibv_create_qp_ex(blocker->context, &attributes), EOPNOTSUPP);
+	attributes.create_flags = IBV_QP_CREATE_BLOCK_SELF_MCAST_LB;
+	create_qp(blocker, attributes);
+	join(blocker, plain);
+	struct ibv_ah_attr group = { .is_global = 1, .port_num = 1 };
+	EQUAL(inet_pton(AF_INET6, getenv("GROUP"), &group.grh.dgid), 1);
+	for (int each = 0; each < 2; each++) {
+		EQUAL(ibv_attach_mcast((each ? plain : blocker)->qp, &group.grh.dgid, 0), 0);
+		post_receive(blocker);
+		post_receive(plain);
+	}
+	send_datagram(blocker, group, 0xffffff, 1);
+	EQUAL(success(plain).byte_len, 40 + 1);
+	send_datagram(plain, group, 0xffffff, 2);
+	EQUAL(success(plain).byte_len, 40 + 2);
+	EQUAL(success(blocker).byte_len, 40 + 2);
+	send_datagram(blocker, this_host(blocker), blocker->qp->qp_num, 3);
+	EQUAL(success(blocker).byte_len, 40 + 3);
+}
+
+/* Sends a packet to 192.0.2.2 from each of 32 UC QPs. Eight have each flow label, and send it as their PSN. */
+void flow_labels(void)
+{
+	for (int index = 0; index < 32; index++) {
+		struct node *node = node_with(IBV_QPT_UC);
+		uint32_t label = 0x100 * (1 + index / 8);
+		struct ibv_qp_attr attr = {
+			.qp_state = IBV_QPS_INIT, .port_num = 1, .path_mtu = IBV_MTU_1024, .dest_qp_num = 0x8000, .sq_psn = label,
+			.ah_attr = { .is_global = 1, .port_num = 1, .grh = { .sgid_index = GID, .flow_label = label } },
+		};
+		EQUAL(inet_pton(AF_INET6, "::ffff:192.0.2.2", &attr.ah_attr.grh.dgid), 1);
+		EQUAL(ibv_modify_qp(node->qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS), 0);
+		attr.qp_state = IBV_QPS_RTR;
+		EQUAL(ibv_modify_qp(node->qp, &attr, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN), 0);
+		attr.qp_state = IBV_QPS_RTS;
+		EQUAL(ibv_modify_qp(node->qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN), 0);
+		/* Without a label, the size of the first packet would decide how the port is chosen. */
+		EQUAL(post(node, (struct ibv_send_wr){ .opcode = IBV_WR_SEND }, index % 2 ? 1024 : 8), 0);
+		success(node);
+	}
+}

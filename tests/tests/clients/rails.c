@@ -74,6 +74,78 @@ void answering_by_lid(void)
 	CHECK(success(b).wc_flags & IBV_WC_GRH);
 }
 
+enum { CALLS = 12, BY_LID = 8 };
+
+/* Answers the datagrams of call_echo. The first BY_LID come back to back and have no GRH. */
+void echo(void)
+{
+	struct node *node = node_with(IBV_QPT_UD);
+	connect_to(node, 0);
+	for (int call = 0; call < CALLS; call++)
+		post_receive(node);
+	printf("%u %u\n", lid_of(node), node->qp->qp_num);
+	fflush(stdout);
+	struct ibv_wc calls[CALLS];
+	for (int call = 0; call < CALLS; call++) {
+		calls[call] = success(node);
+		EQUAL(calls[call].slid, calls[0].slid);
+		EQUAL(calls[call].wc_flags & IBV_WC_GRH, call < BY_LID ? 0 : IBV_WC_GRH);
+	}
+	for (int call = 0; call < CALLS; call++) {
+		struct ibv_ah *back = ibv_create_ah_from_wc(node->pd, &calls[call], (struct ibv_grh *)node->memory, 1);
+		CHECK(back);
+		EQUAL(post(node, (struct ibv_send_wr){ .opcode = IBV_WR_SEND, .wr.ud = { back, calls[call].src_qp, QKEY } }, 64), 0);
+		success(node);
+	}
+	printf("the caller has LID %u\n", calls[0].slid);
+}
+
+/* PEER has the first line that echo has printed. Both hosts are in one /16. */
+void call_echo(void)
+{
+	unsigned lid, qp_num;
+	EQUAL(sscanf(getenv("PEER"), "%u %u", &lid, &qp_num), 2);
+	struct node *node = node_with(IBV_QPT_UD);
+	connect_to(node, 0);
+	REFUSED(ibv_create_ah(node->pd, &(struct ibv_ah_attr){ .dlid = 0xc000, .port_num = 1 }), EINVAL);
+	struct ibv_ah_attr path = { .dlid = lid, .port_num = 1 };
+	EQUAL(ibv_query_gid(node->context, 1, 0, &path.grh.dgid), 0);
+	path.grh.dgid.raw[14] = lid >> 8;
+	path.grh.dgid.raw[15] = lid;
+	for (int call = 0; call < CALLS; call++) {
+		/* The lowest hop limits, which are the likeliest to be taken for a missing GRH. */
+		path.is_global = call >= BY_LID;
+		path.grh.hop_limit = call - BY_LID;
+		struct ibv_ah *ah = ibv_create_ah(node->pd, &path);
+		CHECK(ah);
+		post_receive(node);
+		EQUAL(post(node, (struct ibv_send_wr){ .opcode = IBV_WR_SEND, .wr.ud = { ah, qp_num, QKEY } }, 64), 0);
+	}
+	for (int answers = 0; answers < CALLS;) {
+		struct ibv_wc wc = success(node);
+		if (wc.opcode == IBV_WC_RECV) {
+			EQUAL(wc.slid, lid);
+			EQUAL(wc.wc_flags & IBV_WC_GRH, answers++ < BY_LID ? 0 : IBV_WC_GRH);
+		}
+	}
+}
+
+/* Prints the LID at the start and at each IBV_EVENT_LID_CHANGE, and whether LID 2 can be addressed. */
+void watch_lid(void)
+{
+	struct node *node = open_node();
+	for (;;) {
+		struct ibv_ah *ah = ibv_create_ah(node->pd, &(struct ibv_ah_attr){ .dlid = 2, .port_num = 1 });
+		printf("LID %u, %s\n", lid_of(node), ah ? "usable" : "not usable");
+		fflush(stdout);
+		struct ibv_async_event event;
+		do {
+			EQUAL(ibv_get_async_event(node->context, &event), 0);
+			ibv_ack_async_event(&event);
+		} while (event.event_type != IBV_EVENT_LID_CHANGE);
+	}
+}
+
 static struct rdma_cm_id *connect_at(struct rdma_cm_id *listener, const char *host, struct rdma_cm_id **server)
 {
 	struct rdma_cm_id *client = new_id(new_channel(), RDMA_PS_TCP);
@@ -87,6 +159,19 @@ static struct rdma_cm_id *connect_at(struct rdma_cm_id *listener, const char *ho
 	expect(client, EVENT(ESTABLISHED));
 	expect(*server, EVENT(ESTABLISHED));
 	return client;
+}
+
+void lids_of_a_connection(void)
+{
+	struct rdma_cm_id *listener = new_id(new_channel(), RDMA_PS_TCP), *server;
+	EQUAL(rdma_bind_addr(listener, address("0.0.0.0", "7471")), 0);
+	EQUAL(rdma_listen(listener, 0), 0);
+	struct rdma_cm_id *client = connect_at(listener, "127.0.0.2", &server);
+	CHECK(ntohs(client->route.path_rec->slid) == 1 && ntohs(client->route.path_rec->dlid) == 2);
+	struct ibv_qp_attr attr;
+	struct ibv_qp_init_attr init;
+	EQUAL(ibv_query_qp(client->qp, &attr, IBV_QP_AV, &init), 0);
+	EQUAL(attr.ah_attr.dlid, 2);
 }
 
 /* A wildcard listener has a connection on the second of two devices, which is then removed. */

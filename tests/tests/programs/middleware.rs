@@ -151,11 +151,11 @@ fn ucx_runs_over_ud_verbs() {
     ucx_perftest(&[transport("ud_verbs", "am_lat"), protocol("ud_verbs", "tag_bw -s 65536")]);
 }
 
-/// With no other messaging layer and no other transport, the job runs on verbs or not at all.
-fn mpi_job(transports: &str) {
+/// Runs four ranks with options for `mpirun` that leave it no way but verbs.
+fn mpi_job(link_layer: &str, options: &str) {
     let mpirun = format!(
-        "mpirun -n 4 --oversubscribe --allow-run-as-root --bind-to none --map-by node -x UCX_TLS={transports} \
-         --mca pml ucx --mca btl self --mca coll basic,libnbc,tuned --mca pml_ucx_tls any --mca pml_ucx_devices any"
+        "mpirun -n 4 --oversubscribe --allow-run-as-root --bind-to none --map-by node -x URXE_LINK_LAYER={link_layer} \
+         --mca coll basic,libnbc,tuned {options}"
     );
     in_both_settings(|setting| {
         let Setting { server: first, client: second, .. } = *setting;
@@ -168,6 +168,12 @@ fn mpi_job(transports: &str) {
         };
         assert_eq!(output.stdout.matches("of 4 verified").count(), 4, "{output}");
     });
+}
+
+fn over_ucx(transports: &str) -> String {
+    format!(
+        "-x UCX_TLS={transports} --mca pml ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any"
+    )
 }
 
 /// Runs a job on both hosts. In place of ssh, a script hands the remote command to this test.
@@ -184,10 +190,24 @@ fn spread(job: Program, first: &Host, second: &Host) -> Output {
 
 #[test]
 fn open_mpi_runs_four_ranks_over_rc_verbs() {
-    mpi_job("rc_verbs,ud_verbs,self");
+    mpi_job("ethernet", &over_ucx("rc_verbs,ud_verbs,self"));
 }
 
 #[test]
 fn open_mpi_runs_four_ranks_over_ud_verbs() {
-    mpi_job("ud_verbs,self");
+    mpi_job("ethernet", &over_ucx("ud_verbs,self"));
+}
+
+#[test]
+fn open_mpi_runs_four_ranks_over_ucx_on_infiniband() {
+    mpi_job("infiniband", &over_ucx("rc_verbs,ud_verbs,self"));
+}
+
+/// Its `udcm` sets connections up over UD, and by LID alone.
+#[test]
+fn open_mpi_runs_four_ranks_over_openib() {
+    mpi_job(
+        "infiniband",
+        "--mca pml ob1 --mca btl openib,self --mca btl_openib_allow_ib 1 --mca btl_openib_cpc_include udcm",
+    );
 }

@@ -1,5 +1,7 @@
 //! Networks that are more than one clean link.
 
+use std::collections::BTreeSet;
+
 use urxe_tests::{Host, Link, Output, Process};
 
 /// Runs a program as a server and then, with the server's address, as a client.
@@ -48,6 +50,22 @@ fn peers_are_reached_through_a_router() {
 }
 
 #[test]
+fn a_program_that_takes_gid_0_crosses_a_router_with_ipv4_gid0() {
+    let (a, b, _router) = routed(9000);
+    let line = "ibv_rc_pingpong -g 0 -c -n 50 -s 9000";
+    let mut server = b.urxe(line).env("URXE_IPV4_GID0", " Yes\r").spawn();
+    server.wait_until(|| b.listens_on(18515));
+    let client = a.command(&format!("urxe run --ipv4-gid0 {line} 198.51.100.1")).succeeds();
+    assert!(client.stdout.contains("GID ::ffff:198.51.100.1"), "{client}");
+    assert!(!server.succeeds().stdout.contains("invalid"));
+
+    let table = a.command("urxe run --ipv4-gid0 ibv_devinfo -v").succeeds().stdout;
+    let gids = Vec::from_iter(table.lines().filter(|line| line.contains("GID[")));
+    let wanted = ["::ffff:192.0.2.1", "::ffff:192.0.2.1", "fe80:", "2001:db8::1"];
+    assert!(gids.len() == 4 && gids.iter().zip(wanted).all(|(gid, wanted)| gid.contains(wanted)), "{table}");
+}
+
+#[test]
 fn a_link_local_gid_towards_a_routed_peer_is_explained() {
     let (a, b, router) = routed(9000);
     // Datagrams are never given up on, so the client is still there when the line comes.
@@ -59,6 +77,7 @@ fn a_link_local_gid_towards_a_routed_peer_is_explained() {
         let mut client = a.urxe(&format!("ibv_ud_pingpong -e -g 0 -p {port} 198.51.100.1")).spawn();
         client.wait_for(finding);
         client.wait_for("use GID index 1 (192.0.2.1)");
+        client.wait_for("--ipv4-gid0");
     }
     let (server, output) = pair(&router, &a, "ibv_rc_pingpong -e -g 0 -n 2000", "192.0.2.2");
     assert_eq!([server.succeeds().stderr, output.stderr], ["", ""]);
@@ -74,6 +93,30 @@ fn a_multicast_group_that_cannot_leave_the_host_is_named_once() {
     let line = said("ff01::7", Link::NETDEV);
     assert!(line.lines().count() == 1 && line.contains("ff01::7 has a scope that does not leave"), "{line}");
     assert_eq!([said("ff02::7", Link::NETDEV), said("ff01::7", "")], ["", ""]);
+}
+
+#[test]
+fn a_qp_can_block_its_own_multicast_and_nothing_else() {
+    let (host, _peer) = Link::default().hosts();
+    host.compile("network", &["-rdynamic", "-libverbs"]);
+    for group in ["::ffff:239.1.2.3", "ff0e::7"] {
+        for netdev in [Link::NETDEV, ""] {
+            host.urxe("network own_multicast").env("GROUP", group).env("URXE_NETDEV", netdev).succeeds();
+        }
+    }
+}
+
+#[test]
+fn qps_with_one_flow_label_share_a_source_port() {
+    let (host, _peer) = Link::default().hosts();
+    host.compile("network", &["-rdynamic", "-libverbs"]);
+    host.command("urxe run --pcap x.pcap network flow_labels").succeeds();
+    let tshark =
+        "tshark -r x.pcap -Y infiniband.bth.destqp==0x8000 -T fields -e infiniband.bth.psn -e udp.srcport";
+    let packets = host.command(tshark).succeeds().stdout;
+    let flows = BTreeSet::from_iter(packets.lines().filter_map(|line| line.split_once('\t')));
+    let ports = BTreeSet::from_iter(flows.iter().map(|(_label, port)| port));
+    assert_eq!([packets.lines().count(), flows.len(), ports.len()], [32, 4, 4], "{packets}");
 }
 
 #[test]

@@ -351,7 +351,7 @@ fn the_timestamps_in_a_cq_never_go_back() {
         let mut end = End::with(&net, 0, RC, [&net.host(0).cq(1), &cq], None);
         end.connect(net.host(1).ip, end.qp.qpn());
         end.receive(0);
-        let port = rxe_core::PortView { gids: &[], mtu: Mtu::Mtu4096 };
+        let port = rxe_core::PortView { gids: &[], mtu: Mtu::Mtu4096, subnet: None };
         let now = rxe_core::Instant::from_nanos(nanos);
         end.host.hca.modify_qp(end.qp.id, &QpChange::to(QpState::Error), port, now).unwrap();
     }

@@ -129,8 +129,18 @@ impl Host {
     ) -> Result<Qp> {
         let [send_cq, recv_cq] = cqs.map(|cq| Some(cq.core.clone()));
         let (srq, xrcd, events) = (srq.cloned(), Some(self.xrcd.clone()), self.handler(tag));
-        let parts =
-            QpParts { kind, pd: PD, send_cq, recv_cq, srq, xrcd, capacity, signal_all: false, events };
+        let parts = QpParts {
+            kind,
+            pd: PD,
+            send_cq,
+            recv_cq,
+            srq,
+            xrcd,
+            capacity,
+            signal_all: false,
+            block_own_multicast: false,
+            events,
+        };
         let more_numbers = || {
             let offset = self.ranges.replace(self.ranges.get() + 1) << 19;
             Ok(self.qp_numbers.start + offset..self.qp_numbers.end + offset)
@@ -200,7 +210,7 @@ impl Qp {
     }
 
     pub fn modify(&self, change: &QpChange) -> Result<()> {
-        let port = PortView { gids: &[self.host.ip; 2], mtu: Mtu::Mtu4096 };
+        let port = PortView { gids: &[self.host.ip; 2], mtu: Mtu::Mtu4096, subnet: None };
         self.host.hca.modify_qp(self.id, change, port, self.host.clock.get())
     }
 

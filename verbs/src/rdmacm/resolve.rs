@@ -22,6 +22,8 @@ impl CmId {
         let record = ibv_sa_path_rec {
             dgid: path.remote.ip().into(),
             sgid: path.local.ip().into(),
+            dlid: self.id.lid_of(path.remote.ip()).to_be(),
+            slid: self.id.lid_of(path.local.ip()).to_be(),
             flow_label: path.flow_label.to_be(),
             hop_limit: path.hop_limit,
             traffic_class: path.traffic_class,

@@ -80,6 +80,7 @@ c_constants! {
         IBV_QP_INIT_ATTR_XRCD = 1 << 1,
         IBV_QP_INIT_ATTR_CREATE_FLAGS = 1 << 2,
         IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
+        IBV_QP_CREATE_BLOCK_SELF_MCAST_LB = 1 << 1,
         IBV_QP_OPEN_ATTR_NUM = 1,
         IBV_QP_OPEN_ATTR_XRCD = 1 << 1,
         IBV_QP_OPEN_ATTR_CONTEXT = 1 << 2,
@@ -192,7 +193,7 @@ fn the_rust_apis_values_are_those_of_the_systems_header() {
         EVENT_SQ_DRAINED = E::SendQueueDrained, EVENT_DEVICE_FATAL = E::DeviceFatal,
         EVENT_PORT_ACTIVE = E::PortActive, EVENT_PORT_ERR = E::PortError,
         EVENT_SRQ_LIMIT_REACHED = E::SrqLimitReached, EVENT_QP_LAST_WQE_REACHED = E::LastWqeReached,
-        EVENT_GID_CHANGE = E::GidChange
+        EVENT_LID_CHANGE = E::LidChange, EVENT_GID_CHANGE = E::GidChange
     };
     super::layout::assert_matches_headers(super::HEADER, &[], &constants);
 }

@@ -8,7 +8,7 @@ use super::{ReceiveSource, Receives};
 use crate::memory::{Accessor, Carry, Persist};
 use crate::qp::{Cx, Packet, QpContext};
 use crate::queue::Finished;
-use crate::route::{LID_HOP_LIMIT, lid_of};
+use crate::route::sender_lid;
 use crate::wire::{Body, GRH_LEN, Nak, Position, Reth, Service, grh};
 use crate::{Access, Completion, CompletionKind, Extra, Flush, Limits, Psn, RemoteAddress, Srq, Status};
 
@@ -337,13 +337,14 @@ impl Executor {
         let source_qpn =
             if let Service::Ud { source_qp, .. } = packet.header.service { Some(source_qp) } else { None };
         let ipv6 = packet.route.source.is_ipv6();
+        let (source_lid, is_by_lid) = sender_lid(packet.route, qp.subnet);
         self.receives.finish(packet.header.solicited, |wr_id| Completion {
             byte_len,
             extra,
             source_qpn,
             ipv6,
-            source_lid: lid_of(packet.route.source),
-            is_by_lid: packet.route.hop_limit == LID_HOP_LIMIT,
+            source_lid,
+            is_by_lid,
             ..Completion::new(wr_id, Status::Success, kind, qp.qpn, cx.now)
         })
     }
