@@ -44,22 +44,23 @@ impl Program {
         self.push(BPF_JMP | libc::BPF_JA, instructions)
     }
 
-    pub fn answer(self, value: u32) -> Program {
+    pub fn ret(self, value: u32) -> Program {
         self.push(BPF_RET | BPF_K, value)
     }
 
-    pub fn answer_loaded(self) -> Program {
+    pub fn ret_loaded(self) -> Program {
         self.push(BPF_RET | BPF_A, 0)
     }
 
-    /// Answers with the value of the first case whose key is loaded, or else goes on.
+    /// Returns from the program with the value of the first case whose key equals the accumulator. With no match the
+    /// program goes on.
     pub fn look_up(self, cases: impl IntoIterator<Item = (u32, u32)>) -> Program {
         cases.into_iter().fold(self, |program, (key, value)| {
-            program.jump(BPF_JMP | libc::BPF_JEQ | BPF_K, key, 0, 1).answer(value)
+            program.jump(BPF_JMP | libc::BPF_JEQ | BPF_K, key, 0, 1).ret(value)
         })
     }
 
-    /// Runs `body` if one of `keys` is loaded.
+    /// Runs `body` if the accumulator equals one of `keys`.
     pub fn when(mut self, keys: &[u32], body: Program) -> Program {
         for (i, &key) in keys.iter().enumerate() {
             self = self.jump(BPF_JMP | libc::BPF_JEQ | BPF_K, key, (keys.len() - i) as u8, 0);
@@ -67,7 +68,7 @@ impl Program {
         self.skip(body.0.len() as u32).then(body)
     }
 
-    /// Runs `body` if the packet comes from this host.
+    /// Runs `body` if the packet has arrived on loopback, and so comes from this host.
     pub fn when_local(self, body: Program) -> Program {
         self.load_ancillary(libc::SKF_AD_IFINDEX).when(&[LOOPBACK_IFINDEX], body)
     }

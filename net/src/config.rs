@@ -1,4 +1,4 @@
-//! What the user chooses.
+//! The settings of a port.
 
 use std::fmt;
 use std::net::Ipv4Addr;
@@ -46,11 +46,12 @@ impl FromStr for Io {
     }
 }
 
+/// How to open a [`Port`](crate::Port).
 #[derive(Clone, Debug)]
 pub struct Config {
     /// The interface to serve. `None` is the default device, which only this host can reach.
     pub netdev: Option<String>,
-    /// Which it is, from 0, if there are several default devices.
+    /// The device's number, from 0, if it is one of several default devices.
     pub default_device: Option<u8>,
     pub udp_port: u16,
     pub io: Io,
@@ -66,8 +67,9 @@ pub struct Config {
 }
 
 impl Config {
-    /// The one address of a default device other than the first. All of 127.0.0.0/8 is this host, unconfigured.
-    pub(crate) fn sole_address(&self) -> Option<Ipv4Addr> {
+    /// Returns the one address of a default device other than the first. Linux takes all of 127.0.0.0/8 for this host, so
+    /// the address need not be configured.
+    pub(crate) fn only_address(&self) -> Option<Ipv4Addr> {
         self.default_device
             .filter(|&index| index > 0)
             .map(|index| Ipv4Addr::new(127, 0, 0, index.saturating_add(1)))

@@ -1,4 +1,4 @@
-//! What crosses the boundary between this crate and the device.
+//! Received datagrams, as this crate hands them to the device.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -24,7 +24,7 @@ pub struct Datagrams<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Received<'a> {
     pub datagrams: Datagrams<'a>,
-    /// When they arrived, in nanoseconds of the wall clock.
+    /// When the datagrams arrived, in nanoseconds of the wall clock.
     pub stamp: Option<u64>,
     /// How many messages the socket had dropped in all by then.
     pub drops: u32,
@@ -37,6 +37,7 @@ impl<'a> Datagrams<'a> {
     }
 }
 
+/// Takes the datagrams that a port receives.
 pub trait Sink {
     fn receive(&mut self, datagrams: Datagrams<'_>);
 }

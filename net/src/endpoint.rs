@@ -15,9 +15,9 @@ const PORT_WAIT_STEP: Duration = Duration::from_millis(5);
 
 pub(crate) struct Endpoint {
     pub address: Address,
-    /// One for each of the device's ranges of QP numbers.
+    /// One socket for each of the device's ranges of QP numbers.
     pub ranges: Vec<Arc<UdpSocket>>,
-    /// On RoCEv2's port. The default device leaves that free on the addresses that other hosts can reach.
+    /// The socket on the shared port. The default device has none on addresses that other hosts can reach.
     pub shared: Option<Arc<UdpSocket>>,
 }
 
@@ -30,9 +30,9 @@ impl Endpoint {
         wait: Duration,
     ) -> io::Result<Endpoint> {
         let shared = match link.loopback_only {
-            false => Some(once_free(wait, || UdpSocket::in_group(link, address, port))?),
+            false => Some(bind_when_free(wait, || UdpSocket::in_group(link, address, port))?),
             true if address.ip.is_loopback() => {
-                Some(once_free(wait, || UdpSocket::on_loopback(link, address, port))?)
+                Some(bind_when_free(wait, || UdpSocket::on_loopback(link, address, port))?)
             }
             true => None,
         };
@@ -40,7 +40,7 @@ impl Endpoint {
         Ok(Endpoint { address, ranges, shared })
     }
 
-    /// Its socket in a `SO_REUSEPORT` group, if the kernel steers packets to that.
+    /// Returns the endpoint's socket in a `SO_REUSEPORT` group, if the kernel steers packets to that.
     pub fn steered(&self) -> Option<&Arc<UdpSocket>> {
         self.shared.as_ref().filter(|shared| !shared.is_host_only && self.ranges[0].has_filter())
     }
@@ -50,7 +50,8 @@ impl Endpoint {
     }
 }
 
-fn once_free(wait: Duration, bind: impl Fn() -> io::Result<UdpSocket>) -> io::Result<UdpSocket> {
+/// Calls `bind` until the port is free, for up to `wait`.
+fn bind_when_free(wait: Duration, bind: impl Fn() -> io::Result<UdpSocket>) -> io::Result<UdpSocket> {
     let start = Instant::now();
     loop {
         match bind() {

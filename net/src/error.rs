@@ -72,7 +72,7 @@ impl Error {
         }
     }
 
-    /// For `map_err`.
+    /// Returns a function for `map_err` that names the `action` which failed.
     pub(crate) fn during<E: Into<io::Error>>(action: &'static str) -> impl Fn(E) -> Error {
         move |source| Error::System { action, source: source.into() }
     }

@@ -19,7 +19,7 @@ const RESERVED: usize = 2;
 pub struct GidIndexes(Arc<ProcessLocal<Mutex<Layout>>>);
 
 impl GidIndexes {
-    /// A forked child starts afresh.
+    /// Returns the stored layout. A forked child gets an empty one.
     pub(crate) fn load(&self) -> Layout {
         self.0.get().map(|layout| lock(layout).clone()).unwrap_or_default()
     }
@@ -43,7 +43,7 @@ pub(crate) struct Present {
     pub own: Vec<IpAddr>,
     /// The addresses of other interfaces, which only the default device has.
     pub foreign: Vec<IpAddr>,
-    /// No link-local address is about to come, so another address may stand in at index 0.
+    /// True if no link-local address is about to come, so that another address may take index 0 in its place.
     pub is_settled: bool,
     /// Index 0 is for the IPv4 address too, and no IPv6 address stands in for that.
     pub ipv4_gid0: bool,

@@ -1,10 +1,16 @@
 //! UDP for urxe: io_uring and socket back ends, GSO, GRO and port sharing.
 //!
 //! A [`Port`] owns the sockets of one device. Any thread sends through a [`Sender`] and may poll the
-//! [`Receiver`]; one background thread sleeps in a [`Waiter`], which also does the housekeeping.
-//! A forked child must neither use nor drop any of them: see [`ProcessLocal`].
+//! [`Receiver`]. One background thread sleeps in a [`Waiter`], and also follows changes of the network and answers
+//! other devices. A forked child must neither use nor drop any of these: see [`ProcessLocal`].
+//!
+//! Three words have a fixed meaning in this crate:
+//!
+//! - A *neighbour* is another urxe device on this host that has the same UDP port, usually in another process.
+//! - A *range* is a block of [`QP_RANGE`] QP numbers that one device has claimed. It has a UDP port of its own, to which
+//!   the devices of this host send directly.
+//! - The *shared port* is RoCEv2's, usually 4791. Other hosts send to it, so all devices on an address bind it.
 
-mod alarm;
 mod bpf;
 mod config;
 mod datagram;
@@ -21,16 +27,16 @@ mod sender;
 mod setting;
 mod sharing;
 mod socket;
-mod spread;
+mod source_port;
 mod stopped;
 mod sys;
-mod timer;
+mod timer_fd;
 mod uring;
 mod view;
 mod waiter;
+mod wakeup;
 mod wall_clock;
 
-pub use alarm::Notice;
 pub use config::{Config, Io, ParseIoError};
 pub use datagram::{Datagrams, Sink};
 pub use error::Error;
@@ -48,8 +54,9 @@ pub use sys::Clock;
 pub use sys::peer_credentials;
 pub use urxe_route::{Addressee, GSI, QP_RANGE, Route, VENDOR_ATTRIBUTE, VENDOR_CLASS};
 pub use waiter::Waiter;
+pub use wakeup::Notice;
 
-/// Ignores poisoning: a panic has been reported to its own caller, and must not fail every later call.
+/// Locks `mutex` even if it is poisoned: a panic has been reported to its own caller, and must not fail every later call.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -25,6 +25,7 @@ const ETHERNET_MTU: u32 = 1500;
 /// The default devices are in 127.0.0.0/24, whatever prefix the loopback interface has.
 const LOOPBACK_PREFIX: u8 = 24;
 
+/// The network interface under a device, as it was at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Link {
     pub name: String,
@@ -44,13 +45,13 @@ pub struct Link {
 }
 
 impl Link {
-    /// The modified EUI-64 of its hardware address, which is the node GUID, as on kernel rxe.
+    /// Returns the node GUID. As on kernel rxe, that is the modified EUI-64 of the MAC address.
     pub fn guid(&self) -> u64 {
         let [a, b, c, d, e, f] = self.mac;
         u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
     }
 
-    /// Gives a link-local address the scope that sockets want with it.
+    /// Returns `address` with the interface as its scope if it is link-local, as sockets require.
     pub fn scoped(&self, mut address: std::net::SocketAddr) -> std::net::SocketAddr {
         if let std::net::SocketAddr::V6(address) = &mut address
             && address.ip().is_unicast_link_local()
@@ -99,12 +100,13 @@ impl Link {
     }
 }
 
-/// A link, with the interface of each of its addresses.
+/// One reading of the host's interfaces and addresses, from which a port binds its sockets and builds its [`Link`].
 pub(crate) struct Survey {
-    /// Its GID table is empty until [`Self::lay_out`].
+    /// The link's GID table is empty until [`Self::lay_out`] fills it in.
     pub link: Link,
+    /// The addresses for the port to bind, in order of preference.
     pub addresses: Vec<Address>,
-    /// The addresses that lead from the link to this host, sorted.
+    /// All of this host's addresses that can be reached over the link, sorted.
     pub host: Vec<IpAddr>,
     /// The link has just come up, and a link-local address may yet come for GID 0.
     pub awaits_ipv6: bool,
@@ -113,12 +115,12 @@ pub(crate) struct Survey {
     /// Copies of the settings in [`Config`].
     ipv4_gid0: bool,
     has_lid: bool,
-    /// Why there is no such interface.
+    /// The error to report if the interface does not exist.
     absence: Option<Error>,
 }
 
 impl Survey {
-    /// The survey that a port starts from. Waits for a new link's link-local address.
+    /// Takes the survey that a port starts from. If the link has just come up, this waits for its link-local address.
     pub fn first(config: &Config) -> Result<Survey, Error> {
         let start = Instant::now();
         let mut survey = Survey::take(config, None, &[])?;
@@ -132,11 +134,11 @@ impl Survey {
         }
         match config.may_start_down {
             true => Ok(survey),
-            false => survey.take_defect().map_or(Ok(survey), Err),
+            false => survey.take_error().map_or(Ok(survey), Err),
         }
     }
 
-    /// A later survey, for a port that has the link `before` and sockets on the addresses `bound`.
+    /// Takes a later survey, for a port that has the link `before` and sockets on the addresses `bound`.
     pub fn next(config: &Config, before: &Link, bound: &[Address]) -> Result<Survey, Error> {
         let mut survey = Survey::take(config, Some(before), bound)?;
         // The device's GUID must not change.
@@ -204,7 +206,7 @@ impl Survey {
             (is_new, foreign, !address.ip.is_loopback(), is_link_local(address.ip) == foreign)
         });
         let mut mac = chosen.mac;
-        if let Some(ip) = config.sole_address() {
+        if let Some(ip) = config.only_address() {
             addresses = vec![Address { ip: ip.into(), interface: chosen.index }];
             mac[5] = mac[5].wrapping_add(ip.octets()[3] - 1);
         }
@@ -229,7 +231,7 @@ impl Survey {
     }
 
     /// Returns what keeps the link from working as configured, if anything does.
-    pub fn take_defect(&mut self) -> Option<Error> {
+    pub fn take_error(&mut self) -> Option<Error> {
         if self.absence.is_some() {
             return self.absence.take();
         }
@@ -277,7 +279,7 @@ impl Survey {
     }
 }
 
-/// A locally administered address for an interface that has none, such as a tunnel. All processes of a host get the
+/// Returns a locally administered MAC address for an interface that has none, such as a tunnel. All processes of a host get the
 /// same one until it reboots, and other hosts and containers get others.
 fn made_up_mac(interface: &str) -> [u8; 6] {
     // Unlike the machine id, the boot id differs between the copies of one disk image.

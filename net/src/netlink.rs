@@ -1,7 +1,8 @@
-//! Interfaces and addresses from rtnetlink. `getifaddrs` does not say which addresses are tentative.
+//! Interfaces, addresses, routes and the neighbour table, from rtnetlink.
+//! `getifaddrs` does not say which addresses are tentative.
 
 use std::io;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::os::fd::{OwnedFd, RawFd};
 
 use netlink_packet_core::{
@@ -18,6 +19,8 @@ const LINK_HEADER: usize = 16;
 const ADDRESS_HEADER: usize = 8;
 const ROUTE_HEADER: usize = 12;
 const NEIGHBOUR_HEADER: usize = 12;
+/// A route's gateway of the other address family, after two bytes that name the family.
+const RTA_VIA: u16 = 18;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Interface {
@@ -39,12 +42,12 @@ impl Interface {
         self.has(libc::IFF_UP)
     }
 
-    /// `IFF_RUNNING` alone lags the carrier by up to a second.
+    /// Whether the interface can carry packets. `IFF_RUNNING` alone lags the carrier by up to a second.
     pub fn is_up(&self) -> bool {
         self.is_enabled() && self.has(libc::IFF_RUNNING | libc::IFF_LOWER_UP)
     }
 
-    /// The carrier is there, and the rest of the kernel has yet to hear of it.
+    /// Whether the carrier has just come, so that IPv6 has yet to make the link-local address.
     pub fn is_coming_up(&self) -> bool {
         self.has(libc::IFF_LOWER_UP) && self.is_marked_down
     }
@@ -109,7 +112,7 @@ pub(crate) fn addresses() -> io::Result<Vec<Assigned>> {
     dump(libc::RTM_GETADDR, ADDRESS_HEADER, Assigned::parse)
 }
 
-/// The interface of the main table's default route: IPv4 before IPv6, then the lowest metric.
+/// Returns the interface of the main table's default route: IPv4 before IPv6, then the lowest metric.
 pub(crate) fn default_route() -> io::Result<Option<u32>> {
     fn parse(body: &[u8]) -> Option<(u8, u32, u32)> {
         let &[family, 0, _, _, libc::RT_TABLE_MAIN, _, _, libc::RTN_UNICAST] = body.first_chunk()? else {
@@ -122,36 +125,109 @@ pub(crate) fn default_route() -> io::Result<Option<u32>> {
     Ok(dump(libc::RTM_GETROUTE, ROUTE_HEADER, parse)?.into_iter().min().map(|(.., interface)| interface))
 }
 
-/// Whether the route to `destination` through this interface leads to a router.
-pub(crate) fn has_gateway(destination: Ipv6Addr, interface: u32) -> io::Result<bool> {
-    let mut body = vec![0; ROUTE_HEADER];
-    (body[0], body[1]) = (libc::AF_INET6 as u8, 128);
-    for (kind, value) in
-        [(libc::RTA_DST, &destination.octets()[..]), (libc::RTA_OIF, &interface.to_ne_bytes())]
-    {
-        body.extend([4 + value.len() as u16, kind].into_iter().flat_map(u16::to_ne_bytes));
-        body.extend(value);
-    }
-    let gateway = |body: &[u8]| attribute(body, ROUTE_HEADER, libc::RTA_GATEWAY).map(drop);
-    Ok(!ask(libc::RTM_GETROUTE, NLM_F_ACK, &body, gateway)?.is_empty())
-}
-
-/// An entry of the kernel's neighbour table.
-pub(crate) struct Neighbour {
+/// An entry of the kernel's table for ARP and IPv6 neighbour discovery.
+pub(crate) struct NeighbourEntry {
     pub ip: IpAddr,
-    /// Neighbour discovery has asked for it, with no answer so far.
-    pub is_unanswered: bool,
+    /// A set of `NUD_*` bits.
+    state: u16,
 }
 
-pub(crate) fn ipv6_neighbours(interface: u32) -> io::Result<Vec<Neighbour>> {
-    let mut header = [0; NEIGHBOUR_HEADER];
-    header[0] = libc::AF_INET6 as u8;
-    ask(libc::RTM_GETNEIGH, NLM_F_DUMP, &header, |body| {
-        let state = u16::from_ne_bytes(*body.get(8..)?.first_chunk()?);
-        let ip = parse_ip(attribute(body, NEIGHBOUR_HEADER, libc::NDA_DST)?).ok()?;
-        let is_unanswered = state & (libc::NUD_INCOMPLETE | libc::NUD_FAILED) != 0;
-        (word(body, 4)? == interface).then_some(Neighbour { ip, is_unanswered })
-    })
+impl NeighbourEntry {
+    /// Whether the kernel is asking for the host's MAC address, and queues packets for it meanwhile.
+    pub fn is_incomplete(&self) -> bool {
+        self.state & libc::NUD_INCOMPLETE != 0
+    }
+
+    /// Whether the kernel has asked for the host's MAC address, with no answer so far.
+    pub fn is_unanswered(&self) -> bool {
+        self.state & (libc::NUD_INCOMPLETE | libc::NUD_FAILED) != 0
+    }
+}
+
+/// A socket for questions to the kernel.
+pub(crate) struct Client {
+    socket: Private<OwnedFd>,
+    buffer: Vec<u8>,
+}
+
+impl Client {
+    pub fn open() -> io::Result<Client> {
+        Ok(Client { socket: route_socket()?, buffer: vec![0; 32 << 10] })
+    }
+
+    /// Returns the neighbour table of an interface, for both address families.
+    pub fn neighbour_table(&mut self, interface: u32) -> io::Result<Vec<NeighbourEntry>> {
+        self.ask(libc::RTM_GETNEIGH, NLM_F_DUMP, &[0; NEIGHBOUR_HEADER], |body| {
+            let state = u16::from_ne_bytes(*body.get(8..)?.first_chunk()?);
+            let ip = parse_ip(attribute(body, NEIGHBOUR_HEADER, libc::NDA_DST)?).ok()?;
+            (word(body, 4)? == interface).then_some(NeighbourEntry { ip, state })
+        })
+    }
+
+    /// Returns the router through which `interface` reaches `destination`, if the route has one. With a `source`, rules
+    /// that match the source address apply too.
+    pub fn gateway(&mut self, destination: IpAddr, source: Option<IpAddr>, interface: u32) -> Option<IpAddr> {
+        let (family, bits) = if destination.is_ipv4() { (libc::AF_INET, 32) } else { (libc::AF_INET6, 128) };
+        let mut body = vec![0; ROUTE_HEADER];
+        body[..3].copy_from_slice(&[family as u8, bits, source.map_or(0, |_| bits)]);
+        let attributes =
+            [(libc::RTA_DST, octets(destination)), (libc::RTA_OIF, interface.to_ne_bytes().into())];
+        for (kind, value) in attributes.into_iter().chain(source.map(|ip| (libc::RTA_SRC, octets(ip)))) {
+            body.extend([4 + value.len() as u16, kind].map(u16::to_ne_bytes).as_flattened());
+            body.extend(value);
+        }
+        let parse = |body: &[u8]| {
+            let find = |kind| attribute(body, ROUTE_HEADER, kind);
+            parse_ip(find(libc::RTA_GATEWAY).or_else(|| find(RTA_VIA)?.get(2..))?).ok()
+        };
+        self.ask(libc::RTM_GETROUTE, NLM_F_ACK, &body, parse).ok()?.pop()
+    }
+
+    /// Sends a request, and returns the answers that `parse` takes. `flags` must ask for a dump or an acknowledgement, since
+    /// only those mark the end of the answers.
+    fn ask<T>(
+        &mut self,
+        kind: u16,
+        flags: u16,
+        body: &[u8],
+        parse: impl Fn(&[u8]) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        let (socket, buffer) = (&self.socket, &mut self.buffer);
+        let mut request = [&[0; MESSAGE_HEADER], body].concat();
+        request[..4].copy_from_slice(&((MESSAGE_HEADER + body.len()) as u32).to_ne_bytes());
+        let mut request = NetlinkBuffer::new(request).map_err(io::Error::other)?;
+        request.set_message_type(kind);
+        request.set_flags(NLM_F_REQUEST | flags);
+        net::send(socket, request.inner(), SendFlags::empty())?;
+
+        let mut found = Vec::new();
+        loop {
+            let (len, _) = retry_on_intr(|| net::recv(socket, &mut buffer[..], RecvFlags::empty()))?;
+            let mut rest = &buffer[..len];
+            while let Ok(message) = NetlinkBuffer::new(rest) {
+                match i32::from(message.message_type()) {
+                    libc::NLMSG_DONE => return Ok(found),
+                    libc::NLMSG_ERROR => {
+                        let error =
+                            ErrorBuffer::new(message.payload(), message.flags()).map_err(io::Error::other)?;
+                        return match error.code() {
+                            0 => Ok(found),
+                            code => Err(io::Error::from_raw_os_error(code.wrapping_neg())),
+                        };
+                    }
+                    _ => found.extend(parse(message.payload())),
+                }
+                rest = rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
+            }
+        }
+    }
+}
+
+fn octets(ip: IpAddr) -> Vec<u8> {
+    match ip {
+        IpAddr::V4(ip) => ip.octets().into(),
+        IpAddr::V6(ip) => ip.octets().into(),
+    }
 }
 
 /// Becomes readable when any interface or address changes.
@@ -183,42 +259,10 @@ fn route_socket() -> io::Result<Private<OwnedFd>> {
 }
 
 fn dump<T>(kind: u16, header: usize, parse: fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
-    ask(kind, NLM_F_DUMP, &vec![0; header], parse)
+    Client::open()?.ask(kind, NLM_F_DUMP, &vec![0; header], parse)
 }
 
-/// Returns the answers that `parse` takes. `flags` must ask for a dump or an acknowledgement, which ends them.
-fn ask<T>(kind: u16, flags: u16, body: &[u8], parse: impl Fn(&[u8]) -> Option<T>) -> io::Result<Vec<T>> {
-    let socket = &route_socket()?;
-    let mut request = [&[0; MESSAGE_HEADER], body].concat();
-    request[..4].copy_from_slice(&((MESSAGE_HEADER + body.len()) as u32).to_ne_bytes());
-    let mut request = NetlinkBuffer::new(request).map_err(io::Error::other)?;
-    request.set_message_type(kind);
-    request.set_flags(NLM_F_REQUEST | flags);
-    net::send(socket, request.inner(), SendFlags::empty())?;
-
-    let (mut found, mut buffer) = (Vec::new(), vec![0; 32 << 10]);
-    loop {
-        let (len, _) = retry_on_intr(|| net::recv(socket, &mut buffer[..], RecvFlags::empty()))?;
-        let mut rest = &buffer[..len];
-        while let Ok(message) = NetlinkBuffer::new(rest) {
-            match i32::from(message.message_type()) {
-                libc::NLMSG_DONE => return Ok(found),
-                libc::NLMSG_ERROR => {
-                    let error =
-                        ErrorBuffer::new(message.payload(), message.flags()).map_err(io::Error::other)?;
-                    return match error.code() {
-                        0 => Ok(found),
-                        code => Err(io::Error::from_raw_os_error(code.wrapping_neg())),
-                    };
-                }
-                _ => found.extend(parse(message.payload())),
-            }
-            rest = rest.get((message.length() as usize).next_multiple_of(4)..).unwrap_or_default();
-        }
-    }
-}
-
-/// The value of an attribute, of those that follow the `header` bytes of a message's body.
+/// Returns the value of one of the attributes that follow the `header` bytes of a message's body.
 fn attribute(body: &[u8], header: usize, kind: u16) -> Option<&[u8]> {
     Some(NlasIterator::new(body.get(header..)?).ok()?.find(|it| it.kind_bare() == kind)?.value())
 }

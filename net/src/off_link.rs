@@ -7,16 +7,16 @@ use std::collections::HashSet;
 use std::net::Ipv6Addr;
 use std::time::{Duration, Instant};
 
-use crate::netlink::{self, Neighbour};
+use crate::netlink::Client;
 use crate::{Link, Setting};
 
-/// With [`PATIENCE`], short enough for the warning to come before a QP with the usual timeout of 0.5 s fails.
+/// The time between checks. Together with [`DISCOVERY_TIMEOUT`] it is short enough for the warning to come before a QP with the usual timeout of 0.5 s fails.
 const INTERVAL: Duration = Duration::from_millis(100);
 /// How long neighbour discovery may go unanswered.
-const PATIENCE: Duration = Duration::from_millis(190);
+const DISCOVERY_TIMEOUT: Duration = Duration::from_millis(190);
 /// How long a peer is watched while nothing is sent to it.
 const WATCH_TIME: Duration = Duration::from_secs(10);
-/// A mistake in the choice of GID shows among the first peers.
+/// Only this many peers are ever checked, since a wrong choice of GID shows among the first.
 const MAX_PEERS: usize = 256;
 
 struct Watched {
@@ -44,7 +44,7 @@ impl OffLinkCheck {
         is_new
     }
 
-    /// Looks at the watched peers if that is due. Returns when it is due next.
+    /// Checks the watched peers if a check is due, and returns the time of the next one.
     pub fn run(&mut self, now: Instant, link: &Link) -> Option<Instant> {
         if self.due? <= now {
             if let Some(finding) = self.find(now, link) {
@@ -58,17 +58,19 @@ impl OffLinkCheck {
     }
 
     fn find(&mut self, now: Instant, link: &Link) -> Option<String> {
-        let (neighbours, mut finding) = (netlink::ipv6_neighbours(link.ifindex).unwrap_or_default(), None);
+        let mut netlink = Client::open().ok();
+        let table = netlink.as_mut().and_then(|netlink| netlink.neighbour_table(link.ifindex).ok());
+        let (table, mut finding) = (table.unwrap_or_default(), None);
         self.watched.retain_mut(|Watched { peer, since, unanswered_since }| {
             if !peer.is_unicast_link_local() {
-                if netlink::has_gateway(*peer, link.ifindex).unwrap_or(false) {
+                if netlink.as_mut().and_then(|netlink| netlink.gateway((*peer).into(), None, link.ifindex)).is_some() {
                     finding = Some(format!("the peer {peer} is behind a router, which forwards nothing from a link-local GID"));
                 }
                 return false;
             }
-            match neighbours.iter().find(|neighbour| neighbour.ip == *peer) {
-                Some(Neighbour { is_unanswered: false, .. }) => return false,
-                Some(_) if now - *unanswered_since.get_or_insert(now) >= PATIENCE => {
+            match table.iter().find(|entry| entry.ip == *peer) {
+                Some(entry) if !entry.is_unanswered() => return false,
+                Some(_) if now - *unanswered_since.get_or_insert(now) >= DISCOVERY_TIMEOUT => {
                     finding = Some(format!(
                         "the peer's link-local GID {peer} does not answer on {}, so its host is down or behind a router",
                         link.name

@@ -18,7 +18,6 @@ pub use claims::ServiceClaim;
 use following::Retry;
 use rustix::event::epoll;
 
-use crate::alarm::Alarm;
 use crate::endpoint::{self, Endpoint};
 use crate::gids::Layout;
 use crate::link::Survey;
@@ -27,9 +26,10 @@ use crate::off_link::OffLinkCheck;
 use crate::sharing::range::{is_ownable, range_of};
 use crate::sharing::{self, Listing, Member, tunnel};
 use crate::socket::{Role, UdpSocket};
-use crate::spread::Spread;
-use crate::timer::Timer;
+use crate::source_port::SourcePorts;
+use crate::timer_fd::TimerFd;
 use crate::view::View;
+use crate::wakeup::Wakeup;
 use crate::{Config, Error, Link, Private, QP_RANGE, lock};
 
 struct Group {
@@ -44,11 +44,12 @@ struct State {
     groups: HashMap<IpAddr, Group>,
     claims: Claims,
     layout: Layout,
-    /// Set while a change of the link has not been followed in full.
+    /// Set while some socket or claim has yet to catch up with a change of the link.
     retry: Option<Retry>,
     is_unplugged: bool,
 }
 
+/// The UDP sockets of one device, and its share of the host's QP numbers and RDMA ports.
 pub struct Port {
     pub(crate) config: Config,
     receive_buffer: usize,
@@ -60,16 +61,16 @@ pub struct Port {
     off_link: Mutex<OffLinkCheck>,
     /// Whether [`Self::run_timers`] may have anything to do.
     has_timers: AtomicBool,
-    pub(crate) spread: Spread,
-    pub(crate) alarm: Arc<Alarm>,
+    pub(crate) source_ports: SourcePorts,
+    pub(crate) wakeup: Arc<Wakeup>,
     pub(crate) monitor: Monitor,
-    pub(crate) timer: Timer,
-    /// Has every socket in it, so that an idle one costs nothing. The receiver keeps it up to date.
+    pub(crate) timer: TimerFd,
+    /// Watches every socket, so that polling costs nothing for an idle one. The receiver keeps the set up to date.
     epoll: Private<OwnedFd>,
 }
 
 impl Port {
-    /// The first half of [`Self::open`]. Also returns what other devices held before this one came.
+    /// Binds the sockets for [`Self::open`]. Also returns the names that neighbours held before this device came.
     pub(crate) fn bind(config: &Config) -> Result<(Arc<Port>, Listing), Error> {
         if config.udp_port == 0 {
             return Err(Error::PortForbidden { port: 0 });
@@ -77,9 +78,9 @@ impl Port {
         // Opened first, so that no change after the survey is missed.
         let monitor = Monitor::open().map_err(Error::during("watch the network interfaces"))?;
         let mut survey = Survey::first(config)?;
-        let alarm = Arc::new(Alarm::new().map_err(Error::during("make an eventfd"))?);
+        let wakeup = Arc::new(Wakeup::new().map_err(Error::during("make an eventfd"))?);
         let neighbours = sharing::neighbours(config.udp_port);
-        let (member, sockets) = Member::join(config.udp_port, &survey, alarm.clone())?;
+        let (member, sockets) = Member::join(config.udp_port, &survey, wakeup.clone())?;
         let (mut endpoints, mut sockets) = (Vec::new(), sockets.into_iter());
         let first_range = |_| sockets.next().into_iter().collect();
         let failures =
@@ -87,11 +88,11 @@ impl Port {
         if let Some(failure) = failures.into_iter().find(|failure| !failure.is_minor) {
             return Err(failure.error);
         }
-        match survey.take_defect() {
-            Some(defect) if config.may_start_down => {
-                tracing::warn!("{defect}; until then its device is of no use")
+        match survey.take_error() {
+            Some(error) if config.may_start_down => {
+                tracing::warn!("{error}; until then its device is of no use")
             }
-            Some(defect) => return Err(defect),
+            Some(error) => return Err(error),
             None => {}
         }
         let mut layout = config.gid_indexes.load();
@@ -119,10 +120,10 @@ impl Port {
             off_link: Mutex::default(),
             has_timers: false.into(),
             member,
-            spread: Spread::new(),
-            alarm,
+            source_ports: SourcePorts::new(),
+            wakeup,
             monitor,
-            timer: Timer::new().map_err(Error::during("make a timerfd"))?,
+            timer: TimerFd::new().map_err(Error::during("make a timerfd"))?,
             epoll: Private::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))
                 .map_err(Error::during("make an epoll instance"))?,
         });
@@ -177,7 +178,8 @@ impl Port {
         Ok(u32::from(range) * QP_RANGE)
     }
 
-    /// Has [`Notice::NeighbourGone`] come when the device with these first QP numbers goes, if `address` is this host's.
+    /// If `address` is this host's, asks for a [`NeighbourGone`](crate::Notice::NeighbourGone) notice when the device
+    /// whose range starts at `qp_range` closes or dies.
     pub fn watch_neighbour(&self, address: IpAddr, qp_range: u32) {
         if self.is_local(address) && is_ownable(range_of(qp_range)) {
             self.member.watch(range_of(qp_range));
@@ -189,7 +191,8 @@ impl Port {
         self.view().is_local(address)
     }
 
-    /// Has one warning logged if `peer` turns out to be behind a router. Its address or the source is link-local.
+    /// Starts to check that `peer` is on the link, and logs one warning if it is behind a router. For a path whose source
+    /// or destination is link-local.
     pub fn expect_on_link(&self, peer: Ipv6Addr) {
         if lock(&self.off_link).add(peer, Instant::now()) {
             self.has_timers.store(true, Release);
@@ -236,8 +239,8 @@ impl Port {
         let socket = if link.ifindex == 0 {
             // The kernel would choose an interface by itself.
             Err(io::Error::from_raw_os_error(libc::ENODEV))
-        } else if view.needs_carrier(group) {
-            UdpSocket::multicast(link, tunnel::carrier_of(group), self.carrier_port(), Role::Carrier(group))
+        } else if view.needs_tunnel(group) {
+            UdpSocket::multicast(link, tunnel::outer_group_of(group), self.tunnel_port(), Role::Tunnel(group))
         } else {
             UdpSocket::multicast(link, group, self.udp_port(), Role::Multicast)
         };
@@ -256,18 +259,18 @@ impl Port {
         }
     }
 
-    /// That of the one range which no device has.
-    pub(crate) fn carrier_port(&self) -> u16 {
+    /// The UDP port for tunnelled IPv6 multicast. It is range 0's, which no device can own.
+    pub(crate) fn tunnel_port(&self) -> u16 {
         self.member.ports.of(0)
     }
 
     /// Ends the waiter's current or next sleep.
     #[inline]
     pub fn wake(&self) {
-        self.alarm.ring();
+        self.wakeup.wake();
     }
 
-    /// Has the waiter wake after `delay`, in place of what was last asked for.
+    /// Wakes the waiter after `delay`. This replaces the delay of any earlier call.
     pub fn wake_after(&self, delay: Duration) {
         self.timer.set(Some(delay));
     }
@@ -276,7 +279,7 @@ impl Port {
         lock(&self.state).view.clone()
     }
 
-    /// Replaces `view` if it is out of date, and says so.
+    /// Replaces `view` with the current one if it is out of date, and returns whether it was.
     #[inline]
     pub(crate) fn update(&self, view: &mut Arc<View>) -> bool {
         let stale = view.version != self.version.load(Acquire);
@@ -304,7 +307,7 @@ impl Port {
     }
 }
 
-/// A socket that shows what the kernel grants, for a link that has none yet.
+/// Opens a socket only to see what buffer size and GSO the kernel grants, for a link that has no address to bind yet.
 fn sample_socket(link: &Link) -> Result<Arc<UdpSocket>, Error> {
     let any = Address { ip: Ipv4Addr::UNSPECIFIED.into(), interface: link.ifindex };
     UdpSocket::of_range(link, any, 0).map(Arc::new).map_err(Error::during("open a UDP socket"))

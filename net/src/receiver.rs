@@ -16,7 +16,7 @@ use crate::view::View;
 use crate::wall_clock::WallClock;
 use crate::{Config, Datagrams, Error, Sink};
 
-/// Of messages larger than this only a few are taken at a time, so that they stay in the cache.
+/// After a message of more than `LARGE` bytes, a read takes only `LARGE_AT_A_TIME`, so that they stay in the CPU's cache.
 pub(crate) const LARGE: usize = 8 << 10;
 pub(crate) const LARGE_AT_A_TIME: usize = 2;
 /// How many polls read every socket after traffic has moved from one to another.
@@ -26,22 +26,25 @@ const LEAST_OVERHEAD: usize = 256;
 
 /// Takes datagrams from a port's sockets. There is one for each port, which keeps them in order.
 pub struct Receiver {
-    sorter: Sorter,
+    demux: Demux,
     /// The sockets that are in the port's epoll instance, by descriptor.
     watched: BTreeMap<RawFd, Arc<UdpSocket>>,
     /// False while the kernel has refused to watch a socket of the view.
     is_watching_all: bool,
     ready: ReadyList,
     incoming: Incoming,
+    /// Whether the last read that brought anything had a message over [`LARGE`].
     had_large: bool,
     has_more: bool,
-    /// The socket that last had a datagram, and for how many more polls traffic counts as spread over several.
+    /// The socket that last had a datagram.
     active: RawFd,
+    /// For how many more polls traffic counts as spread over several sockets.
     spread_for: u32,
 }
 
-/// Completes what a socket has received, and passes on this device's share of it.
-struct Sorter {
+/// Works out how long received datagrams have waited and whether the socket has overflowed, and delivers those that are
+/// for this device.
+struct Demux {
     port: Arc<Port>,
     view: Arc<View>,
     clock: WallClock,
@@ -54,7 +57,7 @@ impl Port {
         let (port, neighbours) = Port::bind(config)?;
         let mut receiver = Receiver::new(&port);
         receiver.watch_all().map_err(Error::during("watch the UDP sockets"))?;
-        port.member.settle(&neighbours, |timeout| {
+        port.member.await_steering(&neighbours, |timeout| {
             sys::poll(&mut [sys::readable(port.readiness().as_raw_fd())], Some(timeout));
             receiver.drain(&mut |_: Datagrams<'_>| {});
         });
@@ -65,7 +68,7 @@ impl Port {
 impl Receiver {
     fn new(port: &Arc<Port>) -> Receiver {
         Receiver {
-            sorter: Sorter { port: port.clone(), view: port.view(), clock: WallClock::new() },
+            demux: Demux { port: port.clone(), view: port.view(), clock: WallClock::new() },
             watched: BTreeMap::new(),
             is_watching_all: false,
             ready: ReadyList::default(),
@@ -93,7 +96,7 @@ impl Receiver {
         delivered
     }
 
-    /// As [`Self::poll`], but while one socket has all the traffic it reads only that, and does not ask first.
+    /// As [`Self::poll`], but while one socket has all the traffic it reads only that one, which saves the call to epoll.
     #[inline]
     pub fn poll_active(&mut self, sink: &mut impl Sink) -> usize {
         if self.spread_for > 0 || self.update() {
@@ -114,7 +117,7 @@ impl Receiver {
         self.find_ready();
         for place in 0..self.ready.len() {
             // A socket that others keep filling is never empty, but it cannot have held more than this.
-            let mut left = self.sorter.port.receive_buffer();
+            let mut left = self.demux.port.receive_buffer();
             self.has_more = true;
             while std::mem::take(&mut self.has_more) && left > 0 {
                 self.read(self.ready.descriptor(place), sink);
@@ -131,7 +134,7 @@ impl Receiver {
 
     /// A number that changes whenever the port's sockets do.
     pub(crate) fn version(&self) -> u64 {
-        self.sorter.view.version
+        self.demux.view.version
     }
 
     /// Whether the port still has `socket`.
@@ -139,7 +142,7 @@ impl Receiver {
         self.watched.get(&socket.raw()).is_some_and(|watched| Arc::ptr_eq(watched, socket))
     }
 
-    /// Delivers what the ring took from `socket`.
+    /// Delivers what io_uring has received from `socket`.
     #[inline]
     pub(crate) fn deliver(
         &mut self,
@@ -147,13 +150,13 @@ impl Receiver {
         received: Received<'_>,
         sink: &mut impl Sink,
     ) -> usize {
-        self.sorter.pass_on(socket, received, sink)
+        self.demux.pass_on(socket, received, sink)
     }
 
     /// Lets go of sockets that the port has closed, and takes up new ones. Returns whether there was a change.
     #[inline]
     pub(crate) fn update(&mut self) -> bool {
-        let has_changed = self.sorter.port.update(&mut self.sorter.view);
+        let has_changed = self.demux.port.update(&mut self.demux.view);
         if (has_changed || !self.is_watching_all)
             && let Err(error) = self.watch_all()
             && has_changed
@@ -165,9 +168,9 @@ impl Receiver {
 
     #[cold]
     fn watch_all(&mut self) -> std::io::Result<()> {
-        let (epoll, mut outcome) = (self.sorter.port.readiness(), Ok(()));
+        let (epoll, mut outcome) = (self.demux.port.readiness(), Ok(()));
         let mut gone = std::mem::take(&mut self.watched);
-        for socket in &self.sorter.view.sockets {
+        for socket in &self.demux.view.sockets {
             let token = EventData::new_u64(socket.raw() as u64);
             match gone
                 .remove(&socket.raw())
@@ -190,7 +193,7 @@ impl Receiver {
     fn find_ready(&mut self) {
         self.update();
         self.has_more = false;
-        self.ready.fill(self.sorter.port.readiness());
+        self.ready.fill(self.demux.port.readiness());
     }
 
     #[inline]
@@ -203,14 +206,14 @@ impl Receiver {
         for index in 0..count {
             let Some(received) = self.incoming.message(index, &socket.local) else { continue };
             self.had_large |= received.datagrams.bytes.len() > LARGE;
-            delivered += self.sorter.pass_on(socket, received, sink);
+            delivered += self.demux.pass_on(socket, received, sink);
         }
         delivered
     }
 }
 
-impl Sorter {
-    /// Returns the number of deliveries.
+impl Demux {
+    /// Hands `sink` this device's share of what `socket` has received, and returns the number of calls to `sink`.
     #[inline(always)]
     fn pass_on(
         &mut self,
@@ -222,7 +225,7 @@ impl Sorter {
         // The count wraps, and two CPUs may queue their datagrams in the other order than they read it.
         let follows_overflow = drops.wrapping_sub(socket.reported_drops.load(Relaxed)) as i32 > 0;
         let datagrams = Datagrams { waited, follows_overflow, ..datagrams };
-        let delivered = self.port.member.sort(&self.view, socket, datagrams, sink);
+        let delivered = self.port.member.demux(&self.view, socket, datagrams, sink);
         if follows_overflow && delivered > 0 {
             socket.reported_drops.store(drops, Relaxed);
         }

@@ -16,7 +16,7 @@ pub enum Setting {
 }
 
 impl Setting {
-    /// For the command, and for the C library that it preloads.
+    /// Makes all later messages name options instead of fields. The command and the preloaded library call this.
     pub fn name_as_options() {
         ARE_OPTIONS.store(true, Relaxed);
     }

@@ -12,7 +12,7 @@ use crate::socket::UdpSocket;
 use crate::sys::{Buffers, Ring};
 use crate::{Receiver, Sink};
 
-/// The token of a cancellation. That of a receive is the address of its socket.
+/// The token, or `user_data`, of a cancellation. A receive's token is the memory address of its socket.
 const CANCELLATION: u64 = 0;
 /// One call in this many looks for datagrams on sockets that have no receive.
 const CALLS_BETWEEN_LOOKS: u32 = 4;
@@ -24,7 +24,7 @@ pub(crate) struct Uring {
     armed: BTreeMap<u64, Arc<UdpSocket>>,
     /// Sockets whose receives have ended for want of buffers.
     starved: VecDeque<Arc<UdpSocket>>,
-    /// The version of the port's sockets that `armed` was last held against.
+    /// The version of the port's sockets that `armed` was last checked against.
     version: u64,
     had_large: bool,
     calls: u32,
@@ -51,7 +51,7 @@ impl Uring {
         self.ring.has_work()
     }
 
-    /// Delivers what has come, and returns the number of deliveries. It does not wait.
+    /// Delivers the datagrams that have arrived, and returns the number of deliveries. Never blocks.
     pub fn receive(
         &mut self,
         receiver: &mut Receiver,
@@ -106,7 +106,7 @@ impl Uring {
             if is_last {
                 self.starved.extend(self.armed.remove(&token).filter(|_| errno == Some(libc::ENOBUFS)));
             }
-            // These would come back at once, however often it is tried.
+            // These errors would come back at once however often the receive was armed again.
             if let Some(errno @ (libc::EINVAL | libc::EBADF | libc::EACCES)) = errno {
                 return Err(io::Error::from_raw_os_error(errno));
             }

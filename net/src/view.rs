@@ -1,4 +1,4 @@
-//! What a port's users see of it between two changes.
+//! A snapshot of a port's link and sockets, which is replaced whenever either changes.
 
 use std::io;
 use std::net::IpAddr;
@@ -7,13 +7,13 @@ use std::sync::Arc;
 use crate::socket::{Role, UdpSocket};
 use crate::{Link, Route};
 
-/// The link and its sockets at one moment. Each user keeps one, so the packet path takes no lock.
+/// The link and its sockets at one moment. Each sender and the receiver keep one, so the packet path takes no lock.
 pub(crate) struct View {
     pub version: u64,
     pub link: Arc<Link>,
     /// The addresses that lead to this host, sorted.
     pub host: Arc<[IpAddr]>,
-    /// Those of the link's addresses and of multicast groups, sorted by address.
+    /// The sockets of the link's addresses and of multicast groups, sorted by address.
     pub sockets: Vec<Arc<UdpSocket>>,
 }
 
@@ -55,11 +55,11 @@ impl View {
 
     /// Whether packets for `destination` travel in a tunnel.
     #[inline]
-    pub fn needs_carrier(&self, destination: IpAddr) -> bool {
+    pub fn needs_tunnel(&self, destination: IpAddr) -> bool {
         self.link.loopback_only && destination.is_ipv6() && destination.is_multicast()
     }
 
-    /// Whether a socket may send to `destination`: those of a loopback device stay on the host.
+    /// Whether a socket may send to `destination`. A device on loopback must send nothing off the host.
     #[inline]
     pub fn reaches(&self, destination: IpAddr) -> bool {
         !self.link.loopback_only

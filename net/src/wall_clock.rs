@@ -8,7 +8,7 @@ use crate::sys::{self, Clock};
 /// A shorter wait is believed without a look at the monotonic clock, which keeps the usual case to one reading.
 const UNCHECKED_NANOS: u64 = 100_000;
 
-/// Times are in nanoseconds.
+/// Turns a datagram's timestamp into a waiting time, and notices steps of the clock. All times are in nanoseconds.
 pub(crate) struct WallClock {
     monotonic: Clock,
     /// Bounds on how far the wall clock is ahead of the monotonic one. Only a step or a suspend changes that.

@@ -1,6 +1,6 @@
 //! Which process of a host a packet is for.
 
-/// Offsets of the big-endian words that decide it, from the start of the BTH. On QP 1 a DETH and a MAD follow that.
+/// Offsets of the big-endian words that decide a packet's addressee, from the start of the BTH. On QP 1 a DETH and a MAD follow that.
 pub mod offset {
     pub const DEST_QP: usize = 4;
     pub const MAD: usize = 20;
@@ -33,7 +33,7 @@ pub const VENDOR_ATTRIBUTE: u16 = 0xff01;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Addressee {
-    /// The owner of this QP number. A communication id ends in one of its process.
+    /// The owner of this QP number. The low 24 bits of a communication id are a QP number of its process too.
     Qp(u32),
     /// Whoever has bound this service: the low half of a service id.
     Listener(u32),

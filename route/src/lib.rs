@@ -1,4 +1,5 @@
-//! Where a packet goes. The protocol and the sockets both speak of that, and neither depends on the other.
+//! Where a packet goes: to which address, and to which process there. `rxe-core` and `net` both need these types, and
+//! neither may depend on the other.
 
 #![forbid(unsafe_code)]
 
@@ -37,7 +38,7 @@ impl Route {
         Self { source, destination, traffic_class, hop_limit, flow_label: 0 }
     }
 
-    /// Whether a switch has marked the packet.
+    /// Whether a switch has marked the packet with ECN's "congestion experienced".
     #[inline]
     pub fn met_congestion(&self) -> bool {
         self.traffic_class & Self::ECN_MASK == Self::ECN_MASK

@@ -62,7 +62,7 @@ pub fn is_any_private(fds: RangeInclusive<RawFd>) -> bool {
     (0.max(*fds.start())..=HIGHEST.load(Relaxed).min(*fds.end())).any(is_private)
 }
 
-/// For the start of a new generation, between [`freeze`] and [`thaw`].
+/// Closes every [`Private`] descriptor at the start of a new generation. Call it between [`freeze`] and [`thaw`].
 ///
 /// # Safety
 ///

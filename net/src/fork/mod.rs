@@ -34,7 +34,7 @@ impl Generation {
         self.0 == CURRENT.load(Relaxed)
     }
 
-    /// Starts a new one without a fork, because the program is closing the library's descriptors.
+    /// Starts a new generation without a fork, because the program is closing the library's descriptors.
     ///
     /// # Safety
     ///
@@ -118,7 +118,7 @@ impl<T: Default + Send + Sync + 'static> ProcessStatic<T> {
         }
     }
 
-    /// The value, if this process has used it. Safe in a signal handler.
+    /// Returns the value, if this process has used it. Safe in a signal handler.
     pub fn existing(&self) -> Option<&'static T> {
         // SAFETY: what is stored there is never freed.
         unsafe { self.0.load(Acquire).as_ref() }?.get()

@@ -16,11 +16,11 @@ pub struct ServiceClaim {
 #[derive(Debug)]
 struct Claim {
     service: Service,
-    /// `None` until the interface exists.
+    /// The name that holds the claim on the host. `None` until the interface exists.
     _held: Option<sharing::ServiceClaim>,
 }
 
-/// The claims of a port, and some that have ended.
+/// The claims of a port. Those that have ended stay in the list until it is full.
 #[derive(Default)]
 pub(super) struct Claims(Vec<Weak<Mutex<Claim>>>);
 
@@ -42,7 +42,7 @@ impl Port {
     /// address, on the device's addresses of one family (`0.0.0.0` or `::`), or on all of them.
     pub fn claim_service(&self, service: u32, address: Option<IpAddr>) -> Result<ServiceClaim, Error> {
         let mut state = lock(&self.state);
-        let (address, covered) = match self.config.sole_address() {
+        let (address, covered) = match self.config.only_address() {
             // The first default device's wildcard seems to cover the others' addresses, and must not exclude
             // their claims. So each claims its address by name, which a request looks for first.
             Some(own) if address.is_some_and(|it| it.is_ipv6()) => {
@@ -58,7 +58,7 @@ impl Port {
 
     /// Fails if a connection request could not be handed to another process of this host, for want of descriptors.
     pub fn check_descriptors_for_request(&self) -> Result<(), Error> {
-        // One connects to the listener's process, while another looks for a rival claim.
+        // Handing over takes two: one to connect to the listener's process, and one to look for a rival claim.
         let spare = || Private::open(|| self.timer.fd().try_clone());
         spare().and_then(|_first| spare()).map(drop).map_err(Error::during("send a connection request"))
     }

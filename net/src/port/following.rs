@@ -12,7 +12,7 @@ use crate::netlink::Address;
 use crate::socket::UdpSocket;
 use crate::{Error, Notice, lock};
 
-/// Enough for a socket that has just been closed to leave the ring and other threads' polls.
+/// The wait before the first retry. It lets a socket that has just been closed leave the io_uring and other threads' polls.
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 /// The wait doubles up to this. A failure that has lasted so long gets its one warning.
 const LAST_RETRY: Duration = Duration::from_millis(640);
@@ -63,7 +63,7 @@ impl Port {
         self.wake();
     }
 
-    /// Returns when the next try is due.
+    /// Retries [`Self::follow_link`] if that is due, and returns the time of the next retry.
     pub(super) fn follow_link_if_due(&self, now: Instant) -> Option<Instant> {
         let due = || lock(&self.state).retry.map(|retry| retry.due);
         if due()? <= now {
@@ -95,12 +95,13 @@ impl Port {
             self.publish_sockets(state);
         }
         if after != before {
-            self.alarm.post(Notice::LinkChanged { before, after });
+            self.wakeup.post(Notice::LinkChanged { before, after });
         }
         Ok(failures)
     }
 
-    /// An idle sender keeps its old view for any length of time, so dropping a socket would not free its port.
+    /// Closes the sockets of all addresses but `kept`, in place. Dropping them would not free their ports, since an idle
+    /// sender keeps its old view for any length of time.
     fn close_all_but(&self, state: &mut State, kept: &[Address]) {
         let is_lost = |endpoint: &mut Endpoint| !kept.contains(&endpoint.address);
         let lost: Vec<_> = state.endpoints.extract_if(.., is_lost).collect();
@@ -129,7 +130,7 @@ impl Port {
         failures
     }
 
-    /// An interface that has been deleted and made again has a new index, and none of the old one's memberships.
+    /// Joins the multicast groups again if the interface has been deleted and made anew, which loses its memberships.
     fn rejoin_groups(&self, State { view, groups, .. }: &mut State) -> Result<(), Error> {
         for (&address, group) in
             groups.iter_mut().filter(|(_, group)| group.socket.ifindex != view.link.ifindex)

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::Route;
 use crate::socket::UdpSocket;
-use crate::sys::{self, Envelope};
+use crate::sys::{self, MessageHeader};
 
 /// An IPv6 header and a UDP header.
 const HEADERS: usize = 40 + 8;
@@ -48,21 +48,21 @@ pub(super) struct Batch {
     pub route: Route,
     pub source_port: u16,
     pub destination_port: u16,
-    /// The QP that sends its first datagram.
+    /// The QP that sends the batch's first datagram.
     pub source_qp: u32,
-    /// The range of QP numbers that its receiver has.
+    /// The range of the destination QPs' numbers.
     pub range: u16,
     pub segment_size: usize,
     pub count: u16,
     pub bytes: Range<usize>,
-    /// How far in the staging buffer it may grow.
+    /// The offset in the staging buffer up to which the batch may grow.
     pub limit: usize,
-    /// The hop limit in `route` is the one to send with.
+    /// Set once the hop limit in `route` has been adjusted to prevent GRO merging, which a second try must not repeat.
     pub has_final_hop_limit: bool,
 }
 
 impl Batch {
-    /// A batch is steered whole, so all of it must be for one process.
+    /// Whether a datagram may be added. The receiving kernel steers a batch whole, so all of it must be for one process.
     #[inline]
     pub fn admits(&self, route: &Route, range: u16, len: usize) -> bool {
         self.bytes.end + len <= self.limit
@@ -75,7 +75,7 @@ impl Batch {
         self.range == range && self.route == *route
     }
 
-    /// How many more datagrams fit, given that one does.
+    /// Returns how many datagrams of `len` bytes fit, up to `most`. The caller has checked that one does.
     #[inline]
     pub fn room_for(&self, len: usize, most: u16) -> u16 {
         let left = self.limit - self.bytes.end;
@@ -88,8 +88,8 @@ impl Batch {
     }
 
     #[inline]
-    pub fn envelope(&self, socket: &UdpSocket) -> Envelope {
+    pub fn message_header(&self, socket: &UdpSocket) -> MessageHeader {
         let segment_size = (self.count > 1).then_some(self.segment_size as u16);
-        socket.envelope(&self.route, self.destination_port, segment_size)
+        socket.message_header(&self.route, self.destination_port, segment_size)
     }
 }

@@ -20,9 +20,11 @@ use crate::sys::{self, Outgoing};
 use crate::view::View;
 use crate::{Datagrams, GSI, Route};
 
-/// Four full batches, so that one system call takes a QP's whole turn. With half that, reads were slower.
+/// The sender flushes once it has queued this much: four full batches, so that one system call takes a QP's whole turn.
+/// With half that, RDMA READs were slower.
 const FLUSH_BYTES: usize = 264 << 10;
-/// With room for an open batch on each source port. Its pages become resident only as they are used.
+/// The usual size of the staging buffer, with room for an open batch on each source port. Its pages become resident only
+/// as they are used.
 const STAGING: usize = FLUSH_BYTES + SOURCE_PORTS * MAX_BATCH_BYTES;
 const MAX_BATCHES: usize = 64;
 const MAX_OVERSIZED: usize = 1024;
@@ -36,7 +38,7 @@ const FLUSH_RETRY: Duration = Duration::from_millis(5);
 /// When more routes than this refuse GSO, the cause is taken to be the interface.
 const MAX_UNBATCHED: usize = 4;
 
-/// Datagrams that are being written, behind the last of a batch.
+/// Space at the end of a batch that the caller is writing datagrams into, and has yet to commit.
 struct Reserved {
     batch: usize,
     bytes: Range<usize>,
@@ -46,15 +48,16 @@ struct Reserved {
 
 /// Where to write a datagram, and the fields of its headers that the ICRC covers and the sender chooses.
 pub struct Room<'a> {
-    /// Holds old bytes.
+    /// The space for the datagrams, which is not zeroed.
     pub bytes: &'a mut [u8],
-    /// Zero on IPv6.
+    /// The IPv4 identification of the first datagram. Zero on IPv6.
     pub identification: u16,
     pub source_port: u16,
     pub destination_port: u16,
 }
 
-/// Sends each QP's datagrams in order, and a MAD in order with all. What is not flushed when it is dropped is lost.
+/// Queues datagrams and sends them in batches. Each QP's datagrams stay in order, and none passes a MAD or is passed by
+/// one. Datagrams that are still queued when the sender is dropped are lost.
 pub struct Sender {
     view: Arc<View>,
     port: Arc<Port>,
@@ -66,16 +69,17 @@ pub struct Sender {
     batches: Vec<Batch>,
     /// Where each run of datagrams starts in the staging buffer, and the QP that sends it.
     datagrams: Vec<(usize, u32)>,
-    /// The index of the source port that its QPs share.
+    /// The index of the source port for this sender's QPs that begin with a small packet.
     shared_port: usize,
     reserved: Option<Reserved>,
     outgoing: Outgoing,
-    /// The batches of one system call that did not go, counted from its first.
+    /// The batches that the last system call did not send, each with its position in that call.
     failures: Vec<(usize, io::Error)>,
     /// When the full send buffer last took a batch.
     blocked_since: Option<Instant>,
+    /// The QPs that have had a datagram refused as too large for the path.
     oversized: VecDeque<u32>,
-    /// Datagrams that did not go for any other reason, since the last [`Self::take_refused`].
+    /// How many datagrams the kernel has refused for any other reason, since the last [`Self::take_refused`].
     refused: u64,
     batch_limit: BatchLimit,
     /// Destinations whose route refuses GSO, as one through IPsec does.
@@ -92,7 +96,7 @@ impl Sender {
     pub(crate) fn new(port: Arc<Port>) -> Sender {
         Sender {
             view: port.view(),
-            shared_port: port.spread.next_shared(),
+            shared_port: port.source_ports.next_shared(),
             port,
             staging: Vec::new(),
             used: 0,
@@ -110,7 +114,7 @@ impl Sender {
         }
     }
 
-    /// Room for one datagram of `len` bytes. Flushes first if the staging buffer is full.
+    /// Returns room for one datagram of `len` bytes. Flushes first if the staging buffer is full.
     ///
     /// For a MAD, `source_qp` is [`GSI`], and `dest_qp` is what [`Addressee::qp`](crate::Addressee::qp) returns.
     #[inline]
@@ -174,7 +178,7 @@ impl Sender {
         match view.shared_socket(route.source).filter(|_| !view.link.loopback_only) {
             Some(_) if route.destination.is_multicast() => (shared, shared),
             Some(socket) => {
-                let index = self.port.spread.index(source_qp, route.flow_label, len, self.shared_port);
+                let index = self.port.source_ports.index(source_qp, route.flow_label, len, self.shared_port);
                 (socket.sender(index, self.port.has_gso()).local.port(), shared)
             }
             None => (own, shared),
@@ -277,7 +281,7 @@ impl Sender {
         }
     }
 
-    /// The QP of a datagram that was too large for the path MTU.
+    /// Returns the next QP that has had a datagram refused as too large for the path MTU.
     #[inline]
     pub fn take_oversized(&mut self) -> Option<u32> {
         self.oversized.pop_front()
@@ -300,7 +304,7 @@ impl Sender {
             });
             if self.failures.is_empty() || !self.is_blocked(next..next + tried) {
                 next += tried;
-            } else if self.relieve() {
+            } else if self.unblock() {
                 next = 0;
             } else {
                 return false;
@@ -310,7 +314,7 @@ impl Sender {
         true
     }
 
-    /// Sees to the failures among the batches just `tried`. Returns whether the send buffer is full, and then
+    /// Handles the failures among the batches just `tried`. Returns whether the send buffer is full, and then
     /// keeps only the batches that have yet to go.
     #[cold]
     fn is_blocked(&mut self, tried: Range<usize>) -> bool {
@@ -351,12 +355,13 @@ impl Sender {
         }
     }
 
-    /// Deals with the full send buffer of the first batch. Returns false if there is nothing to do but wait.
+    /// Acts on the full send buffer that blocks the first batch: replaces its socket, or after a stall drops all batches.
+    /// Returns false if there is nothing to do but wait.
     #[cold]
-    fn relieve(&mut self) -> bool {
+    fn unblock(&mut self) -> bool {
         let is_stalled = self.blocked_since.get_or_insert_with(Instant::now).elapsed() >= STALL;
         let Batch { route, source_port, .. } = &self.batches[0];
-        if self.view.socket_for(route, *source_port).is_ok_and(|socket| socket.relieve(is_stalled)) {
+        if self.view.socket_for(route, *source_port).is_ok_and(|socket| socket.unblock(is_stalled)) {
             self.blocked_since = Some(Instant::now());
             return true;
         }
@@ -374,12 +379,12 @@ impl Sender {
         self.clear();
     }
 
-    /// Tries the batches from `first` on that share its socket, and counts them.
+    /// Sends the batch `first` and those after it that use the same socket. Returns how many it has tried.
     #[inline]
     fn send_from(&mut self, first: usize) -> io::Result<usize> {
         let (view, Batch { route, source_port, .. }) = (&*self.view, &self.batches[first]);
-        if view.needs_carrier(route.destination) {
-            return self.send_in_carrier(&self.batches[first]).map(|()| 1);
+        if view.needs_tunnel(route.destination) {
+            return self.send_in_tunnel(&self.batches[first]).map(|()| 1);
         }
         let socket = view.socket_for(route, *source_port)?;
         let shares_socket = |batch: &&Batch| {
@@ -389,14 +394,15 @@ impl Sender {
         let count =
             1 + self.batches[first + 1..].iter().take(MAX_BATCHES - 1).take_while(shares_socket).count();
         let run = &mut self.batches[first..first + count];
-        keep_apart(socket, run);
+        prevent_gro_merging(socket, run);
         let tried = match &*run {
-            [batch] if !sys::has_ring() => {
-                batch.envelope(socket).send(socket.raw(), &self.staging[batch.bytes.clone()]).map(|()| 1)
-            }
+            [batch] if !sys::has_ring() => batch
+                .message_header(socket)
+                .send(socket.raw(), &self.staging[batch.bytes.clone()])
+                .map(|()| 1),
             run => {
-                let parcels = run.iter().map(|batch| (batch.envelope(socket), batch.bytes.clone()));
-                self.outgoing.send(socket.raw(), &self.staging, parcels, &mut self.failures)
+                let messages = run.iter().map(|batch| (batch.message_header(socket), batch.bytes.clone()));
+                self.outgoing.send(socket.raw(), &self.staging, messages, &mut self.failures)
             }
         }?;
         if let Some(mut egress) = socket.egress() {
@@ -411,7 +417,7 @@ impl Sender {
     }
 
     #[cold]
-    fn send_in_carrier(&self, batch: &Batch) -> io::Result<()> {
+    fn send_in_tunnel(&self, batch: &Batch) -> io::Result<()> {
         let Batch { route, source_port, destination_port, segment_size, .. } = *batch;
         let Route { source, destination, traffic_class, hop_limit, .. } = route;
         let (source, bytes) = ((source, source_port).into(), &self.staging[batch.bytes.clone()]);
@@ -426,9 +432,11 @@ impl Sender {
             waited: Duration::ZERO,
             follows_overflow: false,
         };
-        let carrier = Route::new(Ipv4Addr::LOCALHOST.into(), tunnel::carrier_of(destination));
-        let socket = self.view.socket_for(&carrier, source_port)?;
-        socket.envelope(&carrier, self.port.carrier_port(), None).send(socket.raw(), &tunnel::wrap(&packet))
+        let outer = Route::new(Ipv4Addr::LOCALHOST.into(), tunnel::outer_group_of(destination));
+        let socket = self.view.socket_for(&outer, source_port)?;
+        socket
+            .message_header(&outer, self.port.tunnel_port(), None)
+            .send(socket.raw(), &tunnel::wrap(&packet))
     }
 
     #[cold]
@@ -469,8 +477,8 @@ impl Sender {
             return;
         }
         self.refused += u64::from(batch.count);
-        // A lost source address has its own event. That the default device does not leave the host has been said where
-        // the peer's address was given.
+        // Two causes need no line here. A lost source address raises a GID change event, and a peer that the default
+        // device cannot reach was warned of when its address was given.
         let has_lost_source = matches!(error.raw_os_error(), Some(libc::EADDRNOTAVAIL | libc::ENOTSOCK));
         if !has_lost_source && (self.view.reaches(destination) || destination.is_multicast()) {
             refusal::report(&batch.route, batch.destination_port, &error);
@@ -491,14 +499,14 @@ impl Sender {
     fn send_first_alone(&self, batch: &Batch) -> io::Result<()> {
         let socket = self.view.socket_for(&batch.route, batch.source_port)?;
         socket
-            .envelope(&batch.route, batch.destination_port, None)
+            .message_header(&batch.route, batch.destination_port, None)
             .send(socket.raw(), &self.staging[batch.bytes.start..][..batch.segment_size])
     }
 }
 
 /// Chooses hop limits with which no GRO on the path renumbers the datagrams of `batches`.
 #[inline]
-fn keep_apart(socket: &UdpSocket, batches: &mut [Batch]) {
+fn prevent_gro_merging(socket: &UdpSocket, batches: &mut [Batch]) {
     if socket.local.is_ipv4()
         && socket.has_checksum()
         && let Some(mut egress) = socket.egress()

@@ -1,4 +1,4 @@
-//! One descriptor that tells the background thread of all work that sharing has for it.
+//! An epoll instance that gathers all of port sharing's events into one descriptor for the background thread.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
@@ -52,7 +52,7 @@ impl Event {
     }
 }
 
-/// Edge-triggered, so that a connection which cannot be accepted makes nothing spin. An event may be spurious.
+/// The epoll instance. It is edge-triggered, so that a connection which cannot be accepted makes nothing spin. An event may be spurious.
 #[derive(Debug)]
 pub(super) struct Events(Private<OwnedFd>);
 
@@ -71,7 +71,7 @@ impl Events {
         Ok(epoll::add(&self.0, source, event.token(), FLAGS)?)
     }
 
-    /// Has `event` come again if `source` is still ready.
+    /// Makes `event` fire again if `source` is still ready.
     pub fn rearm(&self, source: impl AsFd, event: Event) {
         // Changing a registered descriptor allocates nothing, so it does not fail.
         let _ = epoll::modify(&self.0, source, event.token(), FLAGS);

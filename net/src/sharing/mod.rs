@@ -1,12 +1,13 @@
-//! Many processes on one host, with no daemon. the section on port sharing in `docs/architecture.md` tells how.
+//! Lets many processes on one host share RoCEv2's UDP port, with no daemon. The section on port sharing in
+//! `docs/architecture.md` explains how.
 
+mod demux;
 mod events;
 mod group;
 mod names;
 mod places;
 pub(crate) mod range;
 mod services;
-mod sorting;
 mod steering;
 pub(crate) mod tunnel;
 mod watch;
@@ -28,17 +29,18 @@ pub(crate) use services::Service;
 use services::Services;
 use watch::Watches;
 
-use crate::alarm::Alarm;
 use crate::fork::descriptor::Private;
 use crate::link::Survey;
 use crate::netlink::Address;
 use crate::socket::UdpSocket;
 use crate::view::View;
+use crate::wakeup::Wakeup;
 use crate::{Error, Link, Notice, QP_RANGE, lock};
 
-/// How long a new device waits for a round of its probes, and for how many rounds.
+/// A new device finds its index in each `SO_REUSEPORT` group with probes. It waits this long for a round of them, and
+/// sends up to `PROBE_ROUNDS` before it opens anyway.
 const PROBE_WAIT: Duration = Duration::from_millis(1);
-const SETTLING_ROUNDS: usize = 8;
+const PROBE_ROUNDS: usize = 8;
 
 /// A claim on a CM service. It ends when this is dropped, the port closes or the process dies.
 #[derive(Debug)]
@@ -56,7 +58,8 @@ impl Drop for ServiceClaim {
     }
 }
 
-/// One of the devices that share a UDP port on a host. No two of its locks are held at once.
+/// This device's part in sharing the UDP port: its ranges, its claims on services, and the neighbours that it watches.
+/// No two of its locks are held at once.
 pub(crate) struct Member {
     groups: Mutex<Groups>,
     services: Mutex<Services>,
@@ -64,7 +67,7 @@ pub(crate) struct Member {
     more_ranges: Mutex<Vec<Socket>>,
     names: Names,
     events: Arc<Events>,
-    alarm: Arc<Alarm>,
+    wakeup: Arc<Wakeup>,
     pub ports: RangePorts,
     pub first_range: u16,
     owned: [AtomicBool; RANGE_COUNT],
@@ -73,17 +76,17 @@ pub(crate) struct Member {
     has_warned_of_outsider: AtomicBool,
 }
 
-/// What other devices hold on `udp_port`.
+/// Lists the names that devices hold on `udp_port`.
 pub(crate) fn neighbours(udp_port: u16) -> Listing {
     Names { udp_port }.list()
 }
 
 impl Member {
-    /// Claims a first range, and gives its socket on each of the survey's addresses.
+    /// Claims a first range, and returns its socket on each of the survey's addresses.
     pub fn join(
         udp_port: u16,
         survey: &Survey,
-        alarm: Arc<Alarm>,
+        wakeup: Arc<Wakeup>,
     ) -> Result<(Arc<Member>, Vec<io::Result<UdpSocket>>), Error> {
         let names = Names { udp_port };
         let (Range { number, name }, sockets) = range::claim(names, &survey.link, &survey.addresses)?;
@@ -96,7 +99,7 @@ impl Member {
                 more_ranges: Mutex::default(),
                 names,
                 events,
-                alarm,
+                wakeup,
                 ports: RangePorts::new(udp_port),
                 first_range: number,
                 owned: std::array::from_fn(|range| (range == usize::from(number)).into()),
@@ -107,7 +110,7 @@ impl Member {
         Ok((Arc::new(join().map_err(Error::during("watch for the host's other devices"))?), sockets))
     }
 
-    /// Claims one more range, and gives its socket on each of `addresses`.
+    /// Claims one more range, and returns its socket on each of `addresses`.
     pub fn claim_range(&self, link: &Link, addresses: &[Address]) -> Result<(u16, Vec<UdpSocket>), Error> {
         let (Range { number, name }, sockets) = range::claim(self.names, link, addresses)?;
         let sockets =
@@ -118,7 +121,7 @@ impl Member {
         Ok((number, sockets))
     }
 
-    /// `addresses` are those of the device.
+    /// Claims `service`, unless a neighbour's claim overlaps with it on one of this device's `addresses`.
     pub fn claim_service(
         self: &Arc<Self>,
         service: Service,
@@ -129,7 +132,7 @@ impl Member {
         Ok(ServiceClaim { member: Arc::downgrade(self), service })
     }
 
-    /// Has [`Notice::NeighbourGone`] come once `range` has no owner.
+    /// Asks for a [`Notice::NeighbourGone`] once `range` has no owner.
     pub fn watch(&self, range: u16) {
         if !self.owns(range) {
             let has_owner = lock(&self.watches).watch(range);
@@ -146,24 +149,24 @@ impl Member {
 
     fn report(&self, range: u16, has_gone: io::Result<bool>) {
         match has_gone {
-            Ok(true) => self.alarm.post(Notice::NeighbourGone { qp_range: u32::from(range) * QP_RANGE }),
+            Ok(true) => self.wakeup.post(Notice::NeighbourGone { qp_range: u32::from(range) * QP_RANGE }),
             Ok(false) => {}
             Err(error) => tracing::info!(%error, "the death of a peer on this host will go unnoticed"),
         }
     }
 
-    /// Has the kernel steer this device's packets to these of its sockets.
+    /// Sets the sockets to which the kernel is to steer this device's packets: one in each address's `SO_REUSEPORT` group.
     pub fn set_steered<'a>(&self, sockets: impl Iterator<Item = &'a Arc<UdpSocket>>) {
         lock(&self.groups).set_sockets(sockets);
     }
 
-    /// Returns once the kernel steers this device's packets to it. None can be on its way yet.
-    /// `receive` waits for datagrams for up to the given time, and sorts all that have come.
-    pub fn settle(&self, neighbours: &Listing, mut receive: impl FnMut(Duration)) {
+    /// Returns once the kernel steers this device's packets to it. The device has no QP yet, so none can be lost meanwhile.
+    /// `receive` waits for datagrams for up to the given time, and takes in all that have come.
+    pub fn await_steering(&self, neighbours: &Listing, mut receive: impl FnMut(Duration)) {
         if lock(&self.groups).is_empty() {
             return;
         }
-        for _ in 0..SETTLING_ROUNDS {
+        for _ in 0..PROBE_ROUNDS {
             lock(&self.groups).act_on(neighbours);
             receive(PROBE_WAIT);
             if lock(&self.groups).knows_its_places() {
@@ -173,7 +176,7 @@ impl Member {
         lock(&self.groups).review();
     }
 
-    /// Readable when [`serve`](Member::serve) has work.
+    /// Returns a descriptor that is readable when [`serve`](Member::serve) has work.
     pub fn raw(&self) -> RawFd {
         self.events.raw()
     }
@@ -182,7 +185,7 @@ impl Member {
         let mut requests = Vec::new();
         for event in self.events.take() {
             match event {
-                // Those that are left waiting still see this device go.
+                // A watcher that gets no answer still sees its connection hang up when this device goes.
                 Event::Watchers => drop(lock(&self.watches).answer_watchers()),
                 Event::Watched(range) => {
                     let has_gone = lock(&self.watches).has_gone(range);
@@ -207,7 +210,7 @@ impl Member {
     }
 }
 
-/// A table of sockets in `/proc`. It is empty if it cannot be read.
+/// Returns a table of sockets from `/proc`, or an empty string if that cannot be read.
 fn read_table(name: &str) -> String {
     let mut bytes = Vec::with_capacity(64 << 10);
     let file = Private::open(|| File::open(format!("/proc/thread-self/net/{name}")));

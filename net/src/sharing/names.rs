@@ -40,7 +40,7 @@ impl Names {
         Ok(Some(socket))
     }
 
-    /// Connects to the holder of `name`, if there is one. That need not run: the connection waits in its backlog.
+    /// Connects to the holder of `name`, if there is one. The holder may be stopped: the connection waits in its backlog.
     pub fn connect(self, name: &str) -> io::Result<Option<Socket>> {
         let socket = socket()?;
         match net::connect(&socket, &self.address(name)?) {
@@ -50,13 +50,14 @@ impl Names {
         }
     }
 
-    /// The names that are held now. Without `/proc` there are none.
+    /// Lists the names that are held now. Without `/proc` there are none.
     pub fn list(self) -> Listing {
         Listing { table: super::read_table("unix"), prefix: self.prefix() }
     }
 }
 
-/// It costs a microsecond for each Unix socket on the host, so a device that opens makes as few as it can.
+/// The names that were held at one moment. A listing takes a microsecond for each Unix socket on the host,
+/// so a device that opens makes as few as it can.
 pub(crate) struct Listing {
     table: String,
     prefix: String,
@@ -68,7 +69,7 @@ impl Listing {
         !self.table.is_empty()
     }
 
-    /// What follows `start` in each name.
+    /// Returns the rest of each name that begins with `start`.
     pub(super) fn after(&self, start: &str) -> BTreeSet<&str> {
         // Connections show their listener's name too.
         self.table
@@ -83,7 +84,7 @@ fn socket() -> io::Result<Socket> {
     Private::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))
 }
 
-/// The next connection that waits on a name.
+/// Accepts the next connection that waits on a name.
 pub(super) fn accept(name: &Socket) -> io::Result<Socket> {
     Private::open(|| net::accept_with(name, FLAGS))
 }

@@ -1,5 +1,5 @@
-//! Who has which index in a `SO_REUSEPORT` group. Each member publishes its own as names, which any other can list,
-//! also while that member is stopped.
+//! A device's *place* is its socket's index in a `SO_REUSEPORT` group, together with the keys that are to be steered
+//! there. Each device publishes its place as abstract socket names, which others can list even while it is stopped.
 
 use std::net::SocketAddr;
 
@@ -7,7 +7,7 @@ use super::names::Listing;
 use super::steering::Key;
 use super::tunnel::as_ipv6;
 
-/// With the member's first range, these fill the 108 bytes of a name.
+/// With the member's first range, this many keys fill the 108 bytes of a name. More keys take more names.
 const KEYS_A_NAME: usize = 6;
 const START: &str = "place/";
 
@@ -23,17 +23,17 @@ impl GroupId {
     }
 }
 
-/// One name.
+/// What one published name says.
 pub(super) struct Place {
     pub name: String,
     pub group: GroupId,
     pub index: u16,
-    /// The first is the member's first range.
+    /// The first key is always the member's first range, which identifies the member.
     pub keys: Vec<Key>,
 }
 
 impl Place {
-    /// The names of a member with this first range, and these other keys.
+    /// Returns the names that publish a member's index, its first range and its other keys.
     pub fn names(group: GroupId, index: u16, first_range: u16, keys: &[Key]) -> Vec<String> {
         let spell = |key: &Key| match key {
             Key::Range(range) => format!("/r{range:x}"),

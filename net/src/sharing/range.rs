@@ -10,7 +10,8 @@ use crate::socket::{FIRST_RANGE_PORT, UdpSocket};
 use crate::{Config, Error, Link, QP_RANGE};
 
 pub(super) const RANGE_COUNT: usize = (1 << 24) / QP_RANGE as usize;
-/// How many places there are for a block of ports. It is prime, so that near UDP ports get different ones.
+/// How many positions the block of all ranges' ports can have. The number is prime, so that two jobs get the same block
+/// only if their UDP ports differ by a multiple of it.
 const BLOCKS: i32 = 3511;
 
 /// The range of a QP number.
@@ -51,7 +52,7 @@ pub(super) fn name_of(range: u16) -> String {
     format!("range/{range}")
 }
 
-/// Claims a random range whose port is free on all of `addresses`, and gives its socket on each.
+/// Claims a random range whose port is free on all of `addresses`, and returns its socket on each.
 pub(super) fn claim(
     names: Names,
     link: &Link,

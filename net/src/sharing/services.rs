@@ -1,4 +1,5 @@
-//! Bound RDMA ports. Each is a name, and a request that reaches another process is handed to the name's holder.
+//! Claims on RDMA ports, which the connection manager calls services. Each claim is an abstract socket name, and a
+//! connection request that reaches another process is handed to the name's holder.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -14,8 +15,8 @@ use crate::netlink::Address;
 use crate::{Error, sys};
 
 /// How many accepted neighbours may have yet to send their request. Past that the oldest is hung up on.
-const MAX_CALLERS: usize = 128;
-/// Holds a MAD in its tunnel.
+const MAX_SENDERS: usize = 128;
+/// Room for a MAD and its tunnel header.
 const MAX_REQUEST: usize = 512;
 
 /// A claim on the connection requests for a CM service.
@@ -47,7 +48,7 @@ impl Service {
     }
 }
 
-/// Its name.
+/// The name that holds the claim.
 impl fmt::Display for Service {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "service/{:x}/", self.id)?;
@@ -60,7 +61,7 @@ impl fmt::Display for Service {
     }
 }
 
-/// A request in its tunnel, and the user that handed it over.
+/// A connection request with its tunnel header, and the user that handed it over.
 pub(super) struct Request {
     pub bytes: Vec<u8>,
     pub user: u32,
@@ -70,23 +71,24 @@ pub(super) struct Services {
     names: Names,
     events: Arc<Events>,
     claims: HashMap<u32, Vec<(Service, Socket)>>,
-    /// Oldest first, so that a request comes before its withdrawal.
-    callers: VecDeque<Socket>,
+    /// Accepted connections whose request has yet to be read. Oldest first, so that a request comes before its withdrawal.
+    senders: VecDeque<Socket>,
 }
 
 impl Services {
     pub fn new(names: Names, events: Arc<Events>) -> Services {
-        Services { names, events, claims: HashMap::new(), callers: VecDeque::new() }
+        Services { names, events, claims: HashMap::new(), senders: VecDeque::new() }
     }
 
-    /// `addresses` are those of the device. Of two claims that overlap, the later to take its name sees the other.
+    /// Claims `service` on the device's `addresses`. Overlapping claims are looked for again after the name is taken, so
+    /// of two that race, at least the later one fails.
     pub fn claim(&mut self, service: Service, addresses: &[Address]) -> Result<(), Error> {
         let failed = Error::during::<io::Error>("claim an RDMA port");
         let in_use = |rival: Service| Error::ServiceInUse {
             service: service.id,
             wildcard: service.is_wildcard() || rival.is_wildcard(),
         };
-        // Even for a moment, the name would keep requests from a rival of another user.
+        // Look first too: holding the name even for a moment would keep requests from another user's overlapping claim.
         self.rival_of(service, addresses).map_err(&failed)?.map_or(Ok(()), |rival| Err(in_use(rival)))?;
         let name = self.names.claim(&service.to_string()).map_err(&failed)?.ok_or(in_use(service))?;
         self.rival_of(service, addresses).map_err(&failed)?.map_or(Ok(()), |rival| Err(in_use(rival)))?;
@@ -95,7 +97,7 @@ impl Services {
         Ok(())
     }
 
-    /// A claim under another name that overlaps with `service`.
+    /// Returns a claim under another name that overlaps with `service`.
     fn rival_of(&self, service: Service, addresses: &[Address]) -> io::Result<Option<Service>> {
         let covered = addresses.iter().filter(|&&address| service.covers(address));
         let mut tried = vec![service];
@@ -128,7 +130,7 @@ impl Services {
         self.claims.get(&id).into_iter().flatten().any(|(claim, _)| claim.covers(address))
     }
 
-    /// Sends `request` to the device that has claimed `id` at `address`, and gives that claim.
+    /// Sends `request` to the device that has claimed `id` at `address`, and returns that claim.
     pub fn hand_over(&self, id: u32, address: Address, request: &[u8]) -> io::Result<Option<Service>> {
         let mut holders = Vec::new();
         for claim in Service::covering(id, address) {
@@ -150,9 +152,9 @@ impl Services {
         let mut outcome = Ok(());
         for (_, name) in self.claims.get(&id).into_iter().flatten() {
             let accept = |_| {
-                let caller = names::accept(name)?;
-                self.events.add(&caller, Event::Request)?;
-                self.callers.push_back(caller);
+                let sender = names::accept(name)?;
+                self.events.add(&sender, Event::Request)?;
+                self.senders.push_back(sender);
                 io::Result::Ok(())
             };
             match (0..ACCEPTS_AT_A_TIME).try_for_each(accept) {
@@ -162,16 +164,16 @@ impl Services {
             }
         }
         self.read(requests);
-        self.callers.drain(..self.callers.len().saturating_sub(MAX_CALLERS));
+        self.senders.drain(..self.senders.len().saturating_sub(MAX_SENDERS));
         outcome
     }
 
     /// Adds to `requests` what accepted neighbours have sent.
     pub fn read(&mut self, requests: &mut Vec<Request>) {
         let mut buffer = [0; MAX_REQUEST];
-        self.callers.retain(|caller| {
-            let received = net::recv(caller, &mut buffer[..], RecvFlags::empty());
-            if let (Ok((len @ 1.., _)), Ok(peer)) = (received, sys::peer_credentials(&**caller)) {
+        self.senders.retain(|sender| {
+            let received = net::recv(sender, &mut buffer[..], RecvFlags::empty());
+            if let (Ok((len @ 1.., _)), Ok(peer)) = (received, sys::peer_credentials(&**sender)) {
                 requests.push(Request { bytes: buffer[..len].to_vec(), user: peer.uid });
             }
             received == Err(Errno::AGAIN)

@@ -16,7 +16,7 @@ pub(super) enum Key {
     Service(u32),
 }
 
-/// Sends the packets of each key to its index. What has no key goes to a random one of `sockets`, so that a repeated
+/// Builds a program that sends the packets of each key to its index. Any other packet goes to a random one of `sockets`, so that a repeated
 /// request gets past a stopped process.
 pub(super) fn program(table: &[(Key, u16)], sockets: usize) -> Program {
     let ranges = table.iter().filter_map(|&(key, index)| match key {
@@ -27,22 +27,23 @@ pub(super) fn program(table: &[(Key, u16)], sockets: usize) -> Program {
         Key::Service(service) => Some((service, index.into())),
         Key::Range(_) => None,
     });
-    let anyone = Program::default().load_random_below(sockets.max(1) as u32).answer_loaded();
+    let anyone = Program::default().load_random_below(sockets.max(1) as u32).ret_loaded();
     let request = Program::default().load(offset::SERVICE).look_up(services).then(anyone.clone());
-    // Unless it answers, this leaves the receiver's id loaded, to be looked up like a QP number.
+    // Unless this part returns, it leaves the receiver's communication id loaded, to be looked up like a QP number.
     let mad = (Program::default().load(offset::ATTRIBUTE).and(attribute::MASK))
         .when(&[attribute::REQ, attribute::SIDR_REQ], request)
         .when(&[attribute::SIDR_REP], Program::default().load(offset::LOCAL_ID).skip(1))
         .load(offset::REMOTE_ID);
     (Program::default().load(offset::DEST_QP).and(QP_MASK))
-        .when(&[0], Program::default().load(PROBE.len()).answer_loaded())
+        .when(&[0], Program::default().load(PROBE.len()).ret_loaded())
         .when(&[GSI], mad)
         .and(RANGE_MASK)
         .look_up(ranges)
         .then(anyone)
 }
 
-/// A datagram that the program sends to the socket with `index`. If there is none, the kernel picks one by hash. So
+/// Builds a steering probe: a datagram that the program sends to the socket with `index`. If there is no such socket,
+/// the kernel picks one by hash. So
 /// whichever socket gets it has that index or a lower one.
 pub(super) fn probe(index: u16) -> Vec<u8> {
     [&PROBE[..], &u32::from(index).to_be_bytes()].concat()

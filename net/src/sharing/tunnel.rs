@@ -33,8 +33,8 @@ pub(super) fn unwrap(bytes: &[u8]) -> Option<Datagrams<'_>> {
     })
 }
 
-/// Loopback has no route for IPv6 multicast, so a group's packets travel in those of this IPv4 group.
-pub(crate) fn carrier_of(group: IpAddr) -> IpAddr {
+/// Returns the IPv4 group through which an IPv6 group's packets are tunnelled, since loopback has no route for them.
+pub(crate) fn outer_group_of(group: IpAddr) -> IpAddr {
     let [.., b, c, d] = as_ipv6(group).octets();
     Ipv4Addr::new(239, b, c, d).into()
 }

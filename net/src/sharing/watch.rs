@@ -1,7 +1,8 @@
 //! Learning at once that a device on this host has gone.
 //!
-//! The watcher connects to the name of its first range. The owner answers with the reading end of a pipe that it
-//! never writes to, and so keeps nothing for each watcher. Until then the connection itself hangs up if it dies.
+//! The watcher connects to the name of the other device's first range. That device answers with the reading end of a pipe
+//! that it never writes to, which hangs up when it dies. So it needs no descriptor for each watcher. Until the answer has
+//! come, the connection itself hangs up if the device dies.
 
 use std::collections::HashMap;
 use std::io::{self, IoSlice, IoSliceMut};
@@ -33,9 +34,9 @@ enum Watch {
 pub(super) struct Watches {
     names: Names,
     events: Arc<Events>,
-    /// That of this device's first range.
+    /// The name of this device's first range, to which watchers connect.
     name: Socket,
-    /// Its reading end and its writing end, made for the first watcher.
+    /// The reading and writing ends of the pipe for watchers, made when the first one comes.
     pipe: Option<[Private<OwnedFd>; 2]>,
     watched: HashMap<u16, Watch>,
 }
@@ -46,7 +47,7 @@ impl Watches {
         Ok(Watches { names, events, name, pipe: None, watched: HashMap::new() })
     }
 
-    /// Gives whether the range has an owner.
+    /// Starts to watch the owner of `range`, and returns whether there is one.
     pub fn watch(&mut self, range: u16) -> io::Result<bool> {
         if !self.watched.contains_key(&range) {
             let Some(connection) = self.names.connect(&name_of(range))? else { return Ok(false) };
@@ -68,7 +69,7 @@ impl Watches {
         Ok(())
     }
 
-    /// Gives whether the owner of a watched range has gone. After that, or an error, it is no longer watched.
+    /// Returns whether the owner of a watched range has gone. After that, or an error, it is no longer watched.
     pub fn has_gone(&mut self, range: u16) -> io::Result<bool> {
         let watch = match self.watched.remove(&range) {
             None => return Ok(false),

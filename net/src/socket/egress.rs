@@ -13,7 +13,7 @@ use crate::netlink::Address;
 /// How long the finding that a buffer waits for the NIC is trusted. Reading the neighbour table takes tens of
 /// microseconds, and a busy link fills the buffer thousands of times a second.
 const FINDING_LIFETIME: Duration = Duration::from_millis(10);
-/// With more destinations than this, those that nothing waits for are forgotten.
+/// With more destinations than this, those with no packets waiting for ARP are forgotten.
 const MAX_DESTINATIONS: usize = 4096;
 
 /// The state of a socket that sends to other hosts.

@@ -18,10 +18,10 @@ use crate::bpf::Program;
 use crate::fork::descriptor::{self, Private};
 use crate::gids::is_link_local;
 use crate::netlink::Address;
-use crate::sys::{self, Envelope, set_option};
+use crate::sys::{self, MessageHeader, set_option};
 use crate::{Link, Route, lock};
 
-/// The kernel grants no more than `rmem_max` and `wmem_max`.
+/// The size to ask for, for both socket buffers. The kernel grants no more than `rmem_max` and `wmem_max`.
 const BUFFER: usize = 8 << 20;
 /// How many ports an address sends from, towards other hosts.
 pub(crate) const SOURCE_PORTS: usize = 8;
@@ -31,37 +31,38 @@ const FIRST_SOURCE_PORT: u16 = 0xc000;
 pub(crate) const FIRST_RANGE_PORT: u16 = 61_000;
 const BIND_ATTEMPTS: usize = 32;
 
-/// What a socket receives.
+/// Which packets a socket is for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Role {
-    /// What this host sends to a range of QP numbers.
+    /// Packets from this host for one range of QP numbers.
     Range,
-    /// What comes to RoCEv2's port, which other devices have too.
+    /// Packets to the shared port, which may be for a neighbour.
     Shared,
     Multicast,
     /// The packets of this IPv6 group, in a tunnel.
-    Carrier(IpAddr),
-    Nothing,
+    Tunnel(IpAddr),
+    /// Nothing: the socket only sends, from one of the source ports.
+    SendOnly,
 }
 
 /// A socket bound to one address of the device, or to a multicast group.
 #[derive(Debug)]
 pub(crate) struct UdpSocket {
     socket: Private<Socket>,
-    /// With the scope of a link-local address.
+    /// The bound address and port. A link-local address has its scope.
     pub local: SocketAddr,
     /// The interface of its address, and the scope of link-local destinations.
     pub ifindex: u32,
     pub role: Role,
-    /// It must take nothing from other hosts.
+    /// Whether packets from other hosts must be dropped.
     pub is_host_only: bool,
-    /// The kernel's count of drops when a delivery last told of one.
+    /// The kernel's count of dropped packets, as of the last delivery that reported an overflow.
     pub reported_drops: AtomicU32,
     /// Sockets on the same address that only send, each opened when first needed. `None` if that failed.
     senders: [OnceLock<Option<Box<UdpSocket>>>; SOURCE_PORTS],
-    /// That of its first unicast send, which it keeps: a control message would slow each one.
+    /// The socket's own hop limit, taken from its first unicast send. Any other needs a control message, which is slower.
     hop_limit: OnceLock<u8>,
-    /// Only the sockets in `senders` have one.
+    /// What has been sent to each destination. Only a send-only socket tracks that.
     egress: Option<Mutex<Egress>>,
     has_checksum: bool,
 }
@@ -73,7 +74,7 @@ impl AsFd for UdpSocket {
 }
 
 impl UdpSocket {
-    /// No other socket can have the same port, whoever owns it.
+    /// Binds the port of a range of QP numbers, exclusively: no other socket of any user can have it meanwhile.
     pub fn of_range(link: &Link, address: Address, port: u16) -> io::Result<UdpSocket> {
         let this = UdpSocket::unicast(link, address, port, Role::Range, true)?;
         if address.ip.is_loopback() {
@@ -98,7 +99,7 @@ impl UdpSocket {
         Ok(this)
     }
 
-    /// Has RoCEv2's port on a loopback address, together with the devices of all users. urxe sends nothing there.
+    /// Binds the shared port on a loopback address, together with the devices of all users. Only other programs send there.
     pub fn on_loopback(link: &Link, address: Address, port: u16) -> io::Result<UdpSocket> {
         let this = UdpSocket::unicast(link, address, port, Role::Shared, true)?;
         this.leave_by(address.interface);
@@ -129,7 +130,7 @@ impl UdpSocket {
         Ok(this)
     }
 
-    /// Every such socket on the host gets its own copy of each datagram.
+    /// Joins a multicast group. Every such socket on the host gets its own copy of each datagram.
     pub fn multicast(link: &Link, group: IpAddr, port: u16, role: Role) -> io::Result<UdpSocket> {
         let address = Address { ip: group, interface: link.ifindex };
         let this = UdpSocket::receiving(address, port, role, link.loopback_only)?;
@@ -172,7 +173,7 @@ impl UdpSocket {
             optional("UDP_NO_CHECK6_RX", set_option(socket, SOL_UDP, libc::UDP_NO_CHECK6_RX, 1));
         }
         if is_host_only {
-            let filter = Program::default().when_local(Program::default().answer(u32::MAX)).answer(0);
+            let filter = Program::default().when_local(Program::default().ret(u32::MAX)).ret(0);
             optional("the filter", sys::attach(socket, libc::SO_ATTACH_FILTER, filter.instructions()));
         }
         Ok(this)
@@ -183,7 +184,7 @@ impl UdpSocket {
             socket: Private::open(|| Socket::new(Domain::for_address(local), Type::DGRAM, None))?,
             local,
             ifindex,
-            role: Role::Nothing,
+            role: Role::SendOnly,
             is_host_only: true,
             reported_drops: 0.into(),
             senders: Default::default(),
@@ -193,7 +194,7 @@ impl UdpSocket {
         })
     }
 
-    /// Has an IPv4 socket send no UDP checksum, as cards do. No GRO then merges and renumbers its datagrams, and the
+    /// Makes an IPv4 socket send no UDP checksum, as cards do. No GRO then merges and renumbers its datagrams, and the
     /// kernel refuses it GSO.
     fn omit_checksum(&mut self) {
         self.has_checksum =
@@ -210,7 +211,7 @@ impl UdpSocket {
         self.has_checksum
     }
 
-    /// Binding an address does not choose the interface.
+    /// Pins the outgoing interface, which binding an address alone does not do.
     fn leave_by(&self, ifindex: u32) {
         optional("the outgoing interface", leave_by(&*self.socket, self.local.ip(), ifindex));
     }
@@ -231,8 +232,8 @@ impl UdpSocket {
         socket.set_send_buffer_size(BUFFER)
     }
 
-    /// The socket of one of the [`SOURCE_PORTS`] of this socket's address. If that cannot be had, this socket, from
-    /// then on.
+    /// Returns the send-only socket with this index on the same address, and opens it if need be. If that fails, this
+    /// socket takes its place for good, so that a QP's source port never changes.
     #[inline]
     pub fn sender(&self, index: usize, uses_gso: bool) -> &UdpSocket {
         let open = || {
@@ -243,7 +244,7 @@ impl UdpSocket {
         self.senders[index].get_or_init(open).as_deref().unwrap_or(self)
     }
 
-    /// The socket at this port, of this one and those that [`Self::sender`] has returned.
+    /// Returns the socket bound to `port`, among this one and its send-only sockets.
     #[inline]
     pub fn at_port(&self, port: u16) -> Option<&UdpSocket> {
         let senders = self.senders.iter().filter_map(|sender| sender.get()?.as_deref());
@@ -265,7 +266,7 @@ impl UdpSocket {
             optional("SO_BINDTOIFINDEX", bound);
         }
         // Nothing reads it, so where a sandbox ignores the filter, the least buffer bounds what piles up.
-        let drop_all = Program::default().answer(0);
+        let drop_all = Program::default().ret(0);
         optional("the filter", sys::attach(&*sender.socket, libc::SO_ATTACH_FILTER, drop_all.instructions()));
         sender.socket.set_recv_buffer_size(0)?;
         Ok(sender)
@@ -293,10 +294,10 @@ impl UdpSocket {
         self.egress.as_ref().map(lock)
     }
 
-    /// Gets an empty send buffer in place of a full one, if packets for dead hosts hold that or it `is_stalled` for
+    /// Replaces the socket to get an empty send buffer, if packets for dead hosts fill the old one or it `is_stalled` for
     /// any reason. Returns whether it did.
     #[cold]
-    pub fn relieve(&self, is_stalled: bool) -> bool {
+    pub fn unblock(&self, is_stalled: bool) -> bool {
         let Some(mut egress) = self.egress() else { return false };
         if !is_stalled && !egress.is_held_by_dead_hosts() {
             return false;
@@ -337,22 +338,22 @@ impl UdpSocket {
         // Any hop limit will do, so the socket's is left for real traffic to choose.
         let route = Route::new(self.local.ip(), self.local.ip());
         if let Err(error) =
-            Envelope::new(&route, port, self.ifindex, route.hop_limit, None).send(self.raw(), bytes)
+            MessageHeader::new(&route, port, self.ifindex, route.hop_limit, None).send(self.raw(), bytes)
         {
             tracing::debug!(local = %self.local, port, %error, "a datagram for a neighbour is lost");
         }
     }
 
     #[inline]
-    pub fn envelope(&self, route: &Route, port: u16, segment_size: Option<u16>) -> Envelope {
+    pub fn message_header(&self, route: &Route, port: u16, segment_size: Option<u16>) -> MessageHeader {
         let own_hop_limit = match route.destination.is_multicast() {
             true => Route::DEFAULT_HOP_LIMIT,
             false => *self.hop_limit.get_or_init(|| self.adopt(route.hop_limit)),
         };
-        Envelope::new(route, port, self.ifindex, own_hop_limit, segment_size)
+        MessageHeader::new(route, port, self.ifindex, own_hop_limit, segment_size)
     }
 
-    /// Returns the hop limit that the socket has afterwards.
+    /// Tries to make `hop_limit` the socket's own, and returns the one that it has afterwards.
     #[cold]
     fn adopt(&self, hop_limit: u8) -> u8 {
         let set = if self.local.is_ipv4() { Socket::set_ttl_v4 } else { Socket::set_unicast_hops_v6 };
@@ -390,14 +391,14 @@ impl UdpSocket {
     }
 }
 
-/// Has a socket of the family of `address` send through the interface with this index.
+/// Makes a socket of the family of `address` send through the interface with this index.
 pub fn leave_by(socket: &impl AsRawFd, address: IpAddr, ifindex: u32) -> io::Result<()> {
     let (level, name) =
         if address.is_ipv4() { (SOL_IP, libc::IP_UNICAST_IF) } else { (SOL_IPV6, libc::IPV6_UNICAST_IF) };
     set_option(socket, level, name, ifindex.to_be() as i32)
 }
 
-/// Sandboxes lack some options, and traffic flows without them.
+/// Logs and ignores a failure to set `option`. Sandboxes lack some options, and traffic flows without them.
 fn optional(option: &str, result: io::Result<()>) {
     if let Err(error) = result {
         tracing::debug!(%error, "going on without {option}");

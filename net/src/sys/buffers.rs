@@ -11,7 +11,7 @@ use io_uring::types::{BufRingEntry, RecvMsgOut};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::message::{self, SLOT};
-use super::ring::{Completion, Ring, Shared};
+use super::ring::{Completion, Ring, RingState};
 use crate::datagram::Received;
 
 pub(super) const GROUP: u16 = 0;
@@ -44,10 +44,10 @@ impl Drop for Mapping {
 }
 
 pub(crate) struct Buffers {
-    shared: Rc<Shared>,
+    state: Rc<RingState>,
     memory: ManuallyDrop<Mapping>,
     tail: u16,
-    /// Those that the kernel does not have. The last was used most recently, so is likeliest in the cache.
+    /// The buffers that the kernel does not have. The last was used most recently, so is likeliest in the cache.
     free: Vec<u16>,
 }
 
@@ -55,15 +55,15 @@ impl Buffers {
     pub const COUNT: usize = 16;
 
     pub fn new(ring: &Ring) -> io::Result<Buffers> {
-        let (shared, memory) = (ring.0.clone(), Mapping::new()?);
+        let (state, memory) = (ring.0.clone(), Mapping::new()?);
         // SAFETY: the table stays mapped until `drop` has unregistered it.
         unsafe {
-            shared.ring.borrow().submitter().register_buf_ring_with_flags(memory.0 as u64, COUNT, GROUP, 0)
+            state.ring.borrow().submitter().register_buf_ring_with_flags(memory.0 as u64, COUNT, GROUP, 0)
         }?;
-        Ok(Buffers { shared, memory: ManuallyDrop::new(memory), tail: 0, free: (0..COUNT).collect() })
+        Ok(Buffers { state, memory: ManuallyDrop::new(memory), tail: 0, free: (0..COUNT).collect() })
     }
 
-    /// Gives the kernel buffers until it has `count`, which bounds what one entry receives.
+    /// Gives the kernel buffers until it has `count`, which bounds what one `io_uring_enter` receives.
     #[inline]
     pub fn provide(&mut self, count: usize) {
         let table = self.memory.0.cast::<BufRingEntry>();
@@ -82,14 +82,14 @@ impl Buffers {
         }
     }
 
-    /// Shows `look` what a receive on a socket bound to `destination` has brought, and frees its buffer.
+    /// Calls `look` with the datagrams of a completed receive on a socket bound to `destination`, and frees their buffer.
     #[inline]
     pub fn take(&mut self, completion: Completion, destination: SocketAddr, look: impl FnOnce(Received<'_>)) {
         let Some(id) = cqueue::buffer_select(completion.0.flags()) else { return };
         let len = usize::try_from(completion.0.result()).unwrap_or(0).min(SLOT);
         // SAFETY: the buffer is mapped, and ours until it is provided again.
         let bytes = unsafe { std::slice::from_raw_parts(self.memory.buffer(id), len) };
-        if let Ok(got) = RecvMsgOut::parse(bytes, &self.shared.layout)
+        if let Ok(got) = RecvMsgOut::parse(bytes, &self.state.layout)
             && let Some(received) =
                 message::parse(got.name_data(), got.control_data(), got.payload_data(), &destination)
         {
@@ -101,8 +101,8 @@ impl Buffers {
 
 impl Drop for Buffers {
     fn drop(&mut self) {
-        let unregistered = self.shared.ring.borrow().submitter().unregister_buf_ring(GROUP);
-        if unregistered.and_then(|()| self.shared.enter(Some(Duration::ZERO))).is_ok() {
+        let unregistered = self.state.ring.borrow().submitter().unregister_buf_ring(GROUP);
+        if unregistered.and_then(|()| self.state.enter(Some(Duration::ZERO))).is_ok() {
             // SAFETY: neither the kernel nor `self` uses the memory again.
             unsafe { ManuallyDrop::drop(&mut self.memory) };
         }

@@ -11,7 +11,7 @@ impl Clock {
         Clock { zero: Clock { zero: 0 }.nanos() }
     }
 
-    /// The time `nanos` of this clock as the system counts it, which compares with those of other clocks.
+    /// Converts a reading of this clock to `CLOCK_MONOTONIC`, so that it compares with readings of other clocks.
     #[inline]
     pub fn absolute(self, nanos: u64) -> u64 {
         self.zero + nanos

@@ -18,7 +18,7 @@ pub(super) const NAME: usize = 32;
 const WORD: usize = size_of::<usize>();
 const CONTROL_HEADER: usize = size_of::<libc::cmsghdr>();
 const CONTROL_SPACE: usize = (CONTROL_HEADER + size_of::<c_int>()).next_multiple_of(WORD);
-/// Traffic class, hop limit, segment size and count of drops, and the time of arrival.
+/// Room for all control messages: traffic class, hop limit, segment size, count of drops and time of arrival.
 pub(super) const CONTROL: usize = 4 * CONTROL_SPACE + CONTROL_HEADER + 2 * WORD;
 /// Holds any datagram or GRO batch. The odd size keeps slots from sharing cache sets.
 pub(super) const SLOT: usize = (64 << 10) + 320;
@@ -31,15 +31,16 @@ pub(super) fn empty_header() -> libc::msghdr {
 /// The address and control messages of one message, as the kernel lays them out.
 #[derive(Clone, Copy)]
 #[repr(C, align(8))]
-pub(crate) struct Envelope {
+pub(crate) struct MessageHeader {
     name: [u8; NAME],
     control: [u8; CONTROL],
     name_len: usize,
     control_len: usize,
 }
 
-impl Envelope {
-    const EMPTY: Envelope = Envelope { name: [0; NAME], control: [0; CONTROL], name_len: 0, control_len: 0 };
+impl MessageHeader {
+    const EMPTY: MessageHeader =
+        MessageHeader { name: [0; NAME], control: [0; CONTROL], name_len: 0, control_len: 0 };
 
     /// A link-local destination takes its scope from `ifindex`; the kernel ignores it for others.
     /// `own_hop_limit` is the one that the socket uses by itself.
@@ -50,35 +51,35 @@ impl Envelope {
         ifindex: u32,
         own_hop_limit: u8,
         segment_size: Option<u16>,
-    ) -> Envelope {
-        let mut envelope = Envelope::EMPTY;
-        let name = &mut envelope.name;
+    ) -> MessageHeader {
+        let mut parts = MessageHeader::EMPTY;
+        let name = &mut parts.name;
         name[2..4].copy_from_slice(&port.to_be_bytes());
         let (family, level, class, hops) = match route.destination {
             IpAddr::V4(ip) => {
                 name[4..8].copy_from_slice(&ip.octets());
-                envelope.name_len = size_of::<libc::sockaddr_in>();
+                parts.name_len = size_of::<libc::sockaddr_in>();
                 (libc::AF_INET, libc::SOL_IP, libc::IP_TOS, libc::IP_TTL)
             }
             IpAddr::V6(ip) => {
                 name[8..24].copy_from_slice(&ip.octets());
                 name[24..28].copy_from_slice(&ifindex.to_ne_bytes());
-                envelope.name_len = size_of::<libc::sockaddr_in6>();
+                parts.name_len = size_of::<libc::sockaddr_in6>();
                 (libc::AF_INET6, libc::SOL_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT)
             }
         };
         name[..2].copy_from_slice(&(family as u16).to_ne_bytes());
         if route.traffic_class != Route::DEFAULT_TRAFFIC_CLASS {
-            envelope.add(level, class, &c_int::from(route.traffic_class).to_ne_bytes());
+            parts.add(level, class, &c_int::from(route.traffic_class).to_ne_bytes());
         }
         if route.hop_limit != own_hop_limit {
             // IPv4 refuses zero, which programs pass for a peer on the same link.
-            envelope.add(level, hops, &c_int::from(route.hop_limit.max(1)).to_ne_bytes());
+            parts.add(level, hops, &c_int::from(route.hop_limit.max(1)).to_ne_bytes());
         }
         if let Some(size) = segment_size {
-            envelope.add(libc::SOL_UDP, libc::UDP_SEGMENT, &size.to_ne_bytes());
+            parts.add(libc::SOL_UDP, libc::UDP_SEGMENT, &size.to_ne_bytes());
         }
-        envelope
+        parts
     }
 
     #[inline]
@@ -124,13 +125,13 @@ fn vector(bytes: &[u8]) -> libc::iovec {
     libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() }
 }
 
-/// A message to send: its envelope, and where its bytes are in a buffer.
-type Parcel = (Envelope, Range<usize>);
+/// A message to send: its header, and where its bytes are in a buffer.
+type Message = (MessageHeader, Range<usize>);
 
 /// Room for the arguments of `sendmmsg`.
 #[derive(Default)]
 pub(crate) struct Outgoing {
-    parcels: Vec<Parcel>,
+    messages: Vec<Message>,
     vectors: Vec<libc::iovec>,
     headers: Vec<libc::mmsghdr>,
 }
@@ -139,18 +140,18 @@ pub(crate) struct Outgoing {
 unsafe impl Send for Outgoing {}
 
 impl Outgoing {
-    /// Tries the first parcels, at least one, and counts them. Adds those that did not go to `failures`,
-    /// unless it gives the error of the first.
+    /// Sends a first part of `messages`, at least one, and returns how many it has tried. Those that the kernel refuses are
+    /// added to `failures`. An `Err` stands for a refusal of the first message alone.
     #[inline(never)]
     pub fn send(
         &mut self,
         fd: RawFd,
         buffer: &[u8],
-        parcels: impl Iterator<Item = Parcel>,
+        messages: impl Iterator<Item = Message>,
         failures: &mut Vec<(usize, io::Error)>,
     ) -> io::Result<usize> {
-        self.parcels.clear();
-        self.parcels.extend(parcels);
+        self.messages.clear();
+        self.messages.extend(messages);
         let headers = self.headers(buffer);
         if let Some(ring) = ring::of_this_thread() {
             let fail = |place, errno| failures.push((place, io::Error::from_raw_os_error(errno)));
@@ -164,13 +165,11 @@ impl Outgoing {
 
     fn headers(&mut self, buffer: &[u8]) -> &mut [libc::mmsghdr] {
         self.vectors.clear();
-        self.vectors.extend(self.parcels.iter().map(|(_, bytes)| vector(&buffer[bytes.clone()])));
+        self.vectors.extend(self.messages.iter().map(|(_, bytes)| vector(&buffer[bytes.clone()])));
         self.headers.clear();
         self.headers.extend(
-            (self.parcels.iter().zip(&mut self.vectors)).map(|((envelope, _), vector)| libc::mmsghdr {
-                msg_hdr: envelope.header(vector),
-                msg_len: 0,
-            }),
+            (self.messages.iter().zip(&mut self.vectors))
+                .map(|((parts, _), vector)| libc::mmsghdr { msg_hdr: parts.header(vector), msg_len: 0 }),
         );
         &mut self.headers
     }
@@ -179,7 +178,7 @@ impl Outgoing {
 /// Buffers for `recvmmsg`. Their pages become resident only as they are used.
 pub(crate) struct Incoming {
     slots: Vec<u8>,
-    envelopes: Vec<Envelope>,
+    addressing: Vec<MessageHeader>,
     /// Only the kernel reads these, through `headers`.
     _vectors: Vec<libc::iovec>,
     headers: Vec<libc::mmsghdr>,
@@ -194,21 +193,21 @@ impl Incoming {
 
     pub fn new() -> Incoming {
         let mut slots = vec![0u8; Self::CAPACITY * SLOT];
-        let mut envelopes = vec![Envelope::EMPTY; Self::CAPACITY];
+        let mut addressing = vec![MessageHeader::EMPTY; Self::CAPACITY];
         let slot =
             |i| libc::iovec { iov_base: slots.as_mut_ptr().wrapping_add(i * SLOT).cast(), iov_len: SLOT };
         let mut vectors: Vec<_> = (0..Self::CAPACITY).map(slot).collect();
         let header = |i| {
-            let envelope = envelopes.as_mut_ptr().wrapping_add(i).cast::<u8>();
+            let parts = addressing.as_mut_ptr().wrapping_add(i).cast::<u8>();
             let mut header = empty_header();
-            header.msg_name = envelope.cast();
-            header.msg_control = envelope.wrapping_add(std::mem::offset_of!(Envelope, control)).cast();
+            header.msg_name = parts.cast();
+            header.msg_control = parts.wrapping_add(std::mem::offset_of!(MessageHeader, control)).cast();
             header.msg_iov = vectors.as_mut_ptr().wrapping_add(i);
             header.msg_iovlen = 1;
             libc::mmsghdr { msg_hdr: header, msg_len: 0 }
         };
         let headers = (0..Self::CAPACITY).map(header).collect();
-        Incoming { slots, envelopes, _vectors: vectors, headers, filled: Self::CAPACITY }
+        Incoming { slots, addressing, _vectors: vectors, headers, filled: Self::CAPACITY }
     }
 
     /// Takes up to `limit` messages without blocking, and returns how many.
@@ -241,13 +240,13 @@ impl Incoming {
     /// One of the messages that the last `receive` took from a socket bound to `destination`.
     #[inline(always)]
     pub fn message(&self, index: usize, destination: &SocketAddr) -> Option<Received<'_>> {
-        let (header, envelope) = (&self.headers[index], &self.envelopes[index]);
-        let control = envelope.control.get(..header.msg_hdr.msg_controllen as _)?;
-        parse(&envelope.name, control, &self.slots[index * SLOT..][..header.msg_len as usize], destination)
+        let (header, parts) = (&self.headers[index], &self.addressing[index]);
+        let control = parts.control.get(..header.msg_hdr.msg_controllen as _)?;
+        parse(&parts.name, control, &self.slots[index * SLOT..][..header.msg_len as usize], destination)
     }
 }
 
-/// `None` for an empty datagram.
+/// Reads a received message's source and control messages. Returns `None` for an empty datagram.
 #[inline(always)]
 pub(super) fn parse<'a>(
     name: &[u8],

@@ -17,7 +17,7 @@ pub(crate) use buffers::Buffers;
 pub use clock::Clock;
 pub(crate) use clock::wall_nanos;
 use libc::{c_int, c_long};
-pub(crate) use message::{Envelope, Incoming, Outgoing};
+pub(crate) use message::{Incoming, MessageHeader, Outgoing};
 pub(crate) use ring::{Ring, has_ring};
 
 /// Longer timeouts are cut to this, which every kernel's clock can hold.
@@ -37,7 +37,7 @@ pub(crate) fn set_option(socket: &impl AsRawFd, level: c_int, name: c_int, value
     set_raw_option(socket, level, name, &value)
 }
 
-/// The first `int` of an option, and the length that the kernel gives for it.
+/// Returns the first `int` of an option, and the length that the kernel reports for it.
 fn raw_option(socket: &impl AsRawFd, level: c_int, name: c_int, room: usize) -> io::Result<(c_int, usize)> {
     let (mut value, mut len) = (0, room.min(size_of::<c_int>()) as libc::socklen_t);
     // SAFETY: the kernel writes at most `len` bytes of `value`.
@@ -46,13 +46,13 @@ fn raw_option(socket: &impl AsRawFd, level: c_int, name: c_int, room: usize) -> 
     check(result.into()).map(|_| (value, len as usize))
 }
 
-/// Sets an option, and gives whether it took effect. gVisor accepts options that it ignores.
+/// Sets an option, and returns whether it took effect. gVisor accepts options that it ignores.
 pub(crate) fn has_effect(socket: &impl AsRawFd, level: c_int, name: c_int, value: c_int) -> bool {
     set_option(socket, level, name, value).is_ok()
         && raw_option(socket, level, name, size_of::<c_int>()).is_ok_and(|(set, _)| set == value)
 }
 
-/// Whether a filter is in force. With no room, the kernel gives its number of instructions.
+/// Whether a filter is in force. Asked with an empty buffer, the kernel returns the filter's number of instructions.
 pub(crate) fn has_filter(socket: &impl AsRawFd) -> bool {
     raw_option(socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, 0)
         .is_ok_and(|(_, instructions)| instructions > 0)
@@ -106,7 +106,7 @@ pub(crate) fn set_time_slice(slice: Duration) -> io::Result<()> {
     }
 }
 
-/// Room for what an epoll instance reports.
+/// The events that an epoll instance has reported.
 #[derive(Default)]
 pub(crate) struct ReadyList {
     events: Vec<libc::epoll_event>,
@@ -139,14 +139,14 @@ impl ReadyList {
         self.events[place].u64
     }
 
-    /// For an instance whose tokens are descriptors.
+    /// Returns an event's token as a descriptor, for an instance that was given descriptors as tokens.
     #[inline]
     pub fn descriptor(&self, place: usize) -> RawFd {
         self.token(place) as RawFd
     }
 }
 
-/// Who is at the other end of a Unix socket. The id of a process in another PID namespace is 0,
+/// Returns the process and the user at the other end of a Unix socket. The id of a process in another PID namespace is 0,
 /// which `rustix` cannot represent.
 pub fn peer_credentials(socket: &impl AsRawFd) -> io::Result<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
@@ -162,7 +162,7 @@ pub(crate) fn readable(fd: RawFd) -> libc::pollfd {
     libc::pollfd { fd, events: libc::POLLIN, revents: 0 }
 }
 
-/// Whether any descriptor is ready. A signal counts as a timeout.
+/// Waits until any descriptor is ready, and returns whether one is. A signal counts as a timeout.
 #[inline]
 pub(crate) fn poll(fds: &mut [libc::pollfd], timeout: Option<Duration>) -> bool {
     let mut timeout = timeout.map(|timeout| libc::timespec {

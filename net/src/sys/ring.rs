@@ -23,15 +23,15 @@ const SEND: u64 = 1 << 63;
 
 thread_local! {
     /// No destructor, so that other threads pay nothing to find it empty.
-    static OF_THIS_THREAD: Cell<Option<ManuallyDrop<Rc<Shared>>>> = const { Cell::new(None) };
+    static OF_THIS_THREAD: Cell<Option<ManuallyDrop<Rc<RingState>>>> = const { Cell::new(None) };
 }
 
-/// While it lives, its thread's datagrams are sent through it.
-pub(crate) struct Ring(pub(super) Rc<Shared>);
+/// An io_uring. While it lives, all datagrams that its thread sends go through it.
+pub(crate) struct Ring(pub(super) Rc<RingState>);
 
-pub(super) struct Shared {
+pub(super) struct RingState {
     pub ring: RefCell<Private<IoUring>>,
-    /// Other completions that were found while those of sends were looked for.
+    /// Completions of receives that a send came across while it waited for its own.
     set_aside: RefCell<VecDeque<Completion>>,
     /// A call has failed with entries queued, which may point at memory that has gone since.
     is_broken: Cell<bool>,
@@ -65,10 +65,10 @@ impl Ring {
         let ring = Private::open(|| builder.build(ENTRIES))?.into();
         let mut layout = message::empty_header();
         (layout.msg_namelen, layout.msg_controllen) = (NAME as _, CONTROL as _);
-        let shared =
-            Rc::new(Shared { ring, set_aside: RefCell::default(), is_broken: Cell::new(false), layout });
-        drop(OF_THIS_THREAD.replace(Some(ManuallyDrop::new(shared.clone()))).map(ManuallyDrop::into_inner));
-        Ok(Ring(shared))
+        let state =
+            Rc::new(RingState { ring, set_aside: RefCell::default(), is_broken: Cell::new(false), layout });
+        drop(OF_THIS_THREAD.replace(Some(ManuallyDrop::new(state.clone()))).map(ManuallyDrop::into_inner));
+        Ok(Ring(state))
     }
 
     /// Receives into [`Buffers`](super::Buffers) until they run out or it is cancelled.
@@ -121,14 +121,14 @@ pub(crate) fn has_ring() -> bool {
 
 /// The ring that the calling thread sends through.
 #[inline]
-pub(super) fn of_this_thread() -> Option<Rc<Shared>> {
+pub(super) fn of_this_thread() -> Option<Rc<RingState>> {
     let current = OF_THIS_THREAD.take()?;
-    let shared = (!current.is_broken.get()).then(|| Rc::clone(&current));
+    let state = (!current.is_broken.get()).then(|| Rc::clone(&current));
     OF_THIS_THREAD.set(Some(current));
-    shared
+    state
 }
 
-impl Shared {
+impl RingState {
     /// # Safety
     ///
     /// What the entry points at must stay valid until it completes.
@@ -183,8 +183,8 @@ impl Shared {
         self.ring.borrow_mut().completion().next().map(Completion)
     }
 
-    /// Sends each message in order, whatever becomes of those before it, and tells `failed` the place
-    /// of each that does not go. It takes one entry, which receives nothing.
+    /// Sends each message in order, whatever becomes of those before it, and calls `failed` with the position and the
+    /// error of each that the kernel refuses. This takes one `io_uring_enter`, in which armed receives take nothing.
     ///
     /// # Safety
     ///

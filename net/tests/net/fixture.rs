@@ -16,7 +16,7 @@ pub const V6: IpAddr = IpAddr::V6(Ipv6Addr::LOCALHOST);
 pub const NEAR_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 1));
 pub const FAR_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2));
 pub const PORT: u16 = 4791;
-/// A datagram is sent by the QP that its serial number is above this.
+/// A datagram's source QP is this number plus the datagram's serial number.
 pub const SOURCE_QP: u32 = 8;
 pub const LIMIT: Duration = Duration::from_secs(20);
 const ISOLATED: &str = "NET_TEST_ISOLATED";
@@ -25,7 +25,7 @@ pub fn ip(text: &str) -> IpAddr {
     text.parse().unwrap()
 }
 
-/// Has `command`, which ends in this test binary, run the current test.
+/// Adds the arguments that run only the current test to `command`, which must end in this test binary.
 pub fn this_test(mut command: Command) -> Command {
     command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture", "--test-threads=2"]);
     command

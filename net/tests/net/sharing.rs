@@ -13,7 +13,7 @@ const REP: u16 = 0x13;
 const SIDR_REQ: u16 = 0x17;
 const SIDR_REP: u16 = 0x18;
 
-/// A node, and its ways to the neighbours that it starts.
+/// A node, and the routes by which it reaches the neighbours that it starts.
 struct Site {
     node: Node,
     io: Io,
@@ -38,7 +38,7 @@ impl Site {
         Neighbour::with(self.io, self.netdev, service)
     }
 
-    /// At the first attempt, on each route.
+    /// Checks delivery on each route, with no second attempt.
     fn reaches(&mut self, datagram: &[u8], qp: u32) {
         self.routes
             .into_iter()

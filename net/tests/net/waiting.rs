@@ -79,7 +79,7 @@ fn a_full_send_buffer_keeps_datagrams_for_later_and_not_the_thread() {
         let (mut far, mut near) = (far_host(io), Node::on(Some("near"), io));
         warm_up(&mut near, &mut far);
         let (route, qp) = (urxe_net::Route::new(NEAR_V4, FAR_V4), far.qp);
-        // Gives the serial number of the first datagram that the kernel does not take.
+        // Returns the serial number of the first datagram that the kernel does not take.
         let fill = |near: &mut Node| {
             shell("tc qdisc add dev near root tbf rate 8bit burst 2k limit 100m");
             let is_kept = |&serial: &u32| {

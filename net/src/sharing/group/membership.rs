@@ -6,7 +6,8 @@
 //! members fill them all, so the member's own is exact.
 //!
 //! A member moves only when one below it goes. Since any other member may be stopped, each finds that out for itself:
-//! it watches all below it, or if they are too many or not all known, it reviews the published places from time to time.
+//! it watches all below it. If they are too many or not all known, it also *audits* the group: it reviews the published
+//! places from time to time.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -18,7 +19,8 @@ use crate::sharing::steering::Key;
 
 /// A member up to this index watches all below it, at a descriptor each. A higher one watches only the one before it.
 pub(super) const WATCHES_ALL_UP_TO: u16 = 8;
-/// The least time between reviews. It doubles for each that leaves a doubt, since the sockets of a process that has
+/// The least time between reviews. It doubles after each review that finds the group still changing,
+/// since the sockets of a process that has
 /// used io_uring close some 20 ms after its names.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(5);
 const QUICK_RETRIES: u32 = 6;
@@ -33,8 +35,8 @@ const AUDITED_AT_FULL_RATE: u32 = 100;
 /// The index that the packets of each key go to.
 pub(super) type Table = BTreeSet<(Key, u16)>;
 
-/// What a member does to its host.
-pub(super) trait Kernel {
+/// The I/O that a [`Membership`] asks for. The tests supply a model of the kernel.
+pub(super) trait GroupIo {
     /// Publishes the member's keys at `index`. Returns whether that changed anything, or `None` if it failed.
     fn publish(&mut self, index: u16) -> Option<bool>;
 
@@ -55,7 +57,7 @@ pub(super) struct Membership {
     /// The table last attached, until a later listing confirms it. Another member may have attached a newer one between
     /// this member's listing and its attaching.
     unconfirmed: Option<Table>,
-    /// How many reviews in a row have left a doubt.
+    /// How many reviews in a row have found the group still changing.
     retries: u32,
     last_review: Instant,
     due: Option<Instant>,
@@ -108,23 +110,23 @@ impl Membership {
         }
     }
 
-    pub fn publish(&mut self, kernel: &mut impl Kernel) {
-        let has_changed = self.index.and_then(|index| kernel.publish(index));
+    pub fn publish(&mut self, io: &mut impl GroupIo) {
+        let has_changed = self.index.and_then(|index| io.publish(index));
         self.is_published = has_changed.is_some();
         self.must_steer |= has_changed.unwrap_or(self.index.is_some());
     }
 
     /// Acts on what the group's members have published, which is `None` if it cannot be listed.
-    pub fn review(&mut self, places: Option<&[&Place]>, kernel: &mut impl Kernel, now: Instant) {
+    pub fn review(&mut self, places: Option<&[&Place]>, io: &mut impl GroupIo, now: Instant) {
         let retry = REVIEW_INTERVAL * (1 << self.retries.min(SLOWEST_RETRY));
         let (mut delay, mut is_settled) = (Some(retry), false);
         if let Some(places) = places {
             let indexes = places.iter().map(|place| place.index).collect();
-            let is_confirmed = self.steer(places, &indexes, kernel);
-            kernel.probe(self.possible_indexes(&indexes));
+            let is_confirmed = self.steer(places, &indexes, io);
+            io.probe(self.possible_indexes(&indexes));
             if let Some(index) = self.index.filter(|_| self.is_published) {
                 let audit = audit_interval(index, places);
-                is_settled = watch(index, places, kernel) && is_confirmed;
+                is_settled = watch(index, places, io) && is_confirmed;
                 delay = match is_settled {
                     true => (index > WATCHES_ALL_UP_TO).then_some(audit),
                     false if self.retries < QUICK_RETRIES => Some(retry.min(audit)),
@@ -137,18 +139,20 @@ impl Membership {
     }
 
     /// Attaches a program if need be. Returns false if that has to be confirmed soon.
-    fn steer(&mut self, places: &[&Place], indexes: &BTreeSet<u16>, kernel: &mut impl Kernel) -> bool {
+    fn steer(&mut self, places: &[&Place], indexes: &BTreeSet<u16>, io: &mut impl GroupIo) -> bool {
         let table = || places.iter().flat_map(|place| place.keys.iter().map(|&key| (key, place.index)));
         let is_outdated = |attached: Table| table().any(|entry| !attached.contains(&entry));
-        let has_news = std::mem::take(&mut self.must_steer);
-        if self.unconfirmed.take().is_some_and(is_outdated) || has_news {
-            kernel.steer(self.unconfirmed.insert(table().collect()), indexes.len());
+        let has_changed = std::mem::take(&mut self.must_steer);
+        if self.unconfirmed.take().is_some_and(is_outdated) || has_changed {
+            io.steer(self.unconfirmed.insert(table().collect()), indexes.len());
         }
-        // While a crowd starts, every program is soon outdated. There a second one is left for the audit to confirm.
-        self.unconfirmed.is_none() || (!has_news && self.index > Some(WATCHES_ALL_UP_TO))
+        // While many processes start, every program is soon outdated. So a member with a high index leaves it to the next
+        // audit to confirm a program that only replaced an outdated one.
+        self.unconfirmed.is_none() || (!has_changed && self.index > Some(WATCHES_ALL_UP_TO))
     }
 
-    /// Where this member may be, other than where it has said. Probing there also finds any other that has moved.
+    /// Returns the indexes that this member may have, other than its published one.
+    /// Probing there also finds any other that has moved.
     fn possible_indexes(&self, published: &BTreeSet<u16>) -> Range<u16> {
         // A stopped member that has moved still publishes its old index, so not only the vacant ones are possible.
         let vacant = (0..=u16::MAX).find(|index| !published.contains(index)).unwrap_or(0);
@@ -162,14 +166,15 @@ impl Membership {
 }
 
 /// Returns whether each index that a member at `own` has to watch is published and watched.
-fn watch(own: u16, places: &[&Place], kernel: &mut impl Kernel) -> bool {
+fn watch(own: u16, places: &[&Place], io: &mut impl GroupIo) -> bool {
     let wanted = if own <= WATCHES_ALL_UP_TO { 0..own } else { own - 1..own };
     let place_at = |index| places.iter().copied().find(|place| place.index == index);
     let found: Vec<_> = wanted.clone().filter_map(place_at).collect();
-    kernel.watch(&found) && found.len() == wanted.len()
+    io.watch(&found) && found.len() == wanted.len()
 }
 
-/// Only the last member moves, so the others audit more rarely the further they are from being last. The whole group
+/// Returns the time between this member's audits. Only the last member moves, so
+/// the others audit more rarely the further they are from being last. The whole group
 /// then makes fewer than three audits for each of the last member's.
 fn audit_interval(own: u16, places: &[&Place]) -> Duration {
     let members = places.iter().filter_map(|place| place.keys.first()).collect::<BTreeSet<_>>().len();

@@ -1,10 +1,10 @@
 //! Keeps the kernel's steering of packets from other hosts right. While it is not, they are forwarded.
 //!
-//! [`Membership`] decides for one address, and [`Host`] carries that out. [`Groups`] has both for each of the device's
+//! [`Membership`] decides for one address, and [`GroupSocket`] carries that out. [`Groups`] has both for each of the device's
 //! addresses, and supplies the time and the listings.
 
-mod host;
 mod membership;
+mod socket;
 #[cfg(test)]
 mod tests;
 
@@ -13,8 +13,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use host::Host;
 use membership::Membership;
+use socket::GroupSocket;
 
 use super::events::{Event, Events};
 use super::names::{Listing, Names};
@@ -23,9 +23,10 @@ use super::range::{RANGE_COUNT, RangePorts};
 use super::services::Service;
 use super::steering::Key;
 use crate::socket::UdpSocket;
-use crate::timer::Timer;
+use crate::timer_fd::TimerFd;
 
-/// Only the oldest claims are in the program, which the kernel limits in size.
+/// How many of a device's claims are in the steering program, whose size the kernel limits. Requests for its later
+/// claims are handed over instead.
 const STEERED_SERVICES: usize = 12;
 /// How long the list of listeners is used, so that a flood of REJs does not read it for each.
 const LISTENERS_LIFETIME: Duration = Duration::from_millis(10);
@@ -33,11 +34,11 @@ const LISTENERS_LIFETIME: Duration = Duration::from_millis(10);
 pub(super) struct Groups {
     names: Names,
     events: Arc<Events>,
-    memberships: Vec<(Membership, Host)>,
+    memberships: Vec<(Membership, GroupSocket)>,
     first_range: u16,
     more_ranges: Vec<u16>,
     services: Vec<Service>,
-    timer: Timer,
+    timer: TimerFd,
     /// What the timer is set for.
     due: Option<Instant>,
     listeners: Option<(Instant, BTreeSet<u16>)>,
@@ -45,7 +46,7 @@ pub(super) struct Groups {
 
 impl Groups {
     pub fn new(names: Names, events: Arc<Events>, first_range: u16) -> io::Result<Groups> {
-        let timer = Timer::new()?;
+        let timer = TimerFd::new()?;
         events.add(timer.fd(), Event::GroupTimer)?;
         Ok(Groups {
             names,
@@ -63,10 +64,10 @@ impl Groups {
     pub fn set_sockets<'a>(&mut self, sockets: impl Iterator<Item = &'a Arc<UdpSocket>>) {
         let mut old = std::mem::take(&mut self.memberships);
         for socket in sockets {
-            let kept = old.iter().position(|(_, host)| Arc::ptr_eq(&host.socket, socket));
+            let kept = old.iter().position(|(_, io)| Arc::ptr_eq(&io.socket, socket));
             self.memberships.push(kept.map(|position| old.swap_remove(position)).unwrap_or_else(|| {
-                let host = Host::new(socket.clone(), self.first_range, self.names, self.events.clone());
-                (Membership::new(Instant::now()), host)
+                let io = GroupSocket::new(socket.clone(), self.first_range, self.names, self.events.clone());
+                (Membership::new(Instant::now()), io)
             }));
         }
         self.update_keys();
@@ -90,12 +91,12 @@ impl Groups {
     }
 
     fn update_keys(&mut self) {
-        for (membership, host) in &mut self.memberships {
-            let services = self.services.iter().filter(|service| service.covers(host.socket.address()));
+        for (membership, io) in &mut self.memberships {
+            let services = self.services.iter().filter(|service| service.covers(io.socket.address()));
             let ranges = self.more_ranges.iter().copied().map(Key::Range);
             let keys: Vec<_> = ranges.chain(services.map(|service| Key::Service(service.id))).collect();
-            if keys != host.keys {
-                host.keys = keys;
+            if keys != io.keys {
+                io.keys = keys;
                 membership.on_change();
             }
         }
@@ -103,18 +104,18 @@ impl Groups {
     }
 
     pub fn on_probe(&mut self, socket: &UdpSocket, index: u16) {
-        for (membership, host) in &mut self.memberships {
-            if std::ptr::eq(&*host.socket, socket) {
+        for (membership, io) in &mut self.memberships {
+            if std::ptr::eq(&*io.socket, socket) {
                 membership.on_probe(index, Instant::now());
             }
         }
         self.set_timer();
     }
 
-    /// For when a packet that came to the address of `socket` has gone to the wrong member.
+    /// Called when a neighbour has had to forward a packet to `socket`'s address, which shows that the steering is wrong.
     pub fn on_forwarded(&mut self, socket: &UdpSocket) {
-        for (membership, host) in &mut self.memberships {
-            if host.socket.address() == socket.address() {
+        for (membership, io) in &mut self.memberships {
+            if io.socket.address() == socket.address() {
                 membership.on_forwarded();
             }
         }
@@ -122,8 +123,8 @@ impl Groups {
     }
 
     pub fn on_neighbour(&mut self) {
-        for (membership, host) in &mut self.memberships {
-            let hang_ups = host.serve();
+        for (membership, io) in &mut self.memberships {
+            let hang_ups = io.serve();
             if hang_ups.watched {
                 membership.on_change();
             } else if hang_ups.watcher {
@@ -165,16 +166,16 @@ impl Groups {
 
     /// Publishes what is new, and acts on what all have published. One listing serves every address.
     pub fn review(&mut self) {
-        self.memberships.iter_mut().for_each(|(membership, host)| membership.publish(host));
+        self.memberships.iter_mut().for_each(|(membership, io)| membership.publish(io));
         self.act_on(&self.names.list());
     }
 
     pub fn act_on(&mut self, listing: &Listing) {
         let (all, now) = (Place::list(listing), Instant::now());
-        for (membership, host) in &mut self.memberships {
-            let group = host.group();
+        for (membership, io) in &mut self.memberships {
+            let group = io.group();
             let places: Vec<_> = all.iter().filter(|place| place.group == group).collect();
-            membership.review(listing.is_known().then_some(&places), host, now);
+            membership.review(listing.is_known().then_some(&places), io, now);
         }
         self.set_timer();
     }

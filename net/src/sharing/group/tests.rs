@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::membership::{AUDIT_INTERVAL, Kernel, Membership, Table, WATCHES_ALL_UP_TO};
+use super::membership::{AUDIT_INTERVAL, GroupIo, Membership, Table, WATCHES_ALL_UP_TO};
 use crate::sharing::places::{GroupId, Place};
 use crate::sharing::steering::Key;
 
@@ -57,7 +57,7 @@ struct Calls<'a> {
     has_descriptors: bool,
 }
 
-impl Kernel for Calls<'_> {
+impl GroupIo for Calls<'_> {
     fn publish(&mut self, index: u16) -> Option<bool> {
         if self.group.published.get(&self.id) == Some(&index) {
             return Some(false);

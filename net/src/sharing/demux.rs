@@ -1,4 +1,4 @@
-//! What becomes of each datagram that a socket has received.
+//! Decides for each received datagram whether this device takes it or passes it to a neighbour.
 
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +15,7 @@ impl Member {
     /// Gives `sink` this device's share of what `socket` has received, and passes on the rest. Returns the number
     /// of deliveries.
     #[inline]
-    pub fn sort(
+    pub fn demux(
         &self,
         view: &View,
         socket: &UdpSocket,
@@ -34,7 +34,7 @@ impl Member {
         }
         // A batch is steered by its first datagram, so it may hold packets for several devices.
         let alone = |bytes| Datagrams { bytes, ..datagrams };
-        let kept = datagrams.segments().filter_map(|packet| self.sort_one(view, socket, alone(packet)));
+        let kept = datagrams.segments().filter_map(|packet| self.demux_one(view, socket, alone(packet)));
         let Datagrams { waited, mut follows_overflow, .. } = datagrams;
         let deliver = |packet| {
             sink.receive(Datagrams {
@@ -46,15 +46,15 @@ impl Member {
         kept.map(deliver).count()
     }
 
-    /// Gives the packet to deliver here. A device takes those that have no owner, so as to count or reject them.
+    /// Returns the packet if it is to be delivered here. A device takes packets that have no owner, so as to count or reject them.
     #[cold]
-    fn sort_one<'a>(&self, view: &View, socket: &UdpSocket, packet: Datagrams<'a>) -> Option<Datagrams<'a>> {
+    fn demux_one<'a>(&self, view: &View, socket: &UdpSocket, packet: Datagrams<'a>) -> Option<Datagrams<'a>> {
         let is_local = view.is_local(packet.source.ip());
         let keep = match (socket.role, Addressee::of(packet.bytes)) {
-            (Role::Carrier(group), _) => {
+            (Role::Tunnel(group), _) => {
                 return tunnel::unwrap(packet.bytes).filter(|inner| inner.destination == group);
             }
-            (_, Addressee::Qp(0)) => return self.on_own_protocol(view, socket, packet),
+            (_, Addressee::Qp(0)) => return self.on_qp0_datagram(view, socket, packet),
             (Role::Shared, Addressee::Qp(qp)) => !self.forward(socket, range_of(qp), &packet),
             (Role::Shared, Addressee::Withdrawal(_)) if !is_local => {
                 let wrapped = tunnel::wrap(&packet);
@@ -69,8 +69,9 @@ impl Member {
         keep.then_some(packet)
     }
 
-    /// A probe or a tunnel. Each counts only from a port that no other user can have: the shared one, or this device's.
-    fn on_own_protocol<'a>(
+    /// Handles a steering probe or a tunnelled packet, and returns the latter. Either is trusted only from a port that no
+    /// other user can have: the shared one, or this device's own.
+    fn on_qp0_datagram<'a>(
         &self,
         view: &View,
         socket: &UdpSocket,
@@ -92,7 +93,7 @@ impl Member {
         (is_local || !view.link.loopback_only).then_some(inner)
     }
 
-    /// Sends a packet on to the port of its range. Gives whether another device has that.
+    /// Sends a packet on to the port of its range. Returns whether another device owns that range.
     fn forward(&self, socket: &UdpSocket, range: u16, packet: &Datagrams<'_>) -> bool {
         let mut owner = socket.local;
         owner.set_port(self.ports.of(range));
@@ -111,7 +112,7 @@ impl Member {
         has_owner
     }
 
-    /// Passes a request to the device that has claimed its service. Gives whether another is to answer it.
+    /// Passes a request to the device that has claimed its service. Returns whether another device is to answer it.
     fn hand_over(&self, socket: &UdpSocket, id: u32, packet: &Datagrams<'_>, is_local: bool) -> bool {
         let services = lock(&self.services);
         if services.has(id, socket.address()) {
@@ -127,7 +128,7 @@ impl Member {
         }
     }
 
-    /// Puts a request that a neighbour has handed over among this device's packets.
+    /// Sends a request that a neighbour has handed over to this device's own socket, so that it arrives like any packet.
     pub(super) fn take_request(&self, view: &View, Request { bytes, user }: &Request) {
         let is_request = |it: &Datagrams<'_>| {
             matches!(Addressee::of(it.bytes), Addressee::Listener(_) | Addressee::Withdrawal(_))

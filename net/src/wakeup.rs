@@ -1,4 +1,4 @@
-//! How other threads get the background thread's attention.
+//! Lets any thread wake the background thread, and leave notices for it.
 
 use std::collections::VecDeque;
 use std::io;
@@ -12,30 +12,27 @@ use rustix::event::{EventfdFlags, eventfd};
 use crate::fork::descriptor::Private;
 use crate::{Link, lock};
 
+/// Something outside the device that it has to act on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
-    LinkChanged {
-        before: Arc<Link>,
-        after: Arc<Link>,
-    },
+    /// The interface's state, MTU or addresses have changed.
+    LinkChanged { before: Arc<Link>, after: Arc<Link> },
     /// The process that held the range with this first QP number has closed its port or died.
-    NeighbourGone {
-        qp_range: u32,
-    },
+    NeighbourGone { qp_range: u32 },
 }
 
-pub(crate) struct Alarm {
+pub(crate) struct Wakeup {
     event: Private<OwnedFd>,
-    /// Spares the system call when the alarm is ringing already.
-    ringing: AtomicBool,
+    /// Set while the eventfd is readable, so that further wake-ups need no system call.
+    is_pending: AtomicBool,
     notices: Mutex<VecDeque<Notice>>,
     has_notices: AtomicBool,
 }
 
-impl Alarm {
-    pub fn new() -> io::Result<Alarm> {
+impl Wakeup {
+    pub fn new() -> io::Result<Wakeup> {
         let event = Private::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK))?;
-        Ok(Alarm { event, ringing: false.into(), notices: Mutex::default(), has_notices: false.into() })
+        Ok(Wakeup { event, is_pending: false.into(), notices: Mutex::default(), has_notices: false.into() })
     }
 
     pub fn raw(&self) -> RawFd {
@@ -43,17 +40,17 @@ impl Alarm {
     }
 
     #[inline]
-    pub fn ring(&self) {
-        if !self.ringing.swap(true, AcqRel) {
+    pub fn wake(&self) {
+        if !self.is_pending.swap(true, AcqRel) {
             // The counter cannot overflow, and nothing else makes this fail.
             let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
         }
     }
 
-    /// A `ring` during this call is absorbed by it, so the caller must look for work afterwards.
+    /// Resets the eventfd. A concurrent [`Self::wake`] may be lost, so the caller must look for work afterwards.
     pub fn clear(&self) {
         if rustix::io::read(&self.event, &mut [0; 8]).is_ok() {
-            self.ringing.swap(false, AcqRel);
+            self.is_pending.swap(false, AcqRel);
         }
     }
 
@@ -61,7 +58,7 @@ impl Alarm {
         let mut notices = lock(&self.notices);
         notices.push_back(notice);
         self.has_notices.store(true, Release);
-        self.ring();
+        self.wake();
     }
 
     pub fn next_notice(&self) -> Option<Notice> {

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU8, AtomicUsize};
 use crate::socket::SOURCE_PORTS;
 use crate::{GSI, QP_RANGE};
 
-/// Shorter datagrams are small. A full packet on ordinary Ethernet is not.
+/// A datagram of this many bytes counts as large. A full packet on a 1500-byte Ethernet link is just above it.
 const LARGE: usize = 1024;
 
 const FLOW_LABEL_MASK: u32 = 0xf_ffff;
@@ -22,23 +22,24 @@ const UNDECIDED: u8 = 0;
 const SHARES: u8 = 1;
 const SPREADS: u8 = 2;
 
-pub(crate) struct Spread {
-    /// By QP number within its range. An entry never changes, so QPs that come to share one still keep their ports.
+pub(crate) struct SourcePorts {
+    /// What each QP's first packet has decided, indexed by the QP's number within its range. QPs of two ranges may share an
+    /// entry, but it never changes, so each still keeps its port.
     decisions: Box<[AtomicU8]>,
     senders: AtomicUsize,
 }
 
-impl Spread {
-    pub fn new() -> Spread {
-        Spread { decisions: (0..QP_RANGE).map(|_| UNDECIDED.into()).collect(), senders: 0.into() }
+impl SourcePorts {
+    pub fn new() -> SourcePorts {
+        SourcePorts { decisions: (0..QP_RANGE).map(|_| UNDECIDED.into()).collect(), senders: 0.into() }
     }
 
-    /// The index of the port that a new sender's QPs share. Senders take them in turn.
+    /// Returns the index of the port that a new sender's QPs share. Senders get the ports in turn.
     pub fn next_shared(&self) -> usize {
         self.senders.fetch_add(1, Relaxed) % SOURCE_PORTS
     }
 
-    /// The index of the port of `qp`, which is about to send `len` bytes.
+    /// Returns the index of the port of `qp`, which is about to send `len` bytes.
     #[inline]
     pub fn index(&self, qp: u32, flow_label: u32, len: usize, shared: usize) -> usize {
         // QP 1 sends the MADs of all connections, and keeps one port for them.

@@ -8,12 +8,12 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 
 use crate::fork::descriptor::Private;
 
-pub(crate) struct Timer(Private<OwnedFd>);
+pub(crate) struct TimerFd(Private<OwnedFd>);
 
-impl Timer {
-    pub fn new() -> io::Result<Timer> {
+impl TimerFd {
+    pub fn new() -> io::Result<TimerFd> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        Private::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags)).map(Timer)
+        Private::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags)).map(TimerFd)
     }
 
     pub fn fd(&self) -> &OwnedFd {
@@ -24,7 +24,7 @@ impl Timer {
         self.0.raw()
     }
 
-    /// Has it become readable after `delay`, or never, whatever it was before.
+    /// Makes the descriptor readable after `delay`, or with `None` never. This replaces any earlier setting.
     pub fn set(&self, delay: Option<Duration>) {
         let delay = delay.map(|delay| delay.max(Duration::from_nanos(1)));
         let it_value = delay.and_then(|delay| Timespec::try_from(delay).ok()).unwrap_or_default();
@@ -33,7 +33,7 @@ impl Timer {
         let _ = time::timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &setting);
     }
 
-    /// Whether it has expired since it was last set or asked.
+    /// Returns whether the timer has expired since it was last set or asked.
     pub fn take_expiry(&self) -> bool {
         rustix::io::read(&self.0, &mut [0; 8]).is_ok()
     }

@@ -5,7 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::membership::{Kernel, Table, WATCHES_ALL_UP_TO};
+use super::membership::{GroupIo, Table, WATCHES_ALL_UP_TO};
 use crate::sharing::events::{ACCEPTS_AT_A_TIME, Event, Events};
 use crate::sharing::names::{self, Names, Socket};
 use crate::sharing::places::{GroupId, Place};
@@ -13,14 +13,15 @@ use crate::sharing::steering::{self, Key};
 use crate::sharing::watch::has_hung_up;
 use crate::socket::UdpSocket;
 
-/// With room for stopped members, which go on watching a place when they no longer need to.
+/// How many watchers a name keeps. That is twice the usual most, since a stopped member goes on watching a place when it
+/// no longer needs to.
 const MAX_WATCHERS: usize = 2 * WATCHES_ALL_UP_TO as usize;
 
 /// One of this device's names. Closing it hangs up on its watchers, whether they have been accepted or not.
 struct Published {
     index: u16,
     name: Socket,
-    /// Oldest first.
+    /// The accepted connections, oldest first.
     watchers: VecDeque<Socket>,
 }
 
@@ -32,11 +33,11 @@ pub(super) struct HangUps {
 }
 
 /// This device's socket in the group of one address.
-pub(super) struct Host {
+pub(super) struct GroupSocket {
     /// Dropped before the socket, so that its place is never published once it has closed.
     published: HashMap<String, Published>,
     pub socket: Arc<UdpSocket>,
-    /// What to publish beside the first range.
+    /// The further ranges and the services to publish beside the first range.
     pub keys: Vec<Key>,
     first_range: u16,
     watched: HashMap<String, Socket>,
@@ -44,10 +45,10 @@ pub(super) struct Host {
     events: Arc<Events>,
 }
 
-impl Host {
-    pub fn new(socket: Arc<UdpSocket>, first_range: u16, names: Names, events: Arc<Events>) -> Host {
+impl GroupSocket {
+    pub fn new(socket: Arc<UdpSocket>, first_range: u16, names: Names, events: Arc<Events>) -> GroupSocket {
         let (published, watched) = (HashMap::new(), HashMap::new());
-        Host { published, socket, keys: Vec::new(), first_range, watched, names, events }
+        GroupSocket { published, socket, keys: Vec::new(), first_range, watched, names, events }
     }
 
     pub fn group(&self) -> GroupId {
@@ -73,7 +74,8 @@ impl Host {
     }
 
     fn claim(&mut self, index: u16) -> io::Result<bool> {
-        // A wrong index goes first, which also frees descriptors. With the same index there must be no gap.
+        // Names with an outdated index are closed first, which also frees descriptors. Those with the same index are
+        // closed last, so that the place is never unpublished in between.
         self.published.retain(|_, published| published.index == index);
         let wanted = Place::names(self.group(), index, self.first_range, &self.keys);
         let mut is_new = false;
@@ -90,7 +92,7 @@ impl Host {
     }
 }
 
-impl Kernel for Host {
+impl GroupIo for GroupSocket {
     fn publish(&mut self, index: u16) -> Option<bool> {
         self.claim(index).inspect_err(|error| tracing::debug!(%error, "cannot publish")).ok()
     }
