@@ -1,4 +1,4 @@
-//! A row on a subject, and the program that measures it.
+//! A case is one row (a workload) on one subject (a device or transport). This maps it to its program.
 
 use std::fmt;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::row::{Application, MIN_PATH_MTU, Operation, Row, Traffic, Transport};
 
-/// What carries the traffic.
+/// The device or transport that carries a row's traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Subject {
@@ -32,7 +32,7 @@ pub struct Case {
     pub on: Subject,
 }
 
-/// The kinds of program that a benchmark ever starts.
+/// The programs that a benchmark can start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Program {
     Perftest(Traffic),
@@ -93,7 +93,7 @@ impl Case {
         }
     }
 
-    /// Whether its program can only run for a count, and not for a time.
+    /// Returns true if the case's program runs for an iteration count and cannot run for a set time.
     pub fn needs_iterations(self) -> bool {
         match self.program() {
             Program::Perftest(_) => self.row.is_latency(),
@@ -101,7 +101,8 @@ impl Case {
         }
     }
 
-    /// perftest keeps a timestamp for each iteration.
+    /// The largest iteration count, or 0 if the program takes none. perftest's is low because it stores a
+    /// timestamp for each iteration.
     pub fn max_iterations(self) -> u32 {
         match self.program() {
             Program::Perftest(traffic) => 2_000_000 / traffic.qps,

@@ -1,8 +1,8 @@
-//! Columns that line up.
+//! Aligns the columns of a text table.
 
 use comfy_table::{CellAlignment, Row, Table, presets};
 
-/// The rows as lines. Columns after the first `labels` hold figures, and are aligned to the right.
+/// Formats each row as a line. Columns after the first `labels` hold figures, and are right-aligned.
 pub fn align(rows: impl IntoIterator<Item = impl Into<Row>>, labels: usize) -> Vec<String> {
     let mut table = Table::new();
     for column in table.load_style(presets::NOTHING).add_rows(rows).column_iter_mut() {

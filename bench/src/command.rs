@@ -13,12 +13,14 @@ use super::host::Host;
 use super::job::{Job, Part, Tuning};
 use super::row::{Operation, Row, Traffic};
 
-/// Kernel rxe has no larger CQ, and perftest makes one for the send queues of all its QPs.
+/// The limit on messages in flight over all QPs. perftest uses one CQ for all its send queues, and kernel rxe
+/// limits a CQ's size.
 const MAX_IN_FLIGHT: u32 = 16384;
 
 pub type PreloadList = fn() -> Result<OsString>;
 
-/// The executable carries the library, and writes it out when that is first asked for.
+/// Returns the value for `LD_PRELOAD`. This is a function because the executable embeds the library, and
+/// writes it to disk on first use.
 pub static PRELOAD_LIST: OnceLock<PreloadList> = OnceLock::new();
 
 pub fn of(part: Part, host: &Host) -> Result<Command> {
@@ -39,8 +41,8 @@ pub fn of(part: Part, host: &Host) -> Result<Command> {
     Ok(command)
 }
 
-/// The TCP flow beside a perftest row. perftest runs on for a warm-up's time after it has measured, and so does
-/// this, so that each is measured only while the other runs.
+/// The competing TCP flow of a `-rival` row. perftest keeps sending for one warm-up period after its
+/// measurement. This flow is extended to match, so that each is measured only while the other runs.
 pub fn rival(mut part: Part) -> Command {
     part.job.seconds += part.job.tuning.warm_up;
     let is_read = part.job.case.row.traffic().is_some_and(|traffic| traffic.operation == Operation::Read);
@@ -61,7 +63,8 @@ fn program(part: Part, host: &Host) -> Result<Command> {
     }
 }
 
-/// A row on the Rust API needs the baseline's own worker. Every other gets its C library from `urxe run`.
+/// Runs a part on the baseline executable. Rows that use the Rust API run the baseline's own worker. All
+/// others run under the baseline's `urxe run`, which preloads its library.
 fn on_baseline(mut part: Part, host: &Host) -> Result<Command> {
     let baseline = host.baseline.as_ref().context("no --baseline")?;
     if matches!(
@@ -97,7 +100,7 @@ fn perftest(part: Part, traffic: Traffic, host: &Host) -> Result<Command> {
         line += &format!(" -N -q {} -t {}", traffic.qps, (MAX_IN_FLIGHT / traffic.qps).min(depth));
     }
     line += &match iterations {
-        // The margin is left out at both ends.
+        // perftest excludes the `-f` margin at both ends of the run.
         0 => format!(" -D {} -f {warm_up}", seconds + 2 * warm_up),
         _ => format!(" -n {iterations}"),
     };
@@ -155,7 +158,7 @@ fn fabric(Part { server, port, job, is_server }: Part, host: &Host) -> Command {
 }
 
 fn qperf(Part { server, port, job, is_server }: Part) -> Command {
-    // Without the connection manager it addresses by LID, which RoCE lacks.
+    // Without the connection manager qperf addresses peers by LID, which RoCE lacks.
     let test = if job.case.on.is_rdma() { "-cm1 rc_lat" } else { "tcp_lat" };
     let (seconds, size) = (job.seconds, job.case.row.size());
     from_line(&match is_server {

@@ -13,7 +13,7 @@
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/urxe/kernel
-# On a busy host, the kernel's check of its timer fails.
+# Without no_timer_check, the kernel's boot-time timer test fails on a busy host.
 boot_options='console=ttyS0 quiet panic=-1 no_timer_check'
 
 die() {
@@ -50,7 +50,7 @@ fetch_kernel() {
     dpkg-deb --extract "$scratch"/*.deb "$tree"
     [[ -d $tree/lib ]] || ln -s usr/lib "$tree/lib"
     depmod --basedir "$tree" "${package#linux-image-}"
-    # A half-made cache must never be found.
+    # Publish the cache with an atomic rename, so that no run finds it half written.
     mkdir -p "${cache%/*}"
     mv -T "$tree" "$cache.$$"
     mv -T "$cache.$$" "$cache" 2>/dev/null || rm -r "$cache.$$"
@@ -88,8 +88,8 @@ EOF
     (cd "$root" && find . | busybox cpio -o -H newc 2>/dev/null) >"$scratch/initramfs"
 }
 
-# Some nested KVMs open but cannot run Linux, so this boots the kernel, as far as its panic for want of a root.
-# One on a CPU without VMX or SVM is not tried.
+# Some nested KVMs can be opened but cannot run Linux, so this boots the kernel until it panics for
+# lack of a root filesystem. KVM is not tried on a CPU without VMX or SVM.
 kvm_works() {
     grep -qwE 'vmx|svm' /proc/cpuinfo &&
         timeout --foreground 5 qemu-system-x86_64 -accel kvm -cpu host -m 512M -nodefaults -display none -no-reboot \
@@ -121,8 +121,9 @@ if kvm_works; then
 else
     # Emulated carry-less multiplication is slower than tables, and would be most of what is measured.
     machine=(-accel tcg -cpu Nehalem)
-    # So would page-table isolation, which no current CPU needs: each system call would empty the emulator's
-    # TLB. And the kernel must not take a stall of the host's for a bad TSC, and read an emulated chip instead.
+    # Page-table isolation would dominate too, since each system call would flush the emulator's
+    # TLB. tsc=reliable stops the kernel from taking a host stall for a bad TSC and switching to a
+    # slow emulated clock.
     boot_options+=' mitigations=off tsc=reliable'
     description="QEMU guest, emulated, CPU model Nehalem (both devices compute the CRC with tables), mitigations off"
 fi

@@ -38,7 +38,7 @@ impl Host {
         self.netdev.as_deref().unwrap_or("lo")
     }
 
-    /// Not port 4791, which kernel rxe holds wherever it is loaded.
+    /// The environment that configures urxe. It avoids UDP port 4791, which kernel rxe holds if loaded.
     pub fn device_variables(&self, subject: Subject) -> [(&'static str, String); 3] {
         [
             ("URXE_NETDEV", self.netdev.clone().unwrap_or_default()),

@@ -1,4 +1,4 @@
-//! What a host is and what it lacks, for the report and for its peer.
+//! A host's description and missing prerequisites. Both go into the report, and to the other host.
 
 use std::collections::BTreeMap;
 use std::{env, thread};
@@ -30,7 +30,7 @@ const IO_URING: &str = "io_uring";
 const BASELINE: &str = "the baseline";
 const INTERFACE: &str = "an interface other than loopback";
 
-/// What a report says of a host.
+/// The description of a host in a report.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Machine {
     pub cpu: String,
@@ -44,7 +44,7 @@ pub struct Machine {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Inventory {
     pub machine: Machine,
-    /// Hosts with the same one are network namespaces of one machine.
+    /// Two hosts with the same boot ID are network namespaces of one machine.
     pub boot_id: String,
     /// Each thing that is missing, and how to get it.
     missing: BTreeMap<String, String>,
@@ -56,7 +56,7 @@ impl Inventory {
         Ok(Self { machine: machine(host)?, boot_id, missing: missing(host)? })
     }
 
-    /// Why a case cannot run there, and the way out.
+    /// Returns the reason why `case` cannot run on this host, with advice, or `None` if it can.
     pub fn obstacle(&self, case: Case) -> Option<String> {
         let programs: &[&str] = match case.program() {
             Program::Perftest(traffic) if traffic.has_rival => &["ib_write_bw", "iperf3"],
@@ -113,7 +113,7 @@ fn missing(host: &Host) -> Result<BTreeMap<String, String>> {
     Ok(missing)
 }
 
-/// A device that does not open says why in the runs.
+/// Returns false if the device cannot be opened at all: the runs will then report the reason.
 fn falls_back_to_sockets(host: &Host) -> bool {
     let mut config = Config::default();
     config.udp_port = host.port;

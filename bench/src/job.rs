@@ -16,21 +16,22 @@ const DEFAULT_ACK_TIMEOUT: u8 = 14;
 const DEFAULT_DEPTH: u32 = 128;
 const MAX_ACK_TIMEOUT: u8 = 31;
 
-/// All that a server learns from its client. It holds no text that reaches a command line.
+/// The description of a run that a client sends to the server. The server is unauthenticated, so a job holds
+/// no free text that could reach a command line.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub case: Case,
     pub seconds: u32,
-    /// For each QP. With none, the job runs for its seconds.
+    /// Iterations for each QP. If 0, the job runs for `seconds` instead.
     pub iterations: u32,
     #[serde(default)]
     pub tuning: Tuning,
 }
 
-/// What a job's programs are told so that they suit its link. No setting of urxe's is among it.
+/// Options that adapt the benchmark programs to the link. urxe's own settings stay at their defaults.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Tuning {
-    /// The seconds at the start of a run that do not count.
+    /// Seconds at the start of a run that are not measured.
     pub warm_up: u32,
     /// A QP's `timeout`.
     pub ack_timeout: u8,
@@ -46,11 +47,12 @@ impl Default for Tuning {
 
 impl Tuning {
     pub fn new(row: Row, link: Option<&Link>) -> Self {
-        // Two programs never start at the same moment, and neither may be measured alone.
+        // A row and its rival TCP flow never start together. The warm-up hides the time that one runs alone.
         let Some(link) = link else { return Self { warm_up: row.has_rival().into(), ..Self::default() } };
         let loaded = link.loaded_round_trip();
         let is_enough = |&exponent: &u8| Duration::from_nanos(4096 << exponent) >= 3 * loaded;
-        // perftest waits at its end for all that it has posted, which takes seconds on a slow link.
+        // Keep the queue depth near what the link holds. At its end perftest waits for everything that it has
+        // posted, which takes seconds on a slow link.
         let messages = loaded.div_duration_f64(link.time_to_send(row.size()));
         Self {
             // 40 round trips are enough for slow start and its recovery.
@@ -88,7 +90,8 @@ impl Job {
         Duration::from_secs(self.seconds.into())
     }
 
-    /// When a run counts as hung. Setting up many QPs or large buffers is slow under emulation.
+    /// The time after which a run counts as hung. It allows for slow setup of QPs and buffers under
+    /// emulation.
     pub fn time_limit(self) -> Duration {
         let qps = match self.case.row {
             Row::Idle(qps) => qps / 20,

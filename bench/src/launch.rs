@@ -10,7 +10,7 @@ use super::process::Group;
 use super::sample::Sample;
 use super::{command, output};
 
-/// Returns once they listen.
+/// Starts the job's servers, and waits until they listen.
 pub fn servers(host: &Host, job: Job) -> Result<Group> {
     let mut group = Group::new(job);
     for index in 0..job.case.servers() {
@@ -36,7 +36,7 @@ pub fn clients(host: &Host, job: Job, server: Ipv4Addr) -> Result<Group> {
     Ok(group)
 }
 
-/// What the processes of a group, which have ended, measured together.
+/// Combines the results of a group's processes, which must have ended.
 pub fn sample(job: Job, group: &mut Group) -> Result<Sample> {
     let mut outputs = Vec::from_iter(group.outputs());
     let rival = outputs.pop_if(|_| job.case.row.has_rival());
@@ -48,7 +48,7 @@ pub fn sample(job: Job, group: &mut Group) -> Result<Sample> {
     Ok(sample)
 }
 
-/// A row with a rival has one server of its own.
+/// The port of the rival TCP flow. Its row has only one server, so the second server's port is free.
 fn rival_port(host: &Host) -> u16 {
     port_of(host, 1)
 }

@@ -44,7 +44,7 @@ use case::Subject;
 use host::Host;
 use job::MAX_SECONDS;
 use link::Link;
-use remote::Peer;
+use remote::RemoteHost;
 use report::Report;
 use rounds::{Bench, Plan};
 use vm::Guests;
@@ -166,7 +166,7 @@ fn parse_subject(name: &str) -> Result<Subject, String> {
         .map_err(|_| "it is not urxe, sockets, baseline, kernel, bare, tcp or ucx".to_owned())
 }
 
-/// `preload_list` returns the `LD_PRELOAD` that gives a program the device.
+/// Runs `urxe bench`. `preload_list` returns the `LD_PRELOAD` value that loads urxe into a program.
 pub fn main(args: Args, preload_list: command::PreloadList) -> Result<ExitCode> {
     command::PRELOAD_LIST.get_or_init(|| preload_list);
     let netdev = args.netdev.as_ref().map(|netdev| netdev.trim().to_owned());
@@ -186,7 +186,8 @@ fn check_baseline(path: &Path) -> Result<PathBuf> {
     Ok(path.to_owned())
 }
 
-/// Fails if any run did. A missing peer or a missed target is a result, not a failure.
+/// Runs the benchmark. The exit code is a failure if any run failed, but not if a target was missed or a
+/// subject is not installed.
 fn measure(args: &Args, host: Host) -> Result<ExitCode> {
     let plan = args.plan()?;
     let links = args.link.iter().map(|spec| link::parse(spec)).collect::<Result<Vec<_>>>()?.concat();
@@ -194,7 +195,7 @@ fn measure(args: &Args, host: Host) -> Result<ExitCode> {
         args.plot.is_none() || plot::is_series(&links),
         "--plot needs links of one rate and loss whose round trips differ, such as sweep or rate=1G,rtt=1ms/10ms"
     );
-    // Find a bad path before the run and not after it.
+    // Report an unwritable output path now, before the long run.
     for path in args.json.iter().chain(&args.html).chain(&args.plot) {
         File::options()
             .append(true)
@@ -251,7 +252,7 @@ fn from_this_host(args: &Args, plan: &Plan, host: Host) -> Result<Report> {
         None if args.peer.is_some() => ratio::Path::Peer,
         None => ratio::Path::OneHost,
     };
-    let peer = args.peer.as_ref().map(|peer| Peer::connect(peer, args.port)).transpose()?;
+    let peer = args.peer.as_ref().map(|peer| RemoteHost::connect(peer, args.port)).transpose()?;
     Bench::new(host, peer, path, None)?.run(plan)
 }
 

@@ -1,4 +1,4 @@
-//! A TCP connection that carries values, each a line of JSON.
+//! The control connection between two benchmark processes: TCP, with one JSON value on each line.
 
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{SocketAddrV4, TcpStream};
@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 const MAX_LINE: u64 = 16 * 1024;
-/// For an answer that takes no work.
+/// The timeout for a request that the server can answer at once.
 pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Line(BufReader<TcpStream>);
@@ -47,7 +47,7 @@ impl Line {
             .map_err(|error| anyhow!("on the server, {}", error.escape_debug()))
     }
 
-    /// Fails if the other side has hung up or spoken.
+    /// Fails if the other side has closed the connection or sent anything.
     pub fn check_quiet(&self) -> Result<()> {
         use rustix::net::{RecvFlags, recv};
         match recv(self.0.get_ref(), &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT) {

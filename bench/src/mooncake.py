@@ -57,10 +57,11 @@ def initiator() -> None:
             if getattr(engine, f"transfer_sync_{operation}")(peer, buffer, int(remote), size) != 0:
                 sys.exit(f"a {operation} failed on {protocol}")
 
-        # The first one connects, touches the pages and opens the window.
+        # An untimed first transfer connects, touches the pages and opens the congestion window.
         before = udp_datagrams()
         transfer()
-        # The engine falls back to TCP by itself. A GSO batch of up to 64 KiB counts as one datagram.
+        # The engine silently falls back to TCP, so check that UDP carried the data. A GSO batch of
+        # up to 64 KiB counts as one datagram.
         if protocol == "rdma" and udp_datagrams() - before <= size >> 17:
             sys.exit("the engine did not use the device")
         start, count = time.perf_counter(), 0

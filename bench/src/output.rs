@@ -42,7 +42,7 @@ fn numbers_under<const N: usize>(heading: &str, output: &str) -> Option<[f64; N]
 
 fn perftest_bandwidth(output: &str) -> Option<Sample> {
     let [size, _, _, mib_per_s, millions_per_s] = numbers_under("BW average", output)?;
-    // Both are rounded, the one to 0.01 MiB/s and the other to a message a second.
+    // perftest rounds bandwidth to 0.01 MiB/s and rate to one message a second. Use the more precise.
     let finer =
         if size > 0.01 * f64::from(MIB) { mib_per_s * f64::from(MIB) / size } else { millions_per_s * 1e6 };
     Some(Sample::of_rate(finer))

@@ -23,19 +23,20 @@ pub struct Plot {
     pub svg: String,
 }
 
-/// Bandwidth by message size, for each operation that has enough sizes.
+/// Plots bandwidth by message size, for each operation that was measured at three sizes or more.
 pub fn sweeps(report: &Report) -> Result<Vec<Plot>> {
     let operations = [Operation::Write, Operation::Read, Operation::Send];
     operations.into_iter().filter_map(|operation| sweep(report, operation).transpose()).collect()
 }
 
-/// Each row beside what it is compared with.
+/// Plots a bar chart for each row, beside the cases that it is compared with.
 pub fn comparisons(report: &Report) -> Result<Vec<Plot>> {
     let rows = report.results.chunk_by(|a, b| a.case.row == b.case.row).map(|results| results[0].case.row);
     rows.filter_map(|row| comparison(report, row).transpose()).collect()
 }
 
-/// Whether links make a curve: two or more, of one rate and loss, whose round trips differ and are not zero.
+/// Returns true if the links can be plotted as a curve: there are two or more, with the same rate and loss,
+/// and with distinct nonzero round trips.
 pub fn is_series<'a>(links: impl IntoIterator<Item = &'a Link>) -> bool {
     let mut links = Vec::from_iter(links);
     links.sort_by(|a, b| a.round_trip_ms.total_cmp(&b.round_trip_ms));

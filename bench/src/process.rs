@@ -13,7 +13,8 @@ use super::os;
 use super::procfs::{busy_seconds, is_listening};
 use super::sample::median;
 
-/// Long enough not to disturb a benchmark, and to hold several of the kernel's 10 ms ticks.
+/// The period of CPU sampling. It is long enough not to disturb a benchmark, and spans several of the
+/// kernel's 10 ms ticks.
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Group {
@@ -47,7 +48,8 @@ impl Group {
         Ok(())
     }
 
-    /// These servers take any connection for their client, so only the kernel can be asked if they listen.
+    /// Starts a server, and waits until `/proc` shows it listening. A test connection would not do, because
+    /// these servers take any connection for their client.
     pub fn start_listener(&mut self, command: Command, port: u16) -> Result<()> {
         ensure!(!is_listening(port), "TCP port {port} is in use: choose others with --port");
         self.start(command)?;
@@ -62,7 +64,8 @@ impl Group {
         Ok(())
     }
 
-    /// Waits for all to end well, unless `check` fails first. Returns how many of the machine's cores were busy.
+    /// Waits for every process to exit successfully, unless `check` fails first. Returns how many of the
+    /// machine's cores were busy.
     ///
     /// The whole machine is counted because kernel rxe and TCP work outside the processes.
     pub fn watch(&mut self, mut check: impl FnMut() -> Result<()>) -> Result<Option<f64>> {
@@ -78,7 +81,7 @@ impl Group {
         Ok(while_measuring(cores, self.job.seconds))
     }
 
-    /// Fails if any process has failed, or time is up.
+    /// Returns true while any process runs. Fails if one has failed, or the deadline has passed.
     pub fn is_running(&mut self) -> Result<bool> {
         let mut running = None;
         for process in &mut self.processes {
@@ -101,7 +104,8 @@ impl Group {
     }
 }
 
-/// Setting up and reporting may last longer than the measuring does, and keep fewer cores busy.
+/// Returns the median of the busiest `seconds` of samples. That leaves out setup and reporting, which keep
+/// fewer cores busy and may last longer than the measurement.
 fn while_measuring(mut cores: Vec<f64>, seconds: u32) -> Option<f64> {
     cores.sort_by(|a, b| b.total_cmp(a));
     cores.truncate(Duration::from_secs(seconds.into()).div_duration_f64(WATCH_INTERVAL) as usize);

@@ -1,14 +1,14 @@
-//! What the kernel's files say of the machine.
+//! Reads the machine's state from `/proc` and `/sys`.
 
 use std::fs;
 use std::path::Path;
 
-/// A file of the kernel's, or nothing if there is none.
+/// Returns a file's trimmed contents, or an empty string if it cannot be read.
 pub fn read(path: impl AsRef<Path>) -> String {
     fs::read_to_string(path).unwrap_or_default().trim().to_owned()
 }
 
-/// Whether a TCP socket listens on that port, in the calling thread's network namespace.
+/// Returns true if a TCP socket listens on `port` in the calling thread's network namespace.
 pub fn is_listening(port: u16) -> bool {
     const LISTEN: &str = "0A";
     let suffix = format!(":{port:04X}");

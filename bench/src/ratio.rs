@@ -1,4 +1,4 @@
-//! What each row of urxe is compared with, and what the ratio should be.
+//! The comparisons that are made for each row on urxe, and the target for each ratio.
 
 use std::fmt;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use super::sample::Sample;
 
 /// The sizes at which bandwidth is compared with a stream's.
 const LARGE_SIZES: [u32; 2] = [64 * KIB, MIB];
-/// Where the round trip with a full queue is shorter than this, a small write can beat 10 ms.
+/// The 10 ms target for a small write's p99 applies only if the round trip with a full queue is below this.
 const SHORT_PATH: Duration = Duration::from_millis(5);
 /// From this round trip on, kernel rxe's window of 128 packets leaves most of a link idle.
 const LONG_PATH: Duration = Duration::from_millis(20);
@@ -20,29 +20,29 @@ const LONG_PATH: Duration = Duration::from_millis(20);
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Measure {
-    /// Bytes a second, which for messages of one size is their rate.
+    /// Bytes a second, divided by those of the other case.
     Throughput,
     /// The median latency, or the mean where the program gives no median.
     Latency,
-    /// The 99th percentile of latency over the median.
+    /// The 99th percentile of latency, divided by the median.
     Tail,
     /// The memory of an idle QP, in KiB. Not a ratio.
     KibPerQp,
-    /// The 99th percentile of latency over that of the other case.
+    /// The 99th percentile of latency, divided by that of the other case.
     P99,
     /// The 99th percentile of latency, in milliseconds. Not a ratio.
     P99Ms,
-    /// The row's part of what it and its rival carried together.
+    /// The row's share of the bytes that it and its rival TCP flow carried together.
     Share,
     /// The data packets that were sent again, for each one that the link dropped.
     ResentPerLost,
 }
 
-/// What joins the two ends. The targets depend on it.
+/// The connection between the two ends, which decides the targets.
 #[derive(Clone, Copy)]
 pub enum Path<'a> {
     OneHost,
-    /// A link of which nothing is known.
+    /// A real network to a `--peer`, with unknown rate and delay.
     Peer,
     Emulated(&'a Link),
     /// An emulated link between two guests, whose CPUs may be slower than the link.
@@ -126,7 +126,7 @@ pub fn of(row: Row, path: Path<'_>) -> Vec<Ratio> {
     }
 }
 
-/// Where the link is the limit, and the transport is measured rather than the CPU time that it takes.
+/// The ratios on an emulated link. The link is the bottleneck, so these judge the protocol, not its CPU cost.
 fn on_link(row: Row, link: &Link, in_guests: bool) -> Vec<Ratio> {
     use {Measure::*, Subject::*, Target::*};
 
@@ -165,7 +165,7 @@ fn on_link(row: Row, link: &Link, in_guests: bool) -> Vec<Ratio> {
     ratios.list
 }
 
-/// Where the CPUs are the limit. Over a link some rows have other targets than on one host.
+/// The ratios where the CPUs are the bottleneck. `over_link` selects the targets for two hosts.
 fn at_full_speed(row: Row, over_link: bool) -> Vec<Ratio> {
     use {Measure::*, Subject::*, Target::*};
 
@@ -198,7 +198,7 @@ fn at_full_speed(row: Row, over_link: bool) -> Vec<Ratio> {
     ratios.list
 }
 
-/// The target of a program on urxe over the same program on TCP.
+/// The target for a program's result on urxe, divided by the same program's result on TCP.
 fn over_tcp(row: Row) -> Option<Target> {
     use {Application::*, Target::*};
 
@@ -217,7 +217,7 @@ fn over_tcp(row: Row) -> Option<Target> {
     }
 }
 
-/// The target over kernel rxe on one host, where the kernel skips the network stack.
+/// The target relative to kernel rxe on one host, where the kernel skips the network stack.
 fn over_local_kernel(row: Row) -> Option<Target> {
     let traffic = row.traffic().filter(|traffic| traffic.is_plain())?;
     match (row.is_latency(), traffic.operation, traffic.size) {
@@ -245,7 +245,8 @@ impl Ratios {
         self.add(self.usual_measure(), self.row, on, target);
     }
 
-    /// Processes that share cores are judged by their total rate.
+    /// The measure for comparing this row across subjects. Several pairs of processes share cores, so they
+    /// are judged by their total rate even in a latency row.
     fn usual_measure(&self) -> Measure {
         let is_shared = self.row.traffic().is_some_and(|traffic| traffic.pairs > 1);
         match self.row {
@@ -255,7 +256,7 @@ impl Ratios {
         }
     }
 
-    /// Worse by this share at most.
+    /// A target of being worse than the other case by at most `share`.
     fn within(&self, share: f64) -> Target {
         match self.usual_measure() {
             Measure::Latency | Measure::P99 => Target::AtMost(1.0 + share),
@@ -284,7 +285,8 @@ impl Ratios {
         }
     }
 
-    /// Compares traffic with the same traffic less what makes it special.
+    /// Compares a variant, such as one with faults, UD or many QPs, with the same traffic without that
+    /// feature.
     fn add_variant(&mut self, traffic: Traffic) {
         let (other, least) = match (traffic.fault, traffic.transport) {
             (Some(Fault::Jitter), _) => (Traffic { fault: Some(Fault::Delay), ..traffic }, Some(0.5)),

@@ -15,18 +15,18 @@ use super::line::{ANSWER_TIMEOUT, Line};
 enum Request {
     /// Answered with an [`Inventory`].
     Describe,
-    /// Answered once the servers listen, and again with the busy cores once they have ended. Where the
-    /// servers count, a third answer has their sample.
+    /// Starts a job's servers. The first answer comes when they listen. The second comes when they have
+    /// ended, and has the number of busy cores. On UC and UD a third has the sample that they measured.
     Serve(Job),
 }
 
 /// A host that runs `urxe bench --server`.
-pub struct Peer {
+pub struct RemoteHost {
     address: SocketAddrV4,
     pub inventory: Inventory,
 }
 
-impl Peer {
+impl RemoteHost {
     pub fn connect(name: &str, port: u16) -> Result<Self> {
         let addresses = (name.trim(), port).to_socket_addrs().into_iter().flatten();
         let mut ipv4 = addresses.filter_map(|address| match address {
@@ -53,7 +53,7 @@ impl Peer {
         *self.address.ip()
     }
 
-    /// Returns once the job's servers listen. They end if the line is dropped.
+    /// Starts the job's servers, and waits until they listen. Dropping the returned connection ends them.
     pub fn start_servers(&self, job: Job) -> Result<Line> {
         let mut line = Line::connect(self.address, job.time_limit() + ANSWER_TIMEOUT)?;
         line.send(&Request::Serve(job))?;

@@ -1,4 +1,4 @@
-//! All that a run found. This is the format of `--json`.
+//! The results of a run. This is also the format of `--json`.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
@@ -37,7 +37,7 @@ pub struct Measurement {
 }
 
 impl Report {
-    /// This report, and the one that it holds.
+    /// Returns this report, followed by the nested two-guest report if there is one.
     pub fn parts(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.two_guests.as_deref())
     }
@@ -46,7 +46,7 @@ impl Report {
         self.results.iter().find(|result| result.case == case)?.median
     }
 
-    /// Where and how it ran, as labelled lines.
+    /// Describes the link, the machines and the rounds, as pairs of label and text.
     pub fn details(&self) -> Vec<(&'static str, String)> {
         let describe = |Machine { cpu, cores, linux, netdev, mtu, urxe }: &Machine| {
             format!("{cpu}, {cores} cores, Linux {linux}, {netdev} with MTU {mtu}, urxe {urxe}")
@@ -77,7 +77,7 @@ impl Measurement {
         self.median = Sample::median(&self.rounds).filter(|_| self.error.is_none());
     }
 
-    /// The range of the rounds as a share of their median: of latency where there is one, or else of rate.
+    /// Returns (max - min) / median over the rounds, of latency if it was measured and otherwise of rate.
     pub fn spread(&self) -> Option<f64> {
         let figure = |sample: &Sample| sample.latency_us().unwrap_or(sample.messages_per_s);
         let figures = || self.rounds.iter().map(figure);

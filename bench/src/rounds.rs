@@ -1,4 +1,4 @@
-//! Runs every case once a round, so that a machine's drift falls on all subjects alike.
+//! Runs every case once in each round, so that drift in the machine's speed affects all subjects alike.
 
 use std::collections::BTreeSet;
 
@@ -10,15 +10,16 @@ use super::inventory::Inventory;
 use super::job::{Job, Tuning};
 use super::link::relay::Relay;
 use super::ratio::{self, Path, Ratio};
-use super::remote::Peer;
+use super::remote::RemoteHost;
 use super::report::{Measurement, Report};
 use super::row::{MIB, Row, Transport};
 use super::sample::Sample;
 use super::{launch, os, table};
 
-/// perftest refuses fewer.
+/// perftest refuses fewer iterations.
 const MIN_ITERATIONS: u32 = 5;
-/// A timed run misses the message that each QP has under way at its end. With this many, that is 5% at most.
+/// A timed run does not count the message that each QP has in flight at its end. With this many messages on a
+/// QP, the error is at most 5%.
 const ENOUGH_MESSAGES: u32 = 20;
 
 pub struct Plan {
@@ -31,9 +32,9 @@ pub struct Plan {
 pub struct Bench<'a> {
     host: Host,
     inventory: Inventory,
-    peer: Option<Peer>,
+    peer: Option<RemoteHost>,
     path: Path<'a>,
-    /// What carries an emulated link, if this process does.
+    /// The relay of the emulated link, if it runs in this process.
     relay: Option<&'a Relay>,
 }
 
@@ -56,7 +57,12 @@ impl Plan {
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(host: Host, peer: Option<Peer>, path: Path<'a>, relay: Option<&'a Relay>) -> Result<Self> {
+    pub fn new(
+        host: Host,
+        peer: Option<RemoteHost>,
+        path: Path<'a>,
+        relay: Option<&'a Relay>,
+    ) -> Result<Self> {
         Ok(Self { inventory: Inventory::take(&host)?, host, peer, path, relay })
     }
 
@@ -133,7 +139,7 @@ impl<'a> Bench<'a> {
         Ok(sample)
     }
 
-    /// A device too slow to be measured in the time gets a count instead.
+    /// Runs a job for its set time. If too few messages complete, runs it again for a fixed count.
     fn timed(&self, job: Job) -> Result<Sample> {
         let sample = self.run_job(job)?;
         let messages = sample.messages_per_s * f64::from(job.seconds);
@@ -149,7 +155,7 @@ impl<'a> Bench<'a> {
         }
     }
 
-    /// The count comes from earlier rounds, or from a short trial.
+    /// Runs a job for an iteration count, estimated from earlier rounds or from a short trial.
     fn counted(&self, job: Job, earlier: Option<Sample>) -> Result<Sample> {
         let case = job.case;
         let least = (4 * MIB / case.row.size()).clamp(ENOUGH_MESSAGES, 200);
@@ -169,7 +175,7 @@ impl<'a> Bench<'a> {
             Some(peer) => self.run_with(peer, job)?,
             None => self.run_here(job)?,
         };
-        // An emulated link's own CPU time, and a rival's, would count as the row's.
+        // Leave CPU time out where the relay's or a rival flow's would be counted as the row's.
         let cores =
             cores.filter(|_| !job.case.row.is_latency() && !job.case.row.has_rival() && self.relay.is_none());
         Ok(Sample {
@@ -179,7 +185,7 @@ impl<'a> Bench<'a> {
         })
     }
 
-    /// The sample, and how many cores were busy.
+    /// Runs both ends on this host. Returns the sample, and how many cores were busy.
     fn run_here(&self, job: Job) -> Result<(Sample, Option<f64>)> {
         let mut servers = launch::servers(&self.host, job)?;
         let mut clients = launch::clients(&self.host, job, self.host.address)?;
@@ -189,7 +195,7 @@ impl<'a> Bench<'a> {
         Ok((launch::sample(job, counting)?, cores))
     }
 
-    fn run_with(&self, peer: &Peer, job: Job) -> Result<(Sample, Option<f64>)> {
+    fn run_with(&self, peer: &RemoteHost, job: Job) -> Result<(Sample, Option<f64>)> {
         let mut servers = peer.start_servers(job)?;
         let mut clients = launch::clients(&self.host, job, peer.ip())?;
         let here = clients.watch(|| Ok(()))?;

@@ -1,4 +1,4 @@
-//! What is measured. A row's name says all of it, and is what users type and hosts exchange.
+//! Rows are the workloads. A row's name describes it fully: users type it, and hosts exchange it.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,19 +10,19 @@ pub const KIB: u32 = 1 << 10;
 pub const MIB: u32 = 1 << 20;
 pub const ATOMIC_SIZE: u32 = 8;
 pub const MAX_PAIRS: u32 = 16;
-/// A CQ that the work in flight cannot fill.
+/// The size of a CQ that the requests in flight cannot fill.
 pub const LARGE_CQ: u32 = 4096;
-/// What fits in one packet on any link.
+/// The payload that fits in one packet on any link.
 pub const MIN_PATH_MTU: u32 = 256;
 pub const ISCSI_BLOCK: u32 = 512;
-/// What the senders of `incast` and the bulk QPs of `loaded` write at a time.
+/// The message size for the senders of `incast` and the bulk QPs of `loaded`.
 pub const BULK_MESSAGE: u32 = 64 * KIB;
 const MAX_SIZE: u32 = 8 * MIB;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub enum Row {
-    /// As many bytes as one stream carries, without RDMA.
+    /// The throughput of one TCP stream or of the bare loop, without RDMA.
     Stream,
     Bandwidth(Traffic),
     Latency(Traffic),
@@ -66,7 +66,7 @@ pub struct Traffic {
     pub size: u32,
     pub transport: Transport,
     pub fault: Option<Fault>,
-    /// Whether one TCP flow runs beside it, in the direction of its data.
+    /// If set, one TCP flow competes with this traffic, in the direction of its data.
     pub has_rival: bool,
 }
 
@@ -77,7 +77,7 @@ pub enum Transport {
     Ud,
 }
 
-/// What both devices do to the packets that they send.
+/// The fault that both devices inject into the packets that they send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
     Delay,
@@ -141,7 +141,7 @@ impl Fault {
         }
     }
 
-    /// As `--fault` takes it.
+    /// Returns the fault in the syntax of `--fault`.
     pub fn spec(self) -> &'static str {
         match self {
             Self::Delay => "delay=1ms",

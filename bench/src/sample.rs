@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Whatever a program does not report is left out.
+/// A figure that the program does not report is `None`, and is omitted from the JSON.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sample {
-    /// For a latency row, round trips.
+    /// For a latency row, this counts round trips.
     pub messages_per_s: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub p50_us: Option<f64>,
@@ -33,7 +33,7 @@ impl Sample {
         Self { messages_per_s, ..Self::default() }
     }
 
-    /// Of clients that ran at once, rates add up and the worst latency counts.
+    /// Combines the samples of clients that ran at once: their rates add up, and the worst latency counts.
     pub fn beside(self, other: Self) -> Self {
         let worst = |a: Option<f64>, b| Some(a?.max(b?));
         Self {
@@ -77,7 +77,7 @@ pub fn median(mut values: Vec<f64>) -> Option<f64> {
     Some(values[last / 2].midpoint(values[last.div_ceil(2)]))
 }
 
-/// The least of the sorted values that this share of them does not exceed.
+/// Returns the nearest-rank percentile of sorted values. `share` is between 0 and 1.
 pub fn percentile(sorted: &[f64], share: f64) -> Option<f64> {
     sorted.get(((share * sorted.len() as f64).ceil() as usize).checked_sub(1)?).copied()
 }

@@ -12,7 +12,7 @@ const SIZES: &str = "write-bw-2K write-bw-4K write-bw-8K write-bw-16K write-bw-3
     read-bw-128K read-bw-256K read-bw-512K read-bw-1M";
 const SMALL: &str = "send-bw-64-uc send-bw-64-ud send-lat-2";
 const REORDERING: &str = "write-bw-64K-jitter write-bw-64K-reorder read-bw-64K-jitter read-bw-64K-reorder";
-/// What runs on emulated links unless rows are named.
+/// The default rows on emulated links.
 const ON_LINKS: &str = "write-bw-1M read-bw-1M";
 const MIDDLEWARE: &str = "ucx-bw-1M iscsi-read-128K";
 const MOONCAKE: &str = "mooncake-write-64M mooncake-read-64M";

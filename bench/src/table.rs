@@ -13,7 +13,7 @@ pub const MISSED: &str = "MISSED";
 pub struct Table {
     pub title: &'static str,
     pub headings: &'static [&'static str],
-    /// The columns after these many hold figures.
+    /// The number of leading columns that hold labels. The rest hold figures.
     pub labels: usize,
     pub lines: Vec<Vec<String>>,
 }
@@ -26,7 +26,7 @@ impl Table {
     }
 }
 
-/// Those that have any line.
+/// Returns the report's tables, omitting the empty ones.
 pub fn tables(report: &Report) -> Vec<Table> {
     let results =
         |is_latency| report.results.iter().filter(move |result| result.case.row.is_latency() == is_latency);
@@ -77,7 +77,7 @@ pub fn text(report: &Report) -> String {
     details.chain(tables).chain(remarks).collect()
 }
 
-/// The one figure that matters most of a row.
+/// Formats a row's main figure: latency, message rate for small messages, or else bandwidth.
 pub fn headline(row: Row, sample: Sample) -> String {
     match sample.latency_us() {
         Some(latency) => format!("{} µs", figure(latency)),
@@ -86,7 +86,7 @@ pub fn headline(row: Row, sample: Sample) -> String {
     }
 }
 
-/// Three significant digits, or all before the point.
+/// Formats a value with three significant digits, or more if its integer part is longer.
 pub fn figure(value: f64) -> String {
     let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 9.0) as usize } else { 0 };
     format!("{value:.decimals$}")

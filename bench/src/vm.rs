@@ -1,4 +1,4 @@
-//! Runs the whole benchmark in QEMU guests, which have the kernel rxe that this machine lacks.
+//! Runs the whole benchmark in QEMU guests, so that kernel rxe can be measured without root or its module.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixDatagram, UnixStream};
@@ -25,7 +25,7 @@ const MTU: u32 = 9000;
 const SERVER: &str = "192.0.2.2";
 const REPORT: &str = "report.json";
 
-/// What every guest of a run is given.
+/// The settings shared by all guests of a run.
 pub struct Guests<'a> {
     pub kernel: Option<&'a Path>,
     pub baseline: Option<&'a Path>,
@@ -44,7 +44,7 @@ struct Pair {
 }
 
 impl Guests<'_> {
-    /// Both ends in one guest, where kernel rxe hands packets to itself without the network stack.
+    /// Runs both ends in one guest, where kernel rxe hands packets to itself without the network stack.
     pub fn one(&self, plan: &Plan) -> Result<Report> {
         eprintln!("Booting one guest");
         let job = set_up(1, MTU) + &self.client_line(plan, "");
@@ -53,7 +53,7 @@ impl Guests<'_> {
         guest.report()
     }
 
-    /// Each end in a guest of its own, so that both devices go through the network stack and a virtio link.
+    /// Runs each end in its own guest, so that both devices go through the network stack and a virtio link.
     pub fn two(&self, plan: &Plan) -> Result<Report> {
         eprintln!("Booting two guests");
         let (near_end, far_end) = UnixStream::pair()?;
@@ -63,7 +63,7 @@ impl Guests<'_> {
         pair.near.report()
     }
 
-    /// Two guests, which boot once, on each emulated link in turn.
+    /// Boots two guests once, and runs the plan between them on each emulated link in turn.
     pub fn on_links(
         &self,
         plan: &Plan,
@@ -80,7 +80,7 @@ impl Guests<'_> {
         let relay = Relay::start(first, [near_relay.into(), far_relay.into()], 0, self.port)?;
         // The kernel doubles the size that it is asked for.
         let limit = |bytes| format!("echo {} | tee /proc/sys/net/core/[rw]mem_max >/dev/null\n", bytes / 2);
-        // The guest asks for each link by making the file `ready`, and starts once that has gone.
+        // The guest asks for the next link by creating the file `ready`, and starts when the host removes it.
         let run = self.client_line(plan, &format!(" --peer {SERVER} --guests-link \"$(<link)\""));
         let job =
             format!("set +e; while touch ready; do while [[ -e ready ]]; do sleep 0.1; done\n{run}done\n");
@@ -105,7 +105,8 @@ impl Guests<'_> {
         Ok(())
     }
 
-    /// Both guests run `settings`. The near one runs `job` once the far one serves.
+    /// Boots two guests, which both run `settings`. The near one runs `job` once the far one's server
+    /// listens.
     fn boot_pair(
         &self,
         [near_end, far_end]: [OwnedFd; 2],
@@ -130,7 +131,7 @@ impl Guests<'_> {
         format!("/tmp/urxe bench --netdev {NETDEV} --port {}{baseline}{arguments} >/dev/null\n", self.port)
     }
 
-    /// The guests share this machine's cores between them.
+    /// Boots one of two linked guests, with half of this machine's cores and at most two.
     fn boot_on_link(&self, job: &str, end: OwnedFd, host: u8) -> Result<Guest> {
         self.boot(job, |script| {
             fcntl_setfd(&end, FdFlags::empty())?;
@@ -198,7 +199,7 @@ impl Guest {
         read(self.file(name))
     }
 
-    /// A run in which some cases failed has a report as well.
+    /// Reads the guest's report. The exit status is ignored, since a run with failed cases has a report too.
     fn report(&self) -> Result<Report> {
         let report = serde_json::from_str(&self.read(REPORT)).ok().context("the guest gave no report")?;
         Ok(Report { guest: Some(self.read("guest")), ..report })
@@ -207,7 +208,7 @@ impl Guest {
 
 impl Drop for Guest {
     fn drop(&mut self) {
-        // This signal lets the script remove its files. QEMU ends with it.
+        // SIGTERM lets the script remove its temporary files. QEMU is killed when the script exits.
         if matches!(self.script.try_wait(), Ok(None)) {
             let _ = kill_process(Pid::from_child(&self.script), Signal::TERM);
             let _ = self.script.wait();

@@ -1,7 +1,8 @@
 //! Limits socket buffers as an untuned host does.
 //!
-//! `rmem_max` and `wmem_max` belong to the whole machine, and no namespace can lower them. So seccomp hands each
-//! request for a buffer size to a thread here, which makes it in the program's place with the limit applied.
+//! `rmem_max` and `wmem_max` are machine-wide, and no namespace can lower them. So a seccomp filter passes
+//! each `setsockopt` of a buffer size to a supervisor thread, which repeats the call on the program's socket
+//! with the size capped.
 
 use std::fs::File;
 use std::io;
@@ -17,7 +18,7 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 use crate::os::seccomp::{Listener, Request};
 use crate::procfs::read;
 
-/// From now on, no socket of this thread or of what it starts is granted more than `bytes`.
+/// Caps the socket buffers of this thread, and of its future threads and children, at `bytes`.
 pub fn cap(bytes: u32) -> Result<()> {
     // The kernel doubles the size that it is asked for.
     let most = bytes / 2;
@@ -26,7 +27,7 @@ pub fn cap(bytes: u32) -> Result<()> {
     if is_low("rmem_max") && is_low("wmem_max") {
         return Ok(());
     }
-    // The supervisor starts first, so that its own calls are not handed to it.
+    // The supervisor starts before the filter is installed, so that its own calls are not filtered.
     let (sender, receiver) = mpsc::channel::<Listener>();
     thread::Builder::new().name("buffers".to_owned()).spawn(move || {
         let Ok(listener) = receiver.recv() else { return };

@@ -25,7 +25,7 @@ use crate::link::{Link, VIRTIO_HEADER};
 use crate::os::{self, namespace};
 use crate::procfs::is_listening;
 use crate::ratio;
-use crate::remote::Peer;
+use crate::remote::RemoteHost;
 use crate::report::Report;
 use crate::rounds::{Bench, Plan};
 
@@ -39,7 +39,8 @@ struct Server {
     log: File,
 }
 
-/// Becomes root of a user namespace, unless this process may make hosts already. It must have one thread.
+/// Becomes root of a new user namespace, unless this process can already create network namespaces. The
+/// process must be single-threaded.
 pub fn gain_rights() -> Result<()> {
     if capabilities(None)?.effective.contains(CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN) {
         return Ok(());
@@ -65,7 +66,7 @@ pub fn run(link: &Link, plan: &Plan, port: u16, baseline: Option<&Path>) -> Resu
         let mut host = Host::new(Some(NETDEV.to_owned()), port, baseline.map(Path::to_owned))?;
         // The machine's RDMA devices show in every namespace, but are on none of these interfaces.
         host.kernel = None;
-        let peer = Peer::connect(&FAR.to_string(), port)?;
+        let peer = RemoteHost::connect(&FAR.to_string(), port)?;
         let mut report =
             Bench::new(host, Some(peer), ratio::Path::Emulated(link), Some(&relay))?.run(plan)?;
         report.notes.extend(relay.lateness());
@@ -74,7 +75,7 @@ pub fn run(link: &Link, plan: &Plan, port: u16, baseline: Option<&Path>) -> Resu
     thread::scope(|scope| scope.spawn(run).join().map_err(|_| anyhow!("a thread panicked"))?)
 }
 
-/// Moves this thread to a new host, and returns the other side of that host's interface.
+/// Moves this thread to a new network namespace, and returns the tap behind that namespace's interface.
 fn enter_new_host(link: &Link, address: Ipv4Addr, neighbour: Ipv4Addr) -> Result<OwnedFd> {
     namespace::enter_new_network().context("cannot make a network namespace")?;
     // UCX finds interfaces in sysfs, which shows the namespace that mounted it.
@@ -84,7 +85,8 @@ fn enter_new_host(link: &Link, address: Ipv4Addr, neighbour: Ipv4Addr) -> Result
     let tap = namespace::create_tap(NETDEV).context("--link needs to make a tap with /dev/net/tun")?;
     namespace::set_tap_offloads(&tap, link.offload)
         .context("a tap takes UDP batches only from Linux 6.2 on: add offload=off to the link")?;
-    // The link-local address would appear a second later, as a change of the GID table. There may be no IPv6.
+    // With duplicate address detection, the link-local address would appear a second later and change the GID
+    // table mid-run. The write fails if the kernel has no IPv6.
     let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{NETDEV}/accept_dad"), "0");
 
     let mac = |address: Ipv4Addr| format!("02:00:00:00:00:{:02x}", address.octets()[3]);
@@ -93,7 +95,7 @@ fn enter_new_host(link: &Link, address: Ipv4Addr, neighbour: Ipv4Addr) -> Result
     ip(&format!("link set {NETDEV} address {} mtu {} txqueuelen 20000 up", mac(address), link.mtu))?;
     ip(&format!("address add {address}/24 dev {NETDEV}"))?;
     ip(&format!("neighbour add {neighbour} lladdr {} dev {NETDEV}", mac(neighbour)))?;
-    // A route can choose CUBIC for every program, even where the machine does not let programs choose it.
+    // A route can force CUBIC even where the machine does not let programs select it.
     ip(&format!("route add {neighbour} dev {NETDEV} congctl lock cubic"))?;
     Ok(tap)
 }
@@ -106,7 +108,7 @@ fn ip(arguments: &str) -> Result<()> {
 }
 
 impl Server {
-    /// Returns once it listens.
+    /// Starts the server, and waits until it listens.
     fn start(port: u16, baseline: Option<&Path>) -> Result<Self> {
         let (mut command, log) = (Command::new(env::current_exe()?), tempfile::tempfile()?);
         command.args(["bench", "--server", "--netdev", NETDEV, "--port", &port.to_string()]);

@@ -1,10 +1,10 @@
-//! What the relay reads from a frame: how long it occupies the line, and whether it is a resend of RoCE data.
+//! Parses relayed frames, to find their size on the wire and to count retransmitted RoCE data packets.
 
 use std::collections::HashMap;
 
 /// The length of `virtio_net_hdr`, which a tap puts before each frame.
 pub const VIRTIO_HEADER: usize = 10;
-/// `VIRTIO_NET_HDR_GSO_UDP_L4`. Every other kind of batch is TCP's.
+/// `VIRTIO_NET_HDR_GSO_UDP_L4`. Any other GSO type is taken to be TCP.
 const UDP_BATCH: u8 = 5;
 /// Ethernet's preamble, frame check sequence and gap.
 const FRAMING: usize = 8 + 4 + 12;
@@ -29,10 +29,10 @@ fn segments(virtio: &[u8], frame: &[u8]) -> Option<(usize, usize)> {
     Some((frame.len().checked_sub(headers)?.div_ceil(size).max(1), headers))
 }
 
-/// Counts the packets of RC SENDs, WRITEs and READ responses that go one way.
+/// Counts resent and dropped data packets (RC SENDs, WRITEs and READ responses) in one direction.
 #[derive(Default)]
 pub struct Resends {
-    /// By destination QP, for requests and for responses.
+    /// The highest PSN seen, keyed by destination QPN and by whether the packet is a response.
     highest_psn: HashMap<(u32, bool), u32>,
     pub resent: u64,
     pub dropped: u64,

@@ -16,7 +16,7 @@ pub enum Fate {
     Lost,
 }
 
-/// Times are since any fixed moment.
+/// Times are durations since an arbitrary fixed start.
 pub struct Queue {
     link: Link,
     longest_wait: Duration,
@@ -32,7 +32,8 @@ impl Queue {
         Self { link: link.clone(), longest_wait, delay, idle_at: Duration::ZERO, rng }
     }
 
-    /// A frame is accepted unless the queue is over its size already, so that a batch can pass a small queue.
+    /// Decides a frame's fate. The queue overflows only if it is already over its size, so that a GSO batch
+    /// larger than the whole queue can still pass.
     pub fn offer(&mut self, now: Duration, wire_bytes: u32) -> Fate {
         if self.backlog(now) > self.longest_wait {
             return Fate::Overflows;

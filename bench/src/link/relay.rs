@@ -1,4 +1,4 @@
-//! The thread that carries frames between the two ends of a link, when their queues say so.
+//! The thread that carries frames between the two ends of a link, at the times that the queues compute.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -17,14 +17,14 @@ use super::frame::{self, Resends};
 use super::queue::{Fate, Queue};
 use crate::os;
 
-/// A batch of 64 KiB with its headers.
+/// The largest read: a GSO batch of 64 KiB with its headers.
 const LARGEST: usize = 65 * 1024;
 /// A longer frame keeps the buffer that it was read into, and a shorter one is copied out of it.
 const WORTH_A_BUFFER: usize = 16 * 1024;
-/// So that a flood one way does not hold up deliveries, or the other way.
+/// Limits the reads from one end in a pass, so that a flood delays neither deliveries nor the other end.
 const READS_AT_ONCE: usize = 64;
-/// While a line is busy for longer than this, the thread wakes at this interval and not for each frame, as a NIC
-/// coalesces its interrupts. The busy line's schedule stays the same, and a frame is this much late at most.
+/// While a line's backlog exceeds this, the thread wakes at this interval instead of for each frame, as a NIC
+/// coalesces interrupts. That delays a frame by one tick at most, and does not change the line's rate.
 const TICK: Duration = Duration::from_micros(50);
 /// How soon an idle thread notices that it should stop.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
@@ -40,7 +40,7 @@ pub struct Relay {
 
 struct State {
     directions: [Direction; 2],
-    /// The length of what comes before each frame.
+    /// The length of the header before each frame: `virtio_net_hdr` for a tap, 0 for a guest.
     header: usize,
     udp_port: u16,
     /// Buffers of `LARGEST` bytes.
@@ -51,7 +51,7 @@ struct State {
 struct Direction {
     queue: Queue,
     under_way: VecDeque<Frame>,
-    /// Not counted where batches cross whole.
+    /// `None` on a link with offload, where a GSO batch is not split into packets.
     resends: Option<Resends>,
     delivered: u64,
     late: u64,
@@ -64,7 +64,8 @@ struct Frame {
 }
 
 impl Relay {
-    /// Each end reads and writes a frame at a time, after `header` bytes. RoCE is what goes to `udp_port`.
+    /// Starts the relay. Each read or write on one of `ends` carries `header` bytes and one frame. Datagrams
+    /// to `udp_port` are counted as RoCE.
     pub fn start(link: &Link, ends: [OwnedFd; 2], header: usize, udp_port: u16) -> io::Result<Self> {
         ends.iter().try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
         let directions = [link; 2].map(Direction::new);
@@ -84,19 +85,19 @@ impl Relay {
         Ok(Self { state, thread: Some(thread) })
     }
 
-    /// Becomes another link, with nothing under way and nothing counted.
+    /// Switches to another link, dropping the frames in flight and resetting the counters.
     pub fn change(&self, link: &Link) {
         lock(&self.state).directions = [link; 2].map(Direction::new);
     }
 
-    /// The next run's QPs may have the numbers of the last one's.
+    /// Resets the resend counts and PSNs, since the next run may reuse QP numbers.
     pub fn forget_resends(&self) {
         for resends in lock(&self.state).directions.iter_mut().flat_map(|direction| &mut direction.resends) {
             *resends = Resends::default();
         }
     }
 
-    /// The RoCE data packets that were sent again for each one that the link dropped, if it dropped any.
+    /// Returns resent RoCE data packets divided by dropped ones, or `None` if none was dropped.
     pub fn resent_per_lost(&self) -> Option<f64> {
         let state = lock(&self.state);
         let [Some(a), Some(b)] = state.directions.each_ref().map(|direction| direction.resends.as_ref())
@@ -131,7 +132,8 @@ fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
 }
 
 fn run(state: &Mutex<State>, ends: &[File; 2]) -> io::Result<()> {
-    // The programs at both ends may spin. Without the right to preempt them, `lateness` tells what that cost.
+    // The programs at both ends may busy-poll. If this thread may not preempt them, `lateness` reports the
+    // resulting delays.
     os::try_real_time_priority();
     rustix::thread::set_current_timer_slack(NonZero::new(1))?;
     let start = Instant::now();
@@ -215,12 +217,12 @@ impl State {
         }
     }
 
-    /// How long to sleep, and whether a new frame should end the sleep.
+    /// Returns how long to sleep, and whether a new frame should end the sleep.
     fn sleep(&self, now: Duration) -> (Duration, bool) {
         let firsts = self.directions.iter().filter_map(|direction| direction.under_way.front());
         let Some(due) = firsts.map(|frame| frame.due).min() else { return (LONGEST_SLEEP, true) };
         let is_busy = self.directions.iter().any(|direction| direction.queue.backlog(now) > TICK);
-        // A frame that is overdue by a tick waits for its end to have room.
+        // A frame that is overdue by a tick is waiting for room at its destination, so retry each tick.
         if is_busy || now > due + TICK {
             (TICK, false)
         } else {

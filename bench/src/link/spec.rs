@@ -1,4 +1,4 @@
-//! What a link is, and how `--link` names it.
+//! The parameters of an emulated link, and the parser for `--link`.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -19,12 +19,12 @@ const NAMED: [(&str, &str); 6] = [
 ];
 const SWEEP: &str = "rate=500M,rtt=0.2ms/1ms/5ms/20ms/50ms";
 
-/// What Linux grants a socket at most, unless `rmem_max` and `wmem_max` have been raised.
+/// The largest socket buffer that Linux grants, unless `rmem_max` and `wmem_max` have been raised.
 const STOCK_BUFFER: u32 = 425_984;
-/// In Mb/s. Beyond this, one core cannot relay each frame by itself.
+/// In Mb/s. Faster links default to offload, since one core cannot relay their frames one by one.
 const FASTEST_WITHOUT_OFFLOAD: f64 = 2000.0;
 const MIN_DEFAULT_QUEUE: u32 = 256 * KIB;
-/// The relay holds in memory all that is queued or under way.
+/// Bounds the relay's memory use: it holds every frame that is queued or in flight.
 const MAX_IN_FLIGHT: f64 = (512 * MIB) as f64;
 
 const RATES: &[(&str, f64)] =
@@ -33,7 +33,7 @@ const TIMES: &[(&str, f64)] = &[("us", 1e-3), ("µs", 1e-3), ("ms", 1.0), ("s", 
 const SIZES: &[(&str, f64)] =
     &[("", 1.0), ("k", KIB as f64), ("kib", KIB as f64), ("m", MIB as f64), ("mib", MIB as f64)];
 
-/// Both directions are alike, and each has its own queue.
+/// An emulated link. Both directions have the same parameters, and each has its own queue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Link {
     pub name: String,
@@ -42,9 +42,9 @@ pub struct Link {
     pub queue_bytes: u32,
     pub loss_percent: f64,
     pub mtu: u32,
-    /// Whether a TSO or GSO batch crosses as one unit, which is queued or lost whole.
+    /// If set, a TSO or GSO batch crosses as one unit, and is queued or lost whole.
     pub offload: bool,
-    /// The most that a socket of either host is granted. `None` leaves that to the machine.
+    /// The cap on socket buffers in both hosts. `None` keeps the machine's own limits.
     pub buffer_bytes: Option<u32>,
 }
 
@@ -158,7 +158,7 @@ impl Settings {
     }
 }
 
-/// A number with one of these units, within a range. Zero needs no unit.
+/// Parses a number with one of `units`, which must lie in `range`. Zero needs no unit.
 fn quantity(text: &str, units: &[(&str, f64)], range: RangeInclusive<f64>) -> Option<f64> {
     let (number, unit) = text.split_at(text.find(|c| !matches!(c, '0'..='9' | '.')).unwrap_or(text.len()));
     let scale = units.iter().find(|(name, _)| *name == unit || text == "0")?.1;

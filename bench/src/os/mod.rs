@@ -16,7 +16,7 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use socket2::SockAddr;
 
-/// No GRO batch is longer.
+/// The size of the largest GRO batch.
 pub const BATCH_ROOM: usize = 64 * 1024;
 /// The IPv4, UDP and the longest RoCE headers, and the ICRC.
 const OVERHEAD: u32 = 20 + 8 + 12 + 16 + 4 + 4;
@@ -36,7 +36,7 @@ pub fn confine_to_two_cores(command: &mut Command) -> io::Result<()> {
     Ok(())
 }
 
-/// By way of the C library, as programs call it.
+/// Calls `epoll_wait` through the C library, as programs do, so that urxe's interposed version runs.
 pub fn epoll_wait(epoll: BorrowedFd<'_>, events: &mut [libc::epoll_event]) -> io::Result<usize> {
     // SAFETY: there is room for that many events.
     let count = unsafe { libc::epoll_wait(epoll.as_raw_fd(), events.as_mut_ptr(), events.len() as i32, -1) };
@@ -46,7 +46,7 @@ pub fn epoll_wait(epoll: BorrowedFd<'_>, events: &mut [libc::epoll_event]) -> io
     }
 }
 
-/// Not from sysfs, which may show another network namespace.
+/// Returns an interface's MTU. This uses an ioctl because sysfs may show another network namespace.
 pub fn mtu(netdev: &str) -> io::Result<u32> {
     let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::DGRAM, None)?;
     let mut request = interface_request(netdev);
@@ -75,7 +75,7 @@ pub fn try_real_time_priority() {
     }
 }
 
-/// The most payload that a packet carries on a link.
+/// Returns the largest RoCE path MTU that fits a link's MTU.
 pub fn path_mtu(link_mtu: u32) -> u32 {
     [4096, 2048, 1024, 512].into_iter().find(|payload| payload + OVERHEAD <= link_mtu).unwrap_or(256)
 }
@@ -92,7 +92,7 @@ pub fn enable_gro(socket: &UdpSocket) -> io::Result<()> {
 #[repr(C)]
 struct SegmentSize(libc::cmsghdr, u16);
 
-/// Sends GSO batches, each its bytes and the size of its segments, in one system call.
+/// Sends GSO batches in one system call. Each batch is a pair of its bytes and its segment size.
 pub fn send_batches<'a>(
     socket: &UdpSocket,
     to: &SockAddr,

@@ -1,4 +1,4 @@
-//! The system calls that make a host: namespaces, its sysfs and its tap.
+//! The system calls that set up an emulated host: its namespaces, its sysfs and its tap.
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -6,19 +6,20 @@ use std::{io, ptr};
 
 use super::{check, interface_request};
 
-/// The process must have one thread.
+/// Enters a new user namespace. The process must be single-threaded.
 pub fn enter_new_user() -> io::Result<()> {
     // SAFETY: the table of descriptors stays shared.
     check(unsafe { libc::unshare(libc::CLONE_NEWUSER) }).map(drop)
 }
 
-/// Moves the calling thread alone, which also gets mounts of its own.
+/// Moves only the calling thread into new network and mount namespaces.
 pub fn enter_new_network() -> io::Result<()> {
     // SAFETY: the table of descriptors stays shared.
     check(unsafe { libc::unshare(libc::CLONE_NEWNET | libc::CLONE_NEWNS) }).map(drop)
 }
 
-/// Covers `/sys` in the calling thread's mounts, once those have stopped propagating to the machine's.
+/// Mounts a new sysfs over `/sys`, after making the thread's mounts private so that the machine is
+/// unaffected.
 pub fn mount_own_sysfs() -> io::Result<()> {
     let (none, sysfs) = (ptr::null(), c"sysfs".as_ptr());
     // SAFETY: the strings are terminated, and neither kind of mount takes data.
@@ -38,7 +39,7 @@ pub fn create_tap(name: &str) -> io::Result<OwnedFd> {
     Ok(tap.into())
 }
 
-/// Checksums are always left to the tap, as they are to a NIC. With `batches`, so is TCP and UDP segmentation.
+/// Always offloads checksums to the tap, as to a NIC. With `batches`, also offloads TCP and UDP segmentation.
 pub fn set_tap_offloads(tap: &OwnedFd, batches: bool) -> io::Result<()> {
     let segmentation = libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_USO4 | libc::TUN_F_USO6;
     let offloads = libc::TUN_F_CSUM | if batches { segmentation } else { 0 };

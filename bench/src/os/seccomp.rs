@@ -1,4 +1,5 @@
-//! A seccomp filter that hands `setsockopt` of `SO_RCVBUF` and `SO_SNDBUF` to a supervisor. It confines nothing.
+//! A seccomp filter that passes `setsockopt` of `SO_RCVBUF` and `SO_SNDBUF` to a supervisor. It is no
+//! sandbox.
 
 use std::io;
 use std::mem::{self, offset_of};
@@ -11,7 +12,7 @@ use super::check;
 
 pub struct Listener(OwnedFd);
 
-/// A call of `setsockopt` that waits for its result.
+/// An intercepted `setsockopt` call, which is blocked until it is answered.
 pub struct Request {
     id: u64,
     pub thread: u32,
@@ -27,7 +28,7 @@ impl Listener {
         let load = |offset: usize| step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, offset as u32, 0, 0);
         let low_half = if cfg!(target_endian = "big") { 4 } else { 0 };
         let load_argument = |index: usize| load(offset_of!(seccomp_data, args) + 8 * index + low_half);
-        // Skips so many steps if the value is equal, and so many if not.
+        // Skips `equal` instructions if the loaded word equals `value`, and `other` instructions if not.
         let skip = |value: i32, equal, other| step(libc::BPF_JMP | libc::BPF_JEQ, value as u32, equal, other);
         let mut steps = [
             load(offset_of!(seccomp_data, nr)),
@@ -51,7 +52,7 @@ impl Listener {
         }
     }
 
-    /// Waits for a request. There is none once every filtered thread has ended.
+    /// Waits for a request. Returns `None` once every filtered thread has ended.
     pub fn next(&self) -> Option<Request> {
         loop {
             let mut watched = [PollFd::new(&self.0, PollFlags::IN)];
@@ -80,7 +81,7 @@ impl Listener {
         }
     }
 
-    /// Makes the call return this result. A caller that has gone needs none.
+    /// Makes the intercepted call return `result`. This fails harmlessly if the caller has exited.
     pub fn answer(&self, request: &Request, result: io::Result<()>) {
         let error = result.err().map_or(0, |error| -error.raw_os_error().unwrap_or(libc::EFAULT));
         let mut response = libc::seccomp_notif_resp { id: request.id, val: 0, error, flags: 0 };

@@ -1,7 +1,7 @@
 //! The bare loop: the datagrams of 64 KiB writes, a CRC on each side and a copy into place, with no protocol.
 //!
-//! It is the practical limit for RoCE on UDP sockets. Nothing is acknowledged or sent again, so only what the
-//! receiver has checked and placed counts.
+//! This loop is the practical limit for RoCE on UDP sockets. Nothing is acknowledged or resent, so the rate
+//! counts only what the receiver has checked and copied into place.
 
 use std::hint::black_box;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
@@ -23,9 +23,9 @@ const RETH: usize = 16;
 pub const ICRC: usize = 4;
 const MAX_BATCH_BYTES: usize = 65507;
 const MAX_BATCH_SEGMENTS: usize = 64;
-/// The kernel lowers this to its limit, as it does for urxe.
+/// The requested size. The kernel lowers it to its own limit, as it does for urxe.
 const SOCKET_BUFFER: usize = 4 << 20;
-/// The sender starts before the receiver's clock does, and stops after.
+/// The sender runs this much longer at each end than the receiver measures.
 const MARGIN: Duration = Duration::from_millis(50);
 
 fn header_size(index: usize) -> usize {
@@ -54,7 +54,8 @@ impl Wire {
         }
     }
 
-    /// Only the last segment of a batch may be shorter, so the first packet goes with just one other.
+    /// Splits the message into GSO batches. Only a batch's last segment may be shorter than the others, so
+    /// the first packet, which has a RETH, shares its batch with just one other.
     fn batches(&self) -> impl Iterator<Item = (&[u8], u16)> {
         let size = BTH + self.mtu + ICRC;
         let (first, rest) = self.bytes.split_at(RETH + 2 * size);
@@ -83,7 +84,7 @@ pub fn send(part: Part, netdev: &str) -> Result<Sample> {
     let mut line = Line::connect(receiver, part.job.time_limit())?;
     line.send(&mtu)?;
 
-    // Unconnected and with DF, as the ICRC demands.
+    // urxe's sockets are unconnected and set DF, which keeps the IP ID predictable for the ICRC.
     let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
     set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::DO)?;
     SockRef::from(&socket).set_send_buffer_size(SOCKET_BUFFER)?;

@@ -30,7 +30,7 @@ struct End {
 }
 
 impl End {
-    /// Unconnected and with DF, as the ICRC demands.
+    /// Binds a socket like urxe's: unconnected and with DF, which keeps the IP ID predictable for the ICRC.
     fn new(part: Part, address: impl Into<SocketAddr>) -> Result<Self> {
         let socket = UdpSocket::bind(address.into())?;
         set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::DO)?;
@@ -46,7 +46,8 @@ impl End {
         Ok(self.socket.send_to(&packet[..length + ICRC], to).map(drop)?)
     }
 
-    /// Spins until a message comes, and acknowledges it. Gives its sender, or nothing at the end of the run.
+    /// Spins until a message arrives, and acknowledges it. Returns its sender, or `None` at the end of the
+    /// run.
     fn receive(&self) -> Result<Option<SocketAddr>> {
         let mut buffer = [0; MAX_PACKET];
         loop {
@@ -67,7 +68,7 @@ impl End {
 
 pub fn server(part: Part) -> Result<()> {
     let end = End::new(part, part.server_address())?;
-    // The benchmark knows that a server is ready by its TCP port.
+    // The benchmark detects a ready server by its listening TCP port.
     let _line = TcpListener::bind(part.server_address())?.accept()?;
     while let Some(client) = end.receive()? {
         end.send(Kind::Message, client)?;

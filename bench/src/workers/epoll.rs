@@ -1,5 +1,5 @@
-//! The shape of a key-value store: one thread at each end sleeps in `epoll`, and each connection has one small
-//! request under way. The loops are written once, for TCP and for verbs.
+//! A workload shaped like a key-value store: one thread at each end sleeps in `epoll`, and each connection
+//! has one small request in flight. The same loops run on TCP and on verbs.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -19,7 +19,7 @@ use crate::sample::Sample;
 
 trait Connection: AsFd {
     fn send(&mut self, message: &Message) -> Result<()>;
-    /// Called when the descriptor is readable. Gives the message, if all of it has come.
+    /// Called when the descriptor is readable. Returns the message once all of it has arrived.
     fn receive(&mut self) -> Result<Option<Message>>;
 }
 
@@ -83,14 +83,14 @@ impl Poller {
         Ok(Self { epoll, events: vec![libc::epoll_event { events: 0, u64: 0 }; count] })
     }
 
-    /// The indices of the descriptors that are readable.
+    /// Waits, and returns the indices of the readable descriptors.
     fn wait(&mut self) -> Result<impl Iterator<Item = usize>> {
         let count = epoll_wait(self.epoll.as_fd(), &mut self.events)?;
         Ok(self.events[..count].iter().map(|event| event.u64 as usize))
     }
 }
 
-/// Is either end. The client has a sample.
+/// Runs either end. Only the client returns a sample.
 pub fn run(part: Part, host: &Host, operation: Operation, count: u32) -> Result<Option<Sample>> {
     let listener = part.is_server.then(|| TcpListener::bind(part.server_address())).transpose()?;
     let next_stream = || match &listener {
@@ -111,7 +111,7 @@ pub fn run(part: Part, host: &Host, operation: Operation, count: u32) -> Result<
     }
 }
 
-/// Returns once the other end has come as far.
+/// Swaps a value with the other end, which also serves as a barrier.
 fn exchange<T: serde::Serialize + serde::de::DeserializeOwned>(line: &mut Line, own: T) -> Result<T> {
     line.send(&own)?;
     line.receive()
@@ -126,7 +126,7 @@ fn converse(part: Part, mut connections: Vec<impl Connection>, mut line: Line) -
     exchange(&mut line, ()).map(|()| sample)
 }
 
-/// Answers each request with its own bytes, until the client speaks on the line.
+/// Echoes each request, until the client sends on the control connection.
 fn serve(connections: &mut [impl Connection], line: &Line) -> Result<()> {
     let mut poller = Poller::new(connections.iter().map(AsFd::as_fd).chain([line.as_fd()]))?;
     loop {
@@ -139,7 +139,7 @@ fn serve(connections: &mut [impl Connection], line: &Line) -> Result<()> {
     }
 }
 
-/// Gives the replies a second, and checks each.
+/// Sends requests for `duration` and checks each reply. Returns the replies per second.
 fn request(connections: &mut [impl Connection], duration: Duration) -> Result<f64> {
     let mut poller = Poller::new(connections.iter().map(AsFd::as_fd))?;
     let mut requests = vec![[0; MESSAGE_BYTES]; connections.len()];

@@ -1,5 +1,6 @@
-//! A connection on libibverbs' C ABI, as an event-driven C program has it: an RC QP with its own CQ and
-//! non-blocking channel. The library is loaded at run time, so `urxe` neither links with it nor needs its headers.
+//! A connection on libibverbs' C ABI, built as an event-driven C program builds it: an RC QP with its own CQ
+//! and non-blocking channel. The library is loaded at run time, so `urxe` neither links with it nor needs its
+//! headers.
 //!
 //! No object is ever destroyed, so every pointer to one stays valid. The process ends with its run.
 
@@ -21,7 +22,7 @@ use crate::sys::*;
 pub const MESSAGE_BYTES: usize = 64;
 pub type Message = [u8; MESSAGE_BYTES];
 
-/// One send in this many is signaled, which a program must do to get its queue's slots back.
+/// One send in this many is signaled. A program must signal some sends to free its send queue's slots.
 const SIGNAL_INTERVAL: u32 = 128;
 const RECEIVES: u32 = 16;
 const POLL_BATCH: usize = 16;
@@ -75,7 +76,7 @@ pub struct Device {
     req_notify_cq: ReqNotifyCq,
 }
 
-/// What one end of a connection tells the other.
+/// The connection details that the two ends exchange.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Address {
     gid: [u8; 16],
@@ -177,7 +178,7 @@ impl<'a> QpConnection<'a> {
         }
     }
 
-    /// With the timeout and retry counts of perftest.
+    /// Moves the QP to RTS, with perftest's timeout and retry counts.
     fn connect(&self) -> Result<()> {
         let (dgid, sgid_index) = (ibv_gid { raw: self.peer.gid }, self.device.gid_index);
         let grh = ibv_global_route { dgid, sgid_index, hop_limit: 64, ..Default::default() };
@@ -209,7 +210,7 @@ impl<'a> QpConnection<'a> {
         Ok(())
     }
 
-    /// The peer must have answered the message before.
+    /// Sends a message. The peer must have answered the previous one, whose buffer this reuses.
     pub fn post(&mut self, message: &Message) -> Result<()> {
         self.posted = (self.posted + 1) % SIGNAL_INTERVAL;
         let sge = self.sge(MESSAGE_BYTES);
@@ -223,14 +224,15 @@ impl<'a> QpConnection<'a> {
             },
             ..Default::default()
         };
-        // SAFETY: the buffer is ours, and the peer has its last contents. The request outlives the call.
+        // SAFETY: the buffer is ours, and the peer has received its previous contents. The request outlives
+        // the call.
         check("ibv_post_send", unsafe {
             (*self.buffers).outgoing = *message;
             (self.device.post_send)(self.qp, &request, &mut ptr::null())
         })
     }
 
-    /// Takes the channel's event, arms the CQ again and empties it, as `ibv_get_cq_event`'s manual has it.
+    /// Takes the channel's event, rearms the CQ and drains it, in the order that `ibv_get_cq_event(3)` shows.
     pub fn handle_event(&mut self) -> Result<Option<Message>> {
         let Functions { ibv_get_cq_event, ibv_ack_cq_events, .. } = self.device.functions;
         // SAFETY: the channel is the library's, and the results go to temporaries.

@@ -16,10 +16,10 @@ use crate::row::ISCSI_BLOCK;
 const TARGET: &str = "iqn.2001-04.org.example:target";
 const INITIATOR: &str = "iqn.2001-04.org.example:initiator";
 const DEPTH: u32 = 32;
-/// tgtd 1.0.85 refuses every other. This is a port of the RDMA connection manager, not of TCP.
+/// tgtd 1.0.85 accepts no other port for iSER. This is an RDMA CM port, not a TCP one.
 const ISER_PORT: u16 = 3260;
 
-/// The name of the transport, to both programs, and its port.
+/// Returns the transport's name, which both programs understand, and its port.
 fn transport(part: Part) -> (&'static str, u16) {
     if part.job.case.on.is_rdma() { ("iser", ISER_PORT) } else { ("iscsi", tcp_port(part)) }
 }
@@ -57,7 +57,7 @@ pub fn target(part: Part) -> Result<()> {
     Line::new(TcpListener::bind(part.server_address())?.accept()?.0, part.job.time_limit())?.receive()
 }
 
-/// Leaves the output to `iscsi-perf`.
+/// Runs `iscsi-perf`, whose output becomes this worker's.
 pub fn initiator(part: Part) -> Result<()> {
     let mut line = Line::connect(part.server_address(), part.job.time_limit())?;
     let ((scheme, port), blocks) = (transport(part), part.job.case.row.size() / ISCSI_BLOCK);

@@ -1,4 +1,4 @@
-//! The processes of jobs for which there is no outside program, or none that can simply be started.
+//! Built-in benchmark processes, for rows that have no outside program or whose program needs a wrapper.
 
 mod bare;
 mod bare_ping;
@@ -16,7 +16,7 @@ use super::host::Host;
 use super::job::Part;
 use super::row::Row;
 
-/// Is one process of a job. A client prints its sample.
+/// Runs one process of a job. A client prints its sample.
 pub fn run(part: Part, host: &Host) -> Result<()> {
     let case = part.job.case;
     let sample = match (case.on, case.row, part.is_server) {

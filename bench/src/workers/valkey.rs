@@ -10,10 +10,11 @@ use crate::line::Line;
 use crate::os;
 use crate::process::Group;
 
-/// `valkey-benchmark` counts whole milliseconds, and the time that it takes to connect.
+/// Keeps a run long enough to be accurate: `valkey-benchmark` times in whole milliseconds, and includes the
+/// time to connect.
 const LEAST_REQUESTS: u32 = 20_000;
 
-/// For TCP and for RDMA alike.
+/// The server's port, for both TCP and RDMA.
 fn port(part: Part) -> u16 {
     part.port + 1
 }
@@ -40,7 +41,7 @@ pub fn server(part: Part) -> Result<()> {
     command.current_dir(&directory);
     let mut daemon = Group::new(part.job);
     daemon.start_listener(command, self::port(part))?;
-    // It answers only once all its listeners are there.
+    // The server answers a PING only once all its listeners, including RDMA's, are up.
     let mut ping = std::net::TcpStream::connect((part.server, self::port(part)))?;
     std::io::Write::write_all(&mut ping, b"PING\r\n")?;
     std::io::Read::read_exact(&mut ping, &mut [0; 7])
@@ -48,7 +49,7 @@ pub fn server(part: Part) -> Result<()> {
     Line::new(TcpListener::bind(part.server_address())?.accept()?.0, part.job.time_limit())?.receive()
 }
 
-/// Leaves the output to `valkey-benchmark`.
+/// Runs `valkey-benchmark`, whose output becomes this worker's.
 pub fn clients(part: Part, clients: u32) -> Result<()> {
     let mut line = Line::connect(part.server_address(), part.job.time_limit())?;
     let (server, port, size) = (part.server, port(part), part.job.case.row.size());

@@ -26,7 +26,7 @@ pub const POLL_BATCH: usize = 16;
 /// The messages that are written, and then read back, at once.
 const CHECKED_MESSAGES: u32 = 16;
 
-/// What one end of a connection tells the other.
+/// The connection details that the two ends exchange.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Address {
     ip: IpAddr,
@@ -63,7 +63,7 @@ impl End {
         connect(&self.qp, peer.ip, Qpn::new(peer.qpn), tuning).map(|()| peer)
     }
 
-    /// Posts a request for the message at one place in both buffers.
+    /// Posts a request for message number `place`, which has the same offset in the local and remote buffers.
     fn post(&self, peer: Address, place: u32, operation: fn(RemoteAddress) -> Operation) -> Result<()> {
         let offset = u64::from(place * self.size);
         let remote = RemoteAddress { addr: peer.buffer.wrapping_add(offset), rkey: Rkey(peer.rkey) };
@@ -86,7 +86,7 @@ impl End {
         Ok(())
     }
 
-    /// Keeps the send queue full of signaled writes, and gives their rate.
+    /// Keeps the send queue full of signaled writes, and returns their rate.
     fn flood(&self, peer: Address, duration: Duration) -> Result<f64> {
         let (start, mut in_flight, mut completed) = (Instant::now(), 0, 0);
         while start.elapsed() < duration {
@@ -142,7 +142,7 @@ pub fn client(part: Part) -> Result<Sample> {
     Ok(Sample { bytes_per_qp, ..Sample::of_rate(rate) })
 }
 
-/// Gives each client a QP and memory, and calls no verb while they work.
+/// Creates a QP and a buffer for each client, and calls no verb while the clients work.
 pub fn server(part: Part) -> Result<()> {
     let case = part.job.case;
     let pd = Context::open(&Config::from_env()?)?.create_pd()?;
@@ -155,7 +155,7 @@ pub fn server(part: Part) -> Result<()> {
         end.connect(line.receive()?, part.job.tuning)?;
         clients.push((line, end));
     }
-    // All start together.
+    // Clients start when they get their address, so send these only after all have connected.
     clients.iter_mut().try_for_each(|(line, end)| line.send(&end.address()?))?;
     clients.iter_mut().try_for_each(|(line, _)| line.receive())
 }
@@ -173,7 +173,7 @@ fn flood_from_threads(pd: &Pd, threads: u32, duration: Duration) -> Result<f64> 
     })
 }
 
-/// Ready to send, each to itself, with the smallest queues.
+/// Creates the idle QPs of an `idle` row: in RTS, connected to themselves, with the smallest queues.
 fn idle_qps(pd: &Pd, row: Row) -> Result<Vec<Qp>> {
     let Row::Idle(count) = row else { return Ok(Vec::new()) };
     let (cq, ip) = (pd.context().create_cq(1, None, 0)?, own_ip(pd.context())?);
@@ -195,7 +195,7 @@ pub fn create_qp(pd: &Pd, cq: &Cq, depth: u32) -> Result<Qp> {
     Ok(pd.create_qp(&QpInit::new(QpType::Rc, cq, capacity))?)
 }
 
-/// With the retry counts of perftest.
+/// Moves a QP to RTS, with perftest's retry counts.
 pub fn connect(qp: &Qp, ip: IpAddr, qpn: Qpn, tuning: Tuning) -> Result<()> {
     let (psn, mtu) = (Psn::new(0), qp.context().port()?.active_mtu);
     qp.modify(&QpChange::to(QpState::Init).pkey_index(0).port(1).access(ACCESS))?;

@@ -29,7 +29,7 @@ pub fn server(part: Part) -> Result<()> {
     }
 }
 
-/// The time that counts, of a run that starts now.
+/// Returns the measured interval of a run that starts now, which follows its warm-up.
 fn window(job: Job) -> Range<Instant> {
     let start = Instant::now() + Duration::from_secs(job.tuning.warm_up.into());
     start..start + job.duration()

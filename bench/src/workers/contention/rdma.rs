@@ -1,4 +1,4 @@
-//! The rows of contention on the verbs of the `urxe` crate.
+//! The `incast` and `loaded` rows, written on the verbs of the `urxe` crate.
 
 use std::net::{IpAddr, TcpListener};
 use std::time::Instant;
@@ -18,11 +18,11 @@ use crate::row::{BULK_MESSAGE, Row};
 use crate::sample::Sample;
 use crate::workers::verbs::{ACCESS, POLL_BATCH, connect, create_qp, own_ip};
 
-/// The messages that an incast sender keeps posted, and that each QP does beside a small write.
+/// The writes kept posted on each QP, by an `incast` sender and by the bulk QPs of `loaded`.
 const INCAST_DEPTH: u32 = 32;
 const LOADED_DEPTH: u32 = 2;
 
-/// What one end tells the other.
+/// The connection details that the two ends exchange.
 #[derive(Serialize, Deserialize)]
 struct Address {
     ip: IpAddr,
@@ -66,7 +66,7 @@ impl End {
         pairs.try_for_each(|(qp, &qpn)| connect(qp, peer.ip, Qpn::new(qpn), job.tuning))
     }
 
-    /// The request's id is the index of its QP.
+    /// Posts a write whose `wr_id` is the index of its QP.
     fn write(&self, qp: usize, size: u32, peer: &Address) -> Result<()> {
         let write = Operation::Write(RemoteAddress { addr: peer.buffer, rkey: Rkey(peer.rkey) }, None);
         Ok(self.qps[qp].post_send(SendWr::new(qp as u64, write, &[self.region.sge(0, size)]))?)
@@ -84,8 +84,8 @@ impl End {
         }
     }
 
-    /// Posts a new write for each that completes. Returns the bulk messages a second, and the microseconds
-    /// that each write on the `small` QP took.
+    /// Posts a new write for each that completes. Returns the rate of bulk messages, and the latency in
+    /// microseconds of each write on the `small` QP.
     fn load(&self, peer: &Address, job: Job, depth: u32, small: Option<usize>) -> Result<(f64, Vec<f64>)> {
         let (window, mut room) = (window(job), [Completion::default(); POLL_BATCH]);
         let size = |qp| if Some(qp) == small { job.case.row.size() } else { BULK_MESSAGE };

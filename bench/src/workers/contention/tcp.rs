@@ -1,4 +1,4 @@
-//! The rows of contention on TCP, with a connection for each QP and a thread for each connection.
+//! The `incast` and `loaded` rows on TCP, with one connection and one thread in place of each QP.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -15,12 +15,12 @@ use crate::line::Line;
 use crate::row::BULK_MESSAGE;
 use crate::sample::Sample;
 
-/// How often a receiver that gets nothing looks at the time.
+/// How often an idle receiver wakes to check for the end of the run.
 const READ_TIMEOUT: Duration = Duration::from_millis(100);
 /// A sender ends with a reset, which the link may lose. After this much silence it counts as gone.
 const SILENCE: Duration = Duration::from_secs(1);
 
-/// Sends from when the receiver says so until it has told what it counted.
+/// Waits for the receiver's start signal, and then sends until the receiver returns its sample.
 pub fn incast_sender(part: Part) -> Result<Sample> {
     let stream = TcpStream::connect(part.server_address())?;
     let mut line = Line::new(stream.try_clone()?, part.job.time_limit())?;
@@ -38,7 +38,8 @@ pub fn incast_receiver(part: Part) -> Result<()> {
     })
 }
 
-/// Times 8-byte requests on the first connection. Each reply is the number of bytes that the others have delivered.
+/// Times 8-byte requests on the first connection. Each reply holds the number of bytes that the bulk
+/// connections have delivered.
 pub fn loaded_client(part: Part, flows: u32) -> Result<Sample> {
     let mut small = TcpStream::connect(part.server_address())?;
     small.set_nodelay(true)?;
@@ -95,13 +96,13 @@ fn accept(part: Part, connections: u32) -> io::Result<Vec<TcpStream>> {
 
 /// Writes from another thread until the process ends.
 fn flood(mut stream: TcpStream) -> io::Result<()> {
-    // What is still unsent at the exit must not load the link in the next run.
+    // Discard unsent data at exit, so that it does not load the link during the next run.
     SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
     let message = vec![0; BULK_MESSAGE as usize];
     thread::Builder::new().spawn(move || while stream.write_all(&message).is_ok() {}).map(drop)
 }
 
-/// Starts a sender, and tells it what arrived in the time that counts.
+/// Tells a sender to start, counts the bytes that arrive in the measured interval, and sends it the sample.
 fn count(job: Job, mut stream: TcpStream) -> Result<()> {
     let mut line = Line::new(stream.try_clone()?, READ_TIMEOUT)?;
     line.send(&())?;
