@@ -1,10 +1,10 @@
-//! What a shell would say of a program that does not start.
+//! Reports a program that cannot be started, as a shell would.
 
 use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 use std::process::ExitCode;
 
-/// Says why, and returns the status that a shell would.
+/// Prints the reason, and returns the exit status that a shell would: 127 or 126.
 pub fn cannot_start(program: &OsStr, error: &io::Error) -> ExitCode {
     if error.kind() == ErrorKind::NotFound {
         eprintln!("urxe: program {program:?} not found: install it, or give its full path");

@@ -13,14 +13,15 @@ pub fn count(text: &str) -> Result<u64, &'static str> {
     text.trim().parse().ok().filter(|&count| count > 0).ok_or("give a number from 1 up, such as 5")
 }
 
-/// Calls `run` with up to `count` seeds. The last `program_words` of this command's words are the program's.
+/// Calls `run` with up to `count` consecutive seeds. The last `program_words` arguments on the command line
+/// belong to the program.
 pub fn repeat(
     count: u64,
     first_seed: u64,
     program_words: usize,
     mut run: impl FnMut(u64) -> anyhow::Result<Outcome>,
 ) -> anyhow::Result<ExitCode> {
-    // A standard error that has been closed changes no verdict.
+    // Ignore a closed stderr, which must not change the exit status.
     let tell = |parts: &[&[u8]]| _ = io::stderr().write_all(&parts.concat());
     for number in 1..=count {
         let seed = first_seed.wrapping_add(number - 1);

@@ -16,7 +16,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::stat::{Line, Rates, Selection, View};
 
-/// A signal does not end the wait for a key.
+/// How often to check for a signal, which does not interrupt the wait for a key.
 const LOOK_FOR_SIGNALS: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
@@ -69,10 +69,11 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     }
 }
 
-/// The terminal, until this is dropped.
+/// Holds the terminal in raw mode on the alternate screen, and restores it when dropped.
 struct Screen {
-    /// The first line shown, and how many there is room for.
+    /// The index of the first line shown.
     top: usize,
+    /// How many lines fit on the screen.
     height: usize,
 }
 

@@ -1,4 +1,4 @@
-//! The process that leads the demo and reports on it.
+//! The demo's client, which drives the transfers and prints the results.
 
 use std::io::{BufRead, BufReader, Write, stdout};
 use std::process::{self, Child, Stdio};
@@ -11,7 +11,7 @@ use super::{COMPLETIONS, LARGEST, SIZES, TIMEOUT, Transfer, finish, in_role};
 
 /// How many sends are posted at a time.
 const BURST: u64 = 100;
-/// The CQ's new capacity, by how many of a burst's completions are still to come.
+/// Pairs of (completions still due in a burst, the CQ capacity to change to at that point).
 const RESIZES: [(u64, u32); 4] = [(75, 2), (50, 4), (25, 8), (1, 1)];
 
 pub fn main() -> Result<()> {
@@ -74,7 +74,7 @@ fn sends(connection: &mut Connection) -> Result<()> {
 
 fn writes(connection: &mut Connection, to: RemoteAddress) -> Result<()> {
     for size in SIZES {
-        // The immediate data tells the server to look, and its answer that it has.
+        // The immediate data tells the server to check its memory, and its reply says that it has.
         let answer = connection.recv(Vec::new())?;
         connection.post(Operation::Write(to, Some(size as u32)), Transfer::Write.bytes(size))?;
         finish(connection, answer)?;
@@ -91,7 +91,7 @@ fn reads(connection: &mut Connection, from: RemoteAddress) -> Result<()> {
     Ok(())
 }
 
-/// Sends numbered messages, far more at a time than the CQ holds. Counts the resizes.
+/// Sends numbered messages, far more at a time than the CQ holds. Returns the number of CQ resizes.
 fn flood(connection: &mut Connection, spare_entries: u32) -> Result<u64> {
     let mut resizes = 0;
     connection.resize_cq(1 + spare_entries)?;
@@ -119,11 +119,11 @@ fn thousands(number: u64) -> String {
     }
 }
 
-/// The other process, which is ended if this one gives up.
+/// The server process, which is killed if the client fails.
 struct Server(Child);
 
 impl Server {
-    /// Gives its endpoint and its memory too.
+    /// Starts the server. Also returns its endpoint and the address of its exposed memory.
     fn start(ours: Endpoint) -> Result<(Self, Endpoint, RemoteAddress)> {
         let child = in_role("server")?.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut server = Self(child.context("cannot start the server")?);
@@ -137,7 +137,7 @@ impl Server {
 
 impl Drop for Server {
     fn drop(&mut self) {
-        // Neither does anything to a child that has been waited for.
+        // Both calls are harmless if the child has already been waited for.
         let _ = self.0.kill();
         let _ = self.0.wait();
     }

@@ -19,7 +19,7 @@ const LARGEST: usize = 1 << 20;
 const COMPLETIONS: u64 = 100_000;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The demo fills its CQ on purpose, so the device's warning about that would only mislead.
+/// Silences the warning about a full CQ, since the demo fills its CQ on purpose.
 const LOG: &str = "rxe_core::queue::cq=error";
 
 #[derive(clap::Args)]
@@ -42,7 +42,8 @@ pub fn main(args: Args) -> Result<ExitCode> {
         Some(Role::Client) => client::main()?,
         Some(Role::Server) => server::main().context("server")?,
         None => {
-            // It starts over, so that the options reach both processes as they reach any program.
+            // Re-execute, so that the options reach both processes through the environment, as for any
+            // program.
             let mut client = in_role("client")?;
             if env::var_os("URXE_LOG").is_none_or(|filter| filter.is_empty()) {
                 client.env("URXE_LOG", LOG);
@@ -60,7 +61,8 @@ fn in_role(role: &str) -> Result<Command> {
     Ok(command)
 }
 
-/// The three ways to move data. Each has bytes of its own, so that none can pass on another's.
+/// The three ways to move data. Each has its own byte pattern, so that leftovers from one cannot make another
+/// pass.
 #[derive(Clone, Copy, Debug)]
 enum Transfer {
     Send,
@@ -85,7 +87,7 @@ impl Transfer {
     }
 }
 
-/// Waits until everything that is posted has succeeded, and gives the bytes of the request `id`.
+/// Waits until every posted request has succeeded, and returns the bytes of request `id`.
 fn finish(connection: &mut Connection, id: u64) -> Result<Vec<u8>> {
     let mut wanted = Vec::new();
     while connection.outstanding() > 0 {

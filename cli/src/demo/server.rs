@@ -1,4 +1,4 @@
-//! The process that answers in the demo. It checks all that it gets.
+//! The demo's server, which checks every byte that it receives.
 
 use std::io::stdin;
 

@@ -1,4 +1,4 @@
-//! The checks of this machine. Each tries the real thing.
+//! Checks the local machine. Each check performs the operation instead of inspecting a setting.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -10,13 +10,13 @@ use urxe_net::{Link, Port, Waiter};
 
 use super::Findings;
 
-/// The limit that grants a socket all that the device asks for, since the kernel doubles it.
+/// The `rmem_max` that grants a socket the device's full request. The kernel doubles this value.
 const ADVISED_LIMIT: usize = 4 << 20;
 /// The smallest link MTU that carries 4096 bytes of payload under any headers.
 const JUMBO: u32 = 4184;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Gives the settings of the device's port, if it can be opened.
+/// Checks one interface. Returns the settings of the device's port, if it can be opened.
 pub(super) fn check(
     config: &Config,
     netdev: Option<String>,
@@ -55,7 +55,7 @@ fn interface(link @ Link { name, up, .. }: &Link, findings: &mut Findings) {
     }
 }
 
-/// Gives whether the back end that was asked for works.
+/// Checks io_uring. Returns true if the `wanted` I/O back end can be used.
 fn io_uring(port: &Arc<Port>, wanted: Io, findings: &mut Findings) -> bool {
     const ADVICE: &str = "to allow it, set the sysctl kernel.io_uring_disabled=0 and permit it in the container's seccomp profile";
     match Waiter::new(port.clone()) {
@@ -115,7 +115,7 @@ fn mtu(&Link { ref name, mtu, .. }: &Link, findings: &mut Findings) {
     );
 }
 
-/// A firewall is the usual reason for a device that opens and then carries nothing.
+/// Sends a message to this host. A device that opens and then carries nothing usually means a firewall.
 fn traffic(config: &Config, ports: RangeInclusive<u16>, findings: &mut Findings) {
     let exchange = || -> anyhow::Result<()> {
         let (mut a, mut b) = Connection::pair(&Context::open(config)?, Options::default())?;

@@ -41,22 +41,24 @@ impl Findings {
         Self::print("FAIL", check, &advice);
     }
 
-    /// Reports only a failure.
+    /// Returns the value of a successful `outcome` silently, or reports its error as a failed check.
     fn need<T>(&mut self, check: &str, outcome: Result<T, impl Display>) -> Option<T> {
         outcome.map_err(|advice| self.fail(check, advice)).ok()
     }
 
     fn print(verdict: &str, check: &str, text: &dyn Display) {
-        // With nobody reading, the exit status still tells.
+        // Ignore a closed stdout: the exit status still carries the result.
         let _ = writeln!(io::stdout(), "{verdict:5} {check:10} {text}");
     }
 }
 
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let mut config = args.device.config()?;
-    // It is the machine that is being tested.
-    (config.fault, config.pcap, config.strict) = Default::default();
-    let peer = args.peer.map(|name| peer::Peer::find(&name, &config)).transpose()?;
+    // The machine is under test, so turn off the settings that alter or record traffic.
+    config.fault = Default::default();
+    config.pcap = None;
+    config.strict = false;
+    let peer = args.peer.map(|name| peer::RemoteHost::find(&name, &config)).transpose()?;
     let mut findings = Findings::default();
     if let Some(library) = findings.need("library", crate::library::unpack()) {
         findings.ok("library", format_args!("{library:?} can be preloaded"));

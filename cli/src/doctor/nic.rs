@@ -1,4 +1,4 @@
-//! A NIC that does RoCE itself takes the packets for UDP port 4791, and the kernel's sockets never see them.
+//! Detects a hardware RoCE NIC, which consumes packets for UDP port 4791 before any socket sees them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use urxe::Config;
 use urxe_net::Link;
 
-/// What to tell the user, if the NIC under `netdev` keeps `udp_port` for itself.
+/// Returns advice for the user if the NIC under `netdev` consumes packets for `udp_port`.
 pub fn conflict(netdev: &str, udp_port: u16) -> Option<String> {
     let Link { name, .. } =
         Link::query(Some(netdev)).ok().filter(|_| udp_port == Config::default().udp_port)?;

@@ -1,4 +1,4 @@
-//! The checks of the way to a peer.
+//! Checks the network path to a peer.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
@@ -14,23 +14,23 @@ use urxe_net::{Addressee, Datagrams, GSI, Link, Port, QP_RANGE, Sender, Waiter};
 
 use super::Findings;
 
-/// Long enough for a request to be repeated twice.
+/// Long enough for a connection request to be retransmitted twice.
 const TIMEOUT: Duration = Duration::from_secs(2);
 const ICMP_TIMEOUT: Duration = Duration::from_millis(500);
 const ICMP_TRIES: usize = 3;
-/// The port that traceroute counts on being closed.
+/// traceroute's first port, which is closed by convention.
 const CLOSED_PORT: u16 = 33434;
 /// BTH, XRCETH, RETH, immediate data and ICRC.
 const MOST_HEADERS: usize = 40;
 
-pub(super) struct Peer {
-    /// With the devices' UDP port.
+pub(super) struct RemoteHost {
+    /// The peer's IP address, with the UDP port that both devices use.
     address: SocketAddr,
-    /// Our address on the way there, as the routing table has it.
+    /// The source address that the routing table selects for the peer.
     source: io::Result<IpAddr>,
 }
 
-impl Peer {
+impl RemoteHost {
     pub fn find(name: &str, config: &Config) -> anyhow::Result<Self> {
         let found = (name.trim().trim_matches(['[', ']']), config.udp_port).to_socket_addrs();
         let advice = || format!("cannot find the peer {name:?}; give its IP address");
@@ -47,7 +47,8 @@ impl Peer {
         Ok(Self { address, source })
     }
 
-    /// The default device does not leave the host, so takes the interface that programs will need.
+    /// Selects the interface that routes to the peer, if none was given: the default device cannot leave the
+    /// host.
     pub fn choose_interface(&self, config: &mut Config, findings: &mut Findings) {
         let (Ok(source), peer) = (&self.source, self.address.ip()) else { return };
         let mut interfaces = if_addrs::get_if_addrs().into_iter().flatten();
@@ -64,7 +65,8 @@ impl Peer {
         }
     }
 
-    /// `ports` are those that can be opened.
+    /// Checks the route, the peer's device and the path MTU. `ports` lists the local ports that could be
+    /// opened.
     pub fn check(&self, ports: Vec<urxe_net::Config>, findings: &mut Findings) {
         let peer = self.address.ip();
         let source = self.source.as_ref().map_err(|error| {
@@ -84,7 +86,7 @@ impl Peer {
         self.check_mtu(Mtu::for_link(link.mtu), findings);
     }
 
-    /// Asks for a connection to port 0, which every connection manager rejects, and times that.
+    /// Requests a connection to port 0, which every connection manager rejects. Returns the round-trip time.
     fn request(&self, settings: &urxe_net::Config, source: IpAddr) -> anyhow::Result<Duration> {
         let (port, mut receiver) = Port::open(settings)?;
         let (mut waiter, mut sender, start) = (Waiter::new(port.clone())?, port.sender(), Instant::now());
@@ -109,7 +111,7 @@ impl Peer {
             }
         }
         let (peer, port) = (self.address.ip(), self.address.port());
-        Err(match knock(self.address, 0) {
+        Err(match send_unfragmented(self.address, 0) {
             ErrorKind::ConnectionRefused => anyhow!(
                 "{peer} is up, but nothing has its UDP port {port} open: start a program there with urxe run --netdev, or load kernel rxe"
             ),
@@ -122,12 +124,14 @@ impl Peer {
         })
     }
 
-    /// A management datagram has a fixed size, so the full-size packet goes to a closed port, which answers by ICMP.
+    /// Checks that full-size packets reach the peer. A MAD has a fixed size and cannot test that, so this
+    /// sends UDP to a closed port and waits for the ICMP error.
     fn check_mtu(&self, mtu: Mtu, findings: &mut Findings) {
         let (mut closed, peer, bytes) = (self.address, self.address.ip(), mtu.bytes());
         closed.set_port(CLOSED_PORT);
-        let arrives =
-            |mtu: Mtu| knock(closed, mtu.bytes() as usize + MOST_HEADERS) == ErrorKind::ConnectionRefused;
+        let arrives = |mtu: Mtu| {
+            send_unfragmented(closed, mtu.bytes() as usize + MOST_HEADERS) == ErrorKind::ConnectionRefused
+        };
         if arrives(mtu) {
             findings.ok("path MTU", format_args!("packets of MTU {bytes} reach {peer}"));
         } else if arrives(Mtu::Mtu256) {
@@ -152,9 +156,9 @@ fn connect(address: SocketAddr) -> io::Result<UdpSocket> {
     socket.connect(address).map(|()| socket)
 }
 
-/// What comes of sending `len` bytes that may not be fragmented.
-fn knock(address: SocketAddr, len: usize) -> ErrorKind {
-    let knock = || {
+/// Sends `len` bytes with DF set, and returns the resulting ICMP error, or `TimedOut` if none comes.
+fn send_unfragmented(address: SocketAddr, len: usize) -> ErrorKind {
+    let send_unfragmented = || {
         let socket = connect(address)?;
         match address {
             SocketAddr::V4(_) => sockopt::set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::DO)?,
@@ -164,13 +168,13 @@ fn knock(address: SocketAddr, len: usize) -> ErrorKind {
         socket.send(&vec![0; len])?;
         socket.recv(&mut [0])
     };
-    let mut outcomes = (0..ICMP_TRIES).filter_map(|_| knock().err()).map(|error| error.kind());
+    let mut outcomes = (0..ICMP_TRIES).filter_map(|_| send_unfragmented().err()).map(|error| error.kind());
     outcomes.find(|&kind| kind != ErrorKind::WouldBlock).unwrap_or(ErrorKind::TimedOut)
 }
 
 fn send(sender: &mut Sender, transmit: &Transmit) {
     let (route, len) = (Route::new(transmit.local, transmit.remote), transmit.packet(0, 0).len());
-    // A MAD travels alone, and so with identification 0.
+    // A MAD is not part of a GSO batch, so its IP identification is 0.
     let room = sender.reserve(&route, Addressee::of_mad(&transmit.mad).qp(), len, GSI);
     room.bytes.copy_from_slice(&transmit.packet(room.source_port, room.destination_port));
     sender.commit();

@@ -1,4 +1,4 @@
-//! `urxe stat`: this user's devices and their queues, once.
+//! `urxe stat`: prints one snapshot of this user's devices and their queues.
 
 mod peers;
 mod prometheus;
@@ -58,7 +58,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         );
     }
     match print(&args, &reports) {
-        // The reader has seen enough.
+        // A reader such as `head` closed the pipe.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
         printed => printed?,
     }

@@ -1,4 +1,4 @@
-//! The rows of `urxe stat` that tell how the path to each peer is doing.
+//! The rows of `urxe stat` that show round trips and congestion control for each peer.
 
 use std::cmp::Reverse;
 use std::time::Duration;
@@ -20,7 +20,7 @@ pub const HEADING: [&str; 12] = [
     "LIMIT",
 ];
 
-/// One row for each direction that has been used, the busiest first.
+/// Returns one row for each direction that has carried data, the busiest first.
 pub fn rows(peers: &[PeerSnapshot]) -> Vec<[String; HEADING.len()]> {
     let directions = peers.iter().flat_map(|peer| [(peer, "send", &peer.send), (peer, "read", &peer.read)]);
     let mut used: Vec<_> =

@@ -10,7 +10,7 @@ use urxe_runtime::observe::stat::{Details, Report};
 #[derive(Default)]
 pub struct Metrics(BTreeMap<String, BTreeMap<String, u64>>);
 
-/// The only three escapes that the format has.
+/// Formats a label, with the only three escapes that the format has.
 fn label(name: &str, value: &str) -> String {
     format!("{name}=\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))
 }

@@ -1,13 +1,13 @@
-//! What is stuck, in words.
+//! Describes stalled queues in words.
 
 use urxe::verbs::Qpn;
 use urxe_runtime::observe::recorder::wr_id_text as wr_id;
 use urxe_runtime::observe::stat::{Completions, CqSnapshot, QpSnapshot, Queue, Snapshot, Stall};
 
-/// A completion older than this is not about to be polled.
+/// A completion that has waited this long is reported as unpolled.
 const UNPOLLED_SECONDS: f64 = 0.25;
 
-/// One line about a CQ that holds work up, or is not being polled.
+/// Describes a CQ that blocks work or is not being polled. Returns `None` for a healthy one.
 pub fn of_cq(cq: &CqSnapshot) -> Option<String> {
     let (id, used, capacity, seconds) =
         (cq.id, cq.slots.used, cq.slots.capacity, cq.entries.first()?.seconds);
@@ -17,7 +17,7 @@ pub fn of_cq(cq: &CqSnapshot) -> Option<String> {
     })
 }
 
-/// Completions that no QP is left to be held up by.
+/// Describes a CQ that still holds completions although no QP uses it.
 pub fn leak(cq: &CqSnapshot) -> Option<String> {
     let (id, used) = (cq.id, cq.slots.used);
     let is_left = cq.users == Some(0) && cq.entries.first()?.seconds >= UNPOLLED_SECONDS;
@@ -58,7 +58,7 @@ fn wr_ids(completions: &Completions) -> String {
     format!("wr_id {}", words.join(" "))
 }
 
-/// A line for each of a QP's stalls. A full CQ tells its own story.
+/// Returns a line for each of a QP's stalls, except a full CQ, which [`of_cq`] reports.
 pub fn of_qp(qp: &QpSnapshot) -> impl Iterator<Item = String> {
     let send = || qp.oldest_wr_id.map_or("a send".into(), |id| format!("send wr_id {}", wr_id(id)));
     let reason = move |stall: &Stall| match stall {

@@ -2,7 +2,7 @@
 
 use urxe_bench::columns;
 
-/// The heading's line and then the rows'. Columns with nothing in any row are left out.
+/// Formats the heading and the rows as lines, omitting columns that are empty in every row.
 pub fn table<const N: usize>(heading: [&str; N], rows: &[[String; N]]) -> Vec<String> {
     let used: Vec<_> = (0..N).filter(|&column| rows.iter().any(|row| !row[column].is_empty())).collect();
     let rows = rows.iter().map(|row| row.each_ref().map(|cell| if cell.is_empty() { "-" } else { cell }));

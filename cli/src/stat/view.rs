@@ -31,14 +31,14 @@ impl Line {
     }
 }
 
-/// Programs choose their own names, so nothing that a terminal would act on gets through.
+/// Escapes control characters. Programs choose their own names, and must not be able to drive the terminal.
 pub fn printable(text: &str) -> String {
     let escape =
         |c: char| if matches!(c, '\'' | '"' | '\\') { c.into() } else { c.escape_debug().to_string() };
     text.chars().map(escape).collect()
 }
 
-/// An earlier look, to take rates from.
+/// The previous reports, from which rates are computed.
 #[derive(Clone, Copy)]
 pub struct Rates<'a> {
     pub before: &'a [Report],
@@ -47,7 +47,7 @@ pub struct Rates<'a> {
 
 pub struct View<'a> {
     pub all: bool,
-    /// Puts the devices on which something is stuck first, and leaves out the counters that are zero.
+    /// If set, devices with a stall come first, and counters that are zero are omitted.
     pub is_brief: bool,
     pub rates: Option<Rates<'a>>,
 }
@@ -75,7 +75,8 @@ impl View<'_> {
 }
 
 impl<'a> Rates<'a> {
-    /// A process may have several devices of one name, but their ports or their QPs differ.
+    /// Finds the previous snapshot of `report`'s device. A process may have several devices of one name,
+    /// which are told apart by their UDP port and first QP.
     fn snapshot_of(&self, report: &Report) -> Option<&'a Snapshot> {
         let now = report.details.as_ref()?;
         let namesakes = self.before.iter().filter(|old| (old.pid, &old.name) == (report.pid, &report.name));
@@ -89,7 +90,7 @@ struct Page<'a> {
     lines: Vec<Line>,
     all: bool,
     is_brief: bool,
-    /// The present device, as it was so long ago.
+    /// The current device's previous snapshot, and its age.
     before: Option<(&'a Snapshot, Duration)>,
 }
 
@@ -128,7 +129,7 @@ impl Page<'_> {
         self.lines.push(Line::Stall(format!("  ! {text}")));
     }
 
-    /// Shows the first `most` of `items`, and says how many are left.
+    /// Shows the first `most` of `items`, and says how many were left out.
     fn some<T>(&mut self, items: &[T], most: usize, what: &str, show: impl FnOnce(&mut Self, &[T])) {
         let (shown, left) = items.split_at(if self.all { items.len() } else { most.min(items.len()) });
         if !shown.is_empty() {
@@ -159,7 +160,9 @@ impl Page<'_> {
         if snapshot.incomplete {
             self.stall("a thread is stuck in a post, so some QPs and counts are missing here");
         }
-        stalls::of_datagrams(snapshot).into_iter().for_each(|drops| self.stall(drops));
+        if let Some(drops) = stalls::of_datagrams(snapshot) {
+            self.stall(drops);
+        }
         let leaks: Vec<_> = snapshot.cqs.iter().filter_map(stalls::leak).collect();
         self.some(&leaks, MOST_ROWS / 4, "such CQs", |page, leaks| {
             leaks.iter().for_each(|leak| page.plain(leak))
@@ -216,7 +219,7 @@ impl Page<'_> {
         let (old, interval) =
             self.before.map_or((&[][..], Duration::ZERO), |(old, interval)| (&old.qps, interval));
         let old: HashMap<_, _> = old.iter().map(|qp| (qp.qpn, qp)).collect();
-        // A change of state sets the PSNs afresh.
+        // A state change resets the PSNs, so compare them only within one state.
         let moved = |qp: &QpSnapshot| {
             let old = old.get(&qp.qpn).filter(|old| old.state == qp.state);
             old.map_or([0; 2], |old| {
@@ -272,7 +275,7 @@ fn slots(Use { used, capacity }: Use) -> String {
     format!("{used}/{capacity}")
 }
 
-/// Per second, unless nothing has changed.
+/// Formats `change` as a rate per second. Returns `None` if it is zero.
 fn rate(change: u64, interval: Duration) -> Option<String> {
     (change > 0).then(|| match change as f64 / interval.as_secs_f64() {
         rate @ 1e6.. => format!("{:.2}M", rate / 1e6),

@@ -1,4 +1,4 @@
-//! Why a request's completion has or has not come, in words.
+//! Explains in words why a request's completion has or has not arrived.
 
 use rxe_core::history::{CqId, What};
 use serde::Serialize;
@@ -9,10 +9,11 @@ use urxe_runtime::observe::stat::Queue;
 use super::scene::{Latest, Scene};
 use super::symbols::{Frame, Symbols};
 
-/// An answer that so many tries have followed says nothing about the peer any more.
+/// How many of a request's latest packets are searched for the peer's answer. An older answer no longer
+/// describes the peer.
 const RECENT_PACKETS: usize = 6;
 
-/// The names of the fields are those of `--report`, and so must never change.
+/// One explanation. Its field names appear in `--report`, and so must never change.
 #[derive(Serialize)]
 pub struct Explanation {
     pub pid: u32,
@@ -29,7 +30,7 @@ impl Explanation {
     }
 }
 
-/// Why, and the call that has decided it.
+/// The reason in words, and the recorded call that caused it.
 type Reason<'a> = (String, Option<&'a Entry>);
 
 impl<'a> Scene<'a> {
@@ -47,7 +48,7 @@ impl<'a> Scene<'a> {
         Explanation { pid: self.pid, text, call: symbols.frames(modules, callers), details }
     }
 
-    /// `more` others are like it.
+    /// Explains what happened to `request`. `more` is the number of similar requests that it stands for.
     pub fn explain(&self, request: &Request, more: usize, symbols: &mut Symbols) -> Explanation {
         let (reason, call) = self.reason(request);
         let owner = if request.qpn == Qpn::default() { "SRQ".into() } else { format!("QP {}", request.qpn) };
@@ -61,7 +62,7 @@ impl<'a> Scene<'a> {
         )
     }
 
-    /// What the program's threads are waiting in.
+    /// Explains what each of the program's waiting threads is waiting for.
     pub fn explain_waits(&self, symbols: &mut Symbols) -> Vec<Explanation> {
         let mut waits = Vec::new();
         for blocked in self.blocked.iter().filter(|blocked| blocked.wait == Wait::Acknowledgement) {

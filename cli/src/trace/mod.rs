@@ -70,7 +70,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     };
     let text: String = args.lines(&scene)?.iter().map(|line| printable(line) + "\n").collect();
     match io::stdout().write_all(text.as_bytes()) {
-        // The reader has seen enough.
+        // A reader such as `head` closed the pipe.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
         printed => printed?,
     }

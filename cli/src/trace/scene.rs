@@ -1,4 +1,4 @@
-//! One running process: its history beside the present state of its queues.
+//! Joins one running process's recorded history with the current state of its queues.
 
 use std::collections::HashMap;
 
@@ -15,7 +15,7 @@ pub struct Scene<'a> {
     pub blocked: &'a [Blocked],
     pub qps: HashMap<Qpn, &'a QpSnapshot>,
     pub cqs: Vec<(CqId, &'a CqSnapshot)>,
-    /// The places of each CQ's latest entries.
+    /// For each CQ, the indices of its latest entries in the history.
     latest: HashMap<CqId, Latest>,
 }
 
@@ -23,7 +23,7 @@ pub struct Scene<'a> {
 pub struct Latest {
     pub arming: Option<usize>,
     pub event: Option<usize>,
-    /// In vain or not.
+    /// The latest poll, whether or not it found a completion.
     pub poll: Option<usize>,
 }
 
@@ -33,14 +33,16 @@ impl Latest {
     }
 }
 
-/// Requests that have not come back to the program, and that are alike in their queue, their fate and their post.
+/// A group of requests whose completions the program has not seen. They share a queue, a fate and the call
+/// site that posted them.
 pub struct Missing<'a> {
     pub first: &'a Request,
     pub count: usize,
 }
 
 impl<'a> Scene<'a> {
-    /// One for each process among `reports` that has sent a recording. A process's devices are next to each other.
+    /// Returns one value for each process in `reports` that sent a recording. Reports must be grouped by
+    /// process.
     pub fn all(reports: &'a [Report]) -> impl Iterator<Item = Self> {
         reports.chunk_by(|a, b| a.pid == b.pid).filter_map(Self::new)
     }
@@ -93,7 +95,7 @@ impl<'a> Scene<'a> {
         self.blocked.iter().any(|blocked| blocked.wait == Wait::CompletionEvent)
     }
 
-    /// The CQs that are armed, or are being polled in vain.
+    /// Returns the CQs that the program is waiting on: those that are armed, or polled while empty.
     pub fn awaited(&self) -> impl Iterator<Item = (CqId, &'a CqSnapshot)> {
         self.cqs.iter().copied().filter(|(_, cq)| cq.awaited)
     }
@@ -102,7 +104,7 @@ impl<'a> Scene<'a> {
         self.awaited().any(|(id, _)| self.history.cq_of(request) == Some(id))
     }
 
-    /// The requests that a program might be waiting for in vain, the likeliest first.
+    /// Returns the requests that the program may be stuck waiting for, the likeliest first.
     pub fn missing(&self) -> Vec<Missing<'_>> {
         let requests = &self.history.requests;
         let newest: HashMap<_, _> = requests.iter().map(|it| ((it.qpn, it.queue), it.own[0])).collect();
@@ -110,7 +112,8 @@ impl<'a> Scene<'a> {
         for request in requests {
             let is_missing = match request.fate {
                 Fate::Polled => false,
-                // A later request's completion stands for an unsignaled one, and a refused one may be posted again.
+                // Only the newest counts: a later completion covers an unsignaled request, and a refused one
+                // may have been posted again.
                 Fate::Retired | Fate::Refused => newest[&(request.qpn, request.queue)] == request.own[0],
                 _ => true,
             };
@@ -132,8 +135,8 @@ impl<'a> Scene<'a> {
         groups
     }
 
-    /// Whether the process waits for a completion that no outstanding request will bring. One that has yet to post
-    /// anything, or that has no QP left, is taken to wait for a connection.
+    /// Returns true if the process waits for a completion that no outstanding request will produce. A process
+    /// that has posted nothing, or has no QP left, is assumed to be waiting for a connection.
     pub fn waits_in_vain(&self) -> bool {
         if self.history.requests.is_empty() {
             return false;

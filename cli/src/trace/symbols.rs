@@ -9,26 +9,26 @@ use urxe_runtime::observe::recorder::Module;
 
 use super::debug_info::DebugInfo;
 
-/// How many frames a line of text has.
+/// The number of frames shown on one line.
 const SHOWN: usize = 4;
-/// The verbs that are inline functions. A user wants the line that calls them.
+/// The headers that define verbs as inline functions. Their frames are hidden to show the caller's line.
 const HEADERS: [&str; 3] = ["infiniband/verbs.h", "rdma/rdma_verbs.h", "rdma/rdma_cma.h"];
-/// In a Rust program, frames of these crates lie between its own.
+/// Frames of these crates are hidden, so that a Rust program sees only its own.
 const CRATES: [&str; 7] =
     ["urxe::", "urxe_runtime::", "urxe_cq::", "rxe_core::", "core::", "std::", "alloc::"];
 
-/// The names of the fields are those of `--report`, and so must never change.
+/// One stack frame. Its field names appear in `--report`, and so must never change.
 #[derive(Clone, Debug, Serialize)]
 pub struct Frame {
     pub function: Option<String>,
     pub file: Option<String>,
     pub line: Option<u32>,
-    /// The executable or library, and the address in it.
+    /// The path of the executable or library that `address` is relative to.
     pub module: String,
     pub address: u64,
 }
 
-/// Keeps the files that it has read.
+/// Resolves addresses, and caches each file's debug information.
 #[derive(Default)]
 pub struct Symbols(HashMap<String, Option<DebugInfo>>);
 
@@ -44,7 +44,7 @@ impl Symbols {
         frames
     }
 
-    /// As [`Self::frames`], for a line of text. None if there are none.
+    /// Formats the result of [`Self::frames`] as one line. Returns `None` if there are no frames.
     pub fn place(&mut self, modules: &[Module], callers: &[u64]) -> Option<String> {
         let frames = self.frames(modules, callers);
         let shown: Vec<_> = frames.iter().take(SHOWN).map(Frame::to_string).collect();

@@ -12,7 +12,8 @@ use urxe_runtime::observe::recorder::{Entry, Fate, History, Recording, wr_id_tex
 
 use super::symbols::Symbols;
 
-/// Each QP and CQ is shown as a thread. Viewers want those ids unique in the file, and apart from every process's.
+/// The first thread id for tracks. Each QP and CQ is shown as a thread, whose id must be unique in the file
+/// and differ from every process id. Linux's ids end at 2^22.
 const FIRST_TRACK: u64 = 1 << 23;
 
 struct Timeline<W> {
@@ -22,8 +23,8 @@ struct Timeline<W> {
     symbols: Symbols,
 }
 
-/// Writes the histories in the journal `directory`, whose other records are `records`. Returns how many events had
-/// been written over.
+/// Writes the histories in the journal `directory`, whose other records are `records`. Returns how many
+/// events had been overwritten in the rings.
 pub fn write(out: impl Write, directory: &Path, records: &[journal::Entry]) -> io::Result<u64> {
     let mut timeline = Timeline { out, separator: "", next_track: FIRST_TRACK, symbols: Symbols::default() };
     let mut forgotten = 0;
@@ -31,7 +32,7 @@ pub fn write(out: impl Write, directory: &Path, records: &[journal::Entry]) -> i
     for history in journal::histories(directory)? {
         let history = history?;
         let (label, mut recording) = (&history.label, history.recording());
-        // A process that has called `exec` keeps its id.
+        // Match the command too, since a process keeps its id across `exec`.
         for record in
             records.iter().filter(|it| (it.label.pid, &it.label.command) == (label.pid, &label.command))
         {
@@ -66,7 +67,7 @@ impl<W: Write> Timeline<W> {
         self.requests(*pid, &History::new(&recording.entries))
     }
 
-    /// An instant for each entry.
+    /// Writes an instant event for each entry.
     fn events(&mut self, pid: u32, recording: &Recording) -> io::Result<()> {
         let (mut tracks, mut places) = (HashMap::new(), HashMap::new());
         for entry in &recording.entries {
@@ -83,7 +84,7 @@ impl<W: Write> Timeline<W> {
             }
             let mut args = json!({});
             if what.has_wr_id() {
-                // As text, since a viewer's numbers have only 53 bits.
+                // Write it as text, since a viewer's numbers have only 53 bits.
                 args["wr_id"] = wr_id_text(wr_id).into();
             }
             let resolve = || self.symbols.place(&recording.modules, &entry.callers);
@@ -99,7 +100,8 @@ impl<W: Write> Timeline<W> {
         Ok(())
     }
 
-    /// A slice for each request, from its post to its end. One that has no end lasts as long as the history.
+    /// Writes a slice for each request, from its post to its end, or to the end of the history if it is
+    /// unfinished.
     fn requests(&mut self, pid: u32, history: &History<'_>) -> io::Result<()> {
         for request in &history.requests {
             let Some(post) = history.post_of(request) else { continue };
