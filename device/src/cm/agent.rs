@@ -1,4 +1,4 @@
-//! The ids of one running device, as its connection manager sees them.
+//! Links a device's connection manager to the program's [`Id`]s, and routes its events to them.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -14,7 +14,7 @@ use super::ports::Ports;
 use super::{EventKind, Id, PortSpace};
 use crate::verbs::{Context, QpType};
 
-/// What the id of a new request is made from.
+/// What a listener passes on to the id of each new connection request.
 pub(super) struct Listener {
     pub sink: Arc<EventSink>,
     pub device: Context,
@@ -24,8 +24,8 @@ pub(super) struct Listener {
 
 struct Connection {
     sink: Arc<EventSink>,
-    /// Until the program accepts a request, it may not have told the new id from its listener. So, as
-    /// on Linux, the id gets no event, and accepting fails if the peer has left.
+    /// False until the program accepts the request, because until then it may confuse the new id with its
+    /// listener. As on Linux, the id gets no events meanwhile, and accepting fails if the peer has left.
     takes_events: bool,
 }
 
@@ -36,7 +36,7 @@ pub(super) struct Ids {
     connections: HashMap<CommId, Connection>,
 }
 
-/// A device's connection manager and its ids, locked.
+/// A device's connection manager and its ids, borrowed under their lock.
 pub(super) struct Agent<'a> {
     pub manager: &'a mut Manager,
     pub ids: &'a mut Ids,
@@ -98,7 +98,7 @@ impl gsi::Ids for Ids {
         self.connections.drain().for_each(|(connection, _)| manager.release(now, connection));
     }
 
-    /// It is the last event of an id. A wildcard listener gets none, and goes on with the other devices.
+    /// Posts each id's final event. A wildcard listener gets none, and carries on with the other devices.
     fn device_removed(&mut self) {
         let sinks = self.ports.bound_to_an_address().chain(self.connections.values().map(|it| &it.sink));
         let by_token: HashMap<_, _> = sinks.map(|sink| (sink.token, sink)).collect();
@@ -106,7 +106,7 @@ impl gsi::Ids for Ids {
         self.connections.values_mut().for_each(|it| it.takes_events = false);
     }
 
-    /// The ids that listen, and those that have a peer's offer.
+    /// Lists the ids that listen, and those whose peer's connection parameters are known.
     fn inspect(&self, manager: &Manager) -> Vec<IdSnapshot> {
         let listens = |&(_, _, token): &_| self.listeners.contains_key(&ListenerId(token));
         let listening = self.ports.holders().filter(listens).map(|(service, address, _)| IdSnapshot {

@@ -1,4 +1,4 @@
-//! Event channels, and the way of an event to the channel that its id is on.
+//! Event channels, and the delivery of an id's events to its channel.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
@@ -27,7 +27,7 @@ impl std::fmt::Debug for EventChannel {
 }
 
 impl EventChannel {
-    /// An empty channel. It takes one descriptor.
+    /// Creates an empty channel, which uses one file descriptor.
     pub fn new() -> Result<Self> {
         let os::EventChannel { doorbell, queue } = os::EventChannel::new()?;
         Ok(Self { doorbell, queue: ProcessLocal::new(queue) })
@@ -37,7 +37,7 @@ impl EventChannel {
         self.queue.get().ok_or_else(inherited)
     }
 
-    /// The oldest event, if there is one.
+    /// Takes the oldest event, if there is one.
     pub fn try_next(&self) -> Result<Option<Event>> {
         let queue = self.queue()?;
         let event = queue.pop();
@@ -66,7 +66,7 @@ impl AsFd for EventChannel {
 }
 
 enum Destination {
-    /// The program does not know the id yet.
+    /// The id has no channel, so its events wait here: its request has not been taken, or it is closed.
     Held(Vec<EventKind>),
     Channel(Arc<Queue>),
 }
@@ -75,7 +75,7 @@ enum Destination {
 pub(super) struct EventSink {
     pub token: u64,
     pub space: PortSpace,
-    /// Locked before a queue's entries.
+    /// Lock this before the channel's queue.
     destination: Mutex<Destination>,
 }
 
@@ -94,7 +94,7 @@ impl EventSink {
         }
     }
 
-    /// Sends the events that wait, and all later ones, to `queue`.
+    /// Moves the pending events to `queue`, and sends all later ones there.
     pub fn move_to(&self, queue: &Arc<Queue>) {
         let mut destination = self.destination.lock();
         for kind in self.replace(&mut destination, Destination::Channel(queue.clone())) {
@@ -102,7 +102,8 @@ impl EventSink {
         }
     }
 
-    /// Leaves its channel. The events that waited may hold ids, so drop them with no lock held.
+    /// Detaches from the channel and returns the pending events. They may own ids, so drop them with no lock
+    /// held.
     pub fn close(&self) -> Vec<EventKind> {
         self.replace(&mut self.destination.lock(), Destination::Held(Vec::new()))
     }

@@ -1,4 +1,4 @@
-//! What a channel reports.
+//! The events that an event channel delivers.
 
 use super::{Id, Offer, Reason};
 
@@ -13,7 +13,7 @@ pub struct Event {
 }
 
 rxe_core::cm_events! {
-    /// What happened to an id. That of a request has no events until it is accepted.
+    /// What happened to an id. The new id of a connection request gets no events until it is accepted.
     #[derive(Debug)]
     #[non_exhaustive]
     pub enum EventKind with id Id

@@ -35,7 +35,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-// An id's lock comes before its device's agent's, that before an event sink's, and that before a channel's.
+// Lock order: an id, then its device's agent, then an event sink, then a channel.
 
 mod agent;
 mod channel;

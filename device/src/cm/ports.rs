@@ -1,4 +1,5 @@
-//! Which id holds which port of a device: in this process by a table, across processes by claims.
+//! Tracks which id holds each RDMA port of a device. A table covers this process, and a [`ServiceClaim`]
+//! excludes other processes.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -18,8 +19,8 @@ pub(super) enum Sharing {
     Exclusive,
     /// Other ids that reuse the address, for as long as none listens.
     Shared,
-    /// Ids of other processes. It is the port that we chose for an outgoing connection, and nothing
-    /// is sent to it, so it is not claimed: every neighbour would have to be told.
+    /// Ids of other processes. This is an automatically chosen source port, to which no request is ever sent.
+    /// It is not claimed host-wide, since a claim must be announced to every process on the host.
     Source,
 }
 
@@ -28,7 +29,8 @@ struct Holder {
     _claim: Option<ServiceClaim>,
 }
 
-/// One port's holders by their tokens. They are grouped, since any number may share it on equal terms.
+/// The holders of one port, by token. They are grouped by scope and sharing mode, so that checking for a
+/// conflict does not depend on how many ids share the port.
 type Holders = HashMap<(Scope, Sharing), HashMap<u64, Holder>>;
 
 #[derive(Default)]
@@ -54,7 +56,8 @@ impl Ports {
                 return Err(conflict(service, [scope, their_scope]));
             }
         }
-        // A shared holder's claim only shows that no other process has the port.
+        // A shared holder claims the port only to check that no other process has it, and then drops the
+        // claim.
         let claim = (sharing != Sharing::Source).then(|| claim(port, service, scope)).transpose()?;
         let holder = Holder { sink: sink.clone(), _claim: claim.filter(|_| sharing == Sharing::Exclusive) };
         self.release(service, sink.token);
@@ -77,7 +80,7 @@ impl Ports {
         self.0.contains_key(&service)
     }
 
-    /// Each port that is held, with the address and the holder's token.
+    /// Returns each held port, with its address and its holder's token.
     pub fn holders(&self) -> impl Iterator<Item = (Service, IpAddr, u64)> {
         self.0.iter().flat_map(|(&service, groups)| {
             groups.iter().flat_map(move |(&(scope, _), holders)| {
@@ -95,7 +98,7 @@ impl Ports {
     }
 }
 
-/// Linux has another error number if either side is a wildcard.
+/// Returns the error for a port in use. As on Linux, the errno differs if either address is a wildcard.
 fn conflict(service: Service, scopes: [Scope; 2]) -> Error {
     let is_exact = scopes.iter().all(|scope| matches!(scope, Scope::Address(_)));
     let errno = if is_exact { libc::EADDRINUSE } else { libc::EADDRNOTAVAIL };

@@ -1,4 +1,4 @@
-//! The two ways in which a buffer comes back.
+//! The two ways in which a posted buffer is returned: [`Completion`] and [`Refused`].
 
 use std::fmt;
 use std::io::{self, ErrorKind};
@@ -6,23 +6,23 @@ use std::io::{self, ErrorKind};
 use crate::verbs::{self, Extra};
 use crate::{CompletionKind, Error, Result, Status};
 
-/// The end of one request, with the buffer that it was given.
+/// The result of one request, with the buffer that was posted.
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Completion {
-    /// What posting it returned. A connection numbers its requests from zero.
+    /// The id that posting returned. A connection numbers its requests from zero.
     pub id: u64,
-    /// What it was.
+    /// The kind of operation.
     pub kind: CompletionKind,
-    /// How it ended. After one failure, the connection's other requests are [`Status::Flushed`].
+    /// The request's status. After one failure, the connection's other requests are [`Status::Flushed`].
     pub status: Status,
-    /// Whether it failed because the peer has disconnected, dropped its connection, died or stopped answering.
+    /// True if the request failed because the peer disconnected, died or stopped answering.
     pub disconnected: bool,
-    /// The message's length, if it succeeded.
+    /// The message's length, if the request succeeded.
     pub len: usize,
     /// The immediate data that a received message brought.
     pub immediate: Option<u32>,
-    /// The buffer, as long as when it was posted, and so ready to be posted again.
+    /// The posted buffer. Its length is unchanged, so it is ready to be posted again.
     pub buffer: Vec<u8>,
 }
 
@@ -47,7 +47,8 @@ impl Completion {
 
     /// The part of the buffer that was sent, written, read or received, or an error if the request failed.
     ///
-    /// It is empty for a receive that a write with immediate data took, as those bytes went to a region.
+    /// The slice is empty for a receive consumed by a write with immediate data, whose bytes went to a
+    /// region.
     ///
     /// # Errors
     ///

@@ -1,4 +1,4 @@
-//! What two ends tell each other.
+//! The addressing details that two ends exchange in order to connect.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -17,13 +17,13 @@ use crate::{Error, Result};
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Endpoint {
-    /// Its GID.
+    /// The endpoint's IP address, which is its GID.
     pub address: IpAddr,
-    /// Its queue pair's number.
+    /// The number of the endpoint's queue pair.
     pub qpn: Qpn,
-    /// The sequence number of its first packet.
+    /// The sequence number of the first packet that the endpoint sends.
     pub psn: Psn,
-    /// The largest MTU of its link. A connection uses the smaller of the two.
+    /// The largest MTU of the endpoint's link. A connection uses the smaller of its two ends' MTUs.
     pub mtu: Mtu,
 }
 

@@ -1,17 +1,17 @@
-//! Which handle of a connection gets which completion.
+//! Assigns each completion to the connection handle that posted its request.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use super::Completion;
 
-/// A later clone has a higher number.
+/// Identifies one clone of a connection. Later clones have higher numbers.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Handle(u64);
 
 #[derive(Default)]
 struct Requests {
     outstanding: usize,
-    /// Those of them that were polled on the way to another completion.
+    /// Outstanding requests that were polled from the CQ while looking for another completion.
     completed: VecDeque<Completion>,
 }
 
@@ -19,7 +19,7 @@ struct Requests {
 pub(super) struct Handles {
     alive: BTreeMap<Handle, Requests>,
     newest: Handle,
-    /// How many completions all of them hold.
+    /// The number of completions that all handles hold together.
     completed: usize,
 }
 
@@ -30,7 +30,7 @@ impl Handles {
         self.newest
     }
 
-    /// Passes its requests to the oldest handle, and gives whether any of those has completed.
+    /// Removes a handle, whose requests pass to the oldest one. Returns true if any of them had completed.
     pub fn remove(&mut self, handle: Handle) -> bool {
         let (Some(left), Some(oldest)) = (self.alive.remove(&handle), self.alive.values_mut().next()) else {
             return false;
@@ -41,7 +41,7 @@ impl Handles {
         has_completed
     }
 
-    /// The handle that has the requests which were posted through `poster`.
+    /// Returns the handle that now owns the requests posted through `poster`.
     pub fn owner(&self, poster: Handle) -> Handle {
         if self.alive.contains_key(&poster) { poster } else { *self.alive.keys().next().unwrap_or(&poster) }
     }
@@ -63,7 +63,7 @@ impl Handles {
         self.completed += 1;
     }
 
-    /// The completion of request `id`, or else the oldest.
+    /// Takes the completion of request `id`, or the oldest one if `id` is `None`.
     pub fn take(&mut self, handle: Handle, id: Option<u64>) -> Option<Completion> {
         let Requests { outstanding, completed } = self.alive.get_mut(&handle)?;
         let place = completed.iter().position(|completion| id.is_none_or(|id| id == completion.id))?;

@@ -7,7 +7,7 @@ use std::{fmt, io};
 use super::monitor::Monitor;
 use super::options::{READS_IN_FLIGHT, RNR_FOR_EVER};
 use super::state::{Phase, State};
-use super::{Connection, Options, Shared};
+use super::{Connection, Options, SharedConnection};
 use crate::cm::{EventKind, Id, Offer, PortSpace, Reason};
 use crate::verbs::{QpState, QpType};
 use crate::{Context, Error, Result};
@@ -19,11 +19,12 @@ pub struct ConnectError {
     /// The reason. Its kind is `ConnectionRefused` if nobody listens or the listener said no, and `TimedOut`
     /// after [`Options::connect_timeout`].
     pub error: Error,
-    /// What the listener's program rejected with, padded with zeros to 148 bytes. Otherwise it is empty.
+    /// The private data of the listener's rejection, padded with zeros to 148 bytes. Empty for other
+    /// failures.
     pub private_data: Vec<u8>,
 }
 
-pub(super) struct Peer {
+pub(super) struct PeerInfo {
     pub address: SocketAddr,
     pub private_data: Vec<u8>,
 }
@@ -41,7 +42,8 @@ impl Connection {
         Self::request(context, address, private_data, options)?.block_until_established()
     }
 
-    /// As [`Self::connect_to`], on a tokio runtime with I/O enabled. Dropping the future withdraws the request.
+    /// Like [`Self::connect_to`], on a tokio runtime with I/O enabled. Dropping the future withdraws the
+    /// request.
     #[cfg(feature = "tokio")]
     pub async fn connect_to_async(
         context: &Context,
@@ -52,7 +54,7 @@ impl Connection {
         Self::request(context, address, private_data, options)?.established().await
     }
 
-    /// The peer's address and port, if it was connected by address.
+    /// Returns the peer's address and port, if the connection was made by address.
     pub fn peer_address(&self) -> Option<SocketAddr> {
         self.shared.peer.get().map(|peer| peer.address)
     }
@@ -88,7 +90,8 @@ impl Connection {
         })
     }
 
-    /// The lock holds the monitor off until the connection knows its id.
+    /// Sends the first message with `send`. The state stays locked until the id is stored in it, so that the
+    /// monitor thread cannot handle the answer too early.
     fn begin_handshake(
         &self,
         id: Id,
@@ -101,7 +104,8 @@ impl Connection {
         let mut offer = Offer::default();
         (offer.qpn, offer.private_data) = (state.posted.qpn(), private_data.into());
         (offer.responder_resources, offer.initiator_depth) = (READS_IN_FLIGHT, READS_IN_FLIGHT);
-        // A peer in C takes these two for its own QP. It must not give up before this end has posted a receive.
+        // A librdmacm peer applies these two to its own QP. It must keep retrying until this end posts a
+        // receive.
         (offer.retry_count, offer.rnr_retry_count) = (state.options.retries, RNR_FOR_EVER);
         send(&state, &id, offer)?;
         watch.set_timer(Some(state.options.connect_timeout));
@@ -136,8 +140,8 @@ fn abandoned() -> Error {
     Error::new(libc::ECONNABORTED, "the client left before the connection was established")
 }
 
-/// The monitor's calls.
-impl Shared {
+/// The methods that the monitor thread calls.
+impl SharedConnection {
     pub fn on_event(&self, event: EventKind) {
         let _ = self.with(|state| match (&state.phase, event) {
             (_, EventKind::Disconnected { .. }) => state.end(true),
@@ -166,11 +170,11 @@ impl Shared {
             EventKind::Accepted(Offer { private_data, .. }) => {
                 ready_qp(state, id)?;
                 id.confirm(None)?;
-                self.peer.get_or_init(|| Peer { address, private_data });
+                self.peer.get_or_init(|| PeerInfo { address, private_data });
                 state.establish();
             }
             EventKind::Established => state.establish(),
-            // Only a listener's end knows its peer so early.
+            // Only the accepting end knows its peer before the handshake ends, so the client has withdrawn.
             EventKind::Rejected { .. } if self.peer.get().is_some() => return Err(abandoned().into()),
             EventKind::Rejected { reason, private_data } => {
                 return Err(rejection(address, reason, private_data));
@@ -187,7 +191,7 @@ fn remote_address(state: &State) -> Option<SocketAddr> {
 }
 
 fn give_up(state: &mut State, error: ConnectError) {
-    (state.id, state.phase, state.has_news) = (None, Phase::NotConnected(error), true);
+    (state.id, state.phase, state.must_wake_waiters) = (None, Phase::NotConnected(error), true);
 }
 
 fn silence(state: &State) -> Error {

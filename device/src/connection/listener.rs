@@ -1,4 +1,4 @@
-//! Taking connections on an address.
+//! Accepts connections on an address.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rxe_core::ensure;
 
-use super::handshake::Peer;
+use super::handshake::PeerInfo;
 use super::{Connection, Options, Region};
 use crate::cm::{EventChannel, EventKind, Id, Offer, PortSpace, Reason};
 use crate::verbs::QpType;
@@ -41,7 +41,7 @@ use urxe_runtime::os::os_error;
 /// # Ok::<(), urxe::Error>(())
 /// ```
 ///
-/// Dropping it rejects the requests that have not been taken. Its connections go on.
+/// Dropping the listener rejects the requests that have not been taken. Accepted connections stay open.
 pub struct Listener {
     _id: Id,
     channel: Arc<EventChannel>,
@@ -53,7 +53,7 @@ pub struct Listener {
     options: Options,
 }
 
-/// A client's request for a connection. Dropping it rejects.
+/// A client's request for a connection. Dropping it rejects the request.
 pub struct Request {
     id: Id,
     offer: Offer,
@@ -62,13 +62,13 @@ pub struct Request {
 }
 
 impl Listener {
-    /// Listens on `address`, whose port is one of RDMA's, apart from TCP's and UDP's. With port 0 it takes a
-    /// free one, and with `0.0.0.0` or `::` all the device's addresses. Its connections get `options`.
+    /// Listens on `address`. RDMA ports are separate from TCP's and UDP's. Port 0 selects a free port, and
+    /// `0.0.0.0` or `::` covers all the device's addresses. Accepted connections use `options`.
     pub fn bind(context: &Context, address: SocketAddr, options: Options) -> Result<Self> {
         options.check()?;
         let channel = Arc::new(EventChannel::new()?);
         let id = Id::new(&channel, std::slice::from_ref(context), PortSpace::Tcp, QpType::Rc)?;
-        // The connection manager follows Linux, which has other numbers for these than sockets have.
+        // Linux's connection manager uses other errnos than sockets do. Map them to the familiar kinds.
         id.bind(address).map_err(|error| match error.errno() {
             libc::EADDRNOTAVAIL => error.with_kind(std::io::ErrorKind::AddrInUse),
             libc::ENODEV => error.with_kind(std::io::ErrorKind::AddrNotAvailable),
@@ -94,7 +94,7 @@ impl Listener {
         })
     }
 
-    /// Its address, with the port that it has taken.
+    /// Returns the address and port that the listener is bound to.
     pub fn local_address(&self) -> SocketAddr {
         self.address
     }
@@ -103,7 +103,8 @@ impl Listener {
     ///
     /// # Errors
     ///
-    /// `ETIMEDOUT` after `timeout`. Any other error, as for want of descriptors, has rejected one request.
+    /// `ETIMEDOUT` after `timeout`. Any other error, such as running out of descriptors, means that one
+    /// request was rejected.
     pub fn wait(&self, timeout: Duration) -> Result<Request> {
         let start = Instant::now();
         loop {
@@ -157,19 +158,20 @@ impl Request {
         self.peer
     }
 
-    /// What the client sent with it, padded with zeros to 56 bytes.
+    /// Returns the client's private data, padded with zeros to 56 bytes.
     pub fn private_data(&self) -> &[u8] {
         &self.offer.private_data
     }
 
-    /// As [`Connection::expose`], so that the region's address can go in the private data of [`Self::accept`].
+    /// Like [`Connection::expose`], but before accepting, so that the region's address can go in the private
+    /// data of [`Self::accept`].
     pub fn expose(&self, buffer: &Buffer, access: Access) -> Result<Region> {
         self.connection.expose(buffer, access)
     }
 
     /// Answers with `private_data`, of at most 196 bytes, and sleeps until the client has confirmed.
     ///
-    /// A client may be slow to, so a server calls this on the thread that is to serve it.
+    /// A client may be slow to confirm, so call this on the thread that will serve it.
     ///
     /// # Errors
     ///
@@ -178,7 +180,7 @@ impl Request {
         self.answer(private_data)?.block_until_established().map_err(Error::from)
     }
 
-    /// As [`Self::accept`], on a tokio runtime with I/O enabled. Dropping the future ends the connection.
+    /// Like [`Self::accept`], on a tokio runtime with I/O enabled. Dropping the future ends the connection.
     #[cfg(feature = "tokio")]
     pub async fn accept_async(self, private_data: &[u8]) -> Result<Connection> {
         self.answer(private_data)?.established().await.map_err(Error::from)
@@ -198,7 +200,7 @@ impl Request {
         connection
             .shared
             .peer
-            .get_or_init(|| Peer { address: peer, private_data: offer.private_data.clone() });
+            .get_or_init(|| PeerInfo { address: peer, private_data: offer.private_data.clone() });
         connection.answer(id, &offer, private_data).map(|()| connection)
     }
 }

@@ -25,16 +25,16 @@ pub use handshake::ConnectError;
 pub use listener::{Listener, Request};
 pub use options::Options;
 pub use setup::pair;
-use shared::Shared;
+use shared::SharedConnection;
 
 use crate::verbs::{Context, Extra, MemoryRegion, Operation};
 use crate::{Access, Buffer, RemoteAddress, Result};
 
 /// One end of a reliable connection: an RC queue pair with a CQ and a protection domain of its own.
 ///
-/// Posting moves a `Vec<u8>` into the queue, without a copy, and gives the request's id. The vector
-/// comes back exactly once: in the request's [`Completion`], whatever its status, or in [`Refused`].
-/// Sends, writes and reads complete in the order in which they were posted, and so do receives.
+/// Posting moves a `Vec<u8>` into the queue, without a copy, and returns the request's id. The vector comes
+/// back exactly once: in the request's [`Completion`], whatever its status, or in [`Refused`]. Sends, writes
+/// and reads complete in the order in which they were posted, and so do receives.
 ///
 /// # Sharing
 ///
@@ -45,13 +45,13 @@ use crate::{Access, Buffer, RemoteAddress, Result};
 /// Dropping the last handle disconnects, and discards the work that is still posted. [`Self::drain`] hands
 /// that back.
 pub struct Connection {
-    shared: Arc<Shared>,
+    shared: Arc<SharedConnection>,
     handle: Handle,
     endpoint: Endpoint,
     gid_index: u8,
 }
 
-/// A [`Buffer`] that the peer may reach, until this is dropped.
+/// A [`Buffer`] that the peer may access until this value is dropped.
 pub struct Region(MemoryRegion);
 
 impl Connection {
@@ -123,7 +123,7 @@ impl Connection {
         self.shared.lock()?.posted.expose(buffer, access | Access::LOCAL_WRITE | Access::ZERO_BASED)
     }
 
-    /// How many requests have been posted through this handle whose completions have not been taken.
+    /// Returns how many requests were posted through this handle and have not had their completions taken.
     pub fn outstanding(&self) -> usize {
         self.shared.lock().map_or(0, |state| state.handles.outstanding(self.handle))
     }
@@ -133,7 +133,7 @@ impl Connection {
         self.shared.lock()?.posted.resize_cq(entries)
     }
 
-    /// The device that it is on.
+    /// Returns the device that the connection is on.
     pub fn context(&self) -> &Context {
         &self.shared.context
     }
@@ -149,7 +149,7 @@ impl Clone for Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         let _ = self.shared.with(|state| {
-            state.has_news |= state.handles.remove(self.handle);
+            state.must_wake_waiters |= state.handles.remove(self.handle);
             Ok(())
         });
     }
@@ -165,7 +165,8 @@ impl fmt::Debug for Connection {
 }
 
 impl Region {
-    /// The place `offset` bytes into the buffer: plain data, for the peer's reads and writes.
+    /// Returns the remote address of byte `offset` in the buffer. Send it to the peer for its reads and
+    /// writes.
     pub fn at(&self, offset: u64) -> RemoteAddress {
         self.0.remote(offset)
     }

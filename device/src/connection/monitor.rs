@@ -1,6 +1,6 @@
-//! A thread that gives connections their connection-manager events and their timers.
+//! A thread that delivers connection-manager events and timeouts to connections.
 //!
-//! So a peer's disconnection is answered, and its death noticed, whatever the program is doing.
+//! With it, a peer's disconnect is answered and its death is noticed whatever the program is doing.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -11,37 +11,37 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use urxe_runtime::os::Doorbell;
 
-use super::Shared;
+use super::SharedConnection;
 use crate::Result;
 use crate::cm::{EventChannel, Id};
 use urxe_runtime::os::sync::Mutex;
 use urxe_runtime::os::{os_error, spawn};
 
-/// Dropping it ends the thread.
+/// Owns the monitor thread, and stops it when dropped.
 pub(crate) struct Monitor {
     inner: Arc<Inner>,
     thread: Option<JoinHandle<()>>,
 }
 
-/// A deadline, and a number that tells apart equal ones.
-type Timer = (Instant, usize);
+/// A deadline, and the connection's address to keep equal deadlines apart.
+type TimerKey = (Instant, usize);
 
 struct Inner {
     channel: EventChannel,
-    /// Rung for a stop, and for a timer that has become the earliest.
+    /// Wakes the thread to stop, or when a new timer is the earliest.
     doorbell: Doorbell,
     is_stopping: AtomicBool,
-    // Neither is held while a connection is locked or dropped.
-    by_token: Mutex<HashMap<u64, Weak<Shared>>>,
-    timers: Mutex<BTreeMap<Timer, Weak<Shared>>>,
+    // Neither of these locks is held while a connection is locked or dropped.
+    by_token: Mutex<HashMap<u64, Weak<SharedConnection>>>,
+    timers: Mutex<BTreeMap<TimerKey, Weak<SharedConnection>>>,
 }
 
 /// One connection's entries in a monitor.
 pub(super) struct Watch {
     monitor: Arc<Monitor>,
-    connection: Weak<Shared>,
+    connection: Weak<SharedConnection>,
     token: Option<u64>,
-    timer: Option<Timer>,
+    timer: Option<TimerKey>,
 }
 
 impl Monitor {
@@ -60,12 +60,12 @@ impl Monitor {
         Ok(Self { inner, thread: Some(thread) })
     }
 
-    /// Where the ids that it watches must have their events.
+    /// Returns the channel that watched ids must deliver their events to.
     pub(super) fn channel(&self) -> &EventChannel {
         &self.inner.channel
     }
 
-    pub(super) fn watch(self: Arc<Self>, connection: &Arc<Shared>, id: Option<&Id>) -> Watch {
+    pub(super) fn watch(self: Arc<Self>, connection: &Arc<SharedConnection>, id: Option<&Id>) -> Watch {
         let (connection, token) = (Arc::downgrade(connection), id.map(Id::token));
         self.inner.by_token.lock().extend(token.map(|token| (token, connection.clone())));
         Watch { monitor: self, connection, token, timer: None }
@@ -76,7 +76,7 @@ impl Drop for Monitor {
     fn drop(&mut self) {
         self.inner.is_stopping.store(true, SeqCst);
         self.inner.doorbell.ring();
-        // The thread may have held the last connection itself.
+        // The monitor thread itself may drop the last connection, and must not join itself.
         if let Some(thread) = self.thread.take().filter(|it| it.thread().id() != thread::current().id()) {
             let _ = thread.join();
         }
@@ -109,7 +109,7 @@ impl Inner {
         }
     }
 
-    fn pop_timer(&self, now: Instant) -> Option<Weak<Shared>> {
+    fn pop_timer(&self, now: Instant) -> Option<Weak<SharedConnection>> {
         let mut timers = self.timers.lock();
         Some(timers.first_entry().filter(|first| first.key().0 <= now)?.remove())
     }

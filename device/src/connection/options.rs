@@ -11,7 +11,7 @@ use crate::{Error, Result};
 /// How many reads and atomics each end may have in flight.
 pub(super) const READS_IN_FLIGHT: u8 = 16;
 pub(super) const RNR_FOR_EVER: u8 = 7;
-/// 0.64 ms.
+/// The RNR timer code for 0.64 ms.
 const RNR_DELAY: u8 = 12;
 /// InfiniBand's timeouts are this, times a power of two.
 const TIMEOUT_UNIT: Duration = Duration::from_nanos(4096);
@@ -102,7 +102,7 @@ impl Options {
         Self { keepalive: Some(period), ..self }
     }
 
-    /// With the defaults of a connection that is made by address.
+    /// Adds the default keepalive of a connection that is made by address.
     pub(super) fn by_address(self) -> Self {
         self.keepalive(self.keepalive.unwrap_or(DEFAULT_KEEPALIVE))
     }
@@ -120,12 +120,12 @@ impl Options {
         Ok(())
     }
 
-    /// InfiniBand's code for the timeout, in which 0 is for ever.
+    /// Returns InfiniBand's code for the timeout, in which 0 means none.
     pub(super) fn timeout_code(&self) -> u8 {
         (1..32).find(|&code| TIMEOUT_UNIT * (1 << code) >= self.timeout).unwrap_or(0)
     }
 
-    /// Completes the changes to RTR and RTS, which so far tell of the peer.
+    /// Adds these options to `rtr` and `rts`, which so far hold only the peer's parameters.
     pub(super) fn complete(&self, rtr: QpChange, rts: QpChange) -> [QpChange; 2] {
         let reads = rts.max_rd_atomic.map_or(READS_IN_FLIGHT, |agreed| agreed.min(READS_IN_FLIGHT));
         let rts = rts.timeout(self.timeout_code()).retry_count(self.retries).rnr_retry(self.rnr_retries);

@@ -1,4 +1,4 @@
-//! The queue pair, and the vectors that it has been lent.
+//! The queue pair, and the buffers that are posted to it.
 //!
 //! One local key covers all of memory, so a post needs no registration. That is sound because the
 //! key has no remote rights, and its PD, QP and CQ never leave this module: the device learns only
@@ -18,7 +18,7 @@ use crate::{Access, Buffer, Error, RemoteAddress, Result};
 /// The `wr_id` of a keepalive.
 const KEEPALIVE: u64 = u64::MAX;
 
-pub(super) struct Loan {
+pub(super) struct PostedBuffer {
     id: u64,
     pub poster: Handle,
     pub buffer: Vec<u8>,
@@ -26,10 +26,10 @@ pub(super) struct Loan {
 
 pub(super) struct Posted {
     qp: Qp,
-    /// Before the vectors, so that the device has lost its access by the time that they are dropped.
+    /// Declared before the buffers, so that the device has lost access by the time they are dropped.
     all_memory: MemoryRegion,
-    sends: VecDeque<Loan>,
-    receives: VecDeque<Loan>,
+    sends: VecDeque<PostedBuffer>,
+    receives: VecDeque<PostedBuffer>,
     next_id: u64,
     /// 1 if the send queue and the CQ each have an extra entry for keepalives.
     keepalive_room: u32,
@@ -39,7 +39,7 @@ pub(super) struct Posted {
 }
 
 impl Posted {
-    /// Leaves the QP in the init state.
+    /// Creates the QP and its CQ, and leaves the QP in INIT.
     pub fn new(context: &Context, channel: &CompletionChannel, options: &Options) -> Result<Self> {
         let keepalive_room = u32::from(options.keepalive_period().is_some());
         let capacity = QpCapacity {
@@ -52,17 +52,26 @@ impl Posted {
         let cq = context.create_cq(options.cq_entries.saturating_add(keepalive_room), Some(channel), 0)?;
         let pd = context.create_pd()?;
         let qp = pd.create_qp(&QpInit::new(QpType::Rc, &cq, capacity))?;
-        // Each region has rights of its own.
+        // The QP allows every remote operation. Each region's own rights restrict them.
         let access = Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
         let access = access | Access::FLUSH_GLOBAL | Access::FLUSH_PERSISTENT;
         qp.modify(&QpChange::to(QpState::Init).pkey_index(0).port(1).access(access))?;
         // SAFETY: `post` is the only user of the key, and names only vectors that it keeps.
         let all_memory = unsafe { pd.register_all_memory() }?;
-        let (sends, receives, next_id, is_keepalive_posted) = Default::default();
-        Ok(Self { qp, all_memory, sends, receives, next_id, keepalive_room, is_keepalive_posted, cq, pd })
+        Ok(Self {
+            qp,
+            all_memory,
+            sends: VecDeque::new(),
+            receives: VecDeque::new(),
+            next_id: 0,
+            keepalive_room,
+            is_keepalive_posted: false,
+            cq,
+            pd,
+        })
     }
 
-    /// Posts `operation`, or else a receive.
+    /// Posts `operation`, or a receive if it is `None`.
     pub fn post(
         &mut self,
         poster: Handle,
@@ -78,8 +87,8 @@ impl Posted {
         let sges = &[self.all_memory.sge(buffer.as_mut_ptr().expose_provenance() as u64, length)];
         let (id, loans) =
             (self.next_id, if operation.is_some() { &mut self.sends } else { &mut self.receives });
-        // First, so that not even a panic can free a vector that the device knows of.
-        loans.push_back(Loan { id, poster, buffer });
+        // Store the buffer before posting, so that not even a panic can free memory that the device uses.
+        loans.push_back(PostedBuffer { id, poster, buffer });
         self.next_id += 1;
         let posted = match operation {
             Some(operation) => {
@@ -94,14 +103,14 @@ impl Posted {
         })
     }
 
-    /// Posts a write of no bytes, which needs no key, unless the last one's completion is yet to be polled.
+    /// Posts a zero-length write, which needs no key. Does nothing while the previous one is outstanding.
     pub fn post_keepalive(&mut self) {
         let write = SendWr::new(KEEPALIVE, Operation::Write(RemoteAddress::default(), None), &[]);
         self.is_keepalive_posted = self.is_keepalive_posted || self.qp.post_send(write).is_ok();
     }
 
-    /// The next completion. A keepalive has no loan.
-    pub fn poll(&mut self) -> Result<Option<(Completion, Option<Loan>)>> {
+    /// Takes the next completion and its buffer. A keepalive has no buffer.
+    pub fn poll(&mut self) -> Result<Option<(Completion, Option<PostedBuffer>)>> {
         let mut polled = None;
         self.cq.poll_locked(1, |completion| polled = Some(completion))?;
         let Some(completion @ Completion { wr_id, .. }) = polled else { return Ok(None) };
@@ -116,7 +125,7 @@ impl Posted {
         Ok(Some((completion, Some(loan))))
     }
 
-    /// Who posted request `id`, if its completion is yet to be polled.
+    /// Returns the handle that posted request `id`, unless its completion has been polled.
     pub fn poster_of(&self, id: u64) -> Option<Handle> {
         [&self.sends, &self.receives]
             .into_iter()

@@ -20,7 +20,8 @@ impl<T: AsFd> AsRawFd for Channel<T> {
     }
 }
 
-/// One registration for each runtime that waits, since epoll allows no second. So a channel is tied to none.
+/// One registration for each waiting runtime, since an epoll instance accepts a descriptor only once. This
+/// lets a channel be used from any runtime.
 pub(super) struct Reactors<T: AsFd>(Vec<(runtime::Id, Arc<AsyncFd<Channel<T>>>)>);
 
 impl<T: AsFd> Default for Reactors<T> {
@@ -30,7 +31,7 @@ impl<T: AsFd> Default for Reactors<T> {
 }
 
 impl<T: AsFd + Clone> Reactors<T> {
-    /// The registration of `channel` with the current runtime.
+    /// Returns the registration of `channel` with the current runtime, creating it if needed.
     pub fn register(&mut self, channel: &T) -> Result<Arc<AsyncFd<Channel<T>>>> {
         let current = runtime::Handle::current().id();
         self.0.retain(|(runtime, registration)| *runtime == current || Arc::strong_count(registration) > 1);

@@ -6,14 +6,14 @@ use rxe_core::ensure;
 
 use super::monitor::Monitor;
 use super::state::Phase;
-use super::{Connection, Endpoint, Options, Shared};
+use super::{Connection, Endpoint, Options, SharedConnection};
 use crate::verbs::{AddressVector, Psn, QpChange, QpState};
 use crate::{Config, Context, Result};
 
-/// Two ends of a connection, on a device of their own: all that a unit test needs.
+/// Returns both ends of a connection, on a device of their own. This is all that a unit test needs.
 ///
-/// The device follows the `URXE_*` variables, but takes a free UDP port instead of 4791, so that
-/// nothing else on the machine is in its way. For other settings, see [`Connection::pair`].
+/// The device follows the `URXE_*` variables, but takes a free UDP port instead of 4791, so that it conflicts
+/// with nothing else on the machine. For other settings, see [`Connection::pair`].
 pub fn pair() -> Result<(Connection, Connection)> {
     let mut config = Config::from_env()?;
     if config.udp_port == Config::default().udp_port {
@@ -23,12 +23,12 @@ pub fn pair() -> Result<(Connection, Connection)> {
 }
 
 impl Connection {
-    /// Makes one end, which takes receives at once and everything else after [`Self::connect`].
+    /// Creates one end. Receives can be posted at once, and other requests after [`Self::connect`].
     pub fn new(context: &Context, options: Options) -> Result<Self> {
         options.check()?;
         let port = context.port()?;
         let gid_index = options.gid_index(&port.gids)?;
-        let shared = Shared::new(context, options)?;
+        let shared = SharedConnection::new(context, options)?;
         let (handle, qpn) = shared.with(|state| Ok((state.handles.add(), state.posted.qpn())))?;
         let endpoint = Endpoint {
             address: port.gids[usize::from(gid_index)],
@@ -47,7 +47,7 @@ impl Connection {
         Ok((a, b))
     }
 
-    /// What to tell the peer, by any means, for [`Self::connect`].
+    /// Returns this end's address. Pass it to the peer by any means, for the peer's [`Self::connect`].
     pub fn endpoint(&self) -> Endpoint {
         self.endpoint
     }

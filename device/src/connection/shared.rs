@@ -1,7 +1,7 @@
 //! What a connection's handles share, and how any number of threads and tasks wait on it.
 //!
-//! Whoever polls the CQ sorts its completions to their handles and, if there was any, wakes all who wait.
-//! So nobody depends on a particular task being polled.
+//! Whichever thread or task polls the CQ hands each completion to its handle, and then wakes all waiters. So
+//! progress never depends on one particular task being polled.
 
 use std::sync::{Arc, Condvar, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
@@ -9,30 +9,30 @@ use std::time::{Duration, Instant};
 use urxe_net::ProcessLocal;
 
 use super::Options;
-use super::handshake::Peer;
+use super::handshake::PeerInfo;
 use super::posted::Posted;
 use super::state::State;
 use crate::verbs::{CompletionChannel, inherited};
 use crate::{Context, Result};
 use urxe_runtime::os::sync::{Mutex, MutexGuard};
 
-pub(super) struct Shared {
-    /// Locked before any lock of the device's.
+pub(super) struct SharedConnection {
+    /// Lock this before any of the device's locks.
     state: ProcessLocal<Mutex<State>>,
     channel: CompletionChannel,
     threads: Condvar,
     #[cfg(feature = "tokio")]
     tasks: tokio::sync::Notify,
-    pub peer: OnceLock<Peer>,
+    pub peer: OnceLock<PeerInfo>,
     pub context: Context,
 }
 
-/// Gives what is waited for, if it is there.
+/// Checks a wait's condition, and returns the awaited value if it is ready.
 pub(super) trait Attempt<T>: FnMut(&mut State) -> Result<Option<T>> {}
 
 impl<T, F: FnMut(&mut State) -> Result<Option<T>>> Attempt<T> for F {}
 
-impl Shared {
+impl SharedConnection {
     pub fn new(context: &Context, options: Options) -> Result<Arc<Self>> {
         let channel = context.create_channel()?;
         let state = State::new(Posted::new(context, &channel, &options)?, options);
@@ -59,9 +59,10 @@ impl Shared {
         outcome
     }
 
-    /// Wakers are the program's code, so they run once the lock is free.
+    /// Unlocks the state, and wakes all waiters if needed. Task wakers run the program's code, so they are
+    /// called after the unlock.
     fn unlock(&self, mut state: MutexGuard<'_, State>) {
-        if !std::mem::take(&mut state.has_news) {
+        if !std::mem::take(&mut state.must_wake_waiters) {
             return;
         }
         if state.is_channel_taken {
@@ -75,7 +76,7 @@ impl Shared {
         self.tasks.notify_waiters();
     }
 
-    /// If this gives nothing, the channel becomes readable with the next completion.
+    /// Runs `attempt`. If that returns `None`, the channel becomes readable at the next completion.
     fn attempt_or_arm<T>(&self, state: &mut State, attempt: &mut impl Attempt<T>) -> Result<Option<T>> {
         let outcome = attempt(state)?;
         if outcome.is_some() || state.is_channel_taken {
@@ -83,11 +84,11 @@ impl Shared {
         }
         self.channel.clear()?;
         state.posted.arm()?;
-        // What came before the CQ was armed raises no event.
+        // A completion that arrived before the CQ was armed raises no event, so check again.
         attempt(state)
     }
 
-    /// Sleeps until `attempt` succeeds, or gives nothing after `timeout`.
+    /// Sleeps until `attempt` succeeds. Returns `None` after `timeout`.
     pub fn block_until<T>(&self, timeout: Duration, mut attempt: impl Attempt<T>) -> Result<Option<T>> {
         let (start, mut state) = (Instant::now(), self.lock()?);
         loop {
@@ -97,7 +98,7 @@ impl Shared {
                 self.unlock(state);
                 return outcome;
             }
-            if state.has_news {
+            if state.must_wake_waiters {
                 self.unlock(state);
                 state = self.lock()?;
             } else if state.is_channel_taken {
@@ -109,8 +110,9 @@ impl Shared {
                 drop(state);
                 let slept = self.channel.wait(left);
                 state = self.lock()?;
-                // If this thread now returns, another must arm the CQ and take the channel.
-                (state.is_channel_taken, state.has_news) = (false, true);
+                // Wake the others: if this thread now returns, one of them must arm the CQ and wait on the
+                // channel.
+                (state.is_channel_taken, state.must_wake_waiters) = (false, true);
                 if let Err(error) = slept {
                     self.unlock(state);
                     return Err(error);
@@ -139,8 +141,11 @@ impl Shared {
             if let Some(outcome) = outcome {
                 return Ok(outcome);
             }
-            // Only now: a task that has found its own completion may have left others in the CQ.
-            readiness.iter_mut().for_each(|readiness| readiness.clear_ready());
+            // Clear readiness only after a failed attempt. A successful one may leave other completions in
+            // the CQ.
+            if let Some(readiness) = &mut readiness {
+                readiness.clear_ready();
+            }
             let mut readable = std::pin::pin!(async {
                 if is_channel_taken { pending().await } else { channel.readable().await }
             });

@@ -1,10 +1,10 @@
-//! A connection's life, and the way of its completions to its handles.
+//! A connection's lifecycle, and the delivery of its completions to its handles.
 
 use rxe_core::ensure;
 
 use super::handles::{Handle, Handles};
 use super::monitor::Watch;
-use super::posted::{Loan, Posted};
+use super::posted::{Posted, PostedBuffer};
 use super::{Completion, ConnectError, Options, Refused};
 use crate::cm::Id;
 use crate::verbs::{Operation, QpChange, QpState};
@@ -23,17 +23,17 @@ pub(super) enum Phase {
 
 pub(super) struct State {
     pub posted: Posted,
-    /// After the QP, whose last ACKs must leave before the peer is told to disconnect.
+    /// Declared after the QP, whose last ACKs must be sent before dropping the id disconnects the peer.
     pub id: Option<Id>,
     pub watch: Option<Watch>,
     pub handles: Handles,
     pub phase: Phase,
     pub options: Options,
-    /// Something has happened that others may be waiting for.
-    pub has_news: bool,
-    /// Whether a thread sleeps on the completion channel. If so, nobody else takes its events.
+    /// Set when something has changed that other threads or tasks may be waiting for.
+    pub must_wake_waiters: bool,
+    /// True while a thread sleeps on the completion channel. No other thread may take its events then.
     pub is_channel_taken: bool,
-    /// How many others sleep until there is news.
+    /// How many other threads sleep on the condition variable.
     pub sleeping_threads: usize,
     #[cfg(feature = "tokio")]
     pub reactors: super::reactor::Reactors<crate::verbs::CompletionChannel>,
@@ -48,7 +48,7 @@ impl State {
             handles: Handles::default(),
             phase: Phase::New,
             options,
-            has_news: false,
+            must_wake_waiters: false,
             is_channel_taken: false,
             sleeping_threads: 0,
             #[cfg(feature = "tokio")]
@@ -56,7 +56,7 @@ impl State {
         }
     }
 
-    /// Posts `operation`, or else a receive.
+    /// Posts `operation`, or a receive if it is `None`.
     pub fn post(
         &mut self,
         handle: Handle,
@@ -72,7 +72,8 @@ impl State {
     fn check_post(&self, is_send: bool) -> Result<()> {
         let is_early = is_send && matches!(self.phase, Phase::New);
         ensure!(!is_early, ENOTCONN, "this end has no peer yet; call connect first");
-        // The CQ cannot push back for completions that have left it.
+        // Completions that were moved from the CQ to a handle no longer cause backpressure, so bound them
+        // here.
         let Options { send_depth, recv_depth, cq_entries, .. } = self.options;
         let untaken = self.handles.completed();
         if untaken >= send_depth as usize + recv_depth as usize + cq_entries as usize {
@@ -83,17 +84,18 @@ impl State {
         Ok(())
     }
 
-    /// The completion of a handle's request `id`, or else its next. Those that come before it are kept.
+    /// Takes the completion of request `id`, or the handle's next one if `id` is `None`. Other completions
+    /// polled on the way are kept for their handles.
     pub fn poll(&mut self, handle: Handle, id: Option<u64>) -> Result<Option<Completion>> {
         if let Some(completion) = self.handles.take(handle, id) {
             return Ok(Some(completion));
         }
         while let Some((completion, loan)) = self.posted.poll()? {
-            self.has_news = true;
+            self.must_wake_waiters = true;
             if completion.status != Status::Success {
                 self.end(completion.status == Status::RetryExceeded)?;
             }
-            let Some(Loan { poster, buffer, .. }) = loan else { continue };
+            let Some(PostedBuffer { poster, buffer, .. }) = loan else { continue };
             let is_peer_gone = matches!(self.phase, Phase::Ended { is_peer_gone: true });
             let owner = self.handles.owner(poster);
             self.handles.deliver(owner, Completion::new(&completion, buffer, is_peer_gone));
@@ -104,7 +106,7 @@ impl State {
         Ok(None)
     }
 
-    /// As [`Self::poll`], but fails if that completion can never come.
+    /// Like [`Self::poll`], but fails if the completion can never arrive.
     pub fn expect(&mut self, handle: Handle, id: Option<u64>) -> Result<Option<Completion>> {
         let has_any = self.handles.outstanding(handle) > 0;
         ensure!(has_any, EINVAL, "nothing is outstanding, so nothing can complete; post first");
@@ -120,13 +122,13 @@ impl State {
         Ok(completion)
     }
 
-    /// `rtr` and `rts` tell of the peer, and the options give the rest.
+    /// Moves the QP to RTS. `rtr` and `rts` hold the peer's parameters, and the options supply the rest.
     pub fn ready_qp(&self, rtr: QpChange, rts: QpChange) -> Result<()> {
         self.options.complete(rtr, rts).into_iter().try_for_each(|change| self.posted.modify(change))
     }
 
     pub fn establish(&mut self) {
-        (self.phase, self.has_news) = (Phase::Established, true);
+        (self.phase, self.must_wake_waiters) = (Phase::Established, true);
         self.schedule_keepalive();
     }
 
@@ -141,11 +143,11 @@ impl State {
         }
     }
 
-    /// Flushes all work, and ends the connection or agrees to the peer's ending it. The first cause stays.
+    /// Flushes all work and disconnects, or answers the peer's disconnect. Later calls do nothing.
     pub fn end(&mut self, is_peer_gone: bool) -> Result<()> {
         if !matches!(self.phase, Phase::Ended { .. }) {
             self.posted.modify(QpChange::to(QpState::Error))?;
-            (self.phase, self.has_news) = (Phase::Ended { is_peer_gone }, true);
+            (self.phase, self.must_wake_waiters) = (Phase::Ended { is_peer_gone }, true);
             self.id.iter().try_for_each(|id| id.disconnect(None))?;
         }
         Ok(())

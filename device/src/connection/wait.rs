@@ -7,7 +7,7 @@ use super::{Completion, Connection};
 use crate::{Error, Result};
 
 impl Connection {
-    /// Takes the next completion if there is one. It never waits, and spinning on it is the fastest way.
+    /// Takes the next completion if there is one, without waiting. Spinning on this has the lowest latency.
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         self.shared.with(|state| state.poll(self.handle, None))
     }
@@ -26,7 +26,7 @@ impl Connection {
     ///
     /// # Errors
     ///
-    /// As for [`Self::wait`], and `EINVAL` if `id` is not among this handle's outstanding requests.
+    /// The same as [`Self::wait`], and `EINVAL` if `id` is not among this handle's outstanding requests.
     pub fn wait_for(&self, id: u64, timeout: Duration) -> Result<Completion> {
         self.sleep_until(Some(id), timeout)
     }
@@ -86,10 +86,12 @@ impl Connection {
         self.shared.until(|state: &mut State| state.expect(self.handle, Some(id))).await
     }
 
-    /// Ends the connection for all its handles, and gives the completion of every outstanding request of this one.
+    /// Ends the connection for all its handles, and returns the completions of this handle's outstanding
+    /// requests.
     ///
-    /// What had finished keeps its status, and the rest is [`Status::Flushed`](crate::Status::Flushed),
-    /// as is whatever is posted later. A flushed request may still have reached the peer.
+    /// Requests that had finished keep their status. The rest are
+    /// [`Status::Flushed`](crate::Status::Flushed), as are any posted later. A flushed request may still have
+    /// reached the peer.
     ///
     /// ```
     /// let (mut a, _b) = urxe::pair()?;
@@ -101,7 +103,7 @@ impl Connection {
     pub fn drain(&mut self) -> Result<Vec<Completion>> {
         self.shared.with(|state| {
             state.end(false)?;
-            // The flush is over by now, so there is nothing to wait for.
+            // Flushing is synchronous, so every completion is already there.
             std::iter::from_fn(|| state.poll(self.handle, None).transpose()).collect()
         })
     }
