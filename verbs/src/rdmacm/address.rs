@@ -28,11 +28,11 @@ pub fn read(address: *const sockaddr) -> Result<SocketAddr> {
 }
 
 pub fn to_storage(address: SocketAddr) -> sockaddr_storage {
-    // SAFETY: the one is a transparent wrapper of the other.
+    // SAFETY: `SockAddrStorage` is a transparent wrapper of `sockaddr_storage`.
     unsafe { *SockAddr::from(address).as_storage().view_as() }
 }
 
-/// A copy that `free` releases, as programs that build or edit these lists expect.
+/// Copies an address into `malloc` memory, as programs that build or edit these lists expect.
 fn duplicate(address: *const sockaddr, length: socklen_t) -> Result<(*mut sockaddr, socklen_t)> {
     // SAFETY: an address comes with its length.
     let bytes = unsafe { array(address.cast::<u8>(), length) }?;
@@ -58,7 +58,7 @@ pub struct AddressInfo(*mut rdma_addrinfo);
 unsafe impl Send for AddressInfo {}
 
 impl AddressInfo {
-    /// The inner error is one of `getaddrinfo`'s.
+    /// Builds the list. The inner error is a `getaddrinfo` error code.
     pub fn look_up(
         node: *const c_char,
         service: *const c_char,
@@ -112,7 +112,7 @@ impl Drop for AddressInfo {
     }
 }
 
-/// Completes `info`, which holds the hints, with the first answer of `getaddrinfo`, and gives its code.
+/// Completes `info`, which holds the hints, with the first result of `getaddrinfo`. Returns that call's code.
 fn resolve_name(node: *const c_char, service: *const c_char, info: &mut rdma_addrinfo) -> Result<c_int> {
     let is_passive = info.ai_flags & RAI_PASSIVE != 0;
     let is_datagram =

@@ -20,11 +20,11 @@ use super::sys::*;
 use crate::boundary::{Error, MinusOne, Required, Result, call, ensure};
 use crate::handle::Public;
 
-/// Programs destroy a channel while their event thread is on its way back into `rdma_get_cm_event`.
-/// So a channel's memory is never freed, and is used for a new one only after this many others have gone.
+/// Programs destroy a channel while their event thread is about to re-enter `rdma_get_cm_event`. So a
+/// channel's memory is never freed, and is reused only after this many other channels have been destroyed.
 const KEPT_DESTROYED: usize = 1024;
 
-/// Oldest first.
+/// Destroyed channels that await reuse, oldest first.
 static DESTROYED: ProcessStatic<Mutex<VecDeque<&'static Channel>>> = ProcessStatic::new();
 
 #[repr(C)]
@@ -39,7 +39,7 @@ pub struct Channel {
 pub struct Contents {
     /// `None` once the channel is destroyed.
     events: Option<Arc<EventChannel>>,
-    /// By token.
+    /// The channel's ids, by token.
     pub ids: HashMap<u64, Arc<CmId>>,
 }
 
@@ -108,7 +108,7 @@ impl Channel {
             .ok_or_else(|| Error::new(libc::EBADF, "the channel has been destroyed"))
     }
 
-    /// Ends its ids too, as the kernel does. Their memory stays until the program destroys them.
+    /// Destroys the channel and closes its ids, as the kernel does. The program must still free each id.
     pub fn destroy(&'static self) {
         let Contents { events, ids } = mem::take(&mut *self.contents());
         ids.values().for_each(|id| id.id.close());
@@ -180,12 +180,12 @@ pub extern "C-unwind" fn rdma_get_cm_event(
     }
 }
 
-/// What becomes of a thread that was waiting already when its channel was destroyed: only a signal ends it.
+/// Blocks until a signal arrives. That is what Linux does to a thread whose channel is destroyed under it.
 fn wait_for_ever() -> MinusOne {
     MinusOne(pause())
 }
 
-/// If the id is synchronous, takes its next event into `id->event` and fails as that event says.
+/// For a synchronous id, waits for its next event, stores it in `id->event`, and returns its status.
 pub fn complete(id: IdPointer) -> MinusOne {
     let Some(id) = id.get().ok().filter(|id| id.is_synchronous()) else { return MinusOne(0) };
     id.drop_event();

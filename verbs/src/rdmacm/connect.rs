@@ -10,7 +10,7 @@ use crate::boundary::{MinusOne, Required, Result, array, call, ensure};
 use crate::qp_attr;
 use crate::sys::*;
 
-/// What a program that gives no parameters asks for.
+/// The connection parameters for a program that passes null.
 fn defaults() -> rdma_conn_param {
     let (responder_resources, initiator_depth) = (RDMA_MAX_RESP_RES, RDMA_MAX_INIT_DEPTH);
     rdma_conn_param {

@@ -16,9 +16,9 @@ use crate::handle::{Handle, Object};
 use crate::open::ibv_open_device;
 use crate::sys::*;
 
-/// The program can destroy any of these, so each is made again if it has gone.
+/// One device's default objects. The program can destroy any of them, so each is recreated if it has gone.
 #[derive(Default)]
-struct Shared {
+struct Defaults {
     context: Weak<Context>,
     pd: Weak<Pd>,
     xrcd: Weak<Xrcd>,
@@ -26,8 +26,9 @@ struct Shared {
     uses: usize,
 }
 
-/// An id's share in its device's default domains. They go with the last, unless the program still uses them.
-pub struct Use(&'static Mutex<Shared>);
+/// An id's reference to its device's default PD and XRCD. Dropping the last one destroys them, unless the
+/// program still has objects in them.
+pub struct Use(&'static Mutex<Defaults>);
 
 impl Drop for Use {
     fn drop(&mut self) {
@@ -46,9 +47,9 @@ fn destroy_if_idle<T: Object>(object: &Weak<T>) {
     }
 }
 
-fn shared(name: &str) -> Result<(&'static device::Device, &'static Mutex<Shared>)> {
+fn shared(name: &str) -> Result<(&'static device::Device, &'static Mutex<Defaults>)> {
     /// In the order of the device list.
-    static SHARED: ProcessStatic<OnceLock<Vec<Mutex<Shared>>>> = ProcessStatic::new();
+    static SHARED: ProcessStatic<OnceLock<Vec<Mutex<Defaults>>>> = ProcessStatic::new();
     let devices = device::all()?;
     let shared = SHARED.get().get_or_init(|| devices.iter().map(|_| Mutex::default()).collect());
     iter::zip(devices, shared).find(|(device, _)| device.device.name() == name).required()
@@ -60,7 +61,7 @@ fn kept<T: Object, C>(slot: &mut Weak<T>, make: impl FnOnce() -> *mut C) -> Resu
     Ok(object)
 }
 
-fn with_shared<T>(name: &str, work: impl FnOnce(&mut Shared, Arc<Context>) -> Result<T>) -> Result<T> {
+fn with_shared<T>(name: &str, work: impl FnOnce(&mut Defaults, Arc<Context>) -> Result<T>) -> Result<T> {
     let (device, shared) = shared(name)?;
     let mut shared = urxe_net::lock(shared);
     let context = kept(&mut shared.context, || ibv_open_device(Some(device)))?;
@@ -73,7 +74,7 @@ fn contexts() -> Result<Vec<Arc<Context>>> {
         .collect()
 }
 
-/// Every device, opened.
+/// Opens every device that is present.
 pub fn all() -> Result<Vec<verbs::Context>> {
     Ok(contexts()?.iter().map(|context| context.context.clone()).collect())
 }
@@ -100,7 +101,9 @@ pub fn xrcd(device: &verbs::Context) -> Result<*mut ibv_xrcd> {
 exports! {
     fn rdma_get_devices(count: Option<&mut c_int>) -> *mut *mut ibv_context {
         let list = contexts().and_then(|all| device::c_list(all.iter().map(|context| context.as_c())));
-        count.into_iter().for_each(|count| *count = list.as_ref().map_or(0, |&(_, count)| count));
+        if let Some(count) = count {
+            *count = list.as_ref().map_or(0, |&(_, count)| count);
+        }
         Ok(list?.0)
     }
 

@@ -38,7 +38,8 @@ fn prepare(
     qp.map_or(Ok(()), |qp| succeeded(rdma_create_qp(id.as_c(), pd, Some(qp)).0))
 }
 
-/// Gives a request's id its QP and its event. Any other event stays with the listener.
+/// Creates the QP of a request's new id, and moves the event to that id. Any other kind of event stays with
+/// the listener.
 fn take_request(listener: &CmId, event: *mut rdma_cm_event) -> Result<IdPointer> {
     member!(listener.public, id.event = event);
     // SAFETY: the event lives until it is acknowledged.

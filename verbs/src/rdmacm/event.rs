@@ -1,4 +1,4 @@
-//! Turns events into `rdma_cm_event`s, and does to the id's QP what each one calls for.
+//! Translates events into `rdma_cm_event`s, and applies each one's side effects to the id's QP.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
@@ -19,11 +19,11 @@ pub enum Local {
     User { status: c_int, argument: u64 },
 }
 
-/// Dropping it acknowledges it.
+/// An event that the program holds. Dropping this acknowledges the event.
 #[repr(C)]
 pub struct CmEvent {
     public: rdma_cm_event,
-    /// For a request, the listener.
+    /// The id that must wait for the acknowledgement. For a connection request, that is the listener.
     owner: Arc<CmId>,
     private_data: Vec<u8>,
 }
@@ -127,7 +127,7 @@ impl CmEvent {
         self.set_private_data(offer.private_data);
     }
 
-    /// Both kinds of parameters start with it.
+    /// Sets the private data, which is at the same offset in `param.conn` and `param.ud`.
     fn set_private_data(&mut self, data: Vec<u8>) {
         self.private_data = data;
         self.public.param.conn.private_data =

@@ -1,4 +1,4 @@
-//! `rdma_cm_id`: making, moving and destroying it.
+//! Creates, migrates and destroys an `rdma_cm_id`.
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
@@ -19,9 +19,9 @@ use crate::boundary::{Error, MinusOne, Required, Result, ensure};
 use crate::handle::Public;
 use crate::sys::*;
 
-/// The public struct, and the start of what follows it in the system's library.
+/// The public `rdma_cm_id`, followed by the first private fields that the system's librdmacm puts after it.
 ///
-/// rsockets call two of that library's private functions on our ids. One reads `sync`. The other
+/// rsockets call two private functions of the system's librdmacm on our ids. One reads `sync`. The other
 /// reads `device`, and if that is null asks libibverbs instead.
 #[repr(C)]
 #[derive(Default)]
@@ -44,14 +44,14 @@ pub struct CmId {
 
 pub struct State {
     pub channel: &'static Channel,
-    /// Keeps the default PD.
+    /// Keeps the device's default PD alive.
     device: Option<devices::Use>,
-    /// Events that the program holds.
+    /// The number of events that the program has taken and not acknowledged.
     pub unacknowledged: usize,
     /// One for each `EventKind::User` that waits on the channel.
     pub local_events: VecDeque<Local>,
     pub groups: Vec<Membership>,
-    /// For the QPs of a listening endpoint's requests.
+    /// The attributes with which a listening endpoint creates a QP for each request.
     pub qp_template: Option<Public<ibv_qp_init_attr>>,
     pub local_ece: Ece,
     pub remote_ece: Ece,
@@ -76,9 +76,9 @@ impl IdPointer {
 }
 
 impl CmId {
-    /// `public` gives the context, port space and QP type. The caller adds the id to `channel`.
+    /// Creates an id with the context, port space and QP type of `public`. The caller adds it to `channel`.
     ///
-    /// One count of the result is the program's, until `rdma_destroy_id`.
+    /// One reference is leaked on behalf of the program, and `rdma_destroy_id` reclaims it.
     pub fn new(id: Id, channel: &'static Channel, public: rdma_cm_id) -> Arc<Self> {
         let rdma_cm_id { context, ps, qp_type, .. } = public;
         let public = rdma_cm_id { channel: channel.as_c(), context, ps, qp_type, ..Default::default() };
@@ -105,7 +105,7 @@ impl CmId {
         id
     }
 
-    /// With no channel it is synchronous, on one of its own.
+    /// Creates an id. If `channel` is null, the id is synchronous and gets a private channel.
     pub fn create(
         channel: ChannelPointer,
         context: *mut c_void,
@@ -135,7 +135,7 @@ impl CmId {
         IdPointer(ptr::from_ref(self).cast_mut().cast())
     }
 
-    /// Locked after a channel's contents.
+    /// Locks the state. A channel's contents must be locked first, if both are needed.
     pub fn state(&self) -> MutexGuard<'_, State> {
         urxe_net::lock(&self.state)
     }
@@ -180,7 +180,7 @@ impl CmId {
         }
     }
 
-    /// Copies its addresses and device into the public struct.
+    /// Copies the id's addresses and device into the public struct.
     pub fn publish_addresses(&self) -> Result<()> {
         if let Some(local) = self.id.local_address() {
             member!(self.public, id.route.src_storage = address::to_storage(local));
@@ -207,7 +207,8 @@ impl CmId {
         if ptr::eq(old, new) {
             return Ok(());
         }
-        // Whichever channel gives out one of its events must know it at that moment.
+        // Add the id to the new channel first: a channel must know an id whenever it can return that id's
+        // events.
         let events = new.events()?;
         let shared = old.contents().ids.get(&token).cloned().required()?;
         new.contents().ids.insert(token, shared);
@@ -239,7 +240,7 @@ exports! {
         if !id.any()?.generation.is_current() {
             return Ok(());
         }
-        // SAFETY: this is the count that `CmId::new` gave the program.
+        // SAFETY: this is the reference that `CmId::new` leaked for the program.
         let id = unsafe { Arc::from_raw(id.0.cast::<CmId>()) };
         let channel = id.state().channel;
         {

@@ -3,7 +3,7 @@
 //! rsockets (`rsocket`, `rsend` and the rest) stay with the system's library, which calls these
 //! functions. See `id::Head` for the little that it needs beyond them.
 
-/// As `exports!`, for calls whose outcome is an event. On a synchronous id they wait for it.
+/// Like `exports!`, for calls whose outcome is an event. On a synchronous id they wait for that event.
 macro_rules! completing {
     ($(fn $name:ident($id:ident $(, $arg:ident: $type:ty)* $(,)?) $body:block)*) => {$(
         #[unsafe(no_mangle)]
@@ -36,12 +36,12 @@ use std::io;
 
 use crate::boundary::{Error, Result};
 
-/// The outcome of a verb that gives null and sets `errno` when it fails.
+/// Converts the result of a verb that fails by returning null and setting `errno`.
 fn created<T>(object: *mut T) -> Result<*mut T> {
     if object.is_null() { Err(Error::from(io::Error::last_os_error())) } else { Ok(object) }
 }
 
-/// The outcome of a function that gives 0, or else sets `errno`.
+/// Converts the result of a function that returns 0, or else sets `errno`.
 fn succeeded(code: std::ffi::c_int) -> Result<()> {
     if code == 0 { Ok(()) } else { Err(Error::from(io::Error::last_os_error())) }
 }

@@ -26,7 +26,8 @@ impl Membership {
         rdma_ud_param { private_data, private_data_len: 0, ah_attr, qp_num: 0xff_ffff, qkey: QKEY }
     }
 
-    /// Done when the program takes the event, by which time it may have made a QP, or left again.
+    /// Attaches the id's QP to the group. This runs when the program takes the join event, by which time it
+    /// may have created a QP, or left the group.
     pub fn attach(&self, id: &CmId) -> Result<()> {
         let is_wanted = self.receives && id.state().groups.contains(self);
         id.with_qp(|qp| {

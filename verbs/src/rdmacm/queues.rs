@@ -1,4 +1,4 @@
-//! The QP and SRQ of an id, and the CQs that are made for them if the program gives none.
+//! The QP and SRQ of an id, and the CQs that are created for them if the program supplies none.
 
 use std::ptr;
 
@@ -19,13 +19,13 @@ fn either<T>(first: *mut T, second: *mut T) -> *mut T {
     if first.is_null() { second } else { first }
 }
 
-/// A member that counts only if its bit is in `comp_mask`.
+/// Returns `member` if its bit is set in `comp_mask`, and null otherwise.
 fn given<T>(comp_mask: u32, bit: u32, member: *mut T) -> *mut T {
     if has(comp_mask)(bit) { member } else { ptr::null_mut() }
 }
 
 impl CmId {
-    /// Gives `work` the QP in `id->qp`, which the program may have set or destroyed by itself.
+    /// Calls `work` with the QP in `id->qp`, which the program may have set or destroyed by itself.
     pub fn with_qp<T>(&self, work: impl FnOnce(Option<&verbs::Qp>) -> Result<T>) -> Result<T> {
         let qp = Handle::<Qp>::from_c(member!(self.public, id.qp)).share().ok();
         let outcome = work(qp.as_ref().map(|qp| &*qp.qp));
@@ -48,7 +48,7 @@ impl CmId {
         if given.is_null() { devices::xrcd(self.id.context().required()?) } else { Ok(given) }
     }
 
-    /// The id's own CQ for one direction, made with a channel of its own if it is needed and missing.
+    /// Returns the id's CQ and channel for one direction, creating both if they are needed and missing.
     fn own_cq(
         &self,
         entries: u32,
@@ -74,7 +74,8 @@ impl CmId {
         Ok(())
     }
 
-    /// rsockets put one CQ and one channel of their own in both places, and count on this too.
+    /// Destroys the id's CQs and channels. rsockets store one CQ and channel in both directions' fields, and
+    /// rely on this to destroy each once.
     fn destroy_cqs(&self) {
         let public = member!(self.public, id);
         if self.is_xrc_receiver() && !public.srq.is_null() {
