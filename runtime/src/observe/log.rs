@@ -53,7 +53,7 @@ impl<S: Subscriber> Layer<S> for StandardError {
             let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
             line += &format!("{}.{:06} {target}: ", now.as_secs(), now.subsec_micros());
         }
-        // A log that cannot be written has nobody to complain to.
+        // Write errors are ignored, since there is nowhere to report them.
         let _ = DefaultFields::new().format_fields(Writer::new(&mut line), event);
         line.push('\n');
         let _ = rustix::io::write(rustix::stdio::stderr(), line.as_bytes());

@@ -1,4 +1,4 @@
-//! The ways to see into a device from outside its program.
+//! The tools that observe a device from outside its program: statistics, logs, captures and histories.
 
 pub mod journal;
 #[cfg(feature = "log")]

@@ -1,7 +1,7 @@
-//! What the processes of one `urxe run --summary` leave for it to read, however they end.
+//! The journal: the data that the processes of one `urxe run --summary` leave for it, however they end.
 //!
-//! The journal is a directory of [`record`]s, which each process keeps up to date through a shared
-//! mapping. So nothing is sent, and nothing is left to do at an exit.
+//! The journal is a directory of [`record`] files, which each process updates through a shared mapping. So a
+//! process sends nothing and has nothing to do at exit, and a crash loses no data.
 
 mod record;
 mod writer;
@@ -19,12 +19,12 @@ pub use writer::{Journal, Slot};
 
 use super::recorder::{Finding, Module, Recording};
 
-/// Names the directory.
+/// The environment variable that names the journal's directory.
 pub const VARIABLE: &str = "URXE_JOURNAL";
-/// Has each process keep its flight recorder's history there too.
+/// The environment variable that makes each process keep its flight recorder's history in the journal.
 pub const HISTORY_VARIABLE: &str = "URXE_JOURNAL_HISTORY";
 
-/// Who has written a record, and what its numbers count.
+/// The header of a record: which process wrote it, and what its numbers mean.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Label {
     pub pid: u32,
@@ -36,17 +36,17 @@ pub struct Label {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Subject {
-    /// Of the device with this name.
+    /// The counters of the device with this name.
     Counters(String),
     Faults(String),
-    /// The first of the reports from one place.
+    /// The first misuse report from one call site. The record's number counts the repeats.
     Misuse(Box<Finding>),
-    /// The flight recorder's rings, with the modules that were loaded at their start and those that came later.
+    /// The flight recorder's rings. `Modules` records list the libraries that its addresses refer to.
     History,
     Modules(Vec<Module>),
 }
 
-/// One record, as it is now.
+/// A snapshot of one record.
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub label: Label,
@@ -66,7 +66,7 @@ impl Entry {
         sum
     }
 
-    /// Without its modules and devices.
+    /// Decodes a history record. The result has no modules or devices.
     pub fn recording(&self) -> Recording {
         Recording::of_words(&self.words)
     }
@@ -76,13 +76,13 @@ impl Entry {
     }
 }
 
-/// Every record in `directory` and in those of the runs within its run, except for histories, which are large.
+/// Reads every record in `directory` and in the subdirectories of nested runs, except the large histories.
 pub fn read(directory: &Path) -> io::Result<Vec<Entry>> {
     let files = files(directory)?.into_iter().filter(|path| !record::is_history(path));
     files.filter_map(|path| record::read(&path).transpose()).collect()
 }
 
-/// The records that [`read`] leaves out, one at a time.
+/// Reads the history records that [`read`] skips, one at a time.
 pub fn histories(directory: &Path) -> io::Result<impl Iterator<Item = io::Result<Entry>>> {
     let files = files(directory)?.into_iter().filter(|path| record::is_history(path));
     Ok(files.filter_map(|path| record::read(&path).transpose()))

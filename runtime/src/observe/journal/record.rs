@@ -1,4 +1,4 @@
-//! A file of a label and some numbers, which one process changes in memory and others read.
+//! A record is a file with a JSON label and then 64-bit words. One process updates it through a mapping.
 
 #![allow(unsafe_code)]
 
@@ -13,11 +13,11 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
 use super::{Entry, Label, Subject};
 
-/// The numbers start at a multiple of this, so that slots do not share cache lines.
+/// The size of a cache line. The words start at a multiple of it, so that slots do not share lines.
 pub(super) const LINE: usize = 64;
 const HISTORY: &str = "history";
 
-/// Makes a record of `words` zeros. It stays mapped for the life of the process, and takes no descriptor.
+/// Creates a record of `words` zeros. It stays mapped for the life of the process, and holds no descriptor.
 pub(super) fn create(directory: &Path, label: &Label, words: usize) -> io::Result<&'static [AtomicU64]> {
     let mut contents = serde_json::to_vec(label)?;
     let start = (contents.len() + 1).next_multiple_of(LINE);
@@ -42,7 +42,7 @@ pub(super) fn create(directory: &Path, label: &Label, words: usize) -> io::Resul
     }
 }
 
-/// As [`create`], with no file. Pages are taken as they are first written.
+/// Like [`create`], but in anonymous memory. Pages are allocated when they are first written.
 pub(in crate::observe) fn in_memory(words: usize) -> io::Result<&'static [AtomicU64]> {
     let (bytes, rights) = (words * size_of::<u64>(), ProtFlags::READ | ProtFlags::WRITE);
     // SAFETY: the mapping is new, is never removed, and has `words` aligned zeros.
@@ -58,7 +58,7 @@ pub(super) fn is_history(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == HISTORY)
 }
 
-/// None if its writer has not got as far as the end of the label.
+/// Reads a record. Returns `None` if its writer has not yet finished the label.
 pub(super) fn read(path: &Path) -> io::Result<Option<Entry>> {
     if fs::metadata(path)?.len() == 0 {
         return Ok(None);

@@ -1,4 +1,4 @@
-//! A process's side of the journal.
+//! Writes a process's counters to the journal.
 
 use std::fmt;
 use std::path::Path;
@@ -12,19 +12,19 @@ use super::{Injected, Label, Subject};
 use crate::observe::stat::{command_line, program};
 use crate::os::sync::Mutex;
 
-/// More than a device has lanes.
+/// The slots in a counters record: one for earlier totals, and at least one for each lane of a device.
 const SLOTS: usize = 20;
 
 type Words = &'static [AtomicU64];
 
-/// The records of closed devices. A program that opens one again and again makes no more files for it.
+/// The records of closed devices, kept for reuse so that reopening a device creates no more files.
 static UNUSED: ProcessStatic<Mutex<Vec<Journal>>> = ProcessStatic::new();
 
 pub(super) const fn stride(words: usize) -> usize {
     words.next_multiple_of(LINE / size_of::<u64>())
 }
 
-/// The numbers of one writer at a time.
+/// A range of a record's words that only one thread writes at a time.
 #[derive(Clone, Copy)]
 pub struct Slot(Words);
 
@@ -41,7 +41,7 @@ impl fmt::Debug for Slot {
     }
 }
 
-/// The records of one open device. The first slot of each holds what its earlier openings counted.
+/// The records of one open device. The first slot of each holds the totals from earlier times it was open.
 pub struct Journal {
     device: String,
     counters: Words,
@@ -49,7 +49,8 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// A failure is only warned of, since a daemon may outlive the run that has started it.
+    /// Opens a device's records. A failure is only a warning, since a daemon may outlive the run that started
+    /// it.
     pub fn open(directory: &Path, device: &str) -> Option<Self> {
         let mut unused = UNUSED.get().lock();
         if let Some(index) = unused.iter().position(|unused| unused.device == device) {
@@ -73,7 +74,7 @@ impl Journal {
         Slot(&self.faults[stride(Injected::WORDS)..])
     }
 
-    /// Its slots are written no more.
+    /// Keeps the records for reuse. The caller must no longer write to their slots.
     pub fn close(self) {
         UNUSED.get().lock().push(self);
     }
@@ -86,7 +87,7 @@ pub(in crate::observe) fn create(directory: &Path, subject: Subject, words: usiz
         .ok()
 }
 
-/// Moves what all slots hold into the first.
+/// Adds every other slot to the first, and zeroes them.
 fn fold(record: Words, words: usize) {
     let (first, rest) = record.split_at(stride(words));
     for (sum, word) in first.iter().cycle().zip(rest) {

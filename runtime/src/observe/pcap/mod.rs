@@ -22,7 +22,7 @@ use urxe_net::Private;
 use crate::{Error, Result};
 
 pub struct Capture {
-    /// Locked for sharing while it is open. `None` once writing has failed.
+    /// Holds a shared `flock` while it is open. `None` once a write has failed.
     file: Option<Private<File>>,
     path: PathBuf,
     udp_port: u16,
@@ -30,14 +30,14 @@ pub struct Capture {
     record: Vec<u8>,
 }
 
-/// Makes sure that devices can record in `path`. If `afresh`, it is emptied, unless a device is recording in it.
+/// Checks that devices can record in `path`. With `afresh`, empties it unless a device is recording there.
 pub fn prepare(path: &Path, afresh: bool) -> Result<()> {
     open(path, afresh).map(drop)
 }
 
 fn open(path: &Path, afresh: bool) -> Result<Private<File>> {
     let mut options = OpenOptions::new();
-    // Packets carry the program's data and its keys.
+    // Only the owner may read the file, since packets carry the program's data and memory keys.
     options.read(true).append(true).create(true).mode(0o600).custom_flags(libc::O_NONBLOCK);
     let opened = Private::open(|| options.open(path)).and_then(|file| join(&file, afresh).map(|()| file));
     opened.map_err(|error| {
@@ -57,7 +57,7 @@ fn join(mut file: &File, afresh: bool) -> io::Result<()> {
         file.set_len(0)?;
         file.write_all(&FILE_HEADER)?;
     }
-    // Waits for whoever is writing the header.
+    // Blocks while another process holds the exclusive lock to write the header.
     file.lock_shared()?;
     if is_ours(file) { Ok(()) } else { Err(io::Error::other("it holds something that urxe did not record")) }
 }
@@ -83,14 +83,15 @@ impl Capture {
         let parcel = self.readdress(parcel);
         let parcel = &parcel.borrowed();
         if !self.sent.contains(file, parcel.bytes) {
-            // A socket does not show the identification, but the ICRC gives it away.
+            // A UDP socket does not report the IP identification, but it can be recovered from the ICRC.
             let identification = icrc::check(&parcel.envelope, parcel.identification, parcel.bytes);
             self.write(Direction::In, parcel, identification.unwrap_or(parcel.identification));
         }
     }
 
-    /// On one host a packet goes to a port of its receiver. Dissectors know RoCEv2 by its own port, so the record
-    /// has that, with an ICRC that is as right or wrong as the packet's.
+    /// Rewrites the destination port to the RoCEv2 port, by which dissectors recognise the protocol. (Within
+    /// a host, packets go to the receiving process's own port.) The ICRC is adjusted so that it stays valid,
+    /// or stays wrong.
     fn readdress<'a>(&self, parcel: &Parcel<&'a [u8]>) -> Parcel<Cow<'a, [u8]>> {
         let envelope = Envelope { destination_port: self.udp_port, ..parcel.envelope };
         let mut bytes = Cow::from(parcel.bytes);

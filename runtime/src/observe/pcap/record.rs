@@ -15,7 +15,7 @@ const RECORD_HEADER_LEN: usize = 16;
 const LINK_HEADER_LEN: usize = 16;
 const UDP_LEN: usize = 8;
 const OUTGOING: u8 = 4;
-/// The middle of the link header: no hardware, and an address of no length. Its unused room marks our records.
+/// The middle of the link header: no hardware type and an empty address, whose unused bytes mark our records.
 const MARK: [u8; 12] = *b"\xff\xfe\0\0urxe\0\0\0\0";
 
 pub(super) fn build(
@@ -55,9 +55,9 @@ fn checksum(addresses: &[u8], udp: [u16; 4], packet: &[u8]) -> u16 {
     0xffff - (sum % 0xffff) as u16
 }
 
-/// What lies at some place in a file.
+/// The result of parsing at some offset in a capture file.
 pub(super) enum Found<'a> {
-    /// A record of this length, and its packet if that was sent.
+    /// A record of this length, with its packet if it is an outgoing one.
     Record(usize, Option<&'a [u8]>),
     /// The start of a record, or too little to tell.
     Part,

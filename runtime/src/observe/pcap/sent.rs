@@ -1,4 +1,4 @@
-//! Which packets the file already holds from their senders.
+//! Tracks which packets their senders have already recorded, so that a receiver adds no duplicate.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -6,9 +6,9 @@ use std::os::unix::fs::FileExt;
 
 use super::record::{self, Found};
 
-/// Holds the longest record.
+/// The size of one read, which is enough for the longest record.
 const CHUNK: usize = 128 << 10;
-/// A packet whose record is further back than either of these has been on its way for very long.
+/// These two bound the search. A packet whose record is further back is recorded a second time.
 const MOST_BYTES_BACK: u64 = 256 << 20;
 const MOST_PACKETS_BACK: usize = 1 << 17;
 
@@ -39,7 +39,7 @@ impl Sent {
         self.newer.contains(&print) || self.older.contains(&print)
     }
 
-    /// Gives whether it got any further. It may start anywhere, and finds the next record.
+    /// Reads the next chunk, resynchronising on the next record if needed. Returns true if it advanced.
     fn read_on(&mut self, file: &File) -> bool {
         if self.newer.len() >= MOST_PACKETS_BACK {
             self.older = std::mem::take(&mut self.newer);
@@ -60,7 +60,7 @@ impl Sent {
     }
 }
 
-/// The PSN, and the ICRC, which covers all the rest.
+/// Identifies a packet by its PSN and its ICRC, which covers everything else.
 fn fingerprint(packet: &[u8]) -> u64 {
     let (psn, icrc) = (packet.iter().skip(8).take(4), packet.iter().rev().take(4));
     psn.chain(icrc).fold(0, |print, &byte| print << 8 | u64::from(byte))

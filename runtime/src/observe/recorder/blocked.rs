@@ -1,4 +1,4 @@
-//! The threads that sleep in a verb, which no queue shows.
+//! Lists the threads that are blocked in a verb, which the state of the queues does not show.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -16,7 +16,7 @@ pub enum Wait {
     Acknowledgement,
     /// In `ibv_get_cq_event`.
     CompletionEvent,
-    /// One that a later version has.
+    /// A kind of wait that only a later version of urxe knows.
     #[serde(other)]
     Other,
 }
@@ -25,14 +25,14 @@ pub enum Wait {
 pub struct Blocked {
     pub thread: i32,
     pub wait: Wait,
-    /// Only for a destroy, since walking the stack would slow the other down.
+    /// Filled in only for a destroy, since a stack walk would slow down every `ibv_get_cq_event`.
     pub callers: Callers,
 }
 
 static BLOCKED: ProcessStatic<Mutex<BTreeMap<i32, Blocked>>> = ProcessStatic::new();
 
 impl Blocked {
-    /// Lists this thread until [`Self::end`]. There is no guard, since the thread may be cancelled meanwhile.
+    /// Lists this thread until [`Self::end`]. This is no drop guard, because the thread may be cancelled.
     pub fn begin(wait: Wait) -> Self {
         let callers = if wait == Wait::Acknowledgement { sites::unwound() } else { Callers::default() };
         let blocked = Self { thread: rustix::thread::gettid().as_raw_pid(), wait, callers };

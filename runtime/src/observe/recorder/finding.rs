@@ -1,4 +1,4 @@
-//! A report of misuse with its places and its story, and those as text.
+//! A misuse report with its call stacks and its story, which is the list of related history entries.
 
 use rxe_core::Qpn;
 use rxe_core::strict::Misuse;
@@ -18,21 +18,21 @@ pub struct Step {
 pub struct Finding {
     pub kind: Misuse,
     pub text: String,
-    /// The program's calls in which it was found.
+    /// The return addresses of the call in which the misuse was detected.
     pub found_in: Vec<u64>,
-    /// Those that posted the request that it names.
+    /// The return addresses of the call that posted the request which the report names.
     pub posted_in: Callers,
     pub story: Vec<Step>,
     pub modules: Vec<Module>,
 }
 
-/// Large ones are pointers or packed fields.
+/// Formats a `wr_id`. Large values are usually pointers or packed fields, so they are shown in hex.
 pub fn wr_id_text(wr_id: u64) -> String {
     if wr_id > u32::MAX.into() { format!("{wr_id:#x}") } else { wr_id.to_string() }
 }
 
 impl Step {
-    /// The first and the last `most` of `entries`.
+    /// Keeps `most` entries at each end of `entries`, and notes how many were skipped between them.
     pub(super) fn ends_of(entries: &[&Entry], most: usize) -> Vec<Self> {
         let skipped = entries.len().saturating_sub(2 * most);
         let kept = entries.iter().enumerate().filter(|&(at, _)| at < most || at >= most + skipped);
@@ -62,7 +62,7 @@ impl Step {
 }
 
 impl Finding {
-    /// The lines that go under its text.
+    /// Returns the lines that follow the report's text: the call site, and then the story.
     pub fn details(&self, mut place: impl FnMut(&[u64]) -> Option<String>) -> Vec<String> {
         let found = place(&self.found_in).map(|place| format!("  found in {place}"));
         found.into_iter().chain(Step::lines(&self.story, place)).collect()

@@ -1,4 +1,4 @@
-//! Adds places and a story to each report of misuse, and folds the reports that come from one place.
+//! Adds call stacks and history to each misuse report, and merges reports from the same call site.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -14,26 +14,26 @@ use crate::observe::journal::{self, Subject};
 use crate::os::stack;
 use crate::os::sync::Mutex;
 
-/// In a Rust program about half of them are urxe's own.
+/// The depth of a report's stack trace. In a Rust program about half of these frames are urxe's own.
 const FRAMES: usize = 32;
-/// In the log, where they are only offsets.
+/// The frames shown in the log, where they appear as bare offsets.
 const FRAMES_SHOWN: usize = 4;
-/// Finding a request's post means reading the whole history. Of the reports that one call has found, only so many
-/// are told apart by that, and of one kind only so many calls.
+/// Finding the call that posted a request reads the whole history, so only the first `SEARCHES` reports from
+/// a call site do so. For each kind of misuse, only the first `CALLS` call sites are told apart.
 const SEARCHES: u32 = 32;
 const CALLS: usize = 64;
 
 #[derive(Default)]
 struct Reports {
     directory: Option<PathBuf>,
-    /// By the calls in which they were found.
+    /// Keyed by kind, and then by the stack in which the misuse was detected.
     kinds: BTreeMap<Misuse, BTreeMap<Vec<u64>, Found>>,
 }
 
 #[derive(Default)]
 struct Found {
     searches: u32,
-    /// By the calls that posted. The last has had the latest report.
+    /// One tally for each stack that posted a request, with the most recently reported last.
     tallies: Vec<(Callers, Tally)>,
 }
 
@@ -61,7 +61,8 @@ fn report(kind: Misuse, what: fmt::Arguments<'_>) {
 }
 
 impl Reports {
-    /// Returns what is to be logged: a place's first report in full, and then its 10th, its 100th and so on.
+    /// Counts a report, and returns the text to log: a call site's first report in full, and then a short
+    /// line for its 10th, its 100th and so on.
     fn add(&mut self, kind: Misuse, text: String, found_in: Vec<u64>) -> Option<String> {
         let calls = self.kinds.entry(kind).or_default();
         let key =
@@ -115,7 +116,7 @@ fn investigate(kind: Misuse, text: &str, found_in: Vec<u64>) -> Box<Finding> {
     Box::new(Finding { kind, text: text.into(), found_in, posted_in, story, modules: sites::modules() })
 }
 
-/// With no command to resolve them, places are given as `addr2line` takes them.
+/// Formats call sites as `addr2line` takes them, for runs in which no `urxe` command resolves them.
 fn details_by_offsets(finding: &Finding) -> String {
     let describe = |&address: &u64| {
         // A return address belongs to the line after the call.

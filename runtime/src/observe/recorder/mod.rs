@@ -1,6 +1,7 @@
 //! The flight recorder: a process's latest [events](rxe_core::history), with their times and callers.
 //!
-//! All devices of a process write to one pair of rings, and take no lock to do so. Readers make sense of it later.
+//! All devices of a process write to one pair of ring buffers, without a lock. Entries are raw, and are
+//! interpreted only when they are read.
 
 mod blocked;
 mod finding;
@@ -30,9 +31,9 @@ pub use crate::os::modules::Module;
 pub use crate::os::stack::Callers;
 use crate::os::sync::Mutex;
 
-/// Each ring's entries, unless `URXE_HISTORY` says otherwise. The two then take 2 MiB once they are full.
+/// The entries in each ring, unless `URXE_HISTORY` is set. The two rings then take 2 MiB when full.
 const USUAL_ENTRIES: u32 = 1 << 14;
-/// That takes 512 MiB.
+/// The most entries in each ring. The two rings then take 512 MiB.
 pub(crate) const MOST_ENTRIES: u32 = 1 << 22;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -49,10 +50,10 @@ pub struct Entry {
 pub struct Recording {
     /// Oldest first.
     pub entries: Vec<Entry>,
-    /// How many older ones have been written over.
+    /// How many older entries have been overwritten.
     pub forgotten: u64,
     pub modules: Vec<Module>,
-    /// The names of the devices, in the order by which a [`history::CqId`] goes.
+    /// The names of the devices, indexed by the device number in a [`history::CqId`].
     pub devices: Vec<String>,
 }
 
@@ -65,19 +66,20 @@ struct Recorder {
 static RECORDER: ProcessStatic<Recorder> = ProcessStatic::new();
 
 thread_local! {
-    /// The protocol's time at the thread's last reading of the clock, and that reading.
+    /// The protocol time of this thread's last event, and its timestamp. Events at one protocol time share
+    /// it.
     static LAST_READING: Cell<(Instant, u64)> = const { Cell::new((Instant::NEVER, 0)) };
-    /// The QP of the thread's last refused post, and how many calls had been recorded with it.
+    /// The QP of this thread's last refused post, and the count of the call ring just after it.
     static LAST_REFUSAL: Cell<(Qpn, u64)> = const { Cell::new((Qpn::new(0), 0)) };
 }
 
-/// What a device asks of the recorder.
+/// A device's settings for the recorder.
 pub(crate) struct Settings<'a> {
-    /// For each ring. Without a number, strict mode and a journal each turn the recorder on.
+    /// The entries in each ring. If `None`, the recorder runs only in strict mode or with a journal.
     pub entries: Option<u32>,
     pub is_strict: bool,
     pub journal: Option<&'a Path>,
-    /// Whether the rings are to be in the journal.
+    /// If set, the rings are stored in the journal.
     pub is_kept: bool,
 }
 
@@ -137,7 +139,7 @@ fn record(moment: Moment, event: [u64; Event::WORDS]) {
     rings.push(time, event, sites::of(&event));
 }
 
-/// `srq` is zero for a QP's own queue, and else `qpn` is.
+/// Records a posted receive. `srq` is zero for a QP's own queue, and `qpn` is zero for an SRQ.
 #[inline(always)]
 pub fn note_receive(qpn: Qpn, srq: u32, RecvWr { wr_id, sges }: RecvWr<'_>) {
     history::note(Moment::Now, || {
@@ -146,7 +148,7 @@ pub fn note_receive(qpn: Qpn, srq: u32, RecvWr { wr_id, sges }: RecvWr<'_>) {
     });
 }
 
-/// A program may try again without end, so a refusal that directly follows its like is left out.
+/// Records a refused post. A program may retry in a loop, so consecutive refusals on a QP are recorded once.
 #[cold]
 pub fn note_refusal(qpn: Qpn, wr_id: u64, queue: Queue, error: &Error) {
     let Some((rings, _)) = running() else { return };
@@ -165,7 +167,7 @@ pub fn note_event(kind: EventKind, qpn: Qpn, cq: CqId) {
 }
 
 impl Recording {
-    /// This process's, if its recorder is on.
+    /// Copies this process's recording, if its recorder is on.
     pub fn take() -> Option<Self> {
         let (entries, forgotten) = running()?.0.read();
         Some(Self {
@@ -176,7 +178,7 @@ impl Recording {
         })
     }
 
-    /// That of a process which has kept its rings in the journal.
+    /// Decodes the rings that a process stored in the journal.
     pub fn of_words(words: &[u64]) -> Self {
         let words: Vec<_> = words.iter().map(|&word| word.into()).collect();
         let (entries, forgotten) = Rings::new(&words).map(|rings| rings.read()).unwrap_or_default();
@@ -184,7 +186,7 @@ impl Recording {
     }
 }
 
-/// The time now, as an [`Entry`] has it.
+/// Returns the current time on the clock of [`Entry::time`].
 pub fn now() -> u64 {
     Clock::start().absolute(0)
 }

@@ -1,4 +1,4 @@
-//! Sorting a recording's entries by the work requests that they are about.
+//! Groups a recording's entries by work request, to reconstruct what happened to each.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -8,31 +8,31 @@ use rxe_core::inspect::Queue;
 
 use super::{Entry, Step};
 
-/// Between two steps of a request's own, a story keeps this many others at each end.
+/// Of the related entries between two of a request's own, a story keeps this many at each end.
 const KEPT_AT_EACH_END: usize = 3;
 /// The steps in the story of a whole QP.
 const STEPS_OF_A_QP: usize = 10;
 
-/// How far a request has come.
+/// The last known state of a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Fate {
     Refused,
     Pending,
-    /// It has succeeded unsignaled.
+    /// The request succeeded, and was unsignaled.
     Retired,
     Discarded,
-    /// Its completion has found the CQ full, and has not been polled since.
+    /// The completion found the CQ full, and has not been polled since.
     AwaitsRoom,
     InCq,
-    /// Its completion has come to a CQ that is overrun.
+    /// The completion went to a CQ that had overrun.
     Lost,
-    /// Its completion has been taken back from the CQ.
+    /// The completion was removed from the CQ when its QP was reset or reconnected.
     Withdrawn,
     Polled,
 }
 
 impl Fate {
-    /// Whether more may happen to the request.
+    /// Returns true if the request has not reached a final state.
     pub fn is_open(self) -> bool {
         matches!(self, Self::Pending | Self::AwaitsRoom | Self::InCq)
     }
@@ -45,9 +45,9 @@ pub struct Request {
     pub wr_id: u64,
     pub queue: Queue,
     pub fate: Fate,
-    /// That of its completion, or zero.
+    /// The completion's `ibv_wc_status`, or zero if there is none.
     pub status: u8,
-    /// The places of its own entries. There is at least one.
+    /// The indices of the request's own entries. There is at least one.
     pub own: Vec<usize>,
 }
 
@@ -63,7 +63,8 @@ pub struct History<'a> {
     pub requests: Vec<Request>,
     /// Each QP's send CQ and receive CQ, as far as the entries tell.
     pub cqs: HashMap<Qpn, [CqId; 2]>,
-    /// The requests that have not ended and those that have not been polled, oldest first. Programs reuse a `wr_id`.
+    /// Indices of unfinished requests and of unpolled ones, oldest first. Each is a queue because programs
+    /// reuse a `wr_id`.
     unfinished: HashMap<(Qpn, Queue, u64), VecDeque<usize>>,
     unpolled: HashMap<(Qpn, u64), VecDeque<usize>>,
 }
@@ -81,7 +82,7 @@ impl<'a> History<'a> {
         history
     }
 
-    /// Returns None if the entry is about a request whose earlier entries are forgotten.
+    /// Applies entry `at`. Returns `None` if it concerns a request whose earlier entries were overwritten.
     fn add(&mut self, at: usize) -> Option<()> {
         let Event { qpn, wr_id, what } = self.entries[at].event;
         match what {
@@ -104,7 +105,7 @@ impl<'a> History<'a> {
                 self.unpolled.entry((qpn, wr_id)).or_default().push_back(index);
             }
             What::NoRoom | What::Lost => {
-                // Those that a full CQ turns away are the newest.
+                // A full CQ turns away the newest completions, so search from the end.
                 let unpolled = self.unpolled.get(&(qpn, wr_id))?;
                 let index = *unpolled.iter().rfind(|&&index| self.requests[index].fate == Fate::InCq)?;
                 self.advance(index, at, if what == What::Lost { Fate::Lost } else { Fate::AwaitsRoom });
@@ -163,13 +164,14 @@ impl<'a> History<'a> {
         Some(if request.queue == Queue::Send { send } else { receive }).filter(|cq| cq.number() != 0)
     }
 
-    /// The entry of a request's post or its refusal, unless that is forgotten.
+    /// Returns the entry of a request's post or refusal, unless it has been overwritten.
     pub fn post_of(&self, request: &Request) -> Option<&'a Entry> {
         let first = &self.entries[request.own[0]];
         (first.event.what.operation().is_some() || request.fate == Fate::Refused).then_some(first)
     }
 
-    /// The request that a report means by these numbers: the oldest that is still open, or else the newest.
+    /// Finds the request that a report names: one whose completion was lost, or else the oldest open one, or
+    /// else the newest.
     pub fn named(&self, qpn: Qpn, wr_id: u64) -> Option<&Request> {
         let of =
             |qpn| self.requests.iter().filter(move |request| (request.qpn, request.wr_id) == (qpn, wr_id));
@@ -178,7 +180,7 @@ impl<'a> History<'a> {
         just_lost.or_else(open).or_else(|| of(qpn).next_back())
     }
 
-    /// Whether `event` is of a packet that carries `request` or answers it.
+    /// Returns true if `event` records a packet that carries `request` or answers it.
     pub fn is_packet_of(&self, request: &Request, event: &Event) -> bool {
         let (Some(packets), What::PostedSend { psn, packets: count @ 1.., .. }) = (
             event.what.packets().filter(|_| event.qpn == request.qpn),
@@ -197,7 +199,7 @@ impl<'a> History<'a> {
         }
     }
 
-    /// A request's own entries, with its packets and with what its QP and its CQ went through meanwhile.
+    /// Returns a request's own entries, interleaved with its packets and with the events of its QP and CQ.
     pub fn story(&self, request: &Request) -> Vec<Step> {
         let end = if request.fate.is_open() { self.entries.len() } else { request.last() + 1 };
         let (cq, finished) = (self.cq_of(request), request.own.get(1).copied().unwrap_or(end));

@@ -1,6 +1,6 @@
-//! Two rings of entries that any thread may add to: one for packets, and one for all else.
+//! Two lock-free ring buffers of history entries: one for packets, and one for calls and all other events.
 //!
-//! Retries go on for ever, and in one ring they would soon write over the post that they are about.
+//! The rings are separate because endless retries would otherwise overwrite the post that caused them.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
@@ -14,18 +14,18 @@ pub type Words = [u64; 7];
 /// A cache line: the entry's number plus one, or zero while it is being written, and then the entry.
 type Slot = [AtomicU64; 8];
 
-/// A packet has no callers. In their place it has the number of other entries before it, which orders the two rings.
+/// A packet has no callers, so this word holds the call ring's count instead. That orders the two rings.
 const ORDER: usize = 4;
 
 pub(super) struct Rings<'a> {
-    calls: Ring<'a>,
-    packets: Ring<'a>,
+    calls: EventRing<'a>,
+    packets: EventRing<'a>,
 }
 
-struct Ring<'a> {
+struct EventRing<'a> {
     /// How many entries there have ever been.
     count: &'a AtomicU64,
-    /// A power of two of them.
+    /// The length is a power of two.
     slots: &'a [Slot],
 }
 
@@ -34,11 +34,11 @@ impl<'a> Rings<'a> {
         2 * (1 + (entries as usize).next_power_of_two()) * size_of::<Slot>() / size_of::<u64>()
     }
 
-    /// Returns None unless [`Self::words_for`] has given the length.
+    /// Returns `None` unless the length of `words` came from [`Self::words_for`].
     pub fn new(words: &'a [AtomicU64]) -> Option<Self> {
         let ring = |words: &'a [AtomicU64]| {
             let ([count, ..], slots) = words.as_chunks::<8>().0.split_first()?;
-            slots.len().is_power_of_two().then_some(Ring { count, slots })
+            slots.len().is_power_of_two().then_some(EventRing { count, slots })
         };
         let (calls, packets) = words.split_at(words.len() / 2);
         Some(Self { calls: ring(calls)?, packets: ring(packets)? })
@@ -66,7 +66,7 @@ impl<'a> Rings<'a> {
         self.calls.count.load(Relaxed)
     }
 
-    /// Returns the entries of both in their order, and how many have been written over.
+    /// Returns the entries of both rings in order, and how many have been overwritten.
     pub fn read(&self) -> (Vec<Entry>, u64) {
         let calls = self.calls.read().map(|(number, words)| (2 * number + 1, words));
         let packets =
@@ -78,7 +78,7 @@ impl<'a> Rings<'a> {
             packets.next_if(|&(order, _)| order < next_call).or_else(|| calls.next())
         });
         let mut entries: Vec<Entry> = merged.filter_map(|(_, words)| words.try_into().ok()).collect();
-        // A thread may have read the clock some time before it took its place.
+        // Make the times monotonic: a thread may read the clock some time before it claims its slot.
         let mut latest = 0;
         for entry in &mut entries {
             latest = entry.time.max(latest);
@@ -88,12 +88,12 @@ impl<'a> Rings<'a> {
     }
 }
 
-impl Ring<'_> {
+impl EventRing<'_> {
     fn oldest(&self) -> u64 {
         self.count.load(Relaxed).saturating_sub(self.slots.len() as u64)
     }
 
-    /// Leaves out the entries that are being written.
+    /// Returns the entries with their numbers, skipping any that are being written.
     fn read(&self) -> impl Iterator<Item = (u64, Words)> {
         (self.oldest()..u64::MAX).take(self.slots.len()).filter_map(|number| {
             let [stamp, places @ ..] = &self.slots[number as usize & (self.slots.len() - 1)];

@@ -1,4 +1,4 @@
-//! The places in the program that entries name, and the list of modules by which a reader resolves them.
+//! Captures the program's call sites for history entries, and lists the modules needed to resolve them.
 
 use std::path::{Path, PathBuf};
 
@@ -12,15 +12,15 @@ use crate::os::sync::Mutex;
 
 #[derive(Default)]
 struct Modules {
-    /// Those that have been unloaded stay, unless others have taken their addresses.
+    /// An unloaded module stays listed until another takes its addresses.
     known: Vec<Module>,
-    /// The journal, if it is to have each new list.
+    /// The journal's directory, if newly loaded modules are to be written there.
     directory: Option<PathBuf>,
 }
 
 static MODULES: ProcessStatic<Mutex<Modules>> = ProcessStatic::new();
 
-/// Returns the program's calls that have led to `event`, if it is one of a call.
+/// Returns the program's call stack, if `event` records a call to a verb.
 #[inline(always)]
 pub(super) fn of(event: &[u64; Event::WORDS]) -> Callers {
     if Event::is_frequent_call(event) {
@@ -32,14 +32,14 @@ pub(super) fn of(event: &[u64; Event::WORDS]) -> Callers {
     }
 }
 
-/// Returns a number that tells the place of this thread's post, poll or arming from most others.
+/// Returns a hash of the call stack of this thread's current post, poll or arm call.
 #[inline]
 pub fn site() -> u64 {
     let [first, second, third] = stack::callers(cover);
     first ^ second.rotate_left(7) ^ third.rotate_left(14)
 }
 
-/// In a Rust program all three would be urxe's own.
+/// Unwinds the stack to find the callers. Returns none in a Rust program, where all would be urxe's own.
 #[cold]
 pub(super) fn unwound() -> Callers {
     let mut callers = Callers::default();
@@ -62,7 +62,7 @@ pub(super) fn modules() -> Vec<Module> {
     modules.known.clone()
 }
 
-/// Makes sure that the list has the module of `address`, which may be unloaded before anyone reads.
+/// Adds the module that contains `address` to the list now, since it may be unloaded before anyone reads.
 fn cover(address: u64) {
     let mut modules = MODULES.get().lock();
     if Module::find(&modules.known, address).is_none() {

@@ -1,4 +1,4 @@
-//! The reader's side: finds the devices that it may ask, and asks them all at once.
+//! The client side: finds the devices that this user may query, and queries them in parallel.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -14,7 +14,7 @@ use urxe_net::peer_credentials;
 use super::{NAME_PREFIX, ROOT, Report, Request, Status, own_uid, program};
 use crate::Faults;
 
-/// How often to look whether a silent process is stopped, and how many times before giving up on it.
+/// How often to check whether a silent process is stopped. It is given up after `LOOKS` checks.
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 const LOOKS: u32 = 30;
 const AT_ONCE: usize = 128;
@@ -22,7 +22,8 @@ const AT_ONCE: usize = 128;
 /// Chooses processes by their ids.
 type Wanted<'a> = &'a (dyn Fn(u32) -> bool + Sync);
 
-/// A device's socket. Anyone may bind any name, so only the connection shows whose it is.
+/// A device's listening socket. Anyone can bind any abstract name, so only the peer credentials of a
+/// connection prove who owns it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Listener {
     /// In the process's own PID namespace.
@@ -32,7 +33,7 @@ pub struct Listener {
     name: String,
 }
 
-/// Those in this network namespace that are this user's, or for root all.
+/// Lists this user's devices in this network namespace, or every user's for root.
 pub fn listeners() -> io::Result<Vec<Listener>> {
     let sockets = fs::read("/proc/net/unix")?;
     let (sockets, prefix) = (String::from_utf8_lossy(&sockets), format!(" @{NAME_PREFIX}"));
@@ -41,7 +42,7 @@ pub fn listeners() -> io::Result<Vec<Listener>> {
         let (user, pid, device) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?, parts.next()?);
         Some(Listener { pid, device: device.into(), user, name: format!("{NAME_PREFIX}{name}") })
     };
-    // Connections show their listener's name too.
+    // Accepted connections appear under their listener's name too, so remove duplicates.
     let all: BTreeSet<_> = sockets.lines().filter_map(|line| parse(line.split_once(&prefix)?.1)).collect();
     Ok(all.into_iter().filter(|listener| [listener.user, ROOT].contains(&own_uid())).collect())
 }
@@ -51,7 +52,7 @@ pub fn reports() -> io::Result<Vec<Report>> {
     reports_of(&|_| true)
 }
 
-/// As [`reports`], but the other processes are not disturbed or waited for.
+/// Like [`reports`], but only for the `wanted` processes. Others are not waited for.
 pub fn reports_of(wanted: Wanted<'_>) -> io::Result<Vec<Report>> {
     ask_all(None, wanted)
 }
@@ -83,14 +84,14 @@ fn ask_all(request: Option<&Request>, wanted: Wanted<'_>) -> io::Result<Vec<Repo
 enum Connection {
     /// With the process's id in this PID namespace, if it has one.
     Open(UnixStream, Option<u32>),
-    /// Its backlog is full of earlier readers.
+    /// The listener's backlog is full of earlier clients, so the process is not answering.
     Full,
-    /// The device has closed meanwhile, or the name is not its user's.
+    /// The device has closed, or the socket belongs to another user than its name claims.
     None,
 }
 
 impl Listener {
-    /// Whether it is of the process that this PID namespace knows as `pid`.
+    /// Returns true if the socket belongs to the process that has `pid` in this PID namespace.
     pub fn is_of(&self, pid: u32) -> io::Result<bool> {
         Ok(match self.connect()? {
             Connection::Open(_, found) => found == Some(pid),
@@ -99,7 +100,7 @@ impl Listener {
         })
     }
 
-    /// The report comes once the faults are in force. `None` if the device has closed meanwhile.
+    /// Replaces the device's faults, and returns its report from afterwards, or `None` if it has closed.
     pub fn set_faults(&self, faults: &Faults) -> io::Result<Option<Report>> {
         self.ask(Some(&Request::Faults(faults.to_string())), &|_| true)
     }
@@ -151,7 +152,7 @@ impl Listener {
     }
 }
 
-/// All that comes, or `None` if it stops coming.
+/// Reads to the end of the stream. Returns `None` if the process stops answering first.
 fn read(mut socket: UnixStream, is_hopeless: impl Fn() -> bool) -> io::Result<Option<Vec<u8>>> {
     socket.set_nonblocking(false)?;
     socket.set_read_timeout(Some(LOOK_INTERVAL))?;
@@ -166,7 +167,7 @@ fn read(mut socket: UnixStream, is_hopeless: impl Fn() -> bool) -> io::Result<Op
     Ok(None)
 }
 
-/// The word at `index` of a line in the status of a process.
+/// Returns word `index` of the line in `/proc/PID/status` that starts with `line`.
 fn status_word(pid: u32, line: &str, index: usize) -> Option<String> {
     let status = fs::read(format!("/proc/{pid}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);

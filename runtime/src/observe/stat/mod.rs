@@ -44,7 +44,7 @@ pub struct Report {
 #[serde(rename_all = "snake_case")]
 pub enum Status {
     Running,
-    /// By a signal or a debugger.
+    /// Stopped by a signal or a debugger.
     Stopped,
     Unresponsive,
 }
@@ -65,7 +65,7 @@ pub struct Details {
     /// The threads of the whole process that sleep in a verb.
     #[serde(default)]
     pub blocked: Vec<Blocked>,
-    /// That of the whole process, if its flight recorder is on.
+    /// The recording of the whole process, if its flight recorder is on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recording: Option<Recording>,
     #[serde(flatten)]
@@ -77,12 +77,12 @@ pub struct Details {
 pub struct Resources {
     pub contexts: usize,
     pub pds: Vec<u64>,
-    /// The PD and the length of each.
+    /// Each memory region's PD and length.
     pub regions: Vec<(u64, u64)>,
     pub ids: Vec<IdSnapshot>,
 }
 
-/// An id of the connection manager. One without a peer listens.
+/// An id of the connection manager. A listener has no `remote`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct IdSnapshot {
     pub port_space: u32,
@@ -104,10 +104,10 @@ pub(crate) fn own_uid() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
-/// A socket's name goes on with `UID/PID/DEVICE/RANDOM`.
+/// The prefix of each socket's name, which continues with `UID/PID/DEVICE/RANDOM`.
 pub(crate) const NAME_PREFIX: &str = "urxe/stat/";
 
-/// The name of a process, which is its own to choose.
+/// Returns a process's name. The process controls it, so it is untrusted text.
 pub fn program(process: impl std::fmt::Display) -> String {
     let name = std::fs::read(format!("/proc/{process}/comm")).unwrap_or_default();
     String::from_utf8_lossy(name.strip_suffix(b"\n").unwrap_or(&name)).into_owned()
