@@ -1,4 +1,4 @@
-//! One connection's record, and the table that finds it.
+//! The state of one connection, and the table that indexes all of them.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
@@ -9,7 +9,7 @@ use super::mad::Ids;
 use super::{CommId, ListenerId, Mad, Offer, Path, Service, Terms, Transmit, Transport};
 use crate::{Psn, Qpn};
 
-/// A SIDR exchange uses the first two, and ends in `Answered` or `Closed`.
+/// The state of a connection. A SIDR exchange uses the first two, and ends in `Answered` or `Closed`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum State {
     ReqSent,
@@ -21,13 +21,13 @@ pub(super) enum State {
     DreqReceived,
     /// Disconnected, while packets of the connection may still be on their way.
     TimeWait,
-    /// Ended by this REJ or SIDR reply, which is kept for a while in case it was lost.
+    /// Ended by this REJ or SIDR reply, which is kept for a while to be resent if the peer asks again.
     Answered(Box<Mad>),
     Closed,
 }
 
 impl State {
-    /// Made by a peer that has yet to show that it hears us.
+    /// Returns true for an incoming connection that the peer has not yet confirmed.
     pub fn is_half_open(&self) -> bool {
         matches!(self, Self::ReqReceived | Self::RepSent)
     }
@@ -37,18 +37,19 @@ impl State {
     }
 }
 
-/// A QP anywhere: its address, its device's GUID and its number.
+/// Identifies a remote QP by its address, its device's GUID and its number.
 pub(super) type RemoteQp = (IpAddr, u64, Qpn);
 
-/// A process at the far end of connections. Its ids start in its first range of QP numbers.
+/// The process at the far end of some connections. It is identified by its first range of QP numbers, from
+/// which its communication ids are drawn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Peer {
+pub(super) struct RemoteProcess {
     pub local: IpAddr,
     pub remote: IpAddr,
     pub qp_range: u32,
 }
 
-impl Peer {
+impl RemoteProcess {
     pub fn is_on_another_host(&self) -> bool {
         self.local != self.remote && !self.remote.is_loopback()
     }
@@ -65,9 +66,9 @@ pub(super) struct Connection {
     pub terms: Terms,
     /// The listener whose backlog this counts against.
     pub backlog: Option<ListenerId>,
-    /// The caller has let go: there are no more events, and the record goes once it is closed.
+    /// Set once the caller has released the connection. It raises no more events, and is removed when closed.
     pub released: bool,
-    /// Its key among the connections of its peer, which orders them by age.
+    /// The connection's key in `Table::by_peer`, which orders a peer's connections by age.
     serial: Option<u64>,
 }
 
@@ -93,7 +94,7 @@ impl Connection {
         Transmit { local: local.ip(), remote: remote.ip(), traffic_class, mad }
     }
 
-    /// Takes in the peer's REQ or REP.
+    /// Records the parameters of the peer's REQ or REP.
     pub fn agree(&mut self, guid: u64, psn: Psn, offer: &Offer) {
         self.remote_guid = guid;
         self.terms.remote_qpn = offer.qpn;
@@ -107,9 +108,9 @@ impl Connection {
         (self.path.remote.ip(), self.remote_guid, self.terms.remote_qpn)
     }
 
-    pub fn peer(&self) -> Peer {
+    pub fn peer(&self) -> RemoteProcess {
         let qp_range = self.ids.remote.steering().get() / QP_RANGE * QP_RANGE;
-        Peer { local: self.path.local.ip(), remote: self.path.remote.ip(), qp_range }
+        RemoteProcess { local: self.path.local.ip(), remote: self.path.remote.ip(), qp_range }
     }
 
     fn request_key(&self) -> (IpAddr, CommId) {
@@ -117,22 +118,22 @@ impl Connection {
     }
 }
 
-/// The maps hash with a secret key, since peers choose what goes in them.
+/// All connections, with their indexes. The maps use a keyed hash, since remote hosts choose the keys.
 #[derive(Default)]
 pub(super) struct Table {
     pub by_id: HashMap<CommId, Connection>,
-    /// Requests by their sender's id, to know a duplicate.
+    /// Incoming requests by their sender's address and id, to detect duplicates.
     pub by_request: HashMap<(IpAddr, CommId), CommId>,
-    /// Live connections by their far end, to know a stale one.
+    /// Live connections by their remote QP, to detect stale ones.
     pub by_remote_qp: HashMap<RemoteQp, CommId>,
-    /// Live connections whose peer has made its offer, oldest first.
-    pub by_peer: HashMap<Peer, BTreeMap<u64, CommId>>,
+    /// Each remote process's live connections, oldest first, once its REQ or REP has arrived.
+    pub by_peer: HashMap<RemoteProcess, BTreeMap<u64, CommId>>,
     next_serial: u64,
     pub half_open: usize,
 }
 
 impl Table {
-    pub fn index_by_peer(&mut self, id: CommId) -> Option<Peer> {
+    pub fn index_by_peer(&mut self, id: CommId) -> Option<RemoteProcess> {
         let connection = self.by_id.get_mut(&id).filter(|it| it.transport != Transport::Ud)?;
         self.next_serial += 1;
         connection.serial = Some(self.next_serial);
@@ -140,11 +141,11 @@ impl Table {
         Some(connection.peer())
     }
 
-    pub fn connections_with(&self, peer: Peer) -> impl Iterator<Item = CommId> {
+    pub fn connections_with(&self, peer: RemoteProcess) -> impl Iterator<Item = CommId> {
         self.by_peer.get(&peer).into_iter().flat_map(BTreeMap::values).copied()
     }
 
-    pub fn established_with(&self, peer: Peer) -> impl Iterator<Item = CommId> {
+    pub fn established_with(&self, peer: RemoteProcess) -> impl Iterator<Item = CommId> {
         self.connections_with(peer)
             .filter(|id| self.by_id.get(id).is_some_and(|it| it.state == State::Established))
     }
@@ -154,7 +155,7 @@ impl Table {
         self.by_id.insert(connection.ids.local, connection);
     }
 
-    /// Gives back the memory that a burst of connections took, once most of them have gone.
+    /// Frees the memory that a burst of connections took, once most of them have gone.
     fn shrink(&mut self) {
         if self.by_id.len() <= self.by_id.capacity() / 8 {
             self.by_id.shrink_to_fit();
@@ -164,7 +165,8 @@ impl Table {
         }
     }
 
-    /// Every change of state comes here, so that the count and the indexes follow.
+    /// Changes a connection's state. Every change goes through here, to keep `half_open` and the indexes
+    /// right.
     pub fn set_state(&mut self, id: CommId, state: State) {
         let Some(connection) = self.by_id.get_mut(&id) else { return };
         self.half_open += usize::from(state.is_half_open());

@@ -1,8 +1,9 @@
-//! The one list of the connection manager's events.
+//! Defines the connection manager's events once, for both this crate and the public API.
 
 use super::{ListenerId, Offer, Path, Reason};
 
-/// Defines the enum of events for one type of a request's id, with a conversion from the manager's own.
+/// Defines an event enum whose `Request` holds an id of type `$id`, with a conversion from the manager's
+/// enum.
 ///
 /// The device's public enum holds a type that this crate cannot name. An alias of a generic enum
 /// would do, but programs could not import its variants.
@@ -17,34 +18,35 @@ macro_rules! cm_events {
             Established,
             /// The peer refused or abandoned the connection before it was established.
             Rejected {
-                /// Why.
+                /// The reason code.
                 reason: Reason,
-                /// What the peer rejected with, padded with zeros.
+                /// The private data of the rejection, padded with zeros.
                 private_data: Vec<u8>,
             },
             /// The peer never answered.
             Unreachable,
-            /// The connection has ended. If the peer ended it, it waits for this side to disconnect too.
+            /// The connection has ended. A peer that ended it waits for this side to disconnect too.
             Disconnected {
-                /// This side ended it, and the peer never answered.
+                /// True if this side ended the connection and the peer never answered.
                 timed_out: bool,
             },
             /// The packets of an ended connection have had time to leave the network.
             TimeWaitExit,
-            /// A UD service answered with its QP number and Q_Key. The id's address vector leads there.
+            /// A UD service answered with its QP number and Q_Key. Reach it with the id's address vector.
             Resolved(offer: Offer),
             /// A UD service refused.
             Unresolved {
-                /// 1 if nobody listens, 2 if the program said no.
+                /// 1 if nobody listens, 2 if the listener rejected the request.
                 status: u8,
-                /// What the peer rejected with, padded with zeros.
+                /// The private data of the rejection, padded with zeros.
                 private_data: Vec<u8>,
             },
-            /// Linux's event for the failover of a bond. urxe raises none: an id outlives the loss of its address.
+            /// Linux raises this when a bond fails over. urxe never does, since an id outlives the loss of
+            /// its address.
             AddressLost,
             /// A value that the program has posted to the id.
             User(value: u64),
-            /// The id's device has gone for good. All that is left to do is to destroy the id.
+            /// The id's device has been removed. The id can now only be destroyed.
             DeviceRemoved,
         }
     };
@@ -69,7 +71,7 @@ macro_rules! cm_events {
         }
 
         impl $name {
-            /// Gives `None` if `make_id` does.
+            /// Converts the manager's event. Returns `None` if `make_id` does.
             #[allow(dead_code)]
             pub(crate) fn from_manager(
                 event: $crate::cm::Event,
@@ -87,7 +89,7 @@ macro_rules! cm_events {
     };
 }
 
-/// Where a request has arrived.
+/// The listener and the path on which a connection request arrived.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Requested {
     pub listener: ListenerId,

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::CommId;
 
-/// The values of an id's top byte. 0xff is left for ids that name no connection.
+/// The number of values for an id's top byte. 0xff is reserved for ids that name no connection.
 pub(super) const PREFIXES: u64 = 255;
 
 /// A counter, put through a keyed permutation of all ids.
@@ -22,12 +22,12 @@ impl IdSequence {
         Self { steering, key, drawn: 0 }
     }
 
-    /// The low 24 bits lie in the steering range.
+    /// Returns the next id, whose low 24 bits lie in the steering range.
     pub fn draw(&mut self) -> CommId {
         let offsets = self.steering.len() as u64;
         let (mut prefix, mut offset) = (self.drawn / offsets % PREFIXES, self.drawn % offsets);
         self.drawn += 1;
-        // A Feistel network: each step can be undone, so no two counts give one id.
+        // A Feistel network: each step is invertible, so no two counts yield the same id.
         for round in [0, 2] {
             prefix = (prefix + self.hash(round, offset)) % PREFIXES;
             offset = (offset + self.hash(round + 1, prefix)) % offsets;

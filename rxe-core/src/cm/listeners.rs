@@ -1,4 +1,4 @@
-//! Who listens where, and how many requests wait for each.
+//! The table of listeners, with their addresses and backlogs.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -31,7 +31,7 @@ impl Scope {
         }
     }
 
-    /// Whether some address lies in both.
+    /// Returns true if some address lies in both scopes.
     pub fn overlaps(self, other: Self) -> bool {
         match (self, other) {
             (Self::Address(ip), scope) | (scope, Self::Address(ip)) => scope.contains(ip),
@@ -53,7 +53,7 @@ pub(super) struct Listener {
 pub(super) struct Listeners(HashMap<Service, Vec<Listener>>);
 
 impl Listeners {
-    /// For a listener that is already there, only the backlog changes.
+    /// Adds a listener. If it exists already, only its backlog changes.
     pub fn insert(&mut self, service: Service, listener: Listener) {
         match self.get(service, listener.id) {
             Some(known) => known.backlog = listener.backlog,

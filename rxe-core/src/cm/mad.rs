@@ -17,10 +17,10 @@ pub type Mad = [u8; 256];
 pub(crate) const CM_SEND: [u8; 4] = [1, 0x07, 2, 0x03];
 const DEFAULT_PKEY: u16 = 0xffff;
 const PERMISSIVE_LID: u16 = 0xffff;
-/// How long each side may take to answer, as Linux has it: 4.3 s.
+/// The time that each side may take to answer, as a timeout exponent. This is Linux's value: 4.3 s.
 pub(super) const RESPONSE_TIMEOUT: u8 = 20;
 pub(super) const MAX_RETRIES: u8 = 15;
-/// The further time that an MRA asks for: 69 s.
+/// The extra time that an MRA asks for, as a timeout exponent: 69 s.
 pub(super) const SERVICE_TIMEOUT: u8 = 24;
 
 macro_rules! views {
@@ -42,13 +42,13 @@ views! {
         modifier: U32,
     }
 
-    /// 24 bits of one field and 8 of another.
+    /// A 32-bit word that holds a 24-bit field and an 8-bit field.
     struct Split {
         high: [u8; 3],
         low: u8,
     }
 
-    /// The start of a request's private data, which makes the service id an IP port.
+    /// The IP addressing header at the start of a request's private data (annex A11).
     pub(super) struct IpHeader {
         version: u8,
         ip_version: u8,
@@ -93,7 +93,7 @@ views! {
         private_data: [u8; 56],
     }
 
-    /// How every message but a request starts.
+    /// The common start of every message except a REQ and the SIDR messages.
     pub(crate) struct Head {
         pub header: Header,
         sender: U32,
@@ -193,13 +193,14 @@ pub(super) enum Message<'a> {
     SidrRep(&'a SidrRep),
 }
 
-/// Whether `mad` is the RTU, which tells the passive end that its connection is established.
+/// Returns true if `mad` is an RTU, which tells the passive end that its connection is established.
 pub fn is_ready_to_use(mad: &Mad) -> bool {
     matches!(Message::parse(mad), Some(Message::Rtu(_)))
 }
 
 impl<'a> Message<'a> {
-    /// `None` for another class, and for alternate paths, which IP routing leaves no use for.
+    /// Returns `None` for another management class, and for the alternate-path messages, which IP routing
+    /// makes useless.
     pub fn parse(mad: &'a Mad) -> Option<Self> {
         let (header, _) = Header::ref_from_prefix(mad).ok()?;
         if header.class_and_method != CM_SEND {
@@ -220,12 +221,12 @@ impl<'a> Message<'a> {
     }
 }
 
-/// What ties a message to its connection, from this side's view.
+/// The identifiers that tie a message to its connection, from this side's view.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ids {
     pub transaction: u64,
     pub local: CommId,
-    /// Zero until the peer has told it.
+    /// Zero until the peer has sent its id.
     pub remote: CommId,
 }
 
@@ -237,7 +238,7 @@ pub(super) enum Answers {
     Other,
 }
 
-/// The datagram that begins with `start`, and is zero after it.
+/// Returns a MAD that begins with `start` and is padded with zeros.
 pub(crate) fn mad_from<T: IntoBytes + Immutable>(start: &T) -> Mad {
     let mut mad = [0; size_of::<Mad>()];
     mad[..size_of::<T>()].copy_from_slice(start.as_bytes());
@@ -274,7 +275,7 @@ impl Head {
         Self { header, sender: ids.local.0.into(), receiver: ids.remote.0.into() }
     }
 
-    /// The same start for a datagram of another class.
+    /// Returns the same head with another management class and method.
     pub fn in_class(self, class_and_method: [u8; 4]) -> Self {
         Self { header: Header { class_and_method, ..self.header }, ..self }
     }
@@ -283,7 +284,7 @@ impl Head {
         self.header.class_and_method == class_and_method && self.header.attribute == attribute
     }
 
-    /// As the receiver sees them.
+    /// Returns the ids from the receiver's view.
     pub fn ids(&self) -> Ids {
         Ids { local: CommId(self.receiver.get()), ..request_ids(&self.header, self.sender) }
     }
@@ -309,7 +310,8 @@ impl IpHeader {
         }
     }
 
-    /// `None` if this is no IP addressing header. Its addresses go unread: the packet's own count.
+    /// Returns `None` if this is not a valid IP addressing header. The addresses in it are ignored in favour
+    /// of the packet's own.
     pub fn source_port(&self) -> Option<u16> {
         (self.version == 0 && matches!(self.ip_version >> 4, 4 | 6)).then(|| self.source_port.get())
     }
@@ -337,7 +339,7 @@ impl PathRecord {
     }
 }
 
-/// What a REQ and a REP both say of their sender.
+/// The sender's parameters that both a REQ and a REP carry.
 #[derive(Clone, Copy)]
 pub(super) struct Sender<'a> {
     pub ids: Ids,
@@ -410,7 +412,7 @@ impl Req {
         Psn::new(self.psn_and_retry_count.high())
     }
 
-    /// The receiver's view of the path. `None` if the MTU has no meaning.
+    /// Returns the path from the receiver's view, or `None` if the MTU code is invalid.
     pub fn path(&self, local: SocketAddr, remote: SocketAddr) -> Option<Path> {
         Some(Path {
             local,
@@ -443,7 +445,7 @@ impl Rep {
     pub fn build(sender: Sender) -> Result<Mad, Error> {
         let offer = sender.offer;
         let [_, high, middle, low] = offer.ece.vendor_id.to_be_bytes();
-        // An XRC target gives its number where an end-to-end context's would go.
+        // An XRC target puts its QP number in the end-to-end context field.
         let is_xrc = sender.transport == Transport::Xrc;
         let (qpn, eecn) = if is_xrc { (0, offer.qpn.get()) } else { (offer.qpn.get(), 0) };
         let mut head = Head::new(attribute::REP, sender.ids);
@@ -514,7 +516,7 @@ impl Rej {
         Self { information_len: (N as u8) << 1, ..self }
     }
 
-    /// Linux finds the connection that timed out by the sender's GUID and id.
+    /// Builds a timeout REJ. It carries our GUID, by which Linux looks up the connection.
     pub fn timeout(ids: Ids, guid: u64) -> Self {
         Self::new(ids, Answers::Other, Reason::TIMEOUT).informing(guid.to_be_bytes())
     }
@@ -539,7 +541,7 @@ impl Rej {
         Reason(self.reason.get())
     }
 
-    /// The MTU that the sender would accept, if that is its complaint.
+    /// Returns the MTU that the sender would accept, if it rejected ours.
     pub fn largest_mtu(&self) -> Option<Mtu> {
         let informs = self.reason() == Reason::INVALID_MTU && self.information_len >> 1 > 0;
         Mtu::from_code(u32::from(self.information[0] >> 4)).filter(|_| informs)

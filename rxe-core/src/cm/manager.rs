@@ -1,11 +1,11 @@
-//! The manager's calls and timers. What it does with a MAD is in `receive`.
+//! The manager's calls and timers. Incoming MADs are handled in `receive`.
 
 use std::collections::{HashSet, VecDeque};
 use std::iter;
 use std::ops::Range;
 use std::time::Duration;
 
-use super::connection::{Connection, Peer, State, Table};
+use super::connection::{Connection, RemoteProcess, State, Table};
 use super::ids::{IdSequence, PREFIXES};
 use super::listeners::{Listener, Listeners};
 use super::mad::{Answers, Bare, Dreq, Ids, Rej, Rep, Req, Sender, SidrRep, SidrReq};
@@ -21,35 +21,34 @@ use crate::{Instant, Mtu, Psn};
 pub const MAX_CONNECTIONS: usize = 1 << 18;
 /// The most incoming connections that are not yet established. Further requests are dropped.
 pub const MAX_HALF_OPEN: usize = 8192;
-/// Twice the default retransmit timeout, and longer than the wait before a first repeat.
+/// Twice the default retransmit timeout, and longer than the wait before a MAD's first retransmission.
 pub(super) const TIME_WAIT: Duration = Duration::from_millis(1100);
 
 /// The connection manager of one device in one process.
 pub struct Manager {
     pub(super) guid: u64,
-    /// The largest that the link carries.
+    /// The largest path MTU that the link carries.
     pub(super) mtu: Mtu,
     ids: IdSequence,
     pub(super) secrets: Secrets,
     pub(super) table: Table,
     pub(super) listeners: Listeners,
     pub(super) outbox: Outbox,
-    /// All wait equally long, so the first is the next to end.
+    /// The end of each time-wait. All last equally long, so the queue is sorted.
     time_wait: VecDeque<(Instant, CommId)>,
     events: VecDeque<(CommId, Event)>,
-    /// Connections that have begun to wait for an answer.
+    /// Connections that have just sent a message which needs an answer.
     askers: Vec<CommId>,
-    /// Peers that have just got their only connection.
-    pub(super) new_peers: Vec<Peer>,
+    /// Remote processes that have just gone from no connection to one.
+    pub(super) new_peers: Vec<RemoteProcess>,
     pub(super) next_keepalive: Instant,
-    /// Peers of which every connection has been asked about since the last keepalive.
-    pub(super) suspects: HashSet<Peer>,
+    /// Remote processes whose connections have all been checked since the last round of keepalives.
+    pub(super) suspects: HashSet<RemoteProcess>,
 }
 
 impl Manager {
-    /// The low 24 bits of each local id will lie in `steering`, which holds 2,048 numbers or more
-    /// and not zero.
-    /// `seed` decides ids and PSNs, so outside a test it must be hard to guess.
+    /// Creates a manager. The low 24 bits of each local id will lie in `steering`, which must hold 2,048
+    /// numbers or more and not zero. `seed` decides ids and PSNs, so outside a test it must be hard to guess.
     pub fn new(guid: u64, mtu: Mtu, steering: Range<u32>, seed: u128) -> Self {
         assert!(steering.len() * PREFIXES as usize > MAX_CONNECTIONS, "too few ids");
         Self {
@@ -74,8 +73,8 @@ impl Manager {
         self.mtu = mtu;
     }
 
-    /// Starts to listen, or changes the backlog, for which zero means the most. The caller sees to
-    /// it that listeners on one service do not overlap.
+    /// Starts listening, or changes the backlog. A backlog of zero means the maximum. The caller must ensure
+    /// that the scopes of listeners on one service do not overlap.
     pub fn listen(
         &mut self,
         id: ListenerId,
@@ -88,7 +87,7 @@ impl Manager {
         self.listeners.insert(service, Listener { id, scope, transport, backlog, waiting: 0 });
     }
 
-    /// Requests that were already reported live on.
+    /// Removes a listener. Requests that were already reported are not affected.
     pub fn stop_listening(&mut self, id: ListenerId, service: Service) {
         self.listeners.remove(service, id);
     }
@@ -97,7 +96,7 @@ impl Manager {
         self.listeners = Listeners::default();
     }
 
-    /// The program has seen this request, which makes room in its listener's backlog.
+    /// Records that the program has taken this request, which makes room in its listener's backlog.
     pub fn take_request(&mut self, id: CommId) {
         if let Some(connection) = self.table.by_id.get_mut(&id)
             && let Some(listener) = connection.backlog.take()
@@ -118,7 +117,8 @@ impl Manager {
     ) -> Result<CommId, Error> {
         let id = self.fresh_id().ok_or(Error::TooManyConnections)?;
         let service = Service::new(space, path.remote.port());
-        // A REJ that withdraws the request has nothing else by which to find the listener's process.
+        // Put the service in the transaction id. A REJ that withdraws the request has no other field by which
+        // the far host can find the listener's process.
         let transaction = u64::from(service.low_bits()) << 32 | u64::from(id.0);
         let ids = Ids { transaction, local: id, remote: CommId(0) };
         let psn = Psn::new(self.secrets.draw());
@@ -191,7 +191,7 @@ impl Manager {
         Ok(())
     }
 
-    /// Data has arrived on the QP, which shows what a lost RTU would have said.
+    /// Establishes the connection because data has arrived on its QP, which makes up for a lost RTU.
     pub fn establish(&mut self, now: Instant, id: CommId) -> Result<(), Error> {
         if self.in_state(id, &State::Established).is_ok() {
             return Err(Error::AlreadyEstablished);
@@ -218,7 +218,7 @@ impl Manager {
         }
     }
 
-    /// Lets go of a connection in any state. The peer is told, and `id` gives no more events.
+    /// Releases a connection in any state. The peer is told, and `id` raises no more events.
     pub fn release(&mut self, now: Instant, id: CommId) {
         self.take_request(id);
         let Some(connection) = self.table.by_id.get_mut(&id) else { return };
@@ -226,22 +226,22 @@ impl Manager {
         match (&connection.state, connection.transport) {
             (State::Closed, _) | (State::ReqSent, Transport::Ud) => self.enter(now, id, State::Closed),
             (State::Established | State::DreqReceived, _) => self.disconnect(now, id),
-            // This fails where the connection is already ending.
+            // This fails, harmlessly, if the connection is already ending.
             _ => drop(self.reject(now, id, Reason::CONSUMER, &[])),
         }
     }
 
-    /// A connection that has sent a new message which wants an answer.
+    /// Returns a connection that has just sent a new message which needs an answer.
     pub fn poll_asker(&mut self) -> Option<CommId> {
         self.askers.pop()
     }
 
-    /// The message that `id` repeats, if it has had no answer at all, not even an MRA.
+    /// Returns the message that `id` is retransmitting, if it has had no answer at all, not even an MRA.
     pub fn unheard(&self, id: CommId) -> Option<&Transmit> {
         self.outbox.unheard(id)
     }
 
-    /// No device runs at the far end, so nobody there listens or is connected.
+    /// Handles the news that no device runs at the far end, so nothing there listens or is connected.
     pub fn port_unreachable(&mut self, now: Instant, id: CommId) {
         let Some(connection) = self.table.by_id.get(&id) else { return };
         match (&connection.state, connection.transport) {
@@ -255,7 +255,7 @@ impl Manager {
         }
     }
 
-    /// What the QP must be set to, from when the peer has made its offer until the connection ends.
+    /// Returns the agreed QP parameters, from the peer's REQ or REP until the connection ends.
     pub fn terms(&self, id: CommId) -> Option<(Path, Terms)> {
         let connection = self.table.by_id.get(&id)?;
         let is_agreed = matches!(
@@ -265,7 +265,7 @@ impl Manager {
         is_agreed.then_some((connection.path, connection.terms))
     }
 
-    /// Does what was due by `now`.
+    /// Handles every timer that has expired by `now`.
     pub fn handle_timeout(&mut self, now: Instant) {
         while let Some(id) = self.outbox.next_given_up(now) {
             self.give_up(now, id);
@@ -281,12 +281,12 @@ impl Manager {
         }
     }
 
-    /// When to call [`Self::handle_timeout`]: `NEVER` if nothing is under way.
+    /// Returns when to call [`Self::handle_timeout`], or `NEVER` if no timer runs.
     pub fn deadline(&self) -> Instant {
         self.outbox.deadline().min(self.time_wait.front().map_or(Instant::NEVER, |&(end, _)| end))
     }
 
-    /// Whether some message has yet to be sent for the first time.
+    /// Returns true if a message is still waiting for the send window.
     pub fn is_holding_back(&self) -> bool {
         self.outbox.is_holding_back()
     }
@@ -313,7 +313,8 @@ impl Manager {
         self.report(now, id, State::Closed, Event::Unreachable);
     }
 
-    /// To a program that thinks it is connected, any end is a disconnection.
+    /// Ends a connection on the peer's behalf. The program sees a rejection during the handshake, and a
+    /// disconnect after it.
     pub(super) fn ended_by_peer(&mut self, now: Instant, id: CommId, reason: Reason, private_data: &[u8]) {
         let Some(connection) = self.table.by_id.get(&id) else { return };
         match connection.state {
@@ -346,7 +347,7 @@ impl Manager {
         self.table.by_id.get_mut(&id).filter(|connection| connection.state == *state).ok_or(Error::WrongState)
     }
 
-    /// Changes state. Whatever the old state was repeating has had its answer.
+    /// Enters a new state, and stops retransmitting the old state's message.
     pub(super) fn enter(&mut self, now: Instant, id: CommId, state: State) {
         self.outbox.stop(now, id);
         if matches!(state, State::TimeWait | State::Answered(_)) {
@@ -372,7 +373,7 @@ impl Manager {
         }
     }
 
-    /// Enters a state that lasts until `mad` is answered.
+    /// Enters `state`, and retransmits `mad` until it is answered.
     pub(super) fn ask(&mut self, now: Instant, id: CommId, state: State, mad: Mad) {
         if self.unheard(id).is_none() || state != State::Established {
             self.askers.push(id);
@@ -383,7 +384,7 @@ impl Manager {
         }
     }
 
-    /// Sends a final answer, and keeps it for repeats of the question.
+    /// Sends a final answer, and keeps it in case the peer retransmits its message.
     fn conclude(&mut self, now: Instant, id: CommId, mad: Mad) {
         self.send(id, mad);
         self.enter(now, id, State::Answered(Box::new(mad)));

@@ -1,8 +1,8 @@
 //! The InfiniBand communication manager, with the IP addressing of Linux's `rdma_cm`.
 //!
-//! A [`Manager`] serves QP 1 of one device in one process. It takes MADs, calls and the time, and
-//! gives MADs to send, [`Event`]s and its next deadline. It knows QPs by number only: the caller
-//! moves them through their states by the [`Terms`] that the two sides agreed.
+//! A [`Manager`] serves QP 1 of one device in one process. It takes MADs, calls and the time, and returns
+//! MADs to send, [`Event`]s and its next deadline. It knows QPs by number only: the caller moves them through
+//! their states by the [`Terms`] that the two sides agreed.
 //!
 //! ```text
 //!   active                                      passive

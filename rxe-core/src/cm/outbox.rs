@@ -1,4 +1,4 @@
-//! Sends MADs, and repeats those that want an answer until it comes.
+//! Sends MADs, and retransmits those that need an answer until it arrives.
 
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::net::IpAddr;
@@ -11,16 +11,17 @@ use crate::wire::GSI_QKEY;
 use crate::wire::{Body, Envelope, Header, Position, Service, icrc};
 use crate::{Extra, Instant, Psn, Qpn, Route};
 
-/// The first repeat comes after 0.54 s, and the wait then doubles up to the response timeout.
+/// The timeout exponent for the first retransmission: 0.54 s. The wait then doubles up to the response
+/// timeout.
 const FIRST_TIMEOUT: u8 = 17;
 /// At most this many new messages go unanswered at once, so that a thousand connections made
 /// together do not overrun the peer's socket.
 pub(super) const WINDOW: usize = 64;
-/// Programs answer when they like, so a full window opens again after this long.
+/// A program may take any time to answer, so a full window reopens after this long.
 const WINDOW_TIMEOUT: Duration = Duration::from_millis(10);
-/// A request for a port with no listener is made again after 4 ms, then 8, and so on: for a quarter
-/// of a second in all. Programs such as perftest start to listen and to connect at the same moment,
-/// and count on the kernel's client being the slower.
+/// A request to a port with no listener is retried after 4 ms, then 8 ms, and so on, for a quarter of a
+/// second in all. Programs such as perftest start to listen and to connect at the same moment, and rely on
+/// the kernel's client being the slower.
 const FIRST_LISTENER_WAIT: Duration = Duration::from_millis(4);
 const LISTENER_WAITS: u8 = 6;
 
@@ -34,7 +35,7 @@ pub struct Transmit {
 }
 
 impl Transmit {
-    /// The whole UDP payload, for a socket other than the device's that sends IPv4 identification 0.
+    /// Builds the whole UDP payload, to be sent from an ordinary socket with IPv4 identification 0.
     pub fn packet(&self, source_port: u16, destination_port: u16) -> Vec<u8> {
         let service = Service::Ud { qkey: GSI_QKEY, source_qp: Qpn::GSI };
         let header = Header::new(service, Qpn::GSI, Psn::default(), Body::Send(Position::Only, Extra::None));
@@ -50,7 +51,7 @@ impl Transmit {
 struct Unanswered {
     transmit: Transmit,
     first_sent: Instant,
-    /// `NEVER` while it waits for the window.
+    /// The time of the next retransmission, or `NEVER` while the message waits for the window.
     due: Instant,
     timeout: u8,
     give_up: Instant,
@@ -77,7 +78,7 @@ impl Outbox {
         self.ready.push_back(transmit);
     }
 
-    /// Takes the place of whatever `id` was repeating.
+    /// Sends a message and retransmits it, replacing whatever `id` was retransmitting.
     pub fn send_until_answered(&mut self, now: Instant, id: CommId, transmit: Transmit) {
         self.stop(now, id);
         let give_up = now + total_wait(RESPONSE_TIMEOUT);
@@ -95,7 +96,7 @@ impl Outbox {
         self.fill_window(now);
     }
 
-    /// Gives back the message that `id` was repeating.
+    /// Stops retransmitting the message of `id`, and returns it.
     pub fn stop(&mut self, now: Instant, id: CommId) -> Option<Transmit> {
         let message = self.unanswered.remove(&id)?;
         self.timers.remove(&(message.due, id));
@@ -104,7 +105,8 @@ impl Outbox {
         Some(message.transmit)
     }
 
-    /// The peer has the message and asks for time. Repeats go on, since they show that it lives.
+    /// Handles an MRA, by which the peer asks for more time. Retransmissions continue, since their answers
+    /// show that the peer is alive.
     pub fn extend(&mut self, now: Instant, id: CommId, service_timeout: u8) {
         if let Some(message) = self.unanswered.get_mut(&id) {
             let timeout = service_timeout.min(SERVICE_TIMEOUT);
@@ -114,12 +116,12 @@ impl Outbox {
         }
     }
 
-    /// The message of `id`, if it has had no answer at all, not even an MRA.
+    /// Returns the message of `id`, if it has had no answer at all, not even an MRA.
     pub fn unheard(&self, id: CommId) -> Option<&Transmit> {
         self.unanswered.get(&id).filter(|message| !message.acknowledged).map(|message| &message.transmit)
     }
 
-    /// Nobody listens for this request. Says whether it will be made again.
+    /// Schedules a retry of a request for which nobody listens. Returns false if the retries are used up.
     pub fn wait_for_listener(&mut self, now: Instant, id: CommId) -> bool {
         let Some(message) =
             self.unanswered.get_mut(&id).filter(|message| message.listener_waits < LISTENER_WAITS)
@@ -157,7 +159,7 @@ impl Outbox {
         self.ready.push_back(message.transmit.clone());
     }
 
-    /// Repeats what is due, until it meets a message that has waited too long.
+    /// Retransmits the messages that are due. Stops at one that has timed out for good, and returns its id.
     pub fn next_given_up(&mut self, now: Instant) -> Option<CommId> {
         self.fill_window(now);
         while let Some(&(_, id)) = self.timers.first().filter(|(due, _)| *due <= now) {

@@ -1,4 +1,4 @@
-//! What each MAD does in each state.
+//! Handles each kind of incoming MAD in each connection state.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -19,7 +19,7 @@ struct Arrival {
 }
 
 impl Manager {
-    /// Takes a MAD that `remote` sent to QP 1 at `local`. It need not be well formed.
+    /// Handles a MAD that `remote` sent to QP 1 at `local`. The MAD may be malformed.
     pub fn handle_mad(&mut self, now: Instant, local: IpAddr, remote: IpAddr, mad: &Mad) {
         let at = Arrival { now, local, remote };
         match Message::parse(mad) {
@@ -63,7 +63,7 @@ impl Manager {
         }
     }
 
-    /// The checks that turn a request away without keeping anything of it.
+    /// Validates a request before any state is stored for it.
     fn screen(&mut self, at: Arrival, req: &Req) -> Result<(ListenerId, Connection), Reason> {
         let service = req.service();
         let listener = self.listeners.serving(service, at.local).ok_or(Reason::INVALID_SERVICE_ID)?;
@@ -95,7 +95,7 @@ impl Manager {
         self.admit(at, listener.id, Connection::new(req.ids(), service, Transport::Ud, path), offer);
     }
 
-    /// Reports a request, or drops it if there is no room: its sender will repeat it.
+    /// Stores and reports a request. If there is no room it is dropped, and its sender will retransmit it.
     fn admit(&mut self, at: Arrival, listener: ListenerId, mut connection: Connection, offer: Offer) {
         let id = self.fresh_id().filter(|_| self.table.half_open < MAX_HALF_OPEN);
         let queue = self.listeners.get(connection.service, listener).filter(|it| it.waiting < it.backlog);
@@ -119,7 +119,8 @@ impl Manager {
         );
     }
 
-    /// Whether this request was seen before. The sender's id alone does not tell, since it may use one again.
+    /// Answers a request that was seen before, and returns true if it was. `is_same` compares the contents,
+    /// since a sender may reuse an id.
     fn answer_duplicate(&mut self, at: Arrival, ids: Ids, is_same: impl Fn(&Connection) -> bool) -> bool {
         let known = self.table.by_request.get(&(at.remote, ids.remote));
         let Some(connection) = known.and_then(|id| self.table.by_id.get(id)).filter(|it| is_same(it)) else {
@@ -131,18 +132,18 @@ impl Manager {
             }
             State::Answered(answer) => **answer,
             State::TimeWait => Rej::new(connection.ids, Answers::Req, Reason::STALE_CONNECTION).build(),
-            // A REP is repeated by its own timer.
+            // A REP is retransmitted by its own timer.
             _ => return true,
         };
         self.reply(at, answer);
         true
     }
 
-    /// A peer that offers a QP which is still connected has given up that connection. The old one
-    /// ends, and the new one goes on.
+    /// Disconnects any old connection to `qp`. A peer that offers a connected QP has abandoned that
+    /// connection.
     fn end_stale(&mut self, now: Instant, qp: RemoteQp) {
         let stale = self.table.by_remote_qp.remove(&qp);
-        // A DREP has to wait for this side's program.
+        // If the peer has already sent a DREQ, the DREP must wait for this side's program.
         if let Some(id) = stale.filter(|&id| self.in_state(id, &State::DreqReceived).is_err()) {
             self.disconnect(now, id);
         }
@@ -159,9 +160,9 @@ impl Manager {
                 return self.on_first_rep(at, rep, offer);
             }
             State::RepReceived => Mra::build(ids, Answers::Rep),
-            // A keepalive that has overtaken the RTU, or a DREQ.
+            // Ignore a keepalive that crossed the peer's RTU or DREQ.
             State::RepSent | State::DreqReceived => return,
-            // An RTU comes before the DREQ, so that the peer sees both ends of the connection.
+            // Send an RTU even after a DREQ, so that the peer sees the connection established before it ends.
             State::Established | State::DreqSent => Bare::rtu(ids),
             State::Answered(answer) if connection.ids.remote == ids.remote => **answer,
             _ => Rej::new(ids, Answers::Rep, Reason::STALE_CONNECTION).build(),
@@ -204,7 +205,7 @@ impl Manager {
         if connection.state == State::Established && rej.answers(Answers::Rep) {
             let peer = connection.peer();
             match rej.reason() {
-                // Version 0.1 says so to a keepalive while it waits for the RTU.
+                // urxe 0.1 answers a keepalive with this reason while it waits for the RTU.
                 Reason::STALE_CONNECTION => return self.outbox.stop(at.now, ids.local).map_or((), drop),
                 Reason::INVALID_COMM_ID => self.suspect(at.now, peer),
                 _ => {}
@@ -251,7 +252,7 @@ impl Manager {
         match connection.state {
             State::RepSent | State::Established => {
                 connection.ids.transaction = ids.transaction;
-                // Only a connected peer disconnects, so this stands for its RTU too.
+                // Only a connected peer disconnects, so a DREQ implies its RTU.
                 self.on_rtu(at, ids);
                 self.report(at.now, ids.local, State::DreqReceived, disconnected);
             }
@@ -284,7 +285,7 @@ impl Manager {
         self.report(at.now, id, State::Closed, event);
     }
 
-    /// The connection that a message names, if the message comes from that connection's peer.
+    /// Returns the connection that a message names, if the message comes from that connection's peer.
     fn addressed(&mut self, at: Arrival, ids: Ids) -> Option<&mut Connection> {
         self.table.by_id.get_mut(&ids.local).filter(|connection| {
             connection.transport != Transport::Ud

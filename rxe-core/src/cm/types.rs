@@ -1,4 +1,4 @@
-//! What the manager and its caller say to each other.
+//! The types in the manager's interface.
 
 use std::net::SocketAddr;
 
@@ -9,7 +9,8 @@ use crate::{Mtu, Psn, Qpn};
 pub struct CommId(pub u32);
 
 impl CommId {
-    /// The low 24 bits, which lie in a QP range of the process that made the id.
+    /// Returns the low 24 bits. They lie in a QP range of the process that made the id, and so steer MADs to
+    /// it.
     pub fn steering(self) -> Qpn {
         Qpn::new(self.0)
     }
@@ -19,17 +20,17 @@ impl CommId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum PortSpace {
-    /// Connections.
+    /// For connected QPs.
     Tcp = 0x0106,
-    /// Datagrams.
+    /// For datagram QPs.
     Udp = 0x0111,
-    /// Either.
+    /// For either kind of QP.
     Ib = 0x013f,
-    /// Datagrams, in the space of IP over InfiniBand.
+    /// For datagram QPs, in the space of IP over InfiniBand.
     Ipoib = 0x0002,
 }
 
-/// A port in its space.
+/// A service id: a port together with its port space.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Service(pub(super) u64);
 
@@ -58,13 +59,13 @@ pub enum Transport {
     Ud,
 }
 
-/// The way between the two ends, as this end sees it.
+/// The network path between the two ends, from this end's view.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Path {
     /// This end's address, with its port in the connection's port space.
     pub local: SocketAddr,
-    /// The other end's.
+    /// The other end's address and port.
     pub remote: SocketAddr,
     /// The path MTU.
     pub mtu: Mtu,
@@ -79,7 +80,7 @@ pub struct Path {
 }
 
 impl Path {
-    /// With Linux's defaults for RoCE.
+    /// Returns a path with Linux's defaults for RoCE.
     #[doc(hidden)]
     pub fn new(local: SocketAddr, remote: SocketAddr, mtu: Mtu) -> Self {
         Self { local, remote, mtu, traffic_class: 0, hop_limit: 64, flow_label: 0, ack_timeout: 17 }
@@ -97,33 +98,33 @@ pub struct Ece {
 
 /// What one side puts in its request or reply.
 ///
-/// In an event the two depths are already exchanged, so that they are what the receiver should use.
+/// In an event, `responder_resources` and `initiator_depth` are already swapped to the receiver's view.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Offer {
     /// The sender's QP.
     pub qpn: Qpn,
-    /// Its Q_Key, in the reply of a UD service only.
+    /// The Q_Key of the sender's QP, in the reply of a UD service only.
     pub qkey: u32,
     /// How many reads and atomics this side serves at once.
     pub responder_resources: u8,
     /// How many reads and atomics this side has in flight.
     pub initiator_depth: u8,
-    /// Whether the sender has end-to-end flow control.
+    /// True if the sender has end-to-end flow control.
     pub flow_control: bool,
-    /// For both QPs, and in a request only.
+    /// The retry count for both QPs. Only a request carries it.
     pub retry_count: u8,
-    /// For the receiver's QP.
+    /// The RNR retry count for the receiver's QP.
     pub rnr_retry_count: u8,
-    /// Whether the sender's QP has a shared receive queue.
+    /// True if the sender's QP has a shared receive queue.
     pub srq: bool,
     /// Vendor options.
     pub ece: Ece,
-    /// Arrives padded with zeros to the most that its message holds.
+    /// The program's own data. It arrives padded with zeros to the most that its message holds.
     pub private_data: Vec<u8>,
 }
 
-/// What this side's QP must be set to.
+/// The agreed parameters of this side's QP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Terms {
     pub remote_qpn: Qpn,
@@ -154,7 +155,7 @@ impl Reason {
     pub const STALE_CONNECTION: Self = Self(10);
     /// The other side's link cannot carry the path MTU.
     pub const INVALID_MTU: Self = Self(26);
-    /// The program said no.
+    /// The program rejected the connection.
     pub const CONSUMER: Self = Self(28);
     /// The program does not support the vendor options.
     pub const VENDOR_OPTION: Self = Self(35);

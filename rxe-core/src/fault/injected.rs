@@ -1,24 +1,24 @@
-//! What the faults have done so far.
+//! Counts the faults that have been injected.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute_mut, transmute_ref};
 
-/// The names of the fields are those of `urxe stat --json`, and so must never change.
+/// The count for each kind of fault. The field names appear in `urxe stat --json`, and so must never change.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, FromBytes, IntoBytes, Immutable,
 )]
 #[repr(C)]
 #[serde(default)]
 pub struct Injected {
-    /// Packets.
+    /// This and the next four count packets.
     pub dropped: u64,
     pub duplicated: u64,
     pub reordered: u64,
     pub corrupted: u64,
     pub delayed: u64,
-    /// Times that `fail-qp`, `cut`, `event` and `remove` have acted.
+    /// This and the rest count how often `fail-qp`, `cut`, `event` and `remove` have acted.
     pub failed_qps: u64,
     pub cuts: u64,
     pub events: u64,

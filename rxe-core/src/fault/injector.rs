@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::kind::Kind;
-use super::line::Line;
+use super::line::DelayLine;
 use super::schedule::Schedule;
 use super::spec::{Chance, Failure};
 use super::stream::{Place, Streams};
@@ -11,19 +11,20 @@ use super::{Direction, Faults, Happening, Injected, Parcel};
 use crate::wire::Header;
 use crate::{Instant, QpChange, Qpn, history};
 
-/// The faults of one device. Packets are shown to [`Self::admit`], and those that it holds back come out by [`Self::release`].
+/// The fault injector of one device. Every packet is passed to [`Self::admit`], and those that it delays are
+/// returned by [`Self::release`].
 pub struct Injector {
     faults: Faults,
     seed: u64,
     streams: Streams,
     schedule: Schedule,
-    lines: [Line; 2],
-    /// For each `drop`, how many packets of its kind have gone each way.
+    lines: [DelayLine; 2],
+    /// For each `drop` fault, how many matching packets have passed in each direction.
     seen: Vec<[u64; 2]>,
     injected: Injected,
 }
 
-/// What chance has in store for a packet.
+/// The random faults that are drawn for one packet.
 #[derive(Default, PartialEq)]
 struct Fate {
     lost: bool,
@@ -34,19 +35,19 @@ struct Fate {
 }
 
 impl Fate {
-    /// Every die is always cast, so that adding a fault leaves the decisions of the others alone.
-    fn draw(faults: &Faults, mut dice: fastrand::Rng) -> Self {
+    /// Always draws every random number, so that adding one fault does not change the others' decisions.
+    fn draw(faults: &Faults, mut rng: fastrand::Rng) -> Self {
         let chances = [faults.loss, faults.duplicate, faults.reorder, faults.corrupt];
         let [lost, duplicated, reordered, corrupted] =
-            chances.map(|Chance(odds)| u64::from(dice.u32(..)) < odds);
-        let (damage, (least, most)) = (corrupted.then_some(dice.u32(..)), faults.delay);
-        let jitter = if least < most { (most - least).mul_f64(dice.f64()) } else { Duration::ZERO };
+            chances.map(|Chance(odds)| u64::from(rng.u32(..)) < odds);
+        let (damage, (least, most)) = (corrupted.then_some(rng.u32(..)), faults.delay);
+        let jitter = if least < most { (most - least).mul_f64(rng.f64()) } else { Duration::ZERO };
         Self { lost, duplicated, reordered, damage, delay: least + jitter }
     }
 }
 
 impl Injector {
-    /// With no faults yet.
+    /// Creates an injector with no faults.
     pub fn new(seed: u64) -> Self {
         Self {
             faults: Faults::default(),
@@ -59,7 +60,8 @@ impl Injector {
         }
     }
 
-    /// Replaces the faults. Their times and counts start now; packets that are being held keep their turn.
+    /// Replaces the faults, whose times and counts start now. Packets that are already delayed keep their
+    /// schedule.
     pub fn set(&mut self, faults: &Faults, now: Instant) {
         self.faults = faults.clone();
         self.seen = vec![[0; 2]; faults.drops.len()];
@@ -87,7 +89,7 @@ impl Injector {
         self.streams.remove(qpn);
     }
 
-    /// Counts a send request, and gives whether it is to fail.
+    /// Counts a send request, and returns true if a `fail-qp` fault makes it fail.
     pub fn posted(&mut self, qpn: Qpn) -> bool {
         let Some((serial, before, peer)) = self.streams.count_post(qpn) else { return false };
         let aims = |failure: &Failure| failure.after == before && failure.qp.is_none_or(|qp| qp == serial);
@@ -97,7 +99,8 @@ impl Injector {
         fails
     }
 
-    /// Gives whether the packet goes on as it is. What goes on at once behind it, or in its place, is added to `behind`.
+    /// Applies the faults to a packet, and returns true if it passes unchanged. Packets to pass right after
+    /// it or in its place, such as a duplicate or a corrupted copy, are added to `behind`.
     pub fn admit(
         &mut self,
         direction: Direction,
@@ -117,7 +120,7 @@ impl Injector {
             return false;
         }
         let Some((place, kind)) = self.identify(direction, parcel) else { return true };
-        let fate = Fate::draw(&self.faults, place.dice(self.seed));
+        let fate = Fate::draw(&self.faults, place.rng(self.seed));
         let is_target = !place.is_resend() && self.count(direction, kind, now);
         let note = |happens: bool, count: &mut u64, what: &str| {
             if happens {
@@ -142,16 +145,21 @@ impl Injector {
         if yields {
             line.push_yielding(place.stream, parcel.copy(fate.damage), due);
         }
-        let copy = |is_needed: bool| is_needed.then(|| parcel.copy(fate.damage));
         let mut follow = |next| if is_delayed { _ = line.push(next, due) } else { behind.push(next) };
-        copy(!(passes || yields)).into_iter().for_each(&mut follow);
-        overtaken.into_iter().for_each(&mut follow);
-        copy(fate.duplicated).into_iter().for_each(follow);
+        if !(passes || yields) {
+            follow(parcel.copy(fate.damage));
+        }
+        if let Some(overtaken) = overtaken {
+            follow(overtaken);
+        }
+        if fate.duplicated {
+            follow(parcel.copy(fate.damage));
+        }
         passes
     }
 
-    /// How many packets of a run that `sender` is about to send, from `first` on and `most` at most, no fault
-    /// befalls. They need not be shown to [`Self::admit`].
+    /// Returns how many consecutive packets from `first` on, up to `most`, no fault will affect. `sender` can
+    /// send those as a batch, without calling [`Self::admit`].
     pub fn spared(&mut self, sender: Qpn, first: &Header, most: u32, now: Instant) -> u32 {
         let (line, kind) = (&self.lines[Direction::Out as usize], Kind::of(first, &[]));
         let counts_packets = !self.faults.drops.is_empty() || self.schedule.counts_packets();
@@ -161,11 +169,11 @@ impl Injector {
             return 0;
         }
         let is_spared =
-            |&step: &u32| Fate::draw(&self.faults, place.after(step).dice(self.seed)) == Fate::default();
+            |&step: &u32| Fate::draw(&self.faults, place.after(step).rng(self.seed)) == Fate::default();
         (0..most).take_while(is_spared).count() as u32
     }
 
-    /// `None` if the faults are not for this packet.
+    /// Returns the packet's identity and kind, or `None` if no fault applies to it.
     fn identify(&mut self, direction: Direction, parcel: &Parcel<&[u8]>) -> Option<(Place, Kind)> {
         if self.faults.is_empty() || !self.faults.acts(direction) {
             return None;
@@ -175,7 +183,7 @@ impl Injector {
         Some((self.streams.place(own_qp(direction, parcel), direction, &header, kind), kind))
     }
 
-    /// Counts a packet, and gives whether a `drop` aims at it.
+    /// Counts a packet, and returns true if a `drop` fault selects it.
     fn count(&mut self, direction: Direction, kind: Kind, now: Instant) -> bool {
         self.schedule.count_packet(now);
         let mut is_target = false;
@@ -188,12 +196,12 @@ impl Injector {
         is_target
     }
 
-    /// The next packet that is due.
+    /// Returns the next delayed packet that is due.
     pub fn release(&mut self, direction: Direction, now: Instant) -> Option<Parcel> {
         self.lines[direction as usize].pop(now)
     }
 
-    /// The next thing that is due to befall the port.
+    /// Returns the next port-wide fault that is due.
     pub fn next_happening(&mut self, now: Instant) -> Option<Happening> {
         self.schedule.next(now).inspect(|happening| match happening {
             Happening::LinkDown | Happening::Partition => self.injected.cuts += 1,
@@ -203,9 +211,9 @@ impl Injector {
         })
     }
 
-    /// When a packet or a happening is next due.
+    /// Returns when the next delayed packet or port-wide fault is due.
     pub fn deadline(&self) -> Instant {
-        self.lines.iter().map(Line::deadline).fold(self.schedule.deadline(), Instant::min)
+        self.lines.iter().map(DelayLine::deadline).fold(self.schedule.deadline(), Instant::min)
     }
 }
 

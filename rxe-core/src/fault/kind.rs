@@ -1,9 +1,9 @@
-//! The kinds of packet that a fault can aim at.
+//! The kinds of packet that a `drop` fault can select.
 
 use crate::wire::{Body, Header, Syndrome};
 use crate::{Qpn, TransportMad};
 
-/// Where a management datagram has its attribute id.
+/// The offset of the attribute id in a management datagram.
 const MAD_ATTRIBUTE: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub(super) enum Kind {
     RnrNak,
     Cnp,
     Hello,
-    /// A management datagram with this attribute, or with any.
+    /// A management datagram with this attribute id, or with any if `None`.
     Cm(Option<u16>),
 }
 
@@ -50,7 +50,7 @@ impl Kind {
         ("cm-sidr-rep", Self::Cm(Some(0x18))),
     ];
 
-    /// The narrowest kind that a packet is of.
+    /// Returns the most specific kind that matches a packet.
     pub fn of(header: &Header, payload: &[u8]) -> Self {
         match header.body {
             _ if header.dest_qp == Qpn::GSI

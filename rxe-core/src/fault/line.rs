@@ -1,4 +1,4 @@
-//! Packets on their way through the faults.
+//! The delay line, which holds delayed and reordered packets.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,16 +14,16 @@ const MOST_BYTES: usize = 32 << 20;
 const MOST_PACKETS: usize = 1 << 16;
 const BTH_LEN: usize = 12;
 
-/// A packet, with all that it takes to send or deliver it.
+/// An owned or borrowed packet, with the IP and UDP fields that are needed to send or deliver it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Parcel<Bytes = Vec<u8>> {
     pub envelope: Envelope,
-    /// The IPv4 identification that its ICRC is for.
+    /// The IPv4 identification that the ICRC was computed with.
     pub identification: u16,
-    /// The local QP that sends it. One that arrives needs none.
+    /// The local QP that sends the packet. Unused for a received one.
     pub sender: Qpn,
     pub bytes: Bytes,
-    /// Chooses the bit to flip.
+    /// If the packet is to be corrupted, a random number that selects the bit to flip.
     pub(super) damage: Option<u32>,
 }
 
@@ -32,7 +32,7 @@ impl<Bytes: AsRef<[u8]>> Parcel<Bytes> {
         Self { envelope, identification, sender, bytes, damage: None }
     }
 
-    /// The QP that it is for.
+    /// Returns the destination QP.
     pub fn dest_qp(&self) -> Qpn {
         Header::peek_dest_qp(self.bytes.as_ref()).unwrap_or_default()
     }
@@ -48,7 +48,8 @@ impl<Bytes: AsRef<[u8]>> Parcel<Bytes> {
 }
 
 impl Parcel {
-    /// Its bytes as they are to travel with these fields. Damage comes last, since the ICRC depends on them.
+    /// Returns the final bytes for this source port and identification. Corruption is applied last, since a
+    /// change of those fields recomputes the ICRC.
     pub fn finish(&mut self, source_port: u16, identification: u16) -> &[u8] {
         if (self.envelope.source_port, self.identification) != (source_port, identification) {
             (self.envelope.source_port, self.identification) = (source_port, identification);
@@ -60,8 +61,8 @@ impl Parcel {
         &self.bytes
     }
 
-    /// Flips one bit behind the BTH. On IPv4 a receiver takes some wrong ICRCs for another
-    /// identification, so a bit whose flip would pass that way is left for the next.
+    /// Flips one bit after the BTH. On IPv4 some wrong ICRCs are valid for another identification, and a
+    /// receiver would accept them. In that case the next bit is tried instead.
     fn corrupt(&mut self, choice: usize) {
         let bits = self.bytes.len().saturating_sub(BTH_LEN) * 8;
         for bit in (0..bits).map(|step| (choice + step) % bits) {
@@ -78,9 +79,9 @@ impl Parcel {
 /// When a packet is due, and its number to break ties.
 type Turn = (Instant, u64);
 
-/// The packets that are held back on one way, in the order in which they are to leave.
+/// The packets that are delayed in one direction, in the order in which they will leave.
 #[derive(Default)]
-pub(super) struct Line {
+pub(super) struct DelayLine {
     parcels: BTreeMap<Turn, Parcel>,
     /// The packets that wait to be overtaken by the next of their stream.
     yielding: Vec<(StreamId, Turn)>,
@@ -88,7 +89,7 @@ pub(super) struct Line {
     numbered: u64,
 }
 
-impl Line {
+impl DelayLine {
     pub fn is_full(&self) -> bool {
         self.bytes >= MOST_BYTES || self.parcels.len() >= MOST_PACKETS
     }
@@ -100,7 +101,7 @@ impl Line {
         (due, self.numbered)
     }
 
-    /// Adds a packet that waits for the next of its stream.
+    /// Adds a packet that waits to be overtaken by the next one of its stream.
     pub fn push_yielding(&mut self, stream: StreamId, parcel: Parcel, due: Instant) {
         let turn = self.push(parcel, due + OVERTAKE_WAIT);
         self.yielding.push((stream, turn));

@@ -1,7 +1,7 @@
-//! Faults on demand: what the user asks for, and what that does to each packet.
+//! Fault injection: the parser for `--fault`, and its effect on each packet.
 //!
-//! A packet's fate follows from the seed and from its [`stream::Place`], which holds nothing that
-//! differs between two runs of one program.
+//! A packet's fate depends only on the seed and on its [`stream::Place`], which is the same in every run of a
+//! program. So a seed reproduces a run's faults.
 
 mod injected;
 mod injector;

@@ -1,15 +1,15 @@
-//! What is to befall the port as a whole, and when.
+//! Schedules the faults that affect a whole port: cuts, events and removals.
 
 use super::Faults;
 use super::spec::{Incident, Trigger};
 use crate::{EventKind, Instant};
 
-/// Something for the device to show its program.
+/// A port-wide fault that the device must now show to its program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Happening {
     LinkDown,
     LinkUp,
-    /// The way to some peers is cut, of which the port shows nothing.
+    /// Some peers have become unreachable. The port's state does not change.
     Partition,
     Event(EventKind),
     Removal,
@@ -20,19 +20,19 @@ pub enum Happening {
 #[derive(Default)]
 pub(super) struct Schedule {
     timed: Vec<(Instant, Incident)>,
-    /// With how many more packets are to pass first.
+    /// Faults that are triggered by a packet count, each with the number of packets still to pass.
     counted: Vec<(u64, Incident)>,
     /// The end of the latest cut.
     cut_until: Instant,
-    /// Whether the device has been told that the link is down.
+    /// True while the device has been told that the link is down.
     shown_down: bool,
-    /// Whether cuts are only of the way to some peers.
+    /// True if cuts affect only the peers named by `peer=`.
     is_partial: bool,
     is_removed: bool,
 }
 
 impl Schedule {
-    /// Takes the place of what was planned, and ends any cut. A removed device stays removed.
+    /// Replaces the schedule, and ends any cut. A removed device stays removed.
     pub fn plan(&mut self, faults: &Faults, now: Instant) {
         let (shown_down, is_removed) = (self.shown_down, self.is_removed);
         *self = Self { shown_down, is_removed, is_partial: !faults.is_for_all_peers(), ..Self::default() };
@@ -54,14 +54,15 @@ impl Schedule {
         self.timed.extend(due.map(|(_, incident)| (now, incident)));
     }
 
-    /// A cut holds from its very moment, however late the device comes to ask what has happened.
+    /// Returns true during a cut. A cut applies from its scheduled time, even before [`Self::next`] reports
+    /// it.
     pub fn is_cut(&self, now: Instant) -> bool {
         let covers =
             |&(at, incident): &_| matches!(incident, Incident::Cut(length) if at <= now && now < at + length);
         now < self.cut_until || self.timed.iter().any(covers)
     }
 
-    /// As a cut, from its very moment.
+    /// Returns true while the device is removed. Like a cut, a removal applies from its scheduled time.
     pub fn is_removed(&self, now: Instant) -> bool {
         let is_due =
             |&&(at, incident): &&_| matches!(incident, Incident::Removal | Incident::Plugging) && at <= now;

@@ -17,7 +17,7 @@ const LONGEST_TIME: Duration = Duration::from_secs(24 * 60 * 60);
 ///
 /// | Part | Effect |
 /// |---|---|
-/// | `loss=1%`, `duplicate=1%`, `reorder=1%`, `corrupt=1%` | Befalls each packet with that chance |
+/// | `loss=1%`, `duplicate=1%`, `reorder=1%`, `corrupt=1%` | Affects each packet with that probability |
 /// | `delay=5ms`, `delay=1ms-5ms` | Holds every packet back |
 /// | `drop=ack:3`, `drop=send:1-4` | Drops those packets of a kind, counted from 1 |
 /// | `direction=out`, `in`, `both` | Whether the above act on packets sent (the default) or received |
@@ -25,14 +25,14 @@ const LONGEST_TIME: Duration = Duration::from_secs(24 * 60 * 60);
 /// | `cut=500ms@2s`, `cut=1s@100 packets` | Takes the link down for a while |
 /// | `event=port-error@2s` | Raises that, `port-active`, `gid-change` or `device-fatal` |
 /// | `remove@2s`, `plug@3s` | Takes the device away, as a hot unplug does; brings it back |
-/// | `device=rxe1`, `peer=192.0.2.7` | Holds all the other parts to that device, or to traffic with that address |
+/// | `device=rxe1`, `peer=192.0.2.7` | Limits every other fault to that device, or to traffic with that peer |
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Faults {
     pub(super) loss: Chance,
     pub(super) duplicate: Chance,
     pub(super) reorder: Chance,
     pub(super) corrupt: Chance,
-    /// The least and the most.
+    /// The shortest and the longest delay.
     pub(super) delay: (Duration, Duration),
     pub(super) drops: Vec<(Kind, RangeInclusive<u64>)>,
     directions: Option<Directions>,
@@ -40,11 +40,11 @@ pub struct Faults {
     peers: Vec<IpAddr>,
     pub(super) failures: Vec<Failure>,
     pub(super) incidents: Vec<(Trigger, Incident)>,
-    /// As they were written, in lower case and without spaces.
+    /// The parts as they were written, in lower case and without spaces.
     parts: Vec<String>,
 }
 
-/// In parts of 2³².
+/// A probability, in units of 2⁻³².
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Chance(pub u64);
 
@@ -57,7 +57,7 @@ enum Directions {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Failure {
-    /// Which QP, counted from 1 in the order that they were made, or else each.
+    /// The QP to fail, counted from 1 in order of creation. `None` means every QP.
     pub qp: Option<u64>,
     pub after: u64,
 }
@@ -97,7 +97,7 @@ const SETTERS: [(&str, Setter); 14] = [
     ("peer", |faults, text| peer(text).map(|address| faults.peers.push(address))),
 ];
 const REPEATABLE: [&str; 8] = ["drop", "fail-qp", "cut", "event", "remove", "plug", "device", "peer"];
-/// The parts that only say where the others act.
+/// These parts limit every other fault in the spec to a device or a peer.
 const SCOPES: [&str; 2] = ["device=", "peer="];
 
 const DIRECTIONS: [(&str, Directions); 3] =
@@ -110,12 +110,12 @@ const EVENTS: [(&str, EventKind); 4] = [
 ];
 
 impl Faults {
-    /// Whether it asks for nothing.
+    /// Returns true if there are no faults.
     pub fn is_empty(&self) -> bool {
         self.parts.is_empty()
     }
 
-    /// What is left of it for the device with this name.
+    /// Returns the faults that apply to the device with this name.
     #[doc(hidden)]
     pub fn on(&self, device: &str) -> Self {
         let is_meant =
@@ -123,7 +123,7 @@ impl Faults {
         if is_meant { self.clone() } else { Self::default() }
     }
 
-    /// Fails if it is held to a device that is not among `names`.
+    /// Fails if a `device=` part names a device that is not among `names`.
     #[doc(hidden)]
     pub fn ensure_devices(&self, names: &[&str]) -> Result<(), Error> {
         let unknown =
@@ -146,13 +146,14 @@ impl Faults {
         self.is_for_all_peers() || self.peers.contains(&peer)
     }
 
-    /// Whether the faults of packets act that way.
+    /// Returns true if per-packet faults apply in `direction`.
     #[inline]
     pub(super) fn acts(&self, direction: Direction) -> bool {
         self.directions.unwrap_or(Directions::Out).include(direction)
     }
 
-    /// A link goes down both ways, but the way to a peer may fail in one.
+    /// Returns true if a cut affects this traffic. A link goes down both ways, but a cut that is limited to a
+    /// peer honours `direction=`.
     pub(super) fn cuts(&self, direction: Direction, peer: IpAddr) -> bool {
         self.is_for_all_peers()
             || self.is_for_peer(peer) && self.directions.unwrap_or(Directions::Both).include(direction)
@@ -183,7 +184,7 @@ impl Faults {
         Ok(())
     }
 
-    /// What no part shows by itself.
+    /// Checks the rules that involve more than one part.
     fn check_whole(&self) -> Result<(), Error> {
         let is_scope = |part: &&String| SCOPES.iter().any(|scope| part.starts_with(scope));
         if let Some(scope) = self.parts.first().filter(|_| self.parts.iter().all(|part| is_scope(&part))) {
@@ -251,7 +252,7 @@ fn choose<T: Copy>(name: &str, choices: &[(&str, T)]) -> Parsed<T> {
     })
 }
 
-/// The sign is required, since 0.5 could mean either of two things.
+/// Parses a percentage. The `%` is required, since 0.5 could mean 50% or 0.5%.
 fn chance(text: &str) -> Parsed<Chance> {
     let percent = text.strip_suffix('%').and_then(|number| number.parse::<f64>().ok());
     let percent = percent.filter(|percent| (0.0..=100.0).contains(percent));
@@ -288,7 +289,7 @@ fn failure(text: &str) -> Parsed<Failure> {
     Ok(Failure { qp: qp.map(ordinal).transpose()?, after })
 }
 
-/// An incident that takes no value.
+/// Parses an incident that takes no value.
 fn bare(name: &str, value: &str, incident: Incident) -> Parsed<Incident> {
     value.is_empty().then_some(incident).ok_or_else(|| format!("write {name}, or say when as {name}@2s"))
 }

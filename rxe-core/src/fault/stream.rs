@@ -1,7 +1,7 @@
-//! Names packets in a way that holds from one run to the next.
+//! Identifies packets in a way that is stable from one run to the next.
 //!
-//! QP numbers, keys and first PSNs are random, and resends depend on timing. So a QP goes by the
-//! order in which it was made, a packet by its distance from the first PSN, and resends are counted apart.
+//! QP numbers, keys and first PSNs are random, and resends depend on timing. So a QP is identified by its
+//! order of creation, a packet by its distance from the first PSN, and resends are counted separately.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -12,10 +12,10 @@ use crate::NumberMap;
 use crate::wire::{Header, Service};
 use crate::{Psn, QpChange, Qpn};
 
-/// The packets of one QP that go one way and share a run of PSNs, or those that have no order.
+/// One QP's packets in one direction that share a PSN sequence, or its datagrams, which have none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct StreamId {
-    /// Counted from 1. Zero stands for QP 1 and all QPs unknown.
+    /// The QP's serial number, counted from 1. Zero stands for QP 1 and all unknown QPs.
     pub qp: u64,
     pub direction: Direction,
     flow: Flow,
@@ -25,7 +25,7 @@ pub(super) struct StreamId {
 enum Flow {
     Requests,
     Responses,
-    /// Which packets are acknowledged depends on how they were batched, so ACKs must not disturb the count of others.
+    /// ACKs depend on how packets were batched, so they are counted apart from the other responses.
     Acknowledgements,
     Datagrams,
 }
@@ -34,12 +34,12 @@ enum Flow {
 pub(super) struct Place {
     pub stream: StreamId,
     position: u64,
-    /// Zero the first time that this position is seen, and else its number among the stream's repeats.
+    /// Zero the first time that this position is seen. Otherwise, the number of repeats in the stream so far.
     repeat: u64,
 }
 
 impl Place {
-    /// Whether it carries data or a request that has passed before.
+    /// Returns true if the packet carries data or a request that has passed before.
     pub fn is_resend(&self) -> bool {
         self.repeat > 0 && self.stream.flow != Flow::Acknowledgements
     }
@@ -48,8 +48,8 @@ impl Place {
         Self { position: self.position + u64::from(count), ..self }
     }
 
-    /// The packet's own source of chance.
-    pub fn dice(&self, seed: u64) -> fastrand::Rng {
+    /// Returns a random generator that depends only on the seed and this packet's identity.
+    pub fn rng(&self, seed: u64) -> fastrand::Rng {
         let StreamId { qp, direction, flow } = self.stream;
         let words = [qp, direction as u64, flow as u64, self.position, self.repeat];
         let mix = |state: u64, word: u64| fastrand::Rng::with_seed(state).u64(..) ^ word;
@@ -73,7 +73,8 @@ struct Stream {
 }
 
 impl Stream {
-    /// The position and repeat of the next packet, which may have a first PSN and its own.
+    /// Returns the next packet's position and repeat number. `psns` holds the stream's first PSN and the
+    /// packet's, unless it is a datagram.
     fn next(&mut self, psns: Option<(Psn, Psn)>) -> (u64, u64) {
         let position = match psns {
             None => self.reach,
@@ -97,7 +98,7 @@ struct Known {
     sq_psn: Psn,
     rq_psn: Psn,
     peer: Option<IpAddr>,
-    /// Only a QP that has met faults needs these.
+    /// Allocated when a fault first applies to the QP.
     progress: Option<Box<Progress>>,
 }
 
@@ -107,7 +108,7 @@ struct Progress {
     posts: u64,
 }
 
-/// The QPs of a device. It is kept with no faults too, since they may be set at any time.
+/// The QPs of a device. They are tracked even without faults, since faults may be set at any time.
 #[derive(Default)]
 pub(super) struct Streams {
     qps: NumberMap<Qpn, Known>,
@@ -138,7 +139,8 @@ impl Streams {
         self.qps.values_mut().chain([&mut self.unknown]).for_each(|known| known.progress = None);
     }
 
-    /// Counts a send request, and gives its QP's serial number, how many came before it, and the QP's peer.
+    /// Counts a send request. Returns its QP's serial number, the number of earlier requests, and the QP's
+    /// peer.
     pub fn count_post(&mut self, qpn: Qpn) -> Option<(u64, u64, Option<IpAddr>)> {
         let known = self.qps.get_mut(&qpn)?;
         let progress = known.progress.get_or_insert_default();
@@ -146,14 +148,15 @@ impl Streams {
         Some((known.serial, progress.posts - 1, known.peer))
     }
 
-    /// Places a packet from or to the local QP `qpn`.
+    /// Counts a packet from or to the local QP `qpn`, and returns its identity.
     pub fn place(&mut self, qpn: Qpn, direction: Direction, header: &Header, kind: Kind) -> Place {
         let (id, stream, psns) = self.find(qpn, direction, header, kind);
         let (position, repeat) = stream.next(psns);
         Place { stream: id, position, repeat }
     }
 
-    /// The place that a packet from `qpn` would get, if its PSN has not been sent before.
+    /// Returns the identity that a packet from `qpn` would get, without counting it. `None` for a resend or a
+    /// datagram.
     pub fn place_if_new(&mut self, qpn: Qpn, header: &Header, kind: Kind) -> Option<Place> {
         let (id, &mut mut stream, psns) = self.find(qpn, Direction::Out, header, kind);
         let (position, repeat) = stream.next(Some(psns?));

@@ -41,7 +41,7 @@ impl Rig {
         Parcel::new(envelope, 0, self.qpn, bytes)
     }
 
-    /// The positions of the packets that come out.
+    /// Passes packets through the injector, and returns the positions of those that come out.
     fn pass(&mut self, direction: Direction, body: Body, positions: Range<u32>) -> Vec<u32> {
         let (mut passed, mut behind) = (Vec::new(), Vec::new());
         for position in positions {

@@ -1,7 +1,7 @@
-//! What the flight recorder is told, and the one way in which it is told.
+//! The events that the protocol reports to the flight recorder, and the hook that delivers them.
 //!
-//! As with `tracing`, the process has one observer, which owns the clock and the memory. Until there is one, each
-//! [`note`] tests a flag and does nothing else.
+//! As with `tracing`, the process has one observer, which owns the clock and the storage. Until it is
+//! installed, [`note`] only tests a flag.
 
 mod event;
 pub(crate) mod of;
@@ -16,13 +16,14 @@ pub use packets::Packets;
 
 use crate::Instant;
 
-/// When an event happened. Events of one moment share a reading of the clock, which costs as much as the rest of a record.
+/// When an event happened. Events of the same moment share one clock reading, which costs as much as the rest
+/// of a record.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Moment {
     Now,
-    /// The time that the protocol was given for the work that it is doing.
+    /// At this protocol time, which the caller passed in for the current batch of work.
     Of(Instant),
-    /// That of the thread's last event.
+    /// At the same time as the thread's previous event.
     Same,
 }
 
@@ -31,7 +32,8 @@ type Observer = fn(Moment, [u64; Event::WORDS]);
 static IS_ON: AtomicBool = AtomicBool::new(false);
 static OBSERVER: OnceLock<Observer> = OnceLock::new();
 
-/// Has `observer` hear of every event in the process, as [`Event::words`]. Only the first call counts.
+/// Installs `observer`, which receives every event in the process as [`Event::words`]. Only the first call
+/// has an effect.
 pub fn observe(observer: Observer) {
     OBSERVER.get_or_init(|| observer);
     IS_ON.store(true, Relaxed);

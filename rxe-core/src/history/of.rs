@@ -1,4 +1,4 @@
-//! One call for each place in the protocol that has something to record.
+//! One function for each event that the protocol records.
 
 use std::ops::Range;
 
@@ -26,8 +26,8 @@ pub fn packets_sent(qpn: Qpn, first: &Header, count: u32) {
     note(Moment::Now, move || Event::of_qp(qpn, What::Sent(Packets::new(first, count))));
 }
 
-/// Of an RC stream only the packets that ask for an ACK are recorded, and of other messages only the last packet.
-/// Recording them all would add a third to the recorder's cost.
+/// Records a received packet. For RC SENDs and WRITEs only those that request an ACK are recorded, and for
+/// other messages only the last packet. Recording them all would add a third to the recorder's cost.
 #[inline(always)]
 pub fn packet_received(qpn: Qpn, header: &Header, now: Instant) {
     let is_telling = || match header.body {
@@ -66,7 +66,7 @@ pub fn completion(completion: &Completion, is_of_send: bool) {
     }
 }
 
-/// A completion has met a full CQ, and either waits or is lost.
+/// Records that a completion found its CQ full, and either waits or is lost.
 pub fn full_cq(&Completion { qpn, wr_id, .. }: &Completion, is_lost: bool) {
     note(Moment::Same, move || Event { qpn, wr_id, what: if is_lost { What::Lost } else { What::NoRoom } });
 }
@@ -81,7 +81,7 @@ pub fn discarded_sends(qpn: Qpn, wr_ids: impl Iterator<Item = u64>) {
     }
 }
 
-/// A reset or a new connection has taken `count` completions back from their CQs.
+/// Records that a reset or a reconnect has removed `count` completions from their CQs.
 #[inline(always)]
 pub fn withdrawal(qpn: Qpn, by_reset: bool, count: u64) {
     if count > 0 {

@@ -1,11 +1,11 @@
-//! As much of a run of packets as a history keeps.
+//! The summary of a run of packets that a history stores.
 
 use std::fmt;
 
 use crate::Psn;
 use crate::wire::{Body, Header, Syndrome};
 
-/// The requests come first.
+/// The names of the kinds of packet. Requests come before `CNP`, and responses after it.
 const NAMES: [&str; 16] = [
     "SEND",
     "WRITE",
@@ -27,7 +27,7 @@ const NAMES: [&str; 16] = [
 const CNP: u8 = 7;
 const RNR_NAK: u8 = 11;
 
-/// Packets of one QP with the PSNs from `psn` on.
+/// `count` consecutive packets of one QP, starting at `psn`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Packets {
     /// An index of [`NAMES`].

@@ -1,26 +1,27 @@
-//! An event as plain numbers, which is how a ring keeps it and how it travels.
+//! Encodes an event as 64-bit words, for the ring buffer and for transfer to `urxe trace`.
 
 use super::{CqId, Event, Packets, What};
 use crate::inspect::Queue;
 use crate::{Psn, Qpn};
 
-/// The tags from these on are of calls that are made seldom, of calls that are made for each request, and of packets.
+/// The first tags of three groups: rare calls, calls that are made for each request, and packets.
 const RARE_CALLS: u8 = 16;
 const FREQUENT_CALLS: u8 = 32;
 const PACKETS: u8 = 48;
-/// Beside the kind of a send, which is below it.
+/// A flag in the code byte of a posted send, whose lower bits hold its kind.
 const SIGNALED: u8 = 0x80;
 
 impl Event {
     pub const WORDS: usize = 3;
 
-    /// Whether the event that has these words is a call such as a destroy, which is worth a walk up the stack.
+    /// Returns true if `words` encode a rare call, such as a destroy, for which a full stack walk is
+    /// affordable.
     #[inline]
     pub fn is_rare_call(words: &[u64; Self::WORDS]) -> bool {
         (RARE_CALLS..FREQUENT_CALLS).contains(&(words[0] as u8))
     }
 
-    /// Whether it is a post, a poll or an arming.
+    /// Returns true if `words` encode a post, a poll or the arming of a CQ.
     #[inline]
     pub fn is_frequent_call(words: &[u64; Self::WORDS]) -> bool {
         (FREQUENT_CALLS..PACKETS).contains(&(words[0] as u8))
@@ -67,7 +68,7 @@ impl Event {
         [head | u64::from(psn.get()) << 40, self.wr_id, u64::from(first) | u64::from(second) << 32]
     }
 
-    /// Undoes [`Self::words`]. Returns None for a tag that a later version has.
+    /// Decodes [`Self::words`]. Returns `None` for a tag that only a later version knows.
     pub fn from_words([head, wr_id, numbers]: [u64; Self::WORDS]) -> Option<Self> {
         let (tag, code, psn) = (head as u8, (head >> 8) as u8, Psn::new((head >> 40) as u32));
         let (first, second) = (numbers as u32, (numbers >> 32) as u32);

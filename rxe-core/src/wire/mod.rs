@@ -25,22 +25,23 @@ pub struct Envelope {
     pub destination_port: u16,
 }
 
-/// Room for one packet or a run of equal ones, with the header fields that the wire chooses and the ICRC covers.
+/// Buffer space for one packet or a run of equal-sized ones, with the IP and UDP fields that the sender has
+/// chosen and that the ICRC covers.
 pub struct Room<'a> {
     pub bytes: &'a mut [u8],
-    /// Of the first packet's IPv4 header. Those of a run count up.
+    /// The first packet's IPv4 identification. It counts up through a run.
     pub identification: u16,
     pub source_port: u16,
     pub destination_port: u16,
 }
 
-/// Where a lane writes its packets. Sending them is up to its caller.
+/// The sink into which a lane writes its packets. The lane's caller sends them.
 pub trait Wire: Send {
-    /// Gives room for a packet of `len` bytes from the QP `sender`. `dest_qp` tells the receiving
-    /// process, so for a MAD it is the number in the receiver's id, if there is one.
+    /// Reserves space for a packet of `len` bytes from the QP `sender`. `dest_qp` selects the receiving
+    /// process, so for a MAD it is the QP number within the receiver's communication id, if there is one.
     fn reserve(&mut self, route: &Route, dest_qp: Qpn, len: usize, sender: Qpn) -> Room<'_>;
 
-    /// Gives room for at least one and at most `most` packets of `len` bytes, which have the PSNs from `first`'s on.
+    /// Reserves space for between one and `most` packets of `len` bytes, whose PSNs count up from `first`'s.
     fn reserve_run(&mut self, route: &Route, first: &Header, len: usize, most: u32, sender: Qpn) -> Room<'_>;
 
     /// Queues all that was last reserved.

@@ -1,4 +1,4 @@
-//! A packet's headers in parsed form, and the way there and back.
+//! Parses and writes a packet's transport headers.
 
 use zerocopy::network_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -9,11 +9,11 @@ use crate::{Atomic, Extra, Flush, Psn, Qpn, RemoteAddress, Rkey};
 
 const DEFAULT_PKEY: u16 = 0xffff;
 const SOLICITED: u8 = 0x80;
-/// Set by a QP that has no alternate path to migrate to.
+/// The MigReq bit, which is set by a QP that has no alternate path to migrate to.
 const MIGRATED: u8 = 0x40;
 const ACK_REQUEST: u32 = 1 << 31;
 const BECN: u32 = 1 << 30;
-/// An ACK's credit code for "no credits are kept".
+/// The credit code in an ACK that means end-to-end credits are not used.
 const NO_CREDITS_KEPT: u8 = 0x1f;
 
 /// The top three bits of an opcode give the service, and the other five the operation.
@@ -85,7 +85,7 @@ impl Position {
         matches!(self, Self::Last | Self::Only)
     }
 
-    /// The place in a run of six opcodes.
+    /// Returns the offset within a run of six SEND or WRITE opcodes.
     fn encode(self, immediate: bool) -> u8 {
         [0, 1, 2, 4][self as usize] + u8::from(immediate)
     }
@@ -191,7 +191,7 @@ pub struct Header {
     pub body: Body,
 }
 
-/// Why bytes are no packet.
+/// The reason why a packet cannot be parsed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
     #[error("it ends within its headers or padding")]
@@ -209,14 +209,14 @@ pub enum Malformed {
 }
 
 impl Header {
-    /// BTH, XRCETH and AtomicETH.
+    /// The length of the longest headers: BTH, XRCETH and AtomicETH.
     pub const MOST_BYTES: usize = 12 + 4 + 28;
 
     pub fn new(service: Service, dest_qp: Qpn, psn: Psn, body: Body) -> Self {
         Self { service, dest_qp, psn, solicited: false, ack_request: false, body }
     }
 
-    /// The QP that a packet names, before anything is checked.
+    /// Returns a packet's destination QP, without validating the packet.
     #[inline]
     pub fn peek_dest_qp(packet: &[u8]) -> Option<Qpn> {
         Reader(packet).take().ok().map(|bth: Bth| Qpn::new(bth.dest_qp.get()))
@@ -233,7 +233,7 @@ impl Header {
         if bth.flags & 0x0f != 0 {
             return Err(Malformed::Version(bth.flags & 0x0f));
         }
-        // The top bit only tells full members of a partition from limited ones.
+        // Ignore the top bit, which only distinguishes full members of a partition from limited ones.
         if bth.pkey.get() | 0x8000 != DEFAULT_PKEY {
             return Err(Malformed::Pkey(bth.pkey.get()));
         }
@@ -249,7 +249,7 @@ impl Header {
         Ok((header, payload))
     }
 
-    /// Writes the headers for a payload of `payload_len` bytes, and gives their length.
+    /// Writes the headers for a payload of `payload_len` bytes, and returns their length.
     #[inline(always)]
     pub fn write(&self, payload_len: usize, out: &mut [u8]) -> usize {
         let service = match self.service {
@@ -260,7 +260,7 @@ impl Header {
             Service::Xrc { .. } => opcode::XRC,
         };
         let pad = (payload_len.wrapping_neg() % 4) as u8;
-        // The RoCEv2 annex gives a CNP's MigReq as zero.
+        // The RoCEv2 annex requires a CNP's MigReq to be zero.
         let migrated = if self.body == Body::Cnp { 0 } else { MIGRATED };
         let mut writer = Writer { out, len: 0 };
         writer.put(Bth {
@@ -282,8 +282,8 @@ impl Header {
         writer.len
     }
 
-    /// Turns these headers, as written, into those of the packet `count` places on in a run that has
-    /// `payload_len` bytes in each. A run asks for no ACK and has no immediate data.
+    /// Patches `written`, a copy of these headers, into those of the packet `count` places later in a run.
+    /// Each packet of a run has `payload_len` bytes, requests no ACK and has no immediate data.
     #[inline]
     pub(crate) fn advance(&self, written: &mut [u8], count: u32, payload_len: u32) {
         if let Ok((bth, _)) = Bth::mut_from_prefix(written) {
@@ -387,7 +387,7 @@ impl Reader<'_> {
     }
 }
 
-/// In the flush extended transport header: global visibility, persistence, the whole region.
+/// The bits of the flush extended transport header: global visibility, persistence, the whole region.
 const FETH_BITS: [u32; 3] = [0x01, 0x02, 0x10];
 
 struct Writer<'a> {
@@ -411,8 +411,12 @@ impl Writer<'_> {
             Body::Send(_, Extra::None) | Body::ReadResponse(_, None) | Body::Reserved => {}
             Body::Send(_, Extra::Immediate(word) | Extra::Invalidate(Rkey(word))) => self.word(word),
             Body::Write(_, reth, immediate) => {
-                reth.into_iter().for_each(|reth| self.reth(reth));
-                immediate.into_iter().for_each(|word| self.word(word));
+                if let Some(reth) = reth {
+                    self.reth(reth);
+                }
+                if let Some(word) = immediate {
+                    self.word(word);
+                }
             }
             Body::ReadRequest(reth) | Body::AtomicWrite(reth) => self.reth(reth),
             Body::Atomic(RemoteAddress { addr, rkey }, atomic) => {

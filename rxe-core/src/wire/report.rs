@@ -1,5 +1,6 @@
-//! What a urxe adds to an ACK or a sequence error NAK for a peer that has agreed to it: which later
-//! packets it holds, as TCP's SACK tells (RFC 2018), and how its socket is doing.
+//! urxe's extension to an ACK or a sequence error NAK, used only with a peer that has agreed to it. It lists
+//! the later packets that the responder holds, like TCP's SACK (RFC 2018), and describes the responder's
+//! socket.
 //!
 //! The report is the packet's payload, in words of 32 bits in network order:
 //!
@@ -24,17 +25,17 @@ const LONGEST_WAIT: u32 = (1 << 24) - 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
-    /// How long the newest request lay in the responder's socket.
+    /// How long the newest request waited in the responder's socket.
     pub wait: Interval,
-    /// Whether that socket has overflowed just now, which explains the gaps.
+    /// True if that socket has just overflowed, which explains the gaps.
     pub has_overflowed: bool,
-    /// Whether a request has come twice, as TCP's D-SACK tells (RFC 2883).
+    /// True if a request has arrived twice, like TCP's D-SACK (RFC 2883).
     pub is_for_duplicate: bool,
-    /// While there is a gap: what is neither acknowledged nor in a block is missing, up to this PSN.
+    /// Set while there is a gap. Below this PSN, whatever is neither acknowledged nor in a block is missing.
     pub horizon: Option<Psn>,
-    /// Whether the responder has had packets beyond the horizon, of which this says nothing.
+    /// True if the responder has received packets beyond the horizon, which this report does not describe.
     pub is_partial: bool,
-    /// The requests that it holds, the lowest first.
+    /// The ranges of requests that the responder holds, lowest first.
     pub blocks: Vec<Range<Psn>>,
 }
 
@@ -44,7 +45,7 @@ impl Report {
         bytes as usize / 8 - 1
     }
 
-    /// Returns None if `payload` is empty or no report.
+    /// Returns `None` if `payload` is empty or is not a report.
     pub fn parse(payload: &[u8]) -> Option<Self> {
         let ([head, horizon], blocks) = <[[U32; 2]]>::ref_from_bytes(payload).ok()?.split_first()?;
         let has = |flag: u32| head.get() & flag != 0;
@@ -62,7 +63,7 @@ impl Report {
         8 + 8 * self.blocks.len() as u32
     }
 
-    /// `payload` has [`Self::payload_len`] bytes.
+    /// Writes the report. `payload` must have [`Self::payload_len`] bytes.
     pub fn write(&self, payload: &mut [u8]) {
         let flags = [
             (self.horizon.is_some(), HAS_GAP),

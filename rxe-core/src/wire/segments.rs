@@ -3,13 +3,13 @@
 use super::Header;
 use crate::Qpn;
 
-/// UDP payloads of one size, but for a shorter last one.
+/// UDP payloads of one size, except that the last may be shorter.
 #[derive(Clone)]
 pub struct Segments<'a> {
     pub bytes: &'a [u8],
     /// Never zero.
     pub size: usize,
-    /// A guess at the first one's IPv4 identification. GSO counts up from there.
+    /// A guess at the first packet's IPv4 identification. GSO counts up from there.
     pub identification: u16,
 }
 
@@ -18,7 +18,7 @@ impl<'a> Segments<'a> {
         Self { bytes, size: bytes.len().max(1), identification }
     }
 
-    /// Takes off the first packet, with those right behind it that have its size and its QP.
+    /// Splits off the first packet, together with the following ones that have the same size and QP.
     #[inline]
     pub fn take_run(&mut self) -> Option<(Option<Qpn>, Self)> {
         let mut packets = self.bytes.chunks(self.size);
@@ -33,7 +33,7 @@ impl<'a> Segments<'a> {
     }
 }
 
-/// Gives each packet with its identification.
+/// Yields each packet with its identification.
 impl<'a> Iterator for Segments<'a> {
     type Item = (u16, &'a [u8]);
 

@@ -4,7 +4,7 @@ use super::*;
 
 const CONNECTIONS: usize = 500;
 
-/// With the client's id of each connection.
+/// Returns a network with many connections, and the client's id of each.
 fn connected() -> (Network, Vec<CommId>) {
     let mut net = Network::pair(Transport::Rc, 0);
     let ids = (0..CONNECTIONS as u32).map(|index| net.established(2 * index).0).collect();

@@ -20,7 +20,7 @@ struct Run {
     seed: u64,
     net: Network,
     random: fastrand::Rng,
-    /// Programs also reject and release when they like, and messages are damaged.
+    /// If set, programs also reject and release at random, and messages are corrupted.
     unruly: bool,
     in_flight: BTreeMap<(Instant, u64), Transmit>,
     seen: BTreeMap<(usize, CommId), Seen>,
@@ -109,7 +109,7 @@ impl Run {
                 Some(Seen::Opening),
                 Event::Rejected { .. } | Event::Unreachable | Event::Disconnected { .. },
             ) if self.unruly => Seen::Over,
-            // A DREQ that stands for the RTU gives two events at once.
+            // A DREQ that implies the RTU raises two events at once.
             (Some(Seen::Over), Event::Disconnected { .. }) if self.unruly => return,
             _ => panic!("seed {}: {event:?} after {before:?}", self.seed),
         };

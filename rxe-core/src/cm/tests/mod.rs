@@ -125,7 +125,7 @@ impl Network {
         self.events_with_ids(host).into_iter().map(|(_, event)| event).collect()
     }
 
-    /// The client's id and the server's, with the request reported and not yet answered.
+    /// Returns the client's id and the server's, with the request reported and not yet answered.
     fn requested(&mut self, transport: Transport, qpn: u32) -> (CommId, CommId) {
         let client = self.connect(transport, &offer(qpn));
         let [(server, Event::Request { .. })] = self.events_with_ids(SERVER)[..] else {
@@ -134,7 +134,7 @@ impl Network {
         (client, server)
     }
 
-    /// As `requested`, with the reply reported and not yet confirmed.
+    /// Like `requested`, with the reply reported and not yet confirmed.
     fn replied(&mut self, qpn: u32) -> (CommId, CommId) {
         let (client, server) = self.requested(Transport::Rc, qpn);
         self.hosts[SERVER].accept(self.now, server, &offer(qpn + 1)).unwrap();

@@ -1,4 +1,4 @@
-//! One rule at a time.
+//! Scenarios that each test one rule of the connection manager.
 
 use super::*;
 use crate::cm::Transport::{Rc, Uc, Ud, Xrc};

@@ -1,4 +1,4 @@
-//! What each answer acknowledges, delivers or refuses.
+//! Processes the responder's answers: ACKs, NAKs, and READ and atomic responses.
 
 use super::scoreboard::Arrival;
 use super::{Completer, Recovery, Requests, Retries};
@@ -18,7 +18,7 @@ impl Completer {
         cx: &mut Cx<'_>,
     ) -> Result<(), Failed> {
         (self.is_answered, self.socket) = (true, packet.socket);
-        // We pace the responses to our READs, so we are the ones to slow them down.
+        // The requester paces READ responses, so it is the one to react to their ECN marks.
         self.scoreboard.feedback.is_marked |= packet.route.met_congestion();
         self.take_answer(packet, requests, cx)?;
         while self.reorder.has_gap()
@@ -47,10 +47,11 @@ impl Completer {
         if syndrome.is_some() {
             self.peer_wait = report.as_ref().map_or(Interval::ZERO, |report| report.wait);
         }
-        // Any answer acknowledges all that came before it, and an ACK its own PSN too.
+        // Any answer acknowledges all earlier PSNs, and an ACK its own PSN too.
         let (end, place, missing) =
             (psn + u64::from(is_ack), 2 * psn + u64::from(is_ack), self.first_missing(requests));
-        // An answer for a PSN that is not outstanding is stale. A NAK with a report stands in for an ACK too.
+        // An answer for a PSN that is not outstanding is stale. A NAK with a report may name the first unsent
+        // PSN, since it also serves as an ACK.
         if !(self.unacked..requests.requester.unsent() + u64::from(is_gap && report.is_some())).contains(&psn)
         {
             self.on_stale(place, syndrome.is_none(), report.as_ref(), cx);
@@ -66,7 +67,7 @@ impl Completer {
         self.advance(end.max(self.executed).min(missing / 2), requests, cx)?;
         match syndrome {
             _ if place > missing && !is_selective => self.reorder.keep(place, missing, packet, cx),
-            // An ACK that a later one has overtaken says nothing of what is missing now.
+            // An ACK that a later one has overtaken is out of date about what is missing.
             _ if (is_ack || is_gap) && end < self.executed => {}
             Some(Syndrome::Nak(Nak::Sequence)) if report.is_none() => self.on_sequence_error(requests, cx),
             _ if is_ack || is_gap => self.on_report(report.as_ref(), is_gap, requests, cx),
@@ -87,8 +88,8 @@ impl Completer {
         Ok(())
     }
 
-    /// The place of the first response that has not come. Places are doubled PSNs, so that an ACK has
-    /// one of its own behind the response with the same PSN.
+    /// Returns the position of the first missing response. A position is 2 × PSN, plus 1 for an ACK, so that
+    /// an ACK sorts after the response with the same PSN.
     #[inline]
     fn first_missing(&self, requests: &Requests<'_>) -> u64 {
         requests.requester.first_awaited(self.unacked).map_or(u64::MAX, |psn| 2 * psn)
@@ -104,7 +105,7 @@ impl Completer {
         }
     }
 
-    /// Takes `psns` off the scoreboard, or those of them that have the load `only`.
+    /// Marks `psns` as arrived, or only those with the load `only`. Returns true if any was outstanding.
     #[inline]
     pub(super) fn deliver(
         &mut self,
@@ -129,7 +130,7 @@ impl Completer {
         is_news
     }
 
-    /// The responder has executed all before `end`, though responses may be missing.
+    /// Records that the responder has executed every request before `end`. Responses may still be missing.
     #[inline]
     fn note_executed(&mut self, end: u64, cx: &mut Cx<'_>) {
         if end > self.executed {
@@ -138,7 +139,7 @@ impl Completer {
         }
     }
 
-    /// Keeps a response or a refusal until the responses before it have come.
+    /// Buffers a response or a NAK until the earlier responses have arrived.
     fn hold(&mut self, psn: u64, packet: &Packet<'_>, cx: &mut Cx<'_>) {
         let is_kept = self.early.keep(psn, packet, cx);
         if !is_kept || matches!(packet.header.body, Body::Ack(_)) {
@@ -148,7 +149,7 @@ impl Completer {
         }
     }
 
-    /// Places the response to the oldest PSN.
+    /// Copies the response for the oldest unacknowledged PSN into the request's buffers.
     #[inline]
     fn on_response(
         &mut self,
@@ -179,7 +180,7 @@ impl Completer {
         {
             return self.fail_oldest(Status::LocalProtectionError, &violation, requests, cx);
         }
-        // The SENDs and WRITEs behind it may have been acknowledged already.
+        // The SENDs and WRITEs after this PSN may have been acknowledged already.
         let next = self.unacked + 1;
         let missing = requests.requester.first_awaited(next).unwrap_or(u64::MAX);
         self.advance(self.executed.min(missing).max(next), requests, cx)
@@ -219,7 +220,8 @@ impl Completer {
         Ok(())
     }
 
-    /// All before `unacked` is done with, if that is news.
+    /// Advances the oldest unacknowledged PSN to `unacked`, if that is later, and completes finished
+    /// requests.
     #[inline]
     fn advance(&mut self, unacked: u64, requests: &mut Requests<'_>, cx: &mut Cx<'_>) -> Result<(), Failed> {
         if unacked <= self.unacked {

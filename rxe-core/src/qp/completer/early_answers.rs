@@ -1,4 +1,4 @@
-//! The answers behind a missing response, from a peer that can be asked for just that one again.
+//! Buffers the answers that follow a missing response, for a peer that can resend just that response.
 
 use std::collections::BTreeMap;
 
@@ -7,28 +7,28 @@ use crate::Instant;
 use crate::qp::early::{Early, SELECTIVE_BYTES};
 use crate::qp::{Cx, Packet};
 
-/// The responses that were asked for before a packet that has arrived.
+/// Stands for the responses that were requested before the packet `by`, which has arrived.
 #[derive(Clone, Copy)]
 pub(super) struct Overtaken {
     pub by: SendOrder,
-    /// Whether our socket had just overflowed then.
+    /// True if our socket had just overflowed when that packet arrived.
     pub has_overflowed: bool,
 }
 
 #[derive(Default)]
 pub(super) struct EarlyAnswers {
     held: BTreeMap<u64, Early>,
-    /// Those responses are lost if they are still missing at this time.
+    /// The overtaken responses count as lost if they are still missing at this time.
     timer: Option<(Overtaken, Instant)>,
 }
 
 impl EarlyAnswers {
-    /// Returns whether there was room for it.
+    /// Buffers an answer. Returns false if there is no room for it.
     pub fn keep(&mut self, psn: u64, packet: &Packet<'_>, cx: &Cx<'_>) -> bool {
         Early::hold(packet, SELECTIVE_BYTES, cx).map(|early| self.held.insert(psn, early)).is_some()
     }
 
-    /// Returns the answer for `unacked`.
+    /// Takes the answer for `unacked` if it is buffered, and discards older ones.
     #[inline]
     pub fn next(&mut self, unacked: u64) -> Option<Early> {
         while let Some(entry) = self.held.first_entry().filter(|entry| *entry.key() <= unacked) {
@@ -39,7 +39,7 @@ impl EarlyAnswers {
         None
     }
 
-    /// Some responses are missing. They get the reorder window to come.
+    /// Gives the missing responses one reorder window to arrive, unless the timer is already running.
     pub fn start_timer(&mut self, overtaken: Overtaken, cx: &Cx<'_>) {
         self.timer.get_or_insert((overtaken, cx.now + cx.path.reorder_window.wait()));
     }

@@ -1,4 +1,5 @@
-//! Deciding what has to be sent again: all from a gap on, or with a urxe only what was lost.
+//! Decides what to resend: everything from a gap on (go-back-N), or only the lost packets if the peer is
+//! urxe.
 
 use super::early_answers::Overtaken;
 use super::{Completer, Recovery, Requests};
@@ -13,7 +14,7 @@ impl Completer {
         self.on_gap(requests, cx);
     }
 
-    /// The responder has found a gap in the requests, or we have found one in its responses.
+    /// Goes back to a gap, which the responder found in the requests or we found in its responses.
     pub(super) fn on_gap(&mut self, requests: &Requests<'_>, cx: &mut Cx<'_>) {
         if self.recovery.awaits_rnr_retry() {
             return;
@@ -34,16 +35,17 @@ impl Completer {
         cx.out.counters.completer_retry_err += 1;
         self.recovery = Recovery::default();
         self.end_probing(cx);
-        // The loss is counted already, with its cause.
+        // The loss has already been reported to congestion control, so a probe must not report it again.
         self.probes.note_explained();
-        // The answer has waited for the gap to be reported, so its age is not the round trip.
+        // This answer was delayed until the gap was reported, so it is no round-trip sample.
         self.scoreboard.feedback.sample = None;
     }
 }
 
 /// Selective resending.
 impl Completer {
-    /// An ACK, or if `is_nak` a NAK with a report, has told all that the responder has.
+    /// Handles an ACK, or a NAK with a report if `is_nak`. Either one describes everything that the responder
+    /// holds.
     #[inline]
     pub(super) fn on_report(
         &mut self,
@@ -59,12 +61,12 @@ impl Completer {
         {
             return;
         }
-        // The responder has let go of requests that it had said it holds.
+        // The responder has discarded requests that it had reported holding (reneging, in TCP's terms).
         if !self.scoreboard.awaits(executed) {
             self.go_back(requests, cx);
             return self.start_resending(cx);
         }
-        // A probe follows a silence, so when it is answered nothing else is on its way.
+        // A probe is sent only after a silence, so once it is answered no earlier packet is still in flight.
         if let Some(probe) = self.probes.unanswered().filter(|_| is_nak) {
             self.scoreboard.note_drained(probe);
         }
@@ -80,7 +82,7 @@ impl Completer {
             }
             end = if report.is_partial { horizon } else { unsent };
         }
-        // An ACK leaves open whether a READ has been executed, and a NAK shows that none has from its PSN on.
+        // An ACK does not show whether a later READ was executed. A NAK shows that none from its PSN on was.
         let is_missing = |load, psn| (executed..end).contains(&psn) && (load == Load::Requests || is_nak);
         let is_overflow = report.is_some_and(|report| report.has_overflowed);
         if let Some(lowest) = self.scoreboard.detect_loss(self.scoreboard.latest(), is_overflow, is_missing) {
@@ -105,7 +107,7 @@ impl Completer {
         }
     }
 
-    /// Overtaken responses have had the reorder window to come.
+    /// Called when the reorder window expires. Marks the overtaken responses that are still missing as lost.
     pub(super) fn on_late_responses(&mut self, Overtaken { by, has_overflowed }: Overtaken, cx: &mut Cx<'_>) {
         let is_response = |load, _| load == Load::Responses;
         if self

@@ -26,7 +26,7 @@ use crate::peer::{Class, Grant, Load};
 use crate::queue::SendQueue;
 use crate::{Instant, Interval, Operation, Status};
 
-/// The requests that answers are held against.
+/// The outstanding requests that answers are matched against.
 pub(super) struct Requests<'a> {
     pub qp: &'a QpContext,
     pub sq: &'a mut SendQueue,
@@ -36,7 +36,7 @@ pub(super) struct Requests<'a> {
 /// What the QP is to send when it gets a turn.
 pub(super) enum Next {
     Requests,
-    /// The refused packet alone: the peer would drop all behind it if it is still not ready.
+    /// Only the packet that got an RNR NAK, since a peer that is still not ready would drop all later ones.
     RnrRetry,
     Probe(Probe),
 }
@@ -45,8 +45,8 @@ pub(super) enum Next {
 pub(super) struct Completer {
     /// The oldest PSN that has not been acknowledged.
     unacked: u64,
-    /// The end of the requests that the responder is known to have executed. With a peer that resends
-    /// selectively, this goes on past a missing response.
+    /// The PSN after the last request that the responder is known to have executed. With selective resending,
+    /// this can advance past a missing response.
     executed: u64,
     scoreboard: Scoreboard,
     recovery: Recovery,
@@ -55,19 +55,21 @@ pub(super) struct Completer {
     /// RNR NAKs since the last progress.
     rnr_naks: u8,
     carry: Carry,
-    /// Answers that have overtaken a response: from a peer that goes back, and from one that resends selectively.
+    /// Answers that have overtaken a response. `reorder` buffers them for a go-back-N peer, and `early` for a
+    /// peer that resends selectively.
     reorder: Reorder,
     early: EarlyAnswers,
-    /// Whether responses have been asked for again, and none has come twice since.
+    /// True if responses were requested again, and no duplicate has since shown that to be needless.
     has_asked_again: bool,
-    /// Whether answers have come that [`Self::end_batch`] has yet to see.
+    /// True if answers have arrived since the last [`Self::end_batch`].
     is_answered: bool,
-    /// Of the latest answer, and the latest wait that the peer has reported in this batch or for the READ under way.
+    /// The state of our socket when the latest answer was read.
     socket: SocketState,
+    /// The latest delay that the peer has reported, in this batch or for the READ in progress.
     peer_wait: Interval,
 }
 
-/// Turns and timers.
+/// Scheduling and timers.
 impl Completer {
     pub fn new(psn: u64) -> Self {
         Self { unacked: psn, executed: psn, ..Self::default() }
@@ -78,7 +80,7 @@ impl Completer {
         self.unacked
     }
 
-    /// What the requester has to follow.
+    /// Returns the state that tells the requester what to send next.
     #[inline]
     pub fn progress(&mut self, cx: &Cx<'_>) -> Progress {
         let lost = self.scoreboard.first_lost();
@@ -90,7 +92,7 @@ impl Completer {
         }
     }
 
-    /// Whether requests may be sent as the window allows.
+    /// Returns true if requests may be sent as the window allows, with no probe or RNR retry under way.
     #[inline]
     pub fn is_open(&self) -> bool {
         self.recovery.is_open()
@@ -110,13 +112,13 @@ impl Completer {
         }
     }
 
-    /// The PSN that `probe` repeats. It is before any request of `sq` that has failed.
+    /// Returns the PSN that `probe` resends. This is never in or after a request that has failed.
     pub fn psn_of(&self, probe: Probe, sq: &SendQueue) -> u64 {
         let newest = self.scoreboard.newest().filter(|_| probe == Probe::Newest);
         newest.map_or(self.unacked, |psn| sq.sound_end(psn + 1).saturating_sub(1).max(self.unacked))
     }
 
-    /// How many probes have gone unanswered, and how many RNR NAKs have come in a row.
+    /// Returns the number of unanswered probes, and of consecutive RNR NAKs.
     pub fn setbacks(&self) -> (u8, u8) {
         (self.recovery.probes(), self.rnr_naks)
     }
@@ -126,7 +128,7 @@ impl Completer {
         self.retries.wait_for_turn(now, qp);
     }
 
-    /// The requester has used `grant`.
+    /// Records the packets that the requester sent under `grant`, and starts their timers.
     #[inline]
     pub fn sent(&mut self, sent: &Sent, grant: &Grant, qp: &QpContext, cx: &mut Cx<'_>) {
         let (flight, count) = (grant.flight, sent.psns.end - sent.psns.start);
@@ -136,7 +138,7 @@ impl Completer {
         }
         match self.next() {
             Next::Probe(_) => self.probes.sent(flight, self.scoreboard.oldest(), cx.now),
-            // Nothing awaits an answer: no packet has left, or only copies of what has been executed.
+            // No answer is due: either no packet was sent, or only copies of executed requests.
             _ if count == 0 || load == Load::Requests && sent.psns.end <= self.executed => {
                 self.scoreboard.forget(sent.psns.clone());
                 self.scoreboard.feedback.released.push(flight);
@@ -154,13 +156,13 @@ impl Completer {
         self.start_timers(qp, cx);
     }
 
-    /// UC and UD requests are done once they have been sent.
+    /// Advances past UC or UD requests, which are complete once they are sent.
     #[inline]
     pub fn sent_unreliably(&mut self, end: u64) {
         (self.unacked, self.executed) = (end, end);
     }
 
-    /// Tells the peer of a batch of answers, and sets the timers for what is still in flight.
+    /// Passes a batch's feedback to the peer's congestion control, and sets the timers for what is in flight.
     #[inline]
     pub fn end_batch(&mut self, requester: &Requester, qp: &QpContext, cx: &mut Cx<'_>) {
         if std::mem::take(&mut self.is_answered) {
@@ -182,7 +184,7 @@ impl Completer {
     #[inline]
     fn set_timers(&mut self, requester: &Requester, qp: &QpContext, cx: &Cx<'_>) {
         self.watch_responses(cx);
-        // If the responder holds all that was sent, its last ACK is still awaited.
+        // Keep the timers running if the responder has buffered everything but not yet acknowledged it.
         let is_held = !self.scoreboard.has_lost() && self.unacked < requester.unsent();
         if !(self.scoreboard.has_in_flight() || is_held) {
             self.retries.pause(cx.now);
@@ -206,7 +208,7 @@ impl Completer {
             .min(self.early.deadline())
     }
 
-    /// Acts on the deadlines up to `until`.
+    /// Handles every deadline up to `until`.
     pub fn expire(
         &mut self,
         until: Instant,
@@ -246,7 +248,7 @@ impl Completer {
         Ok(())
     }
 
-    /// The QP is leaving service.
+    /// Releases the QP's share of the peer's window, when the QP stops sending for good.
     pub fn stop(&mut self, cx: &mut Cx<'_>) {
         cx.path.with_peer(|peer| {
             peer.update(&mut self.scoreboard.feedback, cx.now);

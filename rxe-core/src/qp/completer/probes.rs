@@ -1,18 +1,18 @@
-//! What the answer to a probe tells of the path, as with TCP's tail loss probe (RFC 8985, section 7.4).
+//! Infers loss from the answer to a probe, as TCP's tail loss probe does (RFC 8985, section 7.4).
 //!
-//! The answer may be the probe's, and then a packet was lost. Or the peer was only slow, and it is the
-//! first copy's. In that case a second answer follows, before that of any later flight. So a loss is
-//! concluded only once a later flight has arrived without one.
+//! If the answer is for the probe, the original packet was lost. But the peer may only have been slow, and
+//! the answer is then for the original. In that case a duplicate answer follows, before that of any later
+//! flight. So a loss is concluded only once a later flight is answered with no duplicate before it.
 
 use crate::Instant;
 use crate::peer::{Cause, Feedback, FlightId, Load, Loss, RoundTrip};
 
 #[derive(Clone, Copy)]
 struct Episode {
-    /// The latest probe, and when it left.
+    /// The flight of the latest probe.
     probe: FlightId,
     sent_at: Instant,
-    /// The oldest flight that was unanswered then.
+    /// The oldest flight that was unanswered when the probe was sent.
     suspect: Option<(Load, FlightId)>,
 }
 
@@ -36,7 +36,7 @@ impl Probes {
         self.unanswered.map(|episode| episode.probe)
     }
 
-    /// The peer has answered with news, and `latest` is the latest flight that has arrived.
+    /// Handles an answer that made progress. `latest` is the latest flight known to have arrived.
     #[inline]
     pub fn progress(
         &mut self,
@@ -54,7 +54,7 @@ impl Probes {
         self.answered = Some(episode);
         feedback.released.append(&mut self.flights);
         let elapsed = now.since(episode.sent_at);
-        // Karn's rule, unless the answer has come too soon to be the probe's.
+        // Karn's rule forbids a sample here, unless the answer came too soon to be the probe's.
         if elapsed < round_trip.least() {
             return;
         }
@@ -67,7 +67,8 @@ impl Probes {
         };
     }
 
-    /// The silence is accounted for: by a duplicate, which shows that the probe was not needed, or by a reported loss.
+    /// Cancels the pending inference of a loss. Either a duplicate showed that the probe was needless, or the
+    /// loss has been reported directly.
     pub fn note_explained(&mut self) {
         self.answered = None;
     }

@@ -1,4 +1,4 @@
-//! What a QP does about packets that are not answered, or that the peer is not ready for.
+//! The state machine for packets that go unanswered (probes) or that the peer is not ready for (RNR retries).
 
 use fastrand::Rng;
 
@@ -7,37 +7,38 @@ use crate::qp::QpContext;
 use crate::time::rnr_delay;
 use crate::{Instant, Interval};
 
-/// This many probes or RNR retries in a row go as soon as the window allows. Later ones are paced.
+/// This many consecutive probes or RNR retries are sent as soon as the window allows. Later ones are paced.
 const FIRST_RETRIES: u8 = 2;
 const LONGEST_PROBE_DELAY: Interval = Interval::from_millis(1000);
 /// RNR retries back off up to this, unless the peer asks for longer.
 const LONGEST_RNR_BACKOFF: Interval = Interval::from_millis(10);
 
-/// Which packet a probe repeats.
+/// A probe is one resent packet that elicits an answer after a silence. This selects the packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::qp) enum Probe {
-    /// As TCP's tail loss probe. Whatever was lost, its answer tells how far the peer has got.
+    /// The newest, as in TCP's tail loss probe. Whatever was lost, the answer shows how far the peer has got.
     Newest,
-    /// A responder that has sent a NAK, which may have been lost, answers only this one.
+    /// The oldest. A responder whose NAK was lost ignores every other packet.
     Oldest,
     /// The oldest, after a timeout.
     Retry,
 }
 
-/// `probes` counts those since the last answer, and `naks` the RNR NAKs since the last progress.
+/// A QP's recovery state. `probes` counts probes since the last answer, and `naks` counts RNR NAKs since the
+/// last progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Recovery {
     /// Requests go out as the window allows.
     Open { probe_at: Instant },
     /// A probe waits for the window.
     ProbeDue { probe: Probe, probes: u8 },
-    /// A probe has left, and nothing follows it until the peer answers.
+    /// A probe has been sent, and nothing else is sent until the peer answers.
     Probing { probes: u8, probe_at: Instant },
     /// The delay that an RNR NAK asked for is running.
     RnrWait { naks: u8, until: Instant },
     /// The refused packet waits for the window.
     RnrDue { naks: u8 },
-    /// The refused packet has left again, alone.
+    /// The refused packet has been resent alone.
     RnrRetrying { probe_at: Instant },
 }
 
@@ -53,7 +54,7 @@ impl Recovery {
         matches!(self, Self::Open { .. })
     }
 
-    /// The class in which the QP asks for a turn for a probe or an RNR retry, if one is due.
+    /// Returns the scheduling class for the probe or RNR retry that is due, if there is one.
     #[inline]
     pub fn retry_class(self) -> Option<Class> {
         match self {
@@ -68,7 +69,7 @@ impl Recovery {
         }
     }
 
-    /// Until the retry has left, any NAK is an old one.
+    /// Returns true between an RNR NAK and its retry. Any NAK in that time is stale.
     #[inline]
     pub fn awaits_rnr_retry(self) -> bool {
         matches!(self, Self::RnrWait { .. } | Self::RnrDue { .. })
@@ -78,8 +79,8 @@ impl Recovery {
         if let Self::ProbeDue { probes, .. } | Self::Probing { probes, .. } = self { probes } else { 0 }
     }
 
-    /// Packets have left, whose answer should take no longer than `delay`. Probes back off, but only so far
-    /// that the QP has dozens of tries before it fails: a crowded queue drops every other one.
+    /// Records that packets were sent whose answer is due within `delay`. Probes back off exponentially, but
+    /// are capped so that the QP gets dozens before it fails, since a full queue may drop half of them.
     #[inline]
     pub fn sent(&mut self, now: Instant, delay: Interval, qp: &QpContext) {
         *self = match *self {
@@ -88,7 +89,8 @@ impl Recovery {
                 let probes = probes.saturating_add(1);
                 let delay = (delay * (1 << probes.min(16)))
                     .min((qp.timeout() / 4).min(LONGEST_PROBE_DELAY).max(delay));
-                // QPs that lost their packets together would probe together, and the same ones would find the queue full.
+                // Without jitter, QPs that lost packets together would probe together, and the same ones
+                // would find the queue full each time.
                 let jitter =
                     Rng::with_seed(u64::from(qp.qpn.get()) ^ now.as_nanos()).u64(..=delay.as_nanos() / 4);
                 let delay = delay - Interval::from_nanos(jitter);
@@ -99,7 +101,8 @@ impl Recovery {
         };
     }
 
-    /// The `naks`th RNR NAK in a row has come. Its timer is the least wait, and each after the first doubles that.
+    /// Returns the state after the `naks`th consecutive RNR NAK. The first wait is the NAK's `timer`, and
+    /// each further NAK doubles it.
     pub fn refused(now: Instant, timer: u8, naks: u8) -> Self {
         let least = rnr_delay(timer);
         let delay = least.max((least * (1 << (naks - 1).min(10))).min(LONGEST_RNR_BACKOFF));
@@ -121,7 +124,7 @@ impl Recovery {
         }
     }
 
-    /// The deadline has passed.
+    /// Moves on when the deadline has passed. Probes alternate between the newest and the oldest packet.
     pub fn expire(&mut self) {
         let probes = self.probes();
         *self = match *self {

@@ -1,20 +1,21 @@
-//! When a QP gives up on its peer. There are two grounds, each for `retry_cnt` + 1 timeouts:
-//! packets of its own have left and gone unanswered, or the peer process has answered nothing at all.
-//! The time that it waits for the window of a peer which does answer counts for neither. Nor does the time in which a
-//! peer on this host is stopped, since a card would answer for it.
+//! Decides when a QP gives up on its peer.
+//!
+//! A QP fails after `retry_cnt` + 1 timeouts in which either its own packets went unanswered, or the peer
+//! process answered nothing at all. Time spent waiting for the window of a responsive peer does not count.
+//! Nor does time in which a peer on this host is stopped, since a card would keep answering for it.
 
 use crate::qp::{Cx, QpContext};
 use crate::{Instant, Interval};
 
 /// InfiniBand's transport timer.
 #[derive(Clone, Copy, Default)]
-enum Timer {
+enum TransportTimer {
     #[default]
     Stopped,
     Running {
         until: Instant,
     },
-    /// The packet is to be sent again, and waits for the window.
+    /// The packet is waiting for the window in order to be resent.
     Paused {
         left: Interval,
     },
@@ -26,12 +27,12 @@ pub(super) enum Expiry {
     GiveUp,
 }
 
-/// It starts afresh whenever the QP makes progress.
+/// The retry timer and count, which are reset whenever the QP makes progress.
 #[derive(Default)]
 pub(super) struct Retries {
-    timer: Timer,
+    timer: TransportTimer,
     used: u8,
-    /// When to look for how long the peer has been silent.
+    /// When to check next how long the peer has been silent.
     silence_check: Option<Instant>,
 }
 
@@ -39,21 +40,21 @@ impl Retries {
     #[inline]
     pub fn sent(&mut self, now: Instant, qp: &QpContext) {
         match self.timer {
-            Timer::Stopped => self.timer = Timer::Running { until: now + qp.timeout() },
-            Timer::Paused { left } => self.timer = Timer::Running { until: now + left },
-            Timer::Running { .. } => {}
+            TransportTimer::Stopped => self.timer = TransportTimer::Running { until: now + qp.timeout() },
+            TransportTimer::Paused { left } => self.timer = TransportTimer::Running { until: now + left },
+            TransportTimer::Running { .. } => {}
         }
     }
 
-    /// The peer has answered without progress. The time so far stays counted, so that a packet
-    /// which never arrives ends in an error however many NAKs come.
+    /// Pauses the timer after an answer that made no progress. The elapsed time still counts, so that a
+    /// packet which never arrives ends in an error however many NAKs come.
     pub fn pause(&mut self, now: Instant) {
-        if let Timer::Running { until } = self.timer {
-            self.timer = Timer::Paused { left: until.since(now) };
+        if let TransportTimer::Running { until } = self.timer {
+            self.timer = TransportTimer::Paused { left: until.since(now) };
         }
     }
 
-    /// The QP has something to send.
+    /// Starts watching for the peer's silence, because the QP has something to send.
     #[inline]
     pub fn wait_for_turn(&mut self, now: Instant, qp: &QpContext) {
         self.silence_check.get_or_insert_with(|| now + all_timeouts(qp));
@@ -61,7 +62,7 @@ impl Retries {
 
     #[inline]
     pub fn deadline(&self) -> Instant {
-        let timeout = if let Timer::Running { until } = self.timer { until } else { Instant::NEVER };
+        let timeout = if let TransportTimer::Running { until } = self.timer { until } else { Instant::NEVER };
         timeout.min(self.silence_check.unwrap_or(Instant::NEVER))
     }
 
@@ -71,9 +72,9 @@ impl Retries {
         if self.deadline() <= now && is_stopped() {
             self.used = 0;
             self.silence_check = self.silence_check.map(|_| now + all_timeouts(qp));
-            let is_due = matches!(self.timer, Timer::Running { until } if until <= now);
+            let is_due = matches!(self.timer, TransportTimer::Running { until } if until <= now);
             if is_due {
-                self.timer = Timer::Stopped;
+                self.timer = TransportTimer::Stopped;
             }
             return if is_due { Expiry::Retry } else { Expiry::None };
         }
@@ -83,10 +84,10 @@ impl Retries {
                 left => *check = now + left.max(qp.timeout() / 8),
             }
         }
-        if !matches!(self.timer, Timer::Running { until } if until <= now) {
+        if !matches!(self.timer, TransportTimer::Running { until } if until <= now) {
             return Expiry::None;
         }
-        (self.timer, self.used) = (Timer::Stopped, self.used + 1);
+        (self.timer, self.used) = (TransportTimer::Stopped, self.used + 1);
         if self.used > qp.attr.retry_count { Expiry::GiveUp } else { Expiry::Retry }
     }
 }

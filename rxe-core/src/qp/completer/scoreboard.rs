@@ -13,17 +13,17 @@ use crate::peer::{Cause, Feedback, FlightId, Load, Loss, RoundTrip, Sample, Size
 /// A packet's place in the order of sending: its flight, and its PSN.
 pub(super) type SendOrder = (FlightId, u64);
 
-/// How some PSNs were last sent. Probes do not count, since it is unknown which copy an answer is for.
+/// The latest transmission of some PSNs. Probes are not recorded, since it is unknown which copy is answered.
 #[derive(Clone, Copy)]
 pub(super) struct Transmission {
     pub flight: FlightId,
     pub sent_at: Instant,
-    /// The size of its average packet.
+    /// The average size of the packets.
     pub packet: Size,
     pub is_resend: bool,
-    /// Whether the flight's last PSN is among these.
+    /// True if these PSNs include the last one of the flight.
     pub ends_flight: bool,
-    /// Whether the answer to that PSN tells the round trip.
+    /// True if the answer to the flight's last PSN is a valid round-trip sample.
     pub is_timed: bool,
 }
 
@@ -31,7 +31,7 @@ pub(super) struct Transmission {
 struct Segment {
     psns: Range<u64>,
     load: Load,
-    /// None once it is lost.
+    /// `None` once the segment is lost.
     in_flight: Option<Transmission>,
 }
 
@@ -40,7 +40,7 @@ impl Segment {
         self.in_flight.map(|sent| (sent.flight, self.psns.start))
     }
 
-    /// A part of it that does not reach its end.
+    /// Returns a part of the segment that excludes its last PSN.
     fn front_part(&self, psns: Range<u64>) -> Self {
         Self {
             psns,
@@ -50,19 +50,19 @@ impl Segment {
     }
 }
 
-/// When an answer came, and what it has said of its own delay.
+/// When an answer arrived, and the delays that are known to be part of its round trip.
 pub(super) struct Arrival<'a> {
     pub now: Instant,
     pub round_trip: &'a RoundTrip,
-    /// All but the round trip and the load, for a sample from this answer.
+    /// A template for a sample from this answer, with everything but the round trip and the load.
     pub waits: Sample,
 }
 
 #[derive(Default)]
 pub(super) struct Scoreboard {
-    /// In the order of their PSNs.
+    /// Sorted by PSN.
     segments: VecDeque<Segment>,
-    /// How many of them are lost. None is before `lost_from`.
+    /// The number of lost segments. None of them starts before `lost_from`.
     lost: usize,
     lost_from: u64,
     /// The latest packet that is known to have arrived.
@@ -70,7 +70,7 @@ pub(super) struct Scoreboard {
     pub feedback: Feedback,
 }
 
-/// Looking.
+/// Queries.
 impl Scoreboard {
     #[inline]
     pub fn has_in_flight(&self) -> bool {
@@ -87,7 +87,7 @@ impl Scoreboard {
         self.latest
     }
 
-    /// The lowest PSNs that are lost.
+    /// Returns the lowest range of lost PSNs.
     #[inline]
     pub fn first_lost(&mut self) -> Option<Range<u64>> {
         if self.lost == 0 {
@@ -99,7 +99,7 @@ impl Scoreboard {
         Some(lost.psns.clone())
     }
 
-    /// The PSN in flight that was sent last.
+    /// Returns the most recently sent PSN that is still in flight.
     pub fn newest(&self) -> Option<u64> {
         let newest = self
             .segments
@@ -109,26 +109,27 @@ impl Scoreboard {
         newest.map(|segment| segment.psns.end - 1)
     }
 
-    /// The load and the flight of the lowest PSN in flight.
+    /// Returns the load and the flight of the lowest PSN in flight.
     pub fn oldest(&self) -> Option<(Load, FlightId)> {
         self.segments.iter().find_map(|segment| Some((segment.load, segment.in_flight?.flight)))
     }
 
-    /// Whether `psn` has yet to arrive.
+    /// Returns true if `psn` has been sent and has not arrived.
     pub fn awaits(&self, psn: u64) -> bool {
         self.segments.get(self.place(psn)).is_some_and(|segment| segment.psns.start <= psn)
     }
 
-    /// Whether responses are missing that were asked for before the latest packet to arrive.
+    /// Returns true if a response is missing that was requested before the latest packet known to have
+    /// arrived.
     #[inline]
     pub fn has_overtaken_responses(&self) -> bool {
         self.overtaken(self.latest).any(|place| self.segments[place].load == Load::Responses)
     }
 
-    /// The places of the segments in flight that were sent before `order`.
+    /// Returns the indices of the segments in flight that were sent before `order`.
     #[inline]
     fn overtaken(&self, order: SendOrder) -> impl Iterator<Item = usize> {
-        // Behind a first copy, all has been sent later still.
+        // Stop at a later first transmission: all higher PSNs were sent after it.
         let is_later = move |segment: &Segment| {
             segment.in_flight.is_some_and(|sent| !sent.is_resend) && segment.order() >= Some(order)
         };
@@ -138,7 +139,7 @@ impl Scoreboard {
             .map(|(place, _)| place)
     }
 
-    /// The place of the first segment that ends behind `psn`.
+    /// Returns the index of the first segment that contains or follows `psn`.
     #[inline]
     fn place(&self, psn: u64) -> usize {
         match self.segments.front() {
@@ -150,7 +151,7 @@ impl Scoreboard {
     }
 }
 
-/// Changes.
+/// Updates.
 impl Scoreboard {
     #[inline]
     pub fn sent(&mut self, psns: Range<u64>, load: Load, transmission: Transmission) {
@@ -163,12 +164,12 @@ impl Scoreboard {
         }
     }
 
-    /// Takes out `psns` without a word on whether they have arrived.
+    /// Removes `psns` without counting them as delivered or lost.
     pub fn forget(&mut self, psns: Range<u64>) {
         self.take_out(psns, None, |this, part| this.release(&part));
     }
 
-    /// `psns` have arrived, or those of them that have the load `only`. Returns whether that is news.
+    /// Marks `psns` as arrived, or only those with the load `only`. Returns true if any was outstanding.
     #[inline]
     pub fn deliver(&mut self, psns: Range<u64>, only: Option<Load>, arrival: &Arrival<'_>) -> bool {
         self.take_out(psns, only, |this, part| this.count_arrival(&part, arrival))
@@ -179,7 +180,7 @@ impl Scoreboard {
         let Some(sent) = in_flight else { return };
         let (age, known) = (arrival.now.since(sent.sent_at), arrival.round_trip);
         self.feedback.deliver(*load, sent.packet * (psns.end - psns.start), sent.flight);
-        // So early an answer is for the first copy, and says nothing of what was sent since.
+        // An answer this early must be for the first copy, and says nothing about what was sent since.
         if sent.is_resend && age < known.least().max(known.smoothed() / 2) {
             return self.feedback.released.extend(sent.ends_flight.then_some(sent.flight));
         }
@@ -193,7 +194,7 @@ impl Scoreboard {
         }
     }
 
-    /// The responder has had `psn`, though it has not kept it.
+    /// Records that `psn` reached its receiver but was not kept, which shows that earlier packets are lost.
     pub fn note_seen(&mut self, psn: u64) {
         let segment = self.segments.get(self.place(psn)).filter(|segment| segment.psns.start <= psn);
         // With a resend, it is unknown which copy the responder means.
@@ -202,19 +203,19 @@ impl Scoreboard {
         }
     }
 
-    /// Karn's rule: the responses that are still to come may be those to a probe.
+    /// Applies Karn's rule to outstanding READs, whose responses may now be answers to a probe.
     pub fn stop_timing_reads(&mut self) {
         let reads = self.segments.iter_mut().filter(|segment| segment.load == Load::Responses);
         reads.filter_map(|segment| segment.in_flight.as_mut()).for_each(|sent| sent.is_timed = false);
     }
 
-    /// All that was sent before `flight` has arrived or never will.
+    /// Records that everything sent before `flight` has either arrived or been lost.
     pub fn note_drained(&mut self, flight: FlightId) {
         self.latest = self.latest.max((flight, 0));
     }
 
-    /// Marks as lost what was sent before `order` and is among those that `is_missing` picks by load and
-    /// first PSN. Returns the lowest such PSN.
+    /// Marks as lost each segment that was sent before `order` and that `is_missing` selects by its load and
+    /// first PSN. Returns the lowest PSN that it marked.
     #[inline]
     pub fn detect_loss(
         &mut self,
@@ -228,7 +229,8 @@ impl Scoreboard {
         let first_load = self.segments[places[0]].load;
         for place in places {
             let Segment { psns, load, in_flight } = &self.segments[place];
-            // READs behind a lost SEND or WRITE have been dropped by the responder, and not by the path.
+            // READs after a lost SEND or WRITE were dropped by the responder, so they are no sign of
+            // congestion.
             if let Some(sent) = in_flight.filter(|_| *load == first_load || *load == Load::Requests) {
                 let cause = match psns.end - psns.start {
                     _ if is_overflow => Cause::Overflow,
@@ -242,7 +244,7 @@ impl Scoreboard {
         Some(lowest)
     }
 
-    /// The responder drops every READ from `psn` on, until it has had a request that is lost.
+    /// Marks every READ from `psn` on as lost, since the responder drops READs that follow a missing request.
     pub fn lose_reads_from(&mut self, psn: u64) {
         for place in self.place(psn)..self.segments.len() {
             if self.segments[place].load == Load::Responses {
@@ -259,7 +261,7 @@ impl Scoreboard {
         self.lost += 1;
     }
 
-    /// Go-back-N: all of `psns` are to be sent again, whatever was known of them.
+    /// Go-back-N: marks all of `psns` to be resent, whatever was known about them.
     pub fn go_back(&mut self, psns: Range<u64>) {
         // The peer has read as far as the flight in which it found the gap, or the request that it refused.
         let first = self.segments.get(self.place(psns.start)).and_then(|segment| segment.in_flight);
@@ -268,12 +270,12 @@ impl Scoreboard {
         self.forget(psns.clone());
         if !psns.is_empty() {
             (self.lost, self.lost_from) = (self.lost + 1, self.lost_from.min(psns.start));
-            // The load keeps it from being taken for executed, since there may be READs among them.
+            // The range may hold READs. Marking it as responses keeps an ACK from counting it as delivered.
             self.segments.push_back(Segment { psns, load: Load::Responses, in_flight: None });
         }
     }
 
-    /// Empties it, and returns the flights that have had no answer.
+    /// Empties the scoreboard, and returns the flights that have had no answer.
     pub fn abandon(&mut self) -> impl Iterator<Item = FlightId> {
         self.lost = 0;
         self.segments.drain(..).filter_map(|segment| Some(segment.in_flight?.flight))
@@ -283,7 +285,8 @@ impl Scoreboard {
         self.feedback.released.extend(part.in_flight.filter(|sent| sent.ends_flight).map(|sent| sent.flight));
     }
 
-    /// Hands each part of a segment within `psns` to `take`. Returns whether there was one.
+    /// Removes the parts of segments within `psns`, and passes each to `take`. Returns true if there were
+    /// any.
     #[inline]
     fn take_out(
         &mut self,
@@ -342,7 +345,7 @@ mod tests {
         board.sent(psns, Load::Requests, sent);
     }
 
-    /// Returns the lowest PSNs that are then lost.
+    /// Delivers `psns`, and returns the lowest range that is then lost.
     fn deliver(board: &mut Scoreboard, psns: Range<u64>) -> Option<Range<u64>> {
         let (load, zero) = (Load::Requests, Interval::ZERO);
         let waits = Sample { load, round_trip: zero, peer_wait: zero, own_wait: zero };
