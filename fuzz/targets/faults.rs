@@ -9,7 +9,8 @@ use rxe_core::fault::{Direction, Faults, Injector, Parcel};
 use rxe_core::wire::{Body, Envelope, Header, Position, Service, icrc};
 use rxe_core::{Extra, Instant, Psn, QpChange, Qpn, Route};
 
-/// Each of a spec's 256 parts has two happenings at most, and few packets are held back.
+/// Far more than any spec needs: each of its 256 parts at most sets two deadlines at most, and few packets
+/// are held back.
 const MOST_DEADLINES: usize = 1000;
 
 fuzz_target!(|text: &str| {

@@ -16,7 +16,7 @@ use rxe_core::cm::{
 use rxe_core::{Instant, Mtu, Qpn};
 use urxe_route::Addressee;
 
-/// Each host listens for each of these, on the port of its index.
+/// Each host listens for each of these transports, on the port whose number is the transport's index.
 const TRANSPORTS: [Transport; 4] = [Transport::Rc, Transport::Uc, Transport::Xrc, Transport::Ud];
 /// Far more timeouts than the few connections of one input can need to end.
 const MOST_DEADLINES: usize = 100_000;
@@ -84,7 +84,7 @@ impl Hosts {
         Self { now: Instant::default(), managers, ids: Default::default(), links: Default::default() }
     }
 
-    /// Nobody listens on the port after those of `TRANSPORTS`.
+    /// `port` may be one past the last index of `TRANSPORTS`, where nobody listens.
     fn connect(&mut self, host: usize, port: usize, mtu: Mtu, offer: &Offer) {
         let remote = SocketAddr::new(address(1 - host), port as u16);
         let path = Path::new(SocketAddr::new(address(host), 40_000), remote, mtu);
@@ -130,7 +130,7 @@ impl Hosts {
         Ok(())
     }
 
-    /// A call in the wrong state is refused, which is no fault.
+    /// Makes one random call on one of the host's connections. A refusal for the wrong state is expected.
     fn call(&mut self, host: usize, input: &mut Unstructured) -> Result<()> {
         if self.ids[host].is_empty() {
             return Ok(());
@@ -165,7 +165,7 @@ impl Hosts {
         }
     }
 
-    /// Whatever has arrived, no timer outlives the programs' connections for good.
+    /// Releases every connection, and checks that all timers then end, whatever has arrived before.
     fn release_all(&mut self) {
         self.collect();
         for (manager, ids) in self.managers.iter_mut().zip(&self.ids) {

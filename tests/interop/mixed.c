@@ -21,7 +21,8 @@
 enum {
     TCP_PORT = 18515,
     IN_FLIGHT = 16,
-    // The word that atomics change is at offset 0. These many untouched bytes follow it and each request's area.
+    // The word that atomics change is at offset 0. This many guard bytes follow it, and each
+    // request's area.
     GAP = 16,
     // pattern() never returns this, so a byte that did not arrive always shows.
     UNTOUCHED = 0,
@@ -32,13 +33,14 @@ enum {
 struct request {
     enum ibv_wr_opcode opcode;
     uint32_t length;
-    // Offsets in the requester's and in the responder's memory. The data is the pattern of the remote ones.
+    // Offsets in the requester's and in the responder's memory. The data is pattern() of the remote
+    // offsets.
     size_t local, remote;
     // The word's value before and after an atomic.
     uint64_t before, after;
 };
 
-// What each side tells the other. Both are of one architecture.
+// What each side tells the other. Both have the same architecture, so it is sent as it is.
 struct address {
     union ibv_gid gid;
     uint64_t memory;
@@ -128,7 +130,7 @@ static void fill(size_t at, const struct request *request)
         memory[at + i] = pattern(request->remote + i);
 }
 
-// The requester's memory starts with what it sends, and the responder's with what is read and was not written.
+// Fills what the requester sends, or at the responder what is read without having been written.
 static void fill_sources(bool is_requester)
 {
     MUST(memory = calloc(memory_size, 1));

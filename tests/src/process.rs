@@ -12,7 +12,7 @@ use std::{env, fmt, thread};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid};
 use tempfile::TempDir;
 
-/// A program that is yet to start. Of the test's environment it gets only `PATH` and `URXE_LOG`.
+/// A program that is yet to start. Of the test's environment it inherits only `PATH` and `URXE_LOG`.
 #[must_use]
 pub struct Program {
     command: Command,
@@ -48,12 +48,12 @@ impl Program {
         self
     }
 
-    /// How long after its start the program counts as hung.
+    /// Sets how long after its start the program counts as hung.
     pub fn limit(self, limit: Duration) -> Self {
         Self { limit, ..self }
     }
 
-    /// Starts it. A host's program is killed if the calling thread ends.
+    /// Starts the program. A host's program is killed if the calling thread ends.
     pub fn spawn(mut self) -> Process {
         let logs = TempDir::with_prefix("urxe-test-").expect("a temporary directory");
         let log = |name| File::create(logs.path().join(name)).expect("a log file");
@@ -64,12 +64,12 @@ impl Program {
         Process { child, line, logs, deadline: Instant::now() + self.limit, reaped: false }
     }
 
-    /// Runs it to its end, whatever that is.
+    /// Runs the program to its end, whatever its status.
     pub fn output(self) -> Output {
         self.spawn().output()
     }
 
-    /// Runs it, and demands exit status 0.
+    /// Runs the program, and asserts that it exits with 0.
     #[track_caller]
     pub fn succeeds(self) -> Output {
         self.spawn().succeeds()
@@ -101,7 +101,7 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).expect("the child has not been reaped");
     }
 
-    /// Writes a line to its standard input.
+    /// Writes a line to the program's standard input.
     pub fn tell(&mut self, line: &str) {
         writeln!(self.child.stdin.as_ref().expect("a pipe"), "{line}").expect("the program reads its input");
     }
@@ -114,19 +114,19 @@ impl Process {
         self.log("stderr")
     }
 
-    /// Waits until it has printed `text`. Run a program that buffers its output under `stdbuf -oL`.
+    /// Waits until the program has printed `text`. Run a program that buffers its output under `stdbuf -oL`.
     #[track_caller]
     pub fn wait_for(&mut self, text: &str) {
         self.poll(|| self.stdout().contains(text) || self.stderr().contains(text));
     }
 
-    /// Waits for something that the program is to bring about before it ends.
+    /// Waits until `condition` holds. Fails if the program ends first.
     #[track_caller]
     pub fn wait_until(&mut self, condition: impl FnMut() -> bool) {
         self.poll(condition);
     }
 
-    /// Closes its standard input and waits for its end, whatever that is.
+    /// Closes the program's standard input and waits for it to end, whatever its status.
     #[track_caller]
     pub fn output(mut self) -> Output {
         drop(self.child.stdin.take());
@@ -134,7 +134,7 @@ impl Process {
         Output { status: self.reap(), stdout: self.stdout(), stderr: self.stderr() }
     }
 
-    /// Waits for its end, and demands exit status 0.
+    /// Waits for the program to end, and asserts that it exits with 0.
     #[track_caller]
     pub fn succeeds(self) -> Output {
         let line = self.line.clone();
@@ -156,7 +156,7 @@ impl Process {
         }
     }
 
-    /// Leaves the child unreaped, so that its id cannot pass to a stranger before [`Self::reap`].
+    /// Leaves the child unreaped, so that its pid cannot be reused before [`Self::reap`].
     fn has_ended(&self) -> bool {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         waitid(WaitId::Pid(Pid::from_child(&self.child)), options).expect("it is our child").is_some()

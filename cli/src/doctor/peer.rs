@@ -158,7 +158,7 @@ fn connect(address: SocketAddr) -> io::Result<UdpSocket> {
 
 /// Sends `len` bytes with DF set, and returns the resulting ICMP error, or `TimedOut` if none comes.
 fn send_unfragmented(address: SocketAddr, len: usize) -> ErrorKind {
-    let send_unfragmented = || {
+    let attempt = || {
         let socket = connect(address)?;
         match address {
             SocketAddr::V4(_) => sockopt::set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::DO)?,
@@ -168,7 +168,7 @@ fn send_unfragmented(address: SocketAddr, len: usize) -> ErrorKind {
         socket.send(&vec![0; len])?;
         socket.recv(&mut [0])
     };
-    let mut outcomes = (0..ICMP_TRIES).filter_map(|_| send_unfragmented().err()).map(|error| error.kind());
+    let mut outcomes = (0..ICMP_TRIES).filter_map(|_| attempt().err()).map(|error| error.kind());
     outcomes.find(|&kind| kind != ErrorKind::WouldBlock).unwrap_or(ErrorKind::TimedOut)
 }
 

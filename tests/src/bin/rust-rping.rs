@@ -66,7 +66,7 @@ fn ping(context: &Context, server: SocketAddr) -> Result<()> {
     let memory = Buffer::new(2 * SIZE)?;
     let region = connection.expose(&memory, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
     for round in 0..ROUNDS {
-        // The server takes it for a C string.
+        // The C server prints the message as a C string, hence the final zero.
         let ping: Vec<u8> = (b'A'..=b'z').cycle().skip(round.into()).take(SIZE - 1).chain([0]).collect();
         memory.write(0, &ping)?;
         for place in [region.at(0), region.at(SIZE as u64)] {

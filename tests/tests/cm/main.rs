@@ -1,6 +1,6 @@
 //! The connection manager, under real programs and clients of our own.
 
-/// Makes a test of each C function, which the module's `run` runs.
+/// Makes a test for each named C function. The calling module's `run` runs it.
 macro_rules! tests_in_c {
     ($($test:ident,)*) => {$(
         #[test]
@@ -27,7 +27,7 @@ const LIMIT: Duration = Duration::from_secs(60);
 /// A server's host and a client's, which may be the same.
 struct Site {
     hosts: Vec<Host>,
-    /// The server's.
+    /// The server's address.
     address: IpAddr,
 }
 
@@ -65,7 +65,8 @@ impl Site {
         &self.hosts[self.hosts.len() - 1]
     }
 
-    /// `@` in the line, and `ADDRESS` in the environment, are the server's address.
+    /// Replaces `@` in `line` with the server's address, which is also passed as `ADDRESS` in the
+    /// environment.
     fn program(&self, host: &Host, line: &str) -> Program {
         let address = self.address.to_string();
         host.urxe(&line.replace('@', &address)).env("ADDRESS", address).limit(LIMIT)
@@ -82,7 +83,7 @@ impl Site {
         self.program(self.client(), line)
     }
 
-    /// Runs a server and its client to their ends, and gives what the client printed.
+    /// Runs a server and its client to their ends, and returns what the client printed.
     #[track_caller]
     fn run(&self, server: &str, client: &str) -> String {
         let server = self.serve(server);

@@ -28,7 +28,8 @@ fn a_million_messages_pass_a_lazily_polled_cq_of_one_entry_that_another_thread_r
     });
 }
 
-/// Polls only once both queues are full, and then only some.
+/// Sends `count` messages from `a` to `b`. Polls only once both queues are full, and then takes only some
+/// completions.
 fn stream(a: &End, b: &End, count: u64) {
     let (mut rng, [mut posted, mut ready, mut sent, mut received]) = (fastrand::Rng::with_seed(1), [0; 4]);
     let send =
@@ -136,7 +137,7 @@ fn use_everything(net: &Net, seed: u64) {
     let (sender, receiver) = pair_on(net, UD);
     receiver.receive(1);
     sender.send(1, 100);
-    // Nothing sends a datagram again, and a socket that the other threads fill may drop it.
+    // UD does not retransmit, and the other threads may fill the socket, so repeat until one arrives.
     net.until(|| !drain(&receiver.recv_cq).is_empty() || sender.perform(SEND, 100) != Success);
     assert_eq!(sender.state(), QpState::Rts);
     // The QPs are destroyed with this under way.
@@ -170,7 +171,7 @@ fn steady_traffic_allocates_nothing() {
         (0..2000).for_each(|_| round());
         let before = allocations();
         (0..5000).for_each(|_| round());
-        // Of 150,000 packets. A queue may still grow, once or twice, to hold the largest batch yet.
+        // That is over 150,000 packets. A queue may still grow, once or twice, to hold the largest batch yet.
         let allocated = allocations() - before;
         assert!(allocated < 50, "{allocated} allocations");
     });

@@ -14,7 +14,7 @@ use crate::shared::forge::{Forger, mangle, packet};
 /// Another loopback address, so not the healthy connection's peer.
 const STRANGER: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 2));
 const UDP_PORT: u16 = 4791;
-/// Few enough that the device's socket holds them all.
+/// Packets per burst: few enough that the device's socket holds them all.
 const BURST: u64 = 20;
 const GUARD: usize = 4096;
 const OPEN: usize = 2048;
@@ -114,7 +114,7 @@ impl Stranger {
         self.socket.send_to(&bytes, (self.to, UDP_PORT)).unwrap();
     }
 
-    /// Noise behind the header of one of the communication manager's messages.
+    /// Returns random bytes behind a valid connection manager header.
     fn management_datagram(&mut self) -> Vec<u8> {
         let rng = &mut self.forger.rng;
         let mut mad = noise(rng.u64(..), 256);

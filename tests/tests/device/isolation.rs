@@ -7,12 +7,12 @@ use urxe_tests::{BACK_ENDS, Host, Program};
 
 const INSIDE: &str = "DEVICE_TEST_INSIDE";
 
-/// Whether this process is one that [`itself`] made.
+/// Returns true in a process that [`itself`] started.
 pub fn is_inside() -> bool {
     env::var_os(INSIDE).is_some()
 }
 
-/// The running test, once more, on `host`.
+/// Returns a command that runs the current test again on `host`.
 pub fn itself(host: &Host, io: &str) -> Program {
     let (program, thread) = (env::current_exe().unwrap(), thread::current());
     let test = thread.name().expect("a test's thread has its name");

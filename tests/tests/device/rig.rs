@@ -43,7 +43,7 @@ impl Net {
         false
     }
 
-    /// Makes no call for a while. No outcome may depend on what happens meanwhile.
+    /// Lets `time` pass without calling a verb. No outcome may depend on what happens meanwhile.
     pub fn run(&self, time: Duration) {
         let start = Instant::now();
         self.until(|| start.elapsed() >= time);
@@ -100,7 +100,7 @@ impl Host {
         self.pd.create_qp(&init)
     }
 
-    /// Registers `len` zeros.
+    /// Registers a new buffer of `len` zeros.
     pub fn region(&self, len: usize, access: Access) -> Region {
         let buffer = Buffer::new(len).unwrap();
         Region { key: self.pd.register(&buffer, access).unwrap(), buffer }
@@ -153,12 +153,13 @@ impl FastRegion {
 }
 
 impl End {
-    /// Polls its idle send CQ, which does its device's work on this thread.
+    /// Polls this end's idle send CQ, which makes the calling thread do the device's work.
     pub fn serve(&self) {
         assert_eq!(drain(&self.send_cq), []);
     }
 
-    /// As [`Self::perform`], with no other thread to wait for: much quicker on a busy machine.
+    /// Like [`Self::perform`], but polls for `peer` too, so that no other thread is waited for. Much quicker
+    /// on a busy machine.
     pub fn perform_with(&self, peer: &Self, operation: Operation, len: u32) -> Status {
         self.post(0, operation, len);
         let mut done = Vec::new();
@@ -171,7 +172,7 @@ impl End {
     }
 }
 
-/// Runs `work` on several threads that start together, and gives their results.
+/// Runs `work` on several threads that start together, and returns their results.
 pub fn together<R: Send>(threads: u64, work: impl Fn(u64) -> R + Sync) -> Vec<R> {
     let start = Barrier::new(threads as usize);
     let run = |number| {

@@ -5,7 +5,7 @@ use urxe_tests::{BACK_ENDS, Host, Link, Signal};
 use crate::isolation::is_inside;
 use crate::worker::{self, Worker};
 
-/// Half a minute in all.
+/// A QP timeout code: 4.3 s per try, and so half a minute until the retries run out.
 const PATIENT: u8 = 20;
 
 fn with_workers(test: impl Fn(&str)) {
@@ -42,7 +42,8 @@ fn a_stopped_peer_carries_on_where_it_left_off() {
 fn a_stopped_or_killed_neighbour_on_the_port_disturbs_nobody() {
     with_workers(|io| {
         let host = Host::alone();
-        // The neighbours come first, so that the others take their places in the kernel's group.
+        // The neighbours start first, so that the survivors inherit their slots in the kernel's
+        // `SO_REUSEPORT` group.
         let (neighbours, mut survivors) = (pair([&host; 2], io, PATIENT), pair([&host; 2], io, PATIENT));
         neighbours[0].signal(Signal::STOP);
         survivors.iter_mut().for_each(Worker::works);

@@ -15,7 +15,7 @@ use crate::shared::fixture::*;
 
 const CHUNK: usize = 32 << 10;
 
-/// The test's end.
+/// The test's handle on a worker process.
 pub struct Worker {
     process: Process,
     asked: u32,
@@ -30,7 +30,7 @@ impl Worker {
         worker
     }
 
-    /// Has each load the other, with this `timeout` on their QPs.
+    /// Connects two workers so that each puts load on the other, with this `timeout` on their QPs.
     pub fn connect(mut workers: [Self; 2], timeout: u8) -> [Self; 2] {
         let addresses = workers.each_mut().map(|worker| worker.ask("address"));
         for (worker, peer) in workers.iter_mut().zip(addresses.iter().rev()) {
@@ -66,7 +66,7 @@ struct Load {
     failure: OnceLock<Status>,
 }
 
-/// The worker's end. It runs until its input is closed.
+/// The worker process's main loop. Runs until its input is closed.
 pub fn serve() {
     let net = Net::of(1);
     let end = End::new(&net, 0, Setup { memory: 3 * CHUNK, ..RC });

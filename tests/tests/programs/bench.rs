@@ -13,7 +13,7 @@ fn report(host: &Host) -> Value {
     serde_json::from_slice(&fs::read(host.home().join("report.json")).unwrap()).unwrap()
 }
 
-/// The cases that have a figure.
+/// Returns the names of the cases that have a figure.
 fn measured(report: &Value) -> Vec<String> {
     let results = report["results"].as_array().unwrap().iter();
     let results =
@@ -48,7 +48,7 @@ fn the_rows_that_perftest_cannot_do_are_measured_beside_their_baselines() {
     assert_eq!(measured(&report(&host)), rows.map(|row| format!("{row}/urxe")));
 }
 
-/// On loopback, of a host that has the other interface which libfabric needs.
+/// Runs on loopback, but libfabric needs the host to have another interface too.
 #[test]
 fn each_program_runs_on_urxe_and_on_its_own_tcp_transport() {
     let (host, _other) = Link::default().hosts();

@@ -29,7 +29,8 @@ fn assert_clean(host: &Host, program: &str) {
     }
 }
 
-/// Each function fails, with a report that has `words` and the line that is marked with its name.
+/// Asserts that each function fails with a report that contains `words` and the source line that is marked
+/// with the function's name.
 fn assert_reported(host: &Host, program: &str, functions: &[&str], words: &str) {
     let source = fs::read_to_string(repository().join("tests/tests/clients/checkers.c")).unwrap();
     for function in functions {

@@ -10,7 +10,7 @@ fn assert_finds(output: &Output, status: i32, [verdict, check, advice]: [&str; 3
     assert_eq!(output.status.code(), Some(status), "{output}");
 }
 
-/// A program that has the device open, and waits.
+/// Starts a program that opens the device and waits.
 fn serve(host: &Host) -> Process {
     let mut server = host.urxe("ibv_rc_pingpong -g 1").spawn();
     server.wait_until(|| host.listens_on(18515));

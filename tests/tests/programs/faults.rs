@@ -5,7 +5,7 @@ use std::fs;
 
 use urxe_tests::{BACK_ENDS, Host, Link, Output};
 
-/// Runs `line` as a server and as its client, each with its options, and gives the client's output.
+/// Runs `line` as a server and as its client, each with its options, and returns the client's output.
 fn converse(hosts: [&Host; 2], options: [&str; 2], line: &str) -> Output {
     let [server, client] =
         [0, 1].map(|end| hosts[end].command(&format!("urxe run {} -- {line}", options[end])));

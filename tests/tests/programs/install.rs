@@ -7,7 +7,7 @@ fn the_packages_work_with_no_checkout_and_no_home() {
     let check = Program::new("bash")
         .arg(repository().join("scripts/check-install"))
         .args(["deb", "tarball", "wheel"]);
-    // It asks cargo which crates are linked.
+    // The script needs these to ask cargo which crates are linked.
     let homes =
         std::env::vars().filter(|(name, _)| ["HOME", "CARGO_HOME", "RUSTUP_HOME"].contains(&name.as_str()));
     let check = homes.fold(check, |check, (name, home)| check.env(&name, home));

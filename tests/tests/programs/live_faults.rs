@@ -1,4 +1,4 @@
-//! `urxe fault`, and faults that are held to a device or a peer.
+//! `urxe fault`, and faults that are limited to a device or a peer.
 
 use urxe_tests::{Host, Process, Signal};
 
@@ -22,7 +22,8 @@ fn a_fault_acts_only_where_it_is_held_to_and_until_it_is_replaced() {
     let arrivals =
         || Vec::from_iter(devices(&host).iter().map(|it| it["counters"]["out_of_buffer"].as_u64().unwrap()));
     let mut expected = [0; 3];
-    // Each round, each device sends to both others. The last shows that no earlier one had an arrival too many.
+    // In each round, each device sends to both others. The last round would show a surplus arrival from an
+    // earlier one.
     for (round, (options, spec, arriving)) in [
         ("", "", [1, 1, 2]),
         ("", "device=left_0, peer=127.0.0.2, loss=100%", [2, 1, 2]),

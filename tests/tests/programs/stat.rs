@@ -12,7 +12,7 @@ pub fn host() -> Host {
     host
 }
 
-/// Starts a function of `stuck.c`, and gives the numbers of its two QPs.
+/// Starts a function of `stuck.c`, and returns the process and the numbers of its two QPs.
 pub fn stuck(host: &Host, how: &str) -> (Process, u32, u32) {
     let mut program = host.urxe("stuck").arg(how).spawn();
     program.wait_for("ready");
@@ -29,7 +29,7 @@ fn qp(device: &Value, qpn: u32) -> &Value {
     device["qps"].as_array().unwrap().iter().find(|qp| qp["qpn"] == qpn).unwrap()
 }
 
-/// The only device, once `qpn` has been told that its peer is not ready.
+/// Waits until `qpn` has had an RNR NAK, and returns the report of the only device.
 fn once_refused(host: &Host, program: &mut Process, qpn: u32) -> Value {
     let mut device = Value::Null;
     program.wait_until(|| {
@@ -169,7 +169,7 @@ fn a_stopped_process_is_reported_however_often_and_hides_no_other() {
         devices(&host).iter().find(|device| device["pid"] == program.pid()).unwrap()["status"].clone()
     };
     programs[0].signal(Signal::STOP);
-    // More than its backlog holds.
+    // More connections than the stopped device's listen backlog holds.
     host.command("sh -c").arg("for _ in $(seq 40); do urxe stat & done; wait").succeeds();
     assert_eq!([status(&programs[0]), status(&programs[1])], ["stopped", "running"]);
     let alone = host.command("urxe stat").arg(programs[0].pid().to_string()).succeeds().stdout;
@@ -233,7 +233,8 @@ fn a_thread_that_hangs_inside_a_post_does_not_hang_the_answer() {
     assert!(!is_incomplete());
 }
 
-/// Listens under a name of the given user's, or asks a device to take faults and prints how much it is told.
+/// A Python script. `listen UID` poses as a device of that user. `ask` sends a device faults, and prints the
+/// length of the answer.
 const STRANGER: &str = r#"
 import socket, sys
 s = socket.socket(socket.AF_UNIX)
@@ -248,7 +249,7 @@ else:
     except OSError: print(0)
 "#;
 
-/// Only root can be several users. Without it, all three are the user, and must be answered.
+/// Only root can switch users. Without root every command runs as the same user, and must be answered.
 #[test]
 fn another_user_neither_reads_a_device_nor_changes_its_faults_nor_poses_as_one() {
     let host = host();

@@ -8,7 +8,7 @@ fn host() -> Host {
     host
 }
 
-/// What is reported, with `N` for the QP's number.
+/// Returns the misuse reports, with `N` for the QP's number.
 fn reports_on(host: &Host, function: &str) -> Vec<String> {
     let output =
         host.command("prlimit --memlock=1572864 urxe run --strict -- strict").arg(function).succeeds();
@@ -20,7 +20,7 @@ fn reports(function: &str) -> Vec<String> {
     reports_on(&host(), function)
 }
 
-/// Each function gets one report with these words, or none.
+/// Asserts that each function gets one report with the given words, or no report for `None`.
 #[track_caller]
 fn assert_reports(cases: &[(&str, Option<&str>)]) {
     let host = host();

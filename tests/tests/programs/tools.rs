@@ -7,7 +7,7 @@ use urxe_tests::{BACK_ENDS, Host, Link, Output};
 /// Where the pingpongs and perftest exchange their addresses.
 const CONTROL_PORT: u16 = 18515;
 
-/// Runs `line` as a server and as its client, and gives the client's output.
+/// Runs `line` as a server and as its client, and returns the client's output.
 pub fn converse(server: &Host, client: &Host, io: &str, line: &str) -> Output {
     let mut serving = server.urxe(line).env("URXE_IO", io).spawn();
     serving.wait_until(|| server.listens_on(CONTROL_PORT));
@@ -20,7 +20,7 @@ pub fn converse(server: &Host, client: &Host, io: &str, line: &str) -> Output {
 
 /// Runs each line on both back ends, on loopback and over a link, and looks for `result` in its output.
 ///
-/// The four run side by side, since perftest spends most of its time calibrating its clock.
+/// The four combinations run in parallel, since perftest spends most of its time calibrating its clock.
 fn everywhere(lines: &[impl AsRef<str> + Sync], result: &str) {
     let run = |server: &Host, client: &Host, io| {
         for line in lines.iter().map(AsRef::as_ref) {

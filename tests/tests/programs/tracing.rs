@@ -99,7 +99,7 @@ fn a_wait_that_nothing_can_satisfy_is_ended_with_its_cause_and_its_line() {
     host.command("urxe run --hang-timeout 300ms tracing resting_with_an_armed_cq").succeeds();
 }
 
-/// A program that has stopped to be looked at.
+/// A program that has paused so that the test can inspect it.
 struct Patient {
     host: Host,
     program: Process,
@@ -124,7 +124,7 @@ impl Patient {
         self.host.command(&format!("urxe trace {} {options}", self.program.pid())).output()
     }
 
-    /// Waits for the device to get so far with a request.
+    /// Waits until `urxe trace` shows `fact` for a request.
     fn wait_for(&mut self, wr_id: u64, fact: &str) {
         let line = format!("urxe trace {} --wr-id {wr_id}", self.program.pid());
         self.program.wait_until(|| self.host.command(&line).succeeds().stdout.contains(fact));

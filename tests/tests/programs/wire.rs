@@ -10,7 +10,8 @@ use crate::tools::converse;
 const TRAFFIC: [(&str, &[u8]); 6] = [
     ("ibv_rc_pingpong -g 1 -n 2 -s 5001", &[0, 1, 2, 17]),
     ("ib_write_bw -F -x 1 -n 5 -s 5002", &[6, 7, 8]),
-    // The first READ is answered as another stack's is, and later ones as a urxe's.
+    // The first READ is answered as for another stack. Later ones are answered as for a peer known to be
+    // urxe.
     ("ib_read_bw -F -x 1 -n 5 -o 1 -s 5003", &[12, 13, 14, 15, 16]),
     ("ib_atomic_bw -F -x 1 -n 5", &[18, 20]),
     ("ibv_uc_pingpong -g 1 -n 2 -s 1", &[36]),

@@ -10,7 +10,7 @@ fn worst(host: &Host, line: &str) -> Program {
     host.urxe(line).env("URXE_WORST_CASE", "1").env("URXE_SEED", "1")
 }
 
-/// These check what only a default device promises.
+/// These tests check promises that the worst case does not keep.
 const OF_THE_DEFAULT_DEVICE: [&str; 5] = [
     "the_limits_are_at_least_kernel_rxes_and_hold",
     "posting_and_polling_do_not_allocate",
@@ -44,7 +44,7 @@ fn rping_passes_with_no_report() {
 
 #[test]
 fn rdma_cores_suite_passes_but_for_its_own_assumptions() {
-    // It takes a completion to be in the CQ as soon as its datagram has been posted.
+    // This test assumes that a datagram's completion is in the CQ as soon as the post returns.
     const ASSUMING: [&str; 1] = ["test_cq.CQTest.test_resize_cq"];
     let host = Host::alone();
     host.install("scripts/rdma-core-tests");

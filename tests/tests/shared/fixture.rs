@@ -14,7 +14,7 @@ pub use crate::rig::{Cq, Host, Net, Qp, Region, Srq};
 pub const QKEY: u32 = 0x1234;
 pub const ALL_RIGHTS: Access = Access::all().difference(Access::ZERO_BASED).difference(Access::ON_DEMAND);
 
-/// What both ends are like.
+/// The settings that both ends of a connection share.
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
     pub kind: QpType,
@@ -31,7 +31,7 @@ pub struct Setup {
     pub rd_atomic: u8,
 }
 
-/// Its PSNs wrap after the second packet.
+/// The usual setup. Its PSNs wrap after the second packet.
 pub const RC: Setup = Setup {
     kind: QpType::Rc,
     depth: 16,
@@ -76,7 +76,7 @@ impl Setup {
     }
 }
 
-/// A QP with its CQs and a region, which its requests use from the start.
+/// A QP with its CQs and a region. Requests use the region from offset 0.
 pub struct End {
     pub qp: Qp,
     pub send_cq: Cq,
@@ -106,7 +106,7 @@ pub fn join(mut a: End, mut b: End) -> (End, End) {
 }
 
 impl End {
-    /// In the reset state, with two CQs of its own.
+    /// Makes an end in the reset state, with two CQs of its own.
     pub fn new(net: &Net, host: usize, setup: Setup) -> Self {
         let cq = || net.host(host).cq(setup.cq_entries);
         Self::with(net, host, setup, [&cq(), &cq()], None)
@@ -135,7 +135,7 @@ impl End {
         self.qp.modify(&QpChange::to(state)).unwrap();
     }
 
-    /// The kinds of its host's asynchronous events so far.
+    /// Takes the asynchronous events of this end's host, and returns their kinds.
     pub fn events(&self) -> Vec<EventKind> {
         self.host.events().into_iter().map(|(_, kind)| kind).collect()
     }
@@ -215,7 +215,7 @@ pub fn poll(cq: &Cq, most: usize) -> Vec<Completion> {
     completions
 }
 
-/// Polls until it is empty, without waiting.
+/// Polls until the CQ is empty, without waiting.
 pub fn drain(cq: &Cq) -> Vec<(u64, Status)> {
     outcomes(&poll(cq, usize::MAX))
 }
@@ -224,7 +224,7 @@ pub fn outcomes(completions: &[Completion]) -> Vec<(u64, Status)> {
     completions.iter().map(|completion| (completion.wr_id, completion.status)).collect()
 }
 
-/// The outcomes of requests that all ended alike.
+/// Returns the expected outcomes for requests that all end with `status`.
 pub fn all(wr_ids: std::ops::Range<u64>, status: Status) -> Vec<(u64, Status)> {
     wr_ids.map(|wr_id| (wr_id, status)).collect()
 }

@@ -13,12 +13,12 @@ pub fn packet(header: &Header, payload: &[u8]) -> Vec<u8> {
     packet
 }
 
-/// Makes packets that are nearly right for one QP, which is how they get deep into it.
+/// Makes packets that are nearly valid for one QP, so that they pass its first checks.
 pub struct Forger {
     pub rng: Rng,
     pub service: Service,
     pub qpn: Qpn,
-    /// Keys that it knows, for the region of `len` bytes at `addr`.
+    /// Valid keys for the region of `len` bytes at `addr`.
     pub keys: Vec<Rkey>,
     pub addr: u64,
     pub len: u32,
@@ -47,7 +47,7 @@ impl Forger {
         choices[self.rng.usize(..N)]
     }
 
-    /// A number that is likely at or next to some bound.
+    /// Returns a random number that is likely to be at or next to a boundary.
     fn edge(&mut self, bound: u32) -> u32 {
         let (within, wild) = (self.rng.u32(..=bound), self.rng.u32(..));
         self.pick([0, 8, bound - 1, bound, bound, bound, bound + 1, within, within, wild, 1 << 31, u32::MAX])

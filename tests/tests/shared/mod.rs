@@ -1,7 +1,8 @@
-//! What runs both in the simulator and over real sockets. Each brings its own `crate::rig`.
+//! Tests that run both in the simulator and over real sockets. Each of those test crates supplies its own
+//! `crate::rig`.
 
 mod field;
-// Neither of the two uses all of it.
+// Neither test crate uses the whole fixture.
 #[allow(dead_code)]
 pub mod fixture;
 pub mod forge;

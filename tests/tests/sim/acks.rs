@@ -14,7 +14,7 @@ const UNSIGNALED: SendFlags = SendFlags::empty();
 /// How many requests and replies it takes until both ends delay their ACKs.
 const EXCHANGES: u32 = 17;
 
-/// Both ends know that the other may delay its ACKs.
+/// Returns a pair in which both ends know that the other may delay its ACKs.
 fn delaying(setup: Setup) -> (Net, End, End) {
     let (net, a, b) = pair(setup);
     [&a, &b].iter().for_each(|end| end.host.hca.allow_delayed_acks());

@@ -14,12 +14,14 @@ use crate::socket::STOCK_BUFFER;
 const USUAL: Setup = Setup { mtu: Mtu::Mtu4096, memory: 4096, depth: 1, timeout: 14, rd_atomic: 16, ..RC };
 /// The one packet by which a peer is found to be a urxe.
 const HELLO: u64 = 1;
-/// Its marks keep its queue short. What a longer one holds is on the path, and floods a peer that stalls.
+/// A switch whose ECN marks keep its queue short. A long queue would empty into a stalled peer and flood it.
 const SWITCH: Bottleneck = Bottleneck { mark_from: 16, ..Bottleneck::SLOW };
 const TIMEOUT: Duration = Duration::from_nanos(4096 << 14);
-/// How many retries of QPs that keep failing go to one peer in a second at most, with a ping for every eight.
+/// The most packets per second that go to one peer for QPs that keep retrying: the paced retries, and a ping
+/// for every eight.
 const PACED_RATE: f64 = 11_250.0;
-/// A refused packet goes once, twice more unpaced and once for good, and that success pays for two retries of others.
+/// The most transmissions per refused packet: the first, two unpaced retries, the one that succeeds, and two
+/// retries of other QPs that this success pays for.
 const MOST_COPIES: f64 = 6.0;
 
 /// Connections from the first host to the second. They complete on a few CQs, and so are in several lanes.
@@ -51,7 +53,7 @@ impl Crowd {
         &self.pairs[first..]
     }
 
-    /// Adds connections that have each posted one request, whose `wr_id` is their place.
+    /// Adds connections that have each posted one request, whose `wr_id` is the connection's index.
     fn start(&mut self, count: usize, setup: Setup, request: impl Fn(&End) -> Operation) {
         let first = self.pairs.len() as u64;
         (first..)
@@ -59,7 +61,7 @@ impl Crowd {
             .for_each(|(wr_id, (a, b))| a.post(wr_id, request(b), setup.memory as u32));
     }
 
-    /// Waits for the request of each of the first `count`.
+    /// Waits for the request of each of the first `count` connections.
     fn finish(&mut self, count: usize) -> Vec<Completion> {
         let mut known = 0;
         self.net.until(|| {
@@ -162,7 +164,7 @@ fn a_peer_that_is_gone_fails_all_its_qps_together_and_is_sent_little() {
         );
     }
     assert!(crowd.sent() < 100, "{} packets", crowd.sent());
-    // Its silence so far is not held against a QP that comes later.
+    // The peer's earlier silence must not count against a QP that comes later.
     crowd.net.run(Duration::from_secs(10));
     crowd.start(1, USUAL, write);
     crowd.net.run(6 * TIMEOUT);

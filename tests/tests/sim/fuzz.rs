@@ -70,7 +70,7 @@ fn guarded_window(net: &Net) -> (Region, rxe_core::Rkey) {
     (region, rkey)
 }
 
-/// Until the QP fails. Its own work must still complete once each, in order.
+/// Sends forged packets until the QP fails. Its own requests must still complete once each, in order.
 fn attack(victim: &End, forger: &mut Forger) {
     let operations =
         [SEND, victim.read_at(0), Operation::Atomic(victim.memory.remote(0), Atomic::FetchAdd(1))];
@@ -146,7 +146,7 @@ fn mangled_management_datagrams_leave_nothing_behind() {
     });
 }
 
-/// What a program would do next. A forged message may have got in first, so it may be refused.
+/// Reacts to `event` as a program would. A forged message may have got in first, so the call may be refused.
 fn go_on(manager: &mut Manager, now: Instant, id: CommId, event: &Event, offer: &Offer) {
     match event {
         Event::Request { .. } => drop(manager.accept(now, id, offer)),

@@ -16,7 +16,7 @@ const OPERATIONS: [fn(RemoteAddress) -> Operation; 3] =
     [|at| Operation::Write(at, None), Operation::Read, |at| Operation::Atomic(at, Atomic::FetchAdd(1))];
 const RIGHTS: [Access; 3] = [Access::REMOTE_WRITE, Access::REMOTE_READ, Access::REMOTE_ATOMIC];
 
-/// What a new connection from host 0 gets for eight bytes at `at`.
+/// Returns the status of an eight-byte operation at `at`, on a new connection from host 0.
 fn try_on(net: &Net, operation: usize, at: RemoteAddress) -> Status {
     let (a, _b) = pair_on(net, RC);
     a.perform(OPERATIONS[operation](at), 8)

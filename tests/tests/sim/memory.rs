@@ -20,7 +20,7 @@ impl Bytes {
         Arc::new(Self(Mutex::new(State { bytes, writes: Vec::new(), taken_back: false })))
     }
 
-    /// The program's own access.
+    /// Accesses the bytes as the program, without the checks.
     pub fn with<R>(&self, look: impl FnOnce(&mut [u8]) -> R) -> R {
         look(&mut self.0.lock().bytes)
     }
@@ -33,7 +33,7 @@ impl Bytes {
         self.0.lock().writes.clone()
     }
 
-    /// From now on it is the program's alone.
+    /// Makes every later access by the device panic.
     pub fn take_back(&self) {
         self.0.lock().taken_back = true;
     }

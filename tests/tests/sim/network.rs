@@ -22,7 +22,7 @@ pub const LATENCY: Duration = Duration::from_micros(10);
 /// How long anything may take before it counts as hung.
 const HANG_LIMIT: Duration = Duration::from_secs(120);
 
-/// How many packets a host takes from its socket before it does anything else.
+/// The most packets that a host reads from its socket in one step.
 const READ_AT_ONCE: usize = 32;
 
 /// A packet that has been handed to the link.
@@ -49,10 +49,10 @@ pub fn envelope(route: Route) -> Envelope {
     Envelope { route, source_port: UDP_PORT, destination_port: UDP_PORT }
 }
 
-/// What the devices have flushed, and the link has yet to look at.
+/// Frames that the devices have flushed and the link has not yet taken.
 pub type Flushed = Arc<Mutex<Vec<Frame>>>;
 
-/// One lane's end of the link.
+/// One lane's transmit side of the link.
 pub struct Tap {
     /// A run of packets, and the length of each.
     reserved: Option<(Frame, usize)>,
@@ -108,11 +108,11 @@ pub struct Faults {
     pub loss: f32,
     pub duplication: f32,
     pub corruption: f32,
-    /// The next few packets overtake it.
+    /// The next few packets overtake the packet.
     pub reordering: f32,
-    /// It turns up milliseconds late.
+    /// The packet arrives milliseconds late.
     pub delay: f32,
-    /// It is marked as having met congestion.
+    /// The packet gets an ECN congestion mark.
     pub marking: f32,
 }
 
@@ -120,14 +120,14 @@ pub struct Faults {
 #[derive(Clone, Copy)]
 pub struct Bottleneck {
     pub per_packet: Duration,
-    /// It drops a packet that finds this many waiting.
+    /// A packet that finds this many queued is dropped.
     pub buffer: u32,
-    /// It marks a packet that finds this many waiting.
+    /// A packet that finds this many queued gets an ECN mark.
     pub mark_from: u32,
 }
 
 impl Bottleneck {
-    /// It only spreads packets out.
+    /// A port that spaces packets out, but never drops or marks one.
     pub const SLOW: Self =
         Self { per_packet: Duration::from_micros(1), buffer: u32::MAX, mark_from: u32::MAX };
 }
@@ -147,7 +147,7 @@ struct Link {
     rng: Rng,
     faults: Faults,
     bottleneck: Option<Bottleneck>,
-    /// What each packet takes beyond [`LATENCY`].
+    /// The delay that each packet has on top of [`LATENCY`].
     more_latency: Duration,
     busy_until: BTreeMap<IpAddr, Instant>,
     filter: Option<Filter>,
@@ -209,7 +209,7 @@ impl Link {
     }
 }
 
-/// As a switch does, only if the packet is ECN-capable.
+/// Sets the ECN congestion mark, but like a switch only on an ECN-capable packet.
 fn mark(frame: &mut Frame) {
     if frame.route.traffic_class & 3 != 0 {
         frame.route.traffic_class |= 3;
@@ -236,13 +236,15 @@ impl Net {
         Self::seeded(0, 2, false)
     }
 
-    /// Its socket buffers are large. With one seed in two, the QPs have to take turns at the smallest window.
+    /// Makes a network with large socket buffers. With an odd seed, the QPs have to take turns at the
+    /// smallest window.
     pub fn seeded(seed: u64, hosts: u8, ipv6: bool) -> Self {
         let window = if seed.is_multiple_of(2) { 1 << 20 } else { 0 };
         Self::build(seed, hosts, ipv6, (8 << 20, window), Limits::default())
     }
 
-    /// Its hosts have socket buffers of `bytes`, and the window that a real device chooses for that.
+    /// Makes a network whose hosts have socket buffers of `bytes`, and the window that a real device chooses
+    /// for that.
     pub fn with_buffers(seed: u64, hosts: u8, bytes: usize) -> Self {
         Self::build(seed, hosts, false, (bytes, Settings::window_for(bytes)), Limits::default())
     }
@@ -280,7 +282,7 @@ impl Net {
         self.0.clock.get()
     }
 
-    /// The link, once it has taken all that was sent so far.
+    /// Returns the link, after giving it all frames that have been sent so far.
     fn link(&self) -> std::cell::RefMut<'_, Link> {
         let mut link = self.0.link.borrow_mut();
         for frame in self.0.flushed.lock().drain(..) {
@@ -346,13 +348,14 @@ impl Net {
         self.link().fly(frame, self.now() + LATENCY);
     }
 
-    /// All that has been sent, whatever became of it.
+    /// Returns every packet that has been sent, lost or not.
     pub fn record(&self) -> Ref<'_, [Sent]> {
         drop(self.link());
         Ref::map(self.0.link.borrow(), |link| &link.record[..])
     }
 
-    /// Goes on to the next arrival or deadline. If none comes by `limit`, goes there and gives false.
+    /// Advances to the next arrival or deadline. If none comes by `limit`, advances to that and returns
+    /// false.
     pub fn step(&self, limit: Instant) -> bool {
         let arrival = self.link().flying.first_key_value().map_or(Instant::NEVER, |((at, _), _)| *at);
         let sockets = &mut *self.0.sockets.borrow_mut();

@@ -69,7 +69,8 @@ fn a_completion_bears_the_time_at_which_it_ended() {
     assert_eq!(a.wait(&a.send_cq, 1)[0].timestamp, net.now().as_nanos());
 }
 
-/// Two GiB in which each word is its own offset. It counts what is written, and refuses wrong bytes.
+/// Two GiB of pretend memory in which each word is its own offset. Counts what is written, and refuses wrong
+/// bytes.
 #[derive(Default)]
 struct Ruler {
     written: AtomicU64,

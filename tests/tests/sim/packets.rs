@@ -1,4 +1,4 @@
-//! Speaking to an end in packets, and seeing what it has said.
+//! Helpers that inject packets into an end, and return what it has sent.
 
 use rxe_core::wire::{Body, Header, Reth, Service, Syndrome};
 use rxe_core::{Qpn, Route};
@@ -7,7 +7,7 @@ use crate::network::Frame;
 use crate::shared::fixture::*;
 use crate::shared::forge::packet;
 
-/// Two ends that have found each other to be urxe. The first has used no PSN.
+/// Returns two ends that have found each other to be urxe. The first has used no PSN.
 pub fn agreed_pair(setup: Setup) -> (Net, End, End) {
     let (net, a, b) = pair(setup);
     assert_eq!(b.perform(a.write_at(0), 0), Success);
@@ -15,7 +15,7 @@ pub fn agreed_pair(setup: Setup) -> (Net, End, End) {
     (net, a, b)
 }
 
-/// Two ends that take each other for another stack, for as long as the link keeps its filter.
+/// Returns two ends that take each other for another stack, for as long as the link keeps its filter.
 pub fn strange_pair(setup: Setup) -> (Net, End, End) {
     let (net, a, b) = pair(setup);
     net.filter(|frame| frame.header().dest_qp != Qpn::GSI);
@@ -23,7 +23,7 @@ pub fn strange_pair(setup: Setup) -> (Net, End, End) {
 }
 
 impl End {
-    /// Its `number`th PSN.
+    /// Returns the PSN `number` packets after this end's first.
     pub fn psn(&self, number: u32) -> Psn {
         Psn::new(self.setup.psn) + number
     }
@@ -37,7 +37,7 @@ impl End {
         Route::new(self.net.host(is_first.into()).ip, self.host.ip)
     }
 
-    /// Gives it an RC packet as from its peer, and gives what it sends at once in return.
+    /// Injects an RC packet as if from the peer, and returns what this end sends at once in reply.
     pub fn hear(&self, number: u32, body: Body, payload: &[u8]) -> Vec<(u32, Body)> {
         let header =
             Header { ack_request: true, ..Header::new(Service::Rc, self.qp.qpn(), self.psn(number), body) };
@@ -51,7 +51,7 @@ impl End {
         self.net.record().iter().filter(|sent| sent.sender == self.qp.qpn()).map(|sent| sent.header).collect()
     }
 
-    /// All that it has sent, each with the number of its PSN.
+    /// Returns all that this end has sent, each packet with its PSN counted from the first.
     pub fn packets(&self) -> Vec<(u32, Body)> {
         self.headers().iter().map(|header| (header.psn.since(self.psn(0)) as u32, header.body)).collect()
     }

@@ -64,7 +64,7 @@ fn a_duplicate_atomic_gets_the_saved_answer_under_its_own_psn() {
 
 #[test]
 fn after_an_rnr_nak_nothing_is_sent_until_its_delay_has_passed() {
-    // 491 ms, against a timeout of 17.
+    // The RNR delay is 491 ms, and the ACK timeout only 17 ms.
     let (net, a, b) = pair(Setup { min_rnr_timer: 31, timeout: 12, retry_count: 0, ..RC });
     a.send(1, 8);
     net.run(Duration::from_millis(491));

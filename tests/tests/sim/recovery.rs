@@ -10,7 +10,7 @@ use crate::shared::fixture::*;
 
 const BULK: Setup = Setup { mtu: Mtu::Mtu4096, memory: 32 << 20, rd_atomic: 16, ..RC };
 const PACKETS: u32 = 8192;
-/// It holds a sixth of the largest window.
+/// A port whose buffer holds a sixth of the largest window.
 const NARROW: Bottleneck =
     Bottleneck { per_packet: Duration::from_micros(2), buffer: 40, ..Bottleneck::SLOW };
 
@@ -23,7 +23,7 @@ fn timed(a: &End, operation: Operation, len: u32) -> Duration {
 #[test]
 fn a_lost_last_packet_or_answer_costs_no_timeout_and_no_retry() {
     for (reads, is_answer) in [(false, false), (false, true), (true, false), (true, true)] {
-        // Its timeout is 4.3 s.
+        // The ACK timeout is 4.3 s.
         let (net, a, b) = pair(Setup { timeout: 20, retry_count: 0, ..RC });
         net.lose(1, move |header| header.body.is_response() == is_answer);
         assert!(timed(&a, if reads { b.read_at(0) } else { b.write_at(0) }, 8) < Duration::from_millis(100));

@@ -11,7 +11,7 @@ use crate::shared::forge::packet;
 
 const BULK: Setup = Setup { mtu: Mtu::Mtu4096, memory: 8 << 20, rd_atomic: 16, ..RC };
 
-/// Has `b` hear a write of `len` bytes at offset `number`, each of them `number` + 1.
+/// Injects into `b` a write of `len` bytes at offset `number`. Each byte is `number` + 1.
 fn inject(b: &End, number: u32, len: usize) {
     let body = Body::Write(Position::Only, Some(b.reth(number.into(), len as u32)), None);
     let header = Header { ack_request: true, ..Header::new(Service::Rc, b.qp.qpn(), b.psn(number), body) };

@@ -14,7 +14,7 @@ const OVERHEAD: usize = 768;
 pub struct Unread {
     pub frame: Frame,
     pub arrival: Instant,
-    /// Whether it is the first to be queued after the socket dropped some.
+    /// True for the first packet to be queued after the socket dropped some.
     pub follows_overflow: bool,
 }
 
@@ -22,7 +22,7 @@ pub struct Socket {
     frames: VecDeque<Unread>,
     has_overflowed: bool,
     free: usize,
-    /// Packets that found it full.
+    /// How many packets found the buffer full.
     pub dropped: u64,
     pub stalled_until: Instant,
 }

@@ -114,7 +114,7 @@ fn one_qp_may_overtake_another() {
     });
 }
 
-/// Whether a READ returns what the WRITE behind it writes.
+/// Returns true if a READ sees the data of the WRITE that was posted after it.
 fn read_sees_later_write(a: &End, b: &End, flags: SendFlags) -> bool {
     a.memory.write(8000, &[7; LEN]);
     post_at(a, 1, b.read_at(0), 0, SendFlags::empty());
@@ -205,7 +205,8 @@ fn run_correct_program(seed: u64) -> Vec<rxe_core::Instant> {
     let relaxed = b.host.region(LEN, ALL_RIGHTS | Access::RELAXED_ORDERING);
     let (mut rng, mut remote, mut sum) = (fastrand::Rng::with_seed(seed), vec![0; LEN], 0u64);
     for _ in 0..10 {
-        // Each request has a buffer of its own, and what that is to hold once the last one has completed.
+        // Each request gets its own buffer, paired with what that must hold once the last request has
+        // completed.
         let (mut local, mut messages, mut follows_read) = (Vec::new(), Vec::new(), false);
         for (wr_id, offset) in (0..8).map(|wr_id| (wr_id, wr_id * 8000)) {
             let mut data = noise(rng.u64(..), LEN);

@@ -1,4 +1,4 @@
-//! A plain host on the simulated link: its QPs, and the way between their packets and frames.
+//! A plain host on the simulated link: its QPs, and the conversion between their packets and frames.
 
 use std::cell::{RefCell, RefMut};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -16,7 +16,7 @@ use crate::network::{Flushed, Frame, Net, envelope};
 use crate::shared::fixture::End;
 use crate::shared::forge;
 
-/// As in kernel rxe, the numbers of QPs count up from here.
+/// The first QP number, as in kernel rxe.
 const FIRST_QPN: u32 = 0x11;
 const BTH_LEN: usize = 12;
 const MAD_LEN: usize = 256;
@@ -118,12 +118,12 @@ impl PlainQp {
         self.qp().responder.memory[offset..][..len].to_vec()
     }
 
-    /// How often its requester has timed out.
+    /// Returns how often this QP's requester has timed out.
     pub fn timeouts(&self) -> u32 {
         self.qp().requester.timeouts
     }
 
-    /// How many request packets urxe has sent it again.
+    /// Returns how many request packets urxe has retransmitted to this QP.
     pub fn repeats(&self) -> u32 {
         self.qp().referee.repeats
     }
@@ -156,7 +156,7 @@ impl PlainHost {
         }
     }
 
-    /// Takes its own from the frames that have `arrived` at all hosts, and sends what is due.
+    /// Takes this host's frames from those that have `arrived` at all hosts, and sends what is due.
     pub fn serve(&self, arrived: &[Frame], now: Instant) {
         let qps = &mut *self.qps.borrow_mut();
         for frame in

@@ -28,15 +28,18 @@ pub struct Habits {
     pub credits: u8,
     /// How long the requester waits for an answer before it goes back.
     pub timeout: Duration,
-    /// Whether the requester asks for an ACK of each message, or only of the last that it can send.
+    /// If true, the requester asks for an ACK of each message; otherwise only of the last that it can send.
     pub asks_for_each_message: bool,
-    /// Whether the ACK of a duplicate carries the latest PSN of all, or that of the last SEND or WRITE.
+    /// If true, the ACK of a duplicate carries the latest PSN of all; otherwise that of the last SEND or
+    /// WRITE.
     pub acks_latest_psn: bool,
-    /// Whether the packet behind one that has had an RNR NAK gets a sequence NAK.
+    /// If true, the packet behind one that has had an RNR NAK gets a sequence NAK.
     pub naks_after_rnr: bool,
-    /// Whether the answer to a READ that is repeated from an offset begins with a First packet, or a Middle one.
+    /// If true, the answer to a READ that is repeated from an offset begins with a First packet; otherwise
+    /// with a Middle one.
     pub restarts_responses: bool,
-    /// Whether an old ACK between two responses of a READ makes the next complete it, with part of its data.
+    /// If true, an old ACK between two responses of a READ makes the next response complete it, with only
+    /// part of its data.
     pub loses_place_in_read: bool,
 }
 

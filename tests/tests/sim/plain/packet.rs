@@ -21,7 +21,7 @@ impl Packet {
         Self { number, body, ack_request: false, payload: payload.to_vec() }
     }
 
-    /// The PSNs that it takes. A READ request takes one for each of its responses.
+    /// Returns the PSNs that the packet takes. A READ request takes one for each of its responses.
     pub fn numbers(&self, mtu: usize) -> Range<Number> {
         let len = if let Body::ReadRequest(reth) = self.body { reth.length as usize } else { 0 };
         self.number..self.number + packets(len, mtu)
@@ -38,7 +38,8 @@ pub struct Request {
 }
 
 impl Request {
-    /// Whether it is answered by a response of its own, and so takes one of the responder's read slots.
+    /// Returns true for a READ or an atomic, which has a response of its own and so takes one of the
+    /// responder's read slots.
     pub fn has_response(&self) -> bool {
         !matches!(self.operation, Operation::Send(_) | Operation::Write(..))
     }

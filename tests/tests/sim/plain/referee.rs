@@ -19,8 +19,8 @@ struct Posted {
     is_fenced: bool,
 }
 
-/// One direction of a connection: a program's requests, and which of their PSNs have reached urxe's host,
-/// as requests in the one direction and as responses in the other.
+/// One direction of a connection: a program's requests, and which of their PSNs have reached urxe's host. For
+/// the plain QP's requests those are the request packets, and for urxe's the responses.
 #[derive(Default)]
 struct Requests {
     posted: Vec<Posted>,
@@ -45,7 +45,7 @@ impl Requests {
         }
     }
 
-    /// The requests from the one that has `number` on.
+    /// Returns the requests from the one that contains the PSN `number` on.
     fn from(&self, number: Number) -> &[Posted] {
         &self.posted[self.posted.partition_point(|posted| posted.numbers.end <= number)..]
     }
@@ -184,8 +184,9 @@ impl Referee {
         *asked_from = start;
     }
 
-    /// The slots are a ring, so all from the oldest with a response missing are in use. A program may give its peer
-    /// fewer of them than its own `max_rd_atomic`, as long as it posts no more READs at a time than that.
+    /// The peer's read slots are a ring, so every slot from the oldest incomplete one on is in use. A program
+    /// may give its peer fewer slots than its own `max_rd_atomic`, as long as it posts no more READs at a
+    /// time than that.
     fn take_slot(&mut self, numbers: Range<Number>) {
         let (oldest, newest) = (self.of_urxe.first_missing, numbers.start);
         self.slots.push(Slot { numbers, asked_from: newest });

@@ -10,7 +10,8 @@ use rxe_core::{Extra, Instant, Operation, RemoteAddress};
 use super::Habits;
 use super::packet::{Number, Packet, Request, packets, part};
 
-/// As in kernel rxe: the most PSNs in flight, and the most packets between two requests for an ACK.
+/// The most PSNs in flight and, below, the most packets between two requests for an ACK. Both values are
+/// kernel rxe's.
 const WINDOW: Number = 128;
 const PACKETS_PER_ACK: Number = 64;
 
@@ -32,7 +33,7 @@ pub struct Requester {
     timer: Timer,
     /// A requester goes back once for each loss. If that does not help, only the timer does.
     has_gone_back: bool,
-    /// Whether an old ACK has come since the latest response of a READ that is under way.
+    /// True if an old ACK has come since the latest response of a READ that is under way.
     has_lost_place: bool,
     /// The buffers of the requests that have completed.
     pub completed: VecDeque<Vec<u8>>,
@@ -100,7 +101,7 @@ impl Requester {
         burst
     }
 
-    /// The request that has the next PSN, unless it has to wait.
+    /// Returns the request that has the next PSN, unless it has to wait.
     fn ready(&self) -> Option<&Posted> {
         let index = self.queue.partition_point(|posted| posted.numbers.end <= self.next);
         let posted = self.queue.get(index)?;

@@ -11,7 +11,7 @@ use super::packet::{Number, Packet, packets, part};
 
 /// The first byte of each QP's memory.
 pub const MEMORY: RemoteAddress = RemoteAddress { addr: 0x5000_0000, rkey: Rkey(0x4321) };
-/// The code for 640 µs.
+/// The RNR timer code for 640 µs.
 const RNR_TIMER: u8 = 12;
 
 /// What a receive completes with.
@@ -169,7 +169,7 @@ impl Responder {
         old
     }
 
-    /// The key and address of an empty range are not looked at.
+    /// Returns the memory that a RETH names. The key and address of an empty range are not checked.
     fn locate(&self, reth @ Reth { remote, length }: Reth) -> Range<usize> {
         if length == 0 {
             return 0..0;

@@ -9,7 +9,7 @@ use super::world::{World, pick, trace};
 use crate::shared::fixture::*;
 
 impl World {
-    /// Does one thing. Time does not pass beyond `limit`.
+    /// Performs one random action. Time does not pass beyond `limit`.
     pub fn act(&mut self, limit: Instant) {
         let (end, cq) = (self.rng.usize(..self.ends.len()), self.rng.usize(..self.cqs.len()));
         if !self.mixed.is_empty() && self.rng.u8(..4) == 0 {
@@ -46,7 +46,7 @@ impl World {
         self.send_shaped(end, shape, is_wrong, false);
     }
 
-    /// Requests that are alike, and are sent together.
+    /// Posts several requests of the same shape, to be sent together.
     fn send_series(&mut self, end: usize) {
         let shape = self.rng.fork();
         for _ in 0..self.rng.u8(3..12) {
@@ -66,7 +66,8 @@ impl World {
         }
     }
 
-    /// A stall would call for probes, so a faultless run has none.
+    /// Stalls an end's host. Only in faulty runs, since a stall causes probes and a faultless run must have
+    /// none.
     fn stall(&mut self, end: usize) {
         if self.net.is_faulty() {
             let (host, time) = (self.ends[end].host, Duration::from_micros(self.rng.u64(..20_000)));
@@ -132,7 +133,7 @@ impl World {
         }
     }
 
-    /// From now on this end and its peer may fail.
+    /// Allows this end and its peer to fail from now on.
     pub fn excuse(&mut self, index: usize) {
         let peer = self.ends[index].peer;
         self.ends[index].is_excused = true;

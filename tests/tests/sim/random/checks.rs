@@ -1,4 +1,4 @@
-//! Holding each completion and event against the model.
+//! Checking each completion and event against the model.
 
 use rxe_core::CompletionKind;
 use rxe_core::wire::{Aeth, Body, GRH_LEN, Syndrome, route_of_grh};
@@ -41,7 +41,7 @@ impl World {
         self.ends[end].queues.iter().any(|&queue| self.queues[queue].srq().is_some())
     }
 
-    /// Polls as much as the CQs of an end can hold, and so none of what still waits for room.
+    /// Polls as many completions as an end's CQs can hold, and so none that still waits for room.
     pub fn poll_what_is_there(&mut self, end: usize) {
         for cq in self.cqs_of_end(end) {
             self.poll(cq, self.cqs[cq].capacity as usize);
@@ -82,7 +82,7 @@ impl World {
         }
     }
 
-    /// Notes how far each responder's answers have gone.
+    /// Notes, from the link's record, the latest PSN that each responder has answered.
     fn read_record(&mut self) {
         let net = self.net.clone();
         let record = net.record();
@@ -135,7 +135,7 @@ impl World {
         self.end_request(index, status);
     }
 
-    /// The requests before `number` have ended without a completion.
+    /// Records that the requests before `number` have ended without a completion.
     pub fn end_silently(&mut self, index: usize, number: usize) {
         for skipped in self.ends[index].ended..number {
             let is_lost = self.ends[index].requests[skipped].must_complete();
@@ -172,7 +172,7 @@ impl World {
         }
     }
 
-    /// Gives whether it was solicited, as far as that is known.
+    /// Checks a receive completion. Returns true if it is known to have been solicited.
     fn check_receive(&mut self, index: usize, cq: usize, completion: &Completion) -> bool {
         let Completion { wr_id, status, byte_len, .. } = *completion;
         let find = |&queue: &usize| {

@@ -9,7 +9,7 @@ use super::world::{World, first_arena, trace};
 use crate::network::Faults;
 use crate::shared::fixture::*;
 
-/// Several times as long as the slowest timer.
+/// Several times as long as the slowest timer, so only a real hang reaches it.
 const HANG_LIMIT: Duration = Duration::from_secs(60);
 
 impl World {
@@ -52,7 +52,8 @@ impl World {
         }
     }
 
-    /// Whatever has a receive waiting for it, or needs none, completes while some other CQ is never polled.
+    /// Checks that every request that has a receive waiting, or needs none, completes while some other CQ is
+    /// never polled.
     fn outlast_a_neglected_cq(&mut self) {
         let neglected = self.rng.usize(..self.cqs.len());
         let is_held_up = |world: &Self, end: &Endpoint| {
@@ -76,7 +77,8 @@ impl World {
     fn top_up(&mut self) {
         for queue in 0..self.queues.len() {
             let is_used = self.queues[queue].users.iter().any(|user| !self.ends[user.end].is_excused);
-            // Own queues need only a few, but the other users of an SRQ may each be holding one.
+            // A QP's own queue needs only a few receives, but the other users of an SRQ may each be holding
+            // one.
             let wanted = if self.queues[queue].srq().is_some() { usize::MAX } else { 4 };
             while is_used && self.queues[queue].posted.len() < wanted && self.post_receive(queue) {}
         }
@@ -91,7 +93,7 @@ impl World {
                 self.disconnect(index);
             }
         }
-        // So may those on UC, which only a later message can finish.
+        // So may half-received UC messages, which only a later message can end.
         for index in
             (0..self.ends.len()).filter(|&end| self.ends[end].setup.kind == QpType::Uc).collect::<Vec<_>>()
         {
@@ -113,7 +115,7 @@ impl World {
         unreliable.into_iter().for_each(|end| self.send_a_last_message(end));
     }
 
-    /// It completes after all before it, and arrives whatever its transport.
+    /// Sends a message that completes after all earlier ones, and that arrives whatever the transport.
     fn send_a_last_message(&mut self, index: usize) {
         let mut is_posted = false;
         self.run_until("a last message arrives", None, |world| {

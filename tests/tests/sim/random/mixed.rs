@@ -53,7 +53,7 @@ struct Program {
     undelivered: VecDeque<Message>,
     /// What the other side's memory holds once all requests are done.
     shadow: Vec<u8>,
-    /// How many of its own receives have not completed.
+    /// How many of this program's receives have not completed.
     receives: usize,
     has_posted_last: bool,
 }
@@ -67,7 +67,8 @@ pub struct Mixed {
     receive_buffers: VecDeque<Buffer>,
     /// The length of the longest message.
     longest: usize,
-    /// The plain QP's, which may be fewer than urxe's `max_rd_atomic`. The program on urxe then keeps within them.
+    /// The plain QP's read slots. They may be fewer than urxe's `max_rd_atomic`, and the program on urxe then
+    /// keeps within them.
     read_slots: usize,
 }
 
@@ -106,7 +107,7 @@ impl Mixed {
         }
     }
 
-    /// Both programs work towards their end. Returns whether all is done and has been checked.
+    /// Lets both programs work towards their end. Returns true once all is done and has been checked.
     pub fn finish(&mut self) -> bool {
         self.poll();
         for side in [Side::Urxe, Side::Plain] {

@@ -27,7 +27,8 @@ use crate::plain::{Habits, PlainHost};
 const STEPS: usize = 250;
 /// Shorter than any QP's retries last, so that faults alone never break a connection.
 const FAULTY_TIME: Duration = Duration::from_millis(800);
-/// The programs of an idle network act again after this, so that it does not use up the faulty time.
+/// The longest time that an idle network runs between actions, so that idling does not use up
+/// [`FAULTY_TIME`].
 const LONGEST_PAUSE: Duration = Duration::from_millis(2);
 
 /// Runs `test` on the seeds that `SIM_SEEDS` names (`7` or `0..1000`), or else on `usual`.

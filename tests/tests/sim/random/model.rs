@@ -62,26 +62,26 @@ pub enum Receiver {
     Group,
 }
 
-/// A send work request. Its `wr_id` is its place among its end's.
+/// A send work request. Its `wr_id` is its index among its end's requests.
 pub struct Request {
     pub operation: Operation,
     pub kind: CompletionKind,
     pub flags: SendFlags,
     pub to: Receiver,
-    /// What it carries or, if it is a read or an atomic, what it must bring back.
+    /// The data that the request carries or, for a READ or an atomic, must bring back.
     pub data: Vec<u8>,
     /// The part of the peer's arena that it touches.
     pub place: Range<usize>,
     pub buffer: Option<Buffer>,
     pub last_psn: Psn,
-    /// How it ends if its connection lasts until then.
+    /// The status that the request must end with, if its connection lasts until then.
     pub fate: Status,
     /// The ends that have received it.
     pub received_by: Vec<usize>,
 }
 
 impl Request {
-    /// What its receiver is told beside the data, if it takes a receive.
+    /// Returns what the receiver's completion says beside the data, if the request takes a receive.
     pub fn announcement(&self) -> Option<(CompletionKind, Extra)> {
         match self.operation {
             Operation::Send(extra) => Some((CompletionKind::Receive, extra)),
@@ -105,14 +105,14 @@ impl Request {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Life {
-    /// The connection manager is at work. It takes receives only.
+    /// The connection manager is at work. Only receives may be posted.
     Connecting,
     Connected,
     /// Last WQE Reached has come, and all that could be polled then has been.
     Emptied,
     /// Reset or destroyed, and all that could be polled then has been. Receives from an SRQ may follow.
     Leaving,
-    /// Those have been polled too.
+    /// Any such SRQ receives have been polled too.
     Gone,
 }
 
@@ -122,28 +122,28 @@ pub struct Endpoint {
     pub qpn: Qpn,
     pub host: usize,
     pub setup: Setup,
-    /// A UD QP is its own.
+    /// The index of the peer end. A UD QP is its own peer.
     pub peer: usize,
     pub life: Life,
     pub send_cq: usize,
-    /// The receive queues that it takes from.
+    /// The receive queues that this QP takes from.
     pub queues: Vec<usize>,
     pub requests: Vec<Request>,
-    /// How many of those are known to have ended.
+    /// How many of `requests` are known to have ended.
     pub ended: usize,
     pub next_psn: Psn,
-    /// The latest of the peer's PSNs that it has answered on the wire.
+    /// The latest of the peer's PSNs that this QP has answered on the wire.
     pub answered: Option<Psn>,
-    /// Whether something was done to it or to its peer that may break it.
+    /// True if something was done to this QP or its peer that may break it, so that a failure is no bug.
     pub is_excused: bool,
-    /// Whether what is posted now can only be flushed.
+    /// True if what is posted now can only be flushed.
     pub is_poisoned: bool,
     pub in_group: bool,
     /// What the peer reads and writes.
     pub arena: Region,
     /// What the peer's arena holds once all the requests here are done.
     pub shadow: Vec<u8>,
-    /// With whether it is valid once all the requests here are done.
+    /// A fast region, and whether it is valid once all the requests here are done.
     pub fast_region: (FastRegion, bool),
     pub comm_id: Option<CommId>,
     pub uses_manager: bool,
@@ -166,7 +166,7 @@ impl Endpoint {
         &self.requests[self.ended..]
     }
 
-    /// How many completions its send queue still owes, at least.
+    /// Returns how many completions the send queue still owes, at least.
     pub fn owed(&self) -> usize {
         self.outstanding().iter().filter(|request| request.must_complete()).count()
     }
@@ -183,12 +183,12 @@ pub struct Queue {
     pub owner: Owner,
     pub host: usize,
     pub depth: usize,
-    /// Its receives that have not completed, oldest first.
+    /// The receives that have not completed, oldest first.
     pub posted: VecDeque<(u64, Buffer)>,
     pub ever_posted: usize,
-    /// For each end that takes from it, where those receives complete, and the latest that has.
+    /// For each end that takes from this queue: the CQ of its receives, and the latest that has completed.
     pub users: Vec<User>,
-    /// Whether a reset may have discarded some of `posted`. It never does an SRQ's.
+    /// True if a reset may have discarded some of `posted`. That never happens to an SRQ.
     pub has_lost_some: bool,
 }
 
@@ -218,6 +218,6 @@ pub struct Watched {
 pub struct Armed {
     pub solicited_only: bool,
     pub wake_ups_before: u32,
-    /// How many of the next completions may have been in the CQ already.
+    /// How many of the next completions may have been in the CQ before it was armed.
     pub older: u32,
 }

@@ -52,7 +52,7 @@ impl World {
         }
     }
 
-    /// Its length, receiver and opcode are drawn from `shape`.
+    /// Returns a request whose length, receiver and opcode are drawn from `shape`.
     pub fn random_request(&mut self, index: usize, mut shape: Rng) -> Request {
         let mut request = self.plain_request(index, &mut shape);
         request.flags = SendFlags::from_bits_truncate(self.rng.u32(..) & self.rng.u32(..));
@@ -178,7 +178,7 @@ impl World {
         }
     }
 
-    /// Gives whether there was room.
+    /// Returns false if the queue is full.
     pub fn post_send(&mut self, index: usize, mut request: Request, gathers: bool) -> bool {
         let (target, end) = (self.target(index, request.to), &self.ends[index]);
         let buffer = Buffer::new(self.net.host(end.host), request.data.len(), &mut self.rng);
@@ -249,7 +249,7 @@ impl World {
         end.requests.push(request);
     }
 
-    /// Gives whether there was room.
+    /// Returns false if the queue is full.
     pub fn post_receive(&mut self, index: usize) -> bool {
         let queue = &mut self.queues[index];
         if queue.users.iter().all(|user| self.ends[user.end].life == Life::Gone) && queue.srq().is_none() {

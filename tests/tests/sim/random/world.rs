@@ -34,7 +34,7 @@ pub struct World {
     pub is_traced: bool,
 }
 
-/// Tells of a step, if `SIM_TRACE` is set.
+/// Prints a step, if `SIM_TRACE` is set.
 macro_rules! trace {
     ($world:expr, $($text:tt)+) => {
         if $world.is_traced {
@@ -96,7 +96,7 @@ impl World {
         }
     }
 
-    /// Gives a host its CQs, an SRQ and two XRC SRQs.
+    /// Creates a host's CQs, an SRQ and two XRC SRQs.
     fn equip(&mut self, index: usize) {
         let host = self.net.host(index).clone();
         if self.delays_acks {
@@ -249,7 +249,7 @@ impl World {
         self.connect(first);
     }
 
-    /// Where the receives complete that `end` takes from `queue`.
+    /// Returns the CQ for the receives that `end` takes from `queue`.
     pub fn cq_of(&self, queue: usize, end: usize) -> usize {
         self.queues[queue].users.iter().find(|user| user.end == end).unwrap().cq
     }

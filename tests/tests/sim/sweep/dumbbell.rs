@@ -22,7 +22,7 @@ use crate::socket::STOCK_BUFFER;
 /// Ethernet, IPv4 and UDP.
 const HEADERS: usize = 14 + 20 + 8;
 const FIRST_ADDRESS: u32 = 0x0a00_0001;
-/// A host wakes up to this much late, for a packet or a timer. That also keeps flows from locking step.
+/// The most that a host wakes up late, for a packet or a timer. The jitter also keeps flows out of lockstep.
 const MOST_LATENESS_NANOS: u64 = 40_000;
 
 #[derive(Clone, Copy, Debug)]
@@ -57,7 +57,7 @@ enum Event {
 
 struct Node {
     host: Host,
-    /// Its socket: each frame with its time of arrival.
+    /// The host's socket: each frame with its time of arrival.
     unread: Vec<(Frame, Instant)>,
     wake_at: Instant,
 }
@@ -194,7 +194,7 @@ impl Dumbbell {
         }
     }
 
-    /// Returns when a frame of `bytes` has crossed it, unless it is dropped.
+    /// Returns the time at which a frame of `bytes` has crossed the bottleneck, or `None` if it is dropped.
     fn pass_bottleneck(&mut self, bytes: usize) -> Option<Instant> {
         let end = self.busy_until.max(self.now()) + self.link.time_for(bytes as u64);
         if end - self.now() > self.link.time_for(self.link.queue_kib << 10) || self.rng.f64() < self.link.loss

@@ -83,7 +83,7 @@ impl Traffic {
         self.streams.push(stream);
     }
 
-    /// `note` is told each stream that completes, and when.
+    /// Runs until `end`. `note` gets the stream and the time of each completion.
     fn run(&mut self, end: Instant, mut note: impl FnMut(usize, Instant)) {
         self.net.run(end, |host, now| {
             for Completion { wr_id, status, .. } in poll(&self.cqs[host], usize::MAX) {

@@ -8,7 +8,7 @@ use rxe_core::{Fault, Lkey, Memory, Sge};
 use crate::rig::{IOVA, PD};
 use crate::shared::fixture::*;
 
-/// As most programs set them: 67 ms, eight times.
+/// The timeout and retries that most programs set: 67 ms, eight times.
 const USUAL: Setup = Setup { depth: 64, timeout: 14, rd_atomic: 16, ..RC };
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ impl Memory for Counting {
 }
 
 pub struct Stream {
-    /// The requester's comes first.
+    /// The requester's QP comes first.
     qps: [Qp; 2],
     operation: Operation,
     sge: Sge,
