@@ -11,6 +11,8 @@ mod library;
 mod linkage;
 mod manual;
 mod options;
+#[cfg(test)]
+mod reference;
 mod run;
 mod runs;
 mod shell;

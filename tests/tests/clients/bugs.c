@@ -1,5 +1,5 @@
 /* Classic RDMA bugs, one to a function. With BUG=1 in the environment a function has its bug, and without it is its
- * own mended twin. docs/ci.md says what shows each. */
+ * own mended twin. docs/finding-bugs.md says what shows each. */
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <stdatomic.h>

@@ -1,4 +1,4 @@
-//! The planted bugs of `clients/bugs.c`, held against their table in `docs/ci.md`.
+//! The planted bugs of `clients/bugs.c`, held against their table in `docs/finding-bugs.md`.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -19,7 +19,7 @@ struct Bug {
 }
 
 fn table() -> Vec<Bug> {
-    let page = fs::read_to_string(repository().join("docs/ci.md")).unwrap();
+    let page = fs::read_to_string(repository().join("docs/finding-bugs.md")).unwrap();
     let row = |line: &str| match line.split('|').map(|cell| cell.trim().trim_matches('`')).collect::<Vec<_>>()
         [..]
     {
