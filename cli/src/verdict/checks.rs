@@ -11,7 +11,7 @@ use super::text;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Check {
-    /// With the fewest bytes that pass.
+    /// Holds the fewest bytes that pass.
     NoTraffic(u64),
     Misuse,
     CqStall,
@@ -55,7 +55,7 @@ impl Check {
         }
     }
 
-    /// Why a run with these counts fails, if it does.
+    /// Returns why a run with these counts fails this check, if it does.
     fn objection(self, counts: &Counts) -> Option<String> {
         let overruns = counts.misuse.get(&Misuse::CqOverrun).map_or(0, |overruns| overruns.count);
         match self {
@@ -95,7 +95,7 @@ impl FromStr for Checks {
     fn from_str(text: &str) -> Result<Self, String> {
         let mut parts: Vec<_> =
             text.split([',', '\n']).map(str::trim).filter(|part| !part.is_empty()).collect();
-        // An unset variable must not make a job that checks nothing.
+        // An empty list is an error, lest `--fail-on "$UNSET"` make a job that checks nothing.
         parts.extend(parts.is_empty().then_some(""));
         parts.into_iter().map(Check::parse).collect::<Result<_, _>>().map(Self)
     }

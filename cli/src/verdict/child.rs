@@ -1,7 +1,7 @@
 //! The program as a child that behaves as if it had been executed in this process's place.
 //!
-//! It stays in this process group, so it keeps the terminal. Here all signals are blocked and taken
-//! in one loop, which passes on those that have not reached the child by themselves.
+//! The child stays in this process group, so it keeps the terminal. The parent blocks all signals and takes them in
+//! one loop, which passes on those that have not reached the child by themselves.
 
 #![allow(unsafe_code)]
 
@@ -25,6 +25,7 @@ pub fn is_told_to_end() -> bool {
     IS_TOLD_TO_END.load(Relaxed)
 }
 
+/// Returns a set with only `signal`, or with all signals for `None`.
 fn set_of(signal: Option<c_int>) -> libc::sigset_t {
     // SAFETY: a set is only integers, and the calls write nothing else.
     unsafe {
@@ -37,7 +38,7 @@ fn set_of(signal: Option<c_int>) -> libc::sigset_t {
     }
 }
 
-/// Gives the mask as it was.
+/// Changes this thread's signal mask, and returns the old one.
 fn change_mask(how: c_int, set: &libc::sigset_t) -> libc::sigset_t {
     let mut before = *set;
     // SAFETY: both sets are valid.
@@ -46,7 +47,7 @@ fn change_mask(how: c_int, set: &libc::sigset_t) -> libc::sigset_t {
 }
 
 /// Lets `signal` do to this process what it does by default.
-fn suffer(signal: c_int) {
+fn raise_with_default_action(signal: c_int) {
     // SAFETY: no handler is installed.
     unsafe {
         libc::signal(signal, libc::SIG_DFL);
@@ -55,12 +56,12 @@ fn suffer(signal: c_int) {
     change_mask(libc::SIG_SETMASK, &change_mask(libc::SIG_UNBLOCK, &set_of(Some(signal))));
 }
 
-/// Ends this process by the same signal as the child, or gives the same exit code.
+/// Ends this process by the same signal as the child, or returns the same exit code.
 pub fn end_like(status: ExitStatus) -> ExitCode {
     let Some(signal) = status.signal() else { return ExitCode::from(status.code().unwrap_or(1) as u8) };
     // A core of this process would take the place of the program's.
     let _ = process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
-    suffer(signal);
+    raise_with_default_action(signal);
     ExitCode::from(128 + signal as u8)
 }
 
@@ -74,7 +75,7 @@ impl Child {
         });
         let parent = process::getpid();
         let prepare = move || {
-            // SIGKILL cannot be passed on.
+            // A SIGKILL to urxe cannot be passed on, so the kernel is asked to kill the child with it.
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
             if process::getppid() != Some(parent) {
                 return Err(io::ErrorKind::Interrupted.into());
@@ -105,19 +106,20 @@ impl Child {
             }
             let Some(signal) = next_signal(left) else { continue };
             IS_TOLD_TO_END.fetch_or(matches!(signal.si_signo, SIGINT | SIGQUIT | SIGTERM), Relaxed);
-            if self.is_to_get(&signal) {
+            if self.should_forward(&signal) {
                 // SAFETY: the child has not been reaped, so the id is still its own.
                 unsafe { libc::kill(self.0.as_raw_pid(), signal.si_signo) };
             }
         }
     }
 
-    /// Reaps adopted orphans too. A stop by job control is shown to the shell, which sees only this process.
+    /// Reaps the child and adopted orphans. If job control has stopped the child, this process stops too, since the
+    /// shell sees only this one.
     fn reap(&self) -> io::Result<Option<ExitStatus>> {
         while let Some((pid, status)) = process::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)? {
             match status.stopping_signal() {
                 _ if pid != self.0 => {}
-                Some(signal @ (SIGTSTP | SIGTTIN | SIGTTOU)) => suffer(signal),
+                Some(signal @ (SIGTSTP | SIGTTIN | SIGTTOU)) => raise_with_default_action(signal),
                 Some(_) => {}
                 None => return Ok(Some(ExitStatus::from_raw(status.as_raw()))),
             }
@@ -125,7 +127,8 @@ impl Child {
         Ok(None)
     }
 
-    fn is_to_get(&self, signal: &libc::siginfo_t) -> bool {
+    /// Whether the child needs `signal` passed on: it has neither had the signal too, nor sent it.
+    fn should_forward(&self, signal: &libc::siginfo_t) -> bool {
         let leads_session = || process::getsid(None) == Ok(process::getpid());
         match signal.si_signo {
             SIGCHLD => false,

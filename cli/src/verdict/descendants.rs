@@ -8,14 +8,14 @@ use rustix::process::{self, Pid, Signal};
 
 /// How long processes get to end after each signal.
 const GRACE: Duration = Duration::from_secs(2);
-const LOOK_INTERVAL: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct Descendants {
     /// Children that this process had before, such as a shell's for `2> >(tee log)`.
     inherited: HashSet<Pid>,
 }
 
-/// The living children of each process.
+/// Returns the living children of each process.
 fn children() -> HashMap<Pid, Vec<Pid>> {
     let pid = |text: &str| Pid::from_raw(text.parse().ok()?);
     let with_parent = |entry: fs::DirEntry| {
@@ -38,7 +38,7 @@ fn children() -> HashMap<Pid, Vec<Pid>> {
 }
 
 impl Descendants {
-    /// Makes this process the parent of their orphans.
+    /// Starts to track descendants, and makes this process adopt those that are orphaned.
     pub fn from_now() -> io::Result<Self> {
         process::set_child_subreaper(Some(process::getpid()))?;
         Ok(Self { inherited: children().remove(&process::getpid()).into_iter().flatten().collect() })
@@ -55,7 +55,7 @@ impl Descendants {
         found.split_off(1)
     }
 
-    /// Asks all of them to end, and then makes them. `program` has not been reaped.
+    /// Sends SIGTERM to all descendants, and SIGKILL to those that remain. `program` must not have been reaped.
     pub fn end(&self, program: Pid) {
         // A signal fails only for a process that has gone, or that has become another user's.
         let signal =
@@ -75,7 +75,7 @@ impl Descendants {
             && start.elapsed() < GRACE
         {
             each_time(&left);
-            thread::sleep(LOOK_INTERVAL);
+            thread::sleep(POLL_INTERVAL);
         }
     }
 }

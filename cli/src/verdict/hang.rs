@@ -1,4 +1,4 @@
-//! Telling a run that hangs from one that is busy, or idle.
+//! Distinguishes a run that hangs from one that is busy or idle, by sampling its devices.
 
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -13,34 +13,35 @@ use urxe_runtime::observe::stat::{self, Report, Snapshot, Stall};
 use super::descendants::Descendants;
 use crate::trace::{Explanation, Scene, Symbols};
 
-/// The timeout is counted in looks, so that time for which the whole job is stopped does not count.
-const LOOKS: u32 = 10;
-/// Of each process, so many waits and so many requests are explained.
+/// The timeout is this many samples, not a span of the clock, so time for which the whole job is stopped does not count.
+const SAMPLES: u32 = 10;
+/// How many waits, and how many outstanding requests, are explained for each process.
 const MOST_EXPLAINED: usize = 4;
 
 #[derive(Default)]
 pub struct Watch {
     interval: Duration,
-    /// A digest of the finished work. While that changes, no process is asked anything.
+    /// A digest of the finished work, from the journal. While it changes, no process needs to be asked.
     work: u64,
-    /// The same of the queues.
+    /// A digest of the queues' state, from the processes.
     queues: Option<u64>,
-    /// The looks since the program began to wait with neither changing, and since it was last seen waiting.
+    /// The samples since the program began to wait, with both digests unchanged.
     waiting: u32,
+    /// The samples since the program was last seen waiting.
     not_seen: u32,
 }
 
 impl Watch {
     pub fn new(timeout: Duration) -> Self {
-        Self { interval: timeout / LOOKS, ..Self::default() }
+        Self { interval: timeout / SAMPLES, ..Self::default() }
     }
 
     pub fn interval(&self) -> Duration {
         self.interval
     }
 
-    /// Gives the run's devices once it hangs.
-    pub fn look(&mut self, journal: &Path, descendants: &Descendants) -> Option<Vec<Report>> {
+    /// Takes one sample. If the run now counts as hung, returns the reports of its devices.
+    pub fn sample(&mut self, journal: &Path, descendants: &Descendants) -> Option<Vec<Report>> {
         let work = finished_work(journal);
         if std::mem::replace(&mut self.work, work) != work {
             self.queues = None;
@@ -63,10 +64,10 @@ impl Watch {
             || snapshots().any(waits)
             || may_wait && Scene::all(&with_history(&reports)).any(|scene| scene.waits_in_vain());
         self.not_seen = if is_waiting { 0 } else { self.not_seen.saturating_add(1) };
-        // A program may sleep between its polls.
-        let tolerance = if self.waiting == 0 { 0 } else { LOOKS / 2 };
+        // A program that sleeps between its polls is not seen waiting in every sample.
+        let tolerance = if self.waiting == 0 { 0 } else { SAMPLES / 2 };
         self.waiting = if self.not_seen <= tolerance { self.waiting + 1 } else { 0 };
-        (self.waiting >= LOOKS && self.not_seen == 0).then_some(reports)
+        (self.waiting >= SAMPLES && self.not_seen == 0).then_some(reports)
     }
 }
 
@@ -74,7 +75,7 @@ impl Watch {
 fn with_history(reports: &[Report]) -> Vec<Report> {
     let mut again =
         stat::reports_with_history(&|pid| reports.iter().any(|it| it.pid == pid)).unwrap_or_default();
-    // A poll in vain shows only in the first look after it.
+    // Asking a process clears its record of empty polls, so the first reports' `awaited` flags are carried over.
     let mut awaited = HashSet::new();
     for report in reports {
         let cqs = report.details.iter().flat_map(|details| &details.snapshot.cqs);
@@ -110,7 +111,7 @@ pub fn explain(reports: &[Report]) -> (Vec<String>, Vec<Explanation>) {
     (lines, all)
 }
 
-/// Packets are left out, since retries go on for ever.
+/// Sums the counts of finished work. Packets are left out, since a hung QP may retry for ever.
 fn finished_work(journal: &Path) -> u64 {
     let mut sum = Counters::default();
     let entries = journal::read(journal).unwrap_or_default();
@@ -121,7 +122,7 @@ fn finished_work(journal: &Path) -> u64 {
     ended.chain([totals.flushes(), totals.served_bytes, totals.connections]).fold(0, u64::wrapping_add)
 }
 
-/// It changes with each post, each poll that gives something, and each packet of a long message.
+/// The digest changes with each post, each poll that returns a completion, and each packet of a long message.
 fn digest<'a>(snapshots: impl Iterator<Item = &'a Snapshot>) -> u64 {
     let mut hasher = DefaultHasher::new();
     for Snapshot { qps, cqs, .. } in snapshots {

@@ -1,16 +1,18 @@
-//! The reports of misuse of a whole run, with their places resolved, and folded where those are the same.
+//! A whole run's reports of misuse, grouped by the source lines that they come from.
 
 use serde::Serialize;
 use urxe_runtime::observe::journal::{Entry, Misuse, Subject};
 
 use crate::trace::{Frame, Symbols};
 
+/// The reports of one kind from one place in a program.
+///
 /// The names of the fields are those of `--report`, and so must never change.
 #[derive(Serialize)]
 pub struct Place {
     pub kind: Misuse,
     pub count: u64,
-    /// Of the first report.
+    /// The message of the first report.
     pub text: String,
     program: String,
     pids: Vec<u32>,
@@ -19,7 +21,7 @@ pub struct Place {
     details: Vec<String>,
 }
 
-/// In the order of their first reports, as far as their stories tell.
+/// Returns the places in the order of their first reports. A report with no recorded history has no time, and comes last.
 pub fn places(entries: &[Entry]) -> Vec<Place> {
     let findings = entries.iter().filter_map(|entry| match &entry.label.subject {
         Subject::Misuse(finding) => Some((entry, finding)),
@@ -35,11 +37,11 @@ pub fn places(entries: &[Entry]) -> Vec<Place> {
         let (label, modules) = (&entry.label, &finding.modules);
         let (found_in, posted_in) =
             (symbols.frames(modules, &finding.found_in), symbols.frames(modules, &finding.posted_in));
-        // Its writer may have been killed between making it and counting in it.
+        // The count is 0 if the process was killed just after it had made the entry.
         let count = entry.count().max(1);
         let is_same = |old: &&mut Place| {
             let places = [(&old.found_in, &found_in), (&old.posted_in, &posted_in)];
-            // A compiler may make several calls of one line.
+            // Lines are compared, not addresses, since a compiler may turn one line into several calls.
             let same_lines = |(a, b): (&Vec<Frame>, &Vec<Frame>)| {
                 a.iter().map(Frame::to_string).eq(b.iter().map(Frame::to_string))
             };

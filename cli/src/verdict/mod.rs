@@ -31,8 +31,9 @@ use urxe_runtime::observe::journal;
 use crate::stat::{View, printable};
 use crate::trace::{Explanation, timeline};
 
-/// That of `timeout`.
+/// The exit status for a run that hangs, as with timeout(1).
 const HUNG: u8 = 124;
+/// How many places of misuse are printed. `--report` lists them all.
 const MOST_PLACES: usize = 20;
 
 #[derive(clap::Args)]
@@ -115,7 +116,7 @@ pub fn run(
     let entries = match journal::read(&journal.path) {
         Ok(entries) => entries,
         Err(error) => {
-            tell([format!(
+            print_errors([format!(
                 "urxe: there is no verdict, as the counts in {:?} are lost: {error}",
                 journal.path
             )]);
@@ -133,30 +134,30 @@ pub fn run(
     match trace.map(|file| timeline::write(file, &journal.path, &entries)) {
         None | Some(Ok(0)) => {}
         Some(Ok(lacking)) => {
-            tell([format!("urxe: the trace lacks the {lacking} oldest events; --history keeps more")])
+            print_errors([format!("urxe: the trace lacks the {lacking} oldest events; --history keeps more")])
         }
         Some(Err(error)) => {
-            tell([format!("urxe: {}: {error}", cannot_trace())]);
+            print_errors([format!("urxe: {}: {error}", cannot_trace())]);
             summary.passed = false;
         }
     }
     drop(journal);
     let (shown, left) = summary.misuse_places.split_at(summary.misuse_places.len().min(MOST_PLACES));
-    tell(shown.iter().flat_map(misuse::Place::lines).map(|line| printable(&line)));
-    tell(
+    print_errors(shown.iter().flat_map(misuse::Place::lines).map(|line| printable(&line)));
+    print_errors(
         (!left.is_empty())
             .then(|| format!("urxe: misuse in {} more places, which --report lists", left.len())),
     );
     if options.summary {
-        tell(text::lines(&summary));
+        print_errors(text::lines(&summary));
     }
-    tell(
+    print_errors(
         summary.failures.iter().map(|Failure { check, reason }| format!("urxe: failed on {check}: {reason}")),
     );
     if let Some(mut file) = report {
         let json = serde_json::to_string_pretty(&summary)?;
         if let Err(error) = writeln!(file, "{json}").and_then(|()| file.flush()) {
-            tell([format!("urxe: {}: {error}", cannot_write())]);
+            print_errors([format!("urxe: {}: {error}", cannot_write())]);
             summary.passed = false;
         }
     }
@@ -190,7 +191,7 @@ impl Outcome {
         }
     }
 
-    /// If a signal has killed the program, this does not return.
+    /// Returns urxe's own exit code. If a signal has killed the program, the same signal kills urxe instead.
     pub fn exit(self) -> ExitCode {
         match self {
             Self::Passed => ExitCode::SUCCESS,
@@ -220,12 +221,12 @@ fn wait(
         if let Some(status) = child.wait(Some(watch.interval()))? {
             return Ok((Some(status), None));
         }
-        if let Some(reports) = watch.look(journal, descendants) {
+        if let Some(reports) = watch.sample(journal, descendants) {
             let reason = format!("it was waiting, and nothing moved for {timeout:?}");
-            tell([format!("urxe: the program hangs: {reason}")]);
+            print_errors([format!("urxe: the program hangs: {reason}")]);
             let (lines, explanations) = hang::explain(&reports);
-            tell(lines.iter().map(|line| printable(line)));
-            tell(
+            print_errors(lines.iter().map(|line| printable(line)));
+            print_errors(
                 View { all: false, is_brief: true, rates: None }
                     .lines(&reports)
                     .iter()
@@ -240,8 +241,8 @@ fn wait(
     }
 }
 
-/// A standard error that has been closed changes no verdict.
-fn tell(lines: impl IntoIterator<Item = String>) {
+/// Prints to standard error. Unlike `eprintln!`, this does not panic if that has been closed.
+fn print_errors(lines: impl IntoIterator<Item = String>) {
     let text: String = lines.into_iter().map(|line| line + "\n").collect();
     let _ = io::stderr().write_all(text.as_bytes());
 }
@@ -249,12 +250,13 @@ fn tell(lines: impl IntoIterator<Item = String>) {
 /// The directory in which the program's processes keep their counts.
 struct Journal {
     path: PathBuf,
-    /// None within another run, whose journal holds this one.
+    /// The temporary parent directory. A nested run has none, since its journal lies within the outer run's.
     _root: Option<TempDir>,
 }
 
 impl Journal {
-    /// A descendant may be another user. So anyone can write there who knows the name, and nobody can list that.
+    /// A descendant may run as another user, so the directory is world-writable. Its name is secret instead: it is
+    /// random, and its parent cannot be listed.
     fn new() -> io::Result<Self> {
         let (parent, root) =
             match env::var_os(journal::VARIABLE).map(PathBuf::from).filter(|path| path.is_dir()) {

@@ -18,20 +18,20 @@ use crate::trace::Explanation;
 pub struct Summary {
     pub command: Vec<String>,
     pub passed: bool,
-    /// The program's own. Neither, if it was ended for hanging.
+    /// How the program ended. This and `signal` are both `None` if urxe ended it for hanging.
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
     pub failures: Vec<Failure>,
     pub seconds: f64,
     pub strict: bool,
-    /// If the run had faults or did the worst.
+    /// Set if the run injected faults or used `--worst-case`.
     pub seed: Option<u64>,
     #[serde(flatten)]
     pub counts: Counts,
     pub misuse_places: Vec<Place>,
     /// What the processes were waiting for, if the run hung.
     pub hang: Vec<Explanation>,
-    /// Those that opened a device.
+    /// The processes that opened a device.
     pub processes: Vec<Process>,
 }
 
@@ -60,7 +60,7 @@ pub struct Counts {
     counters: BTreeMap<&'static str, u64>,
 }
 
-/// Of one kind of misuse.
+/// The reports of one kind of misuse.
 #[derive(Serialize)]
 pub struct Reports {
     pub count: u64,
@@ -120,7 +120,7 @@ impl Counts {
                 Subject::Faults(_) => faults.add_words(entry.faults().words()),
                 Subject::History | Subject::Modules(_) => {}
                 Subject::Misuse(finding) => {
-                    // Its writer may have been killed between making it and counting in it.
+                    // The count is 0 if the process was killed just after it had made the entry.
                     misuse
                         .entry(finding.kind)
                         .or_insert(Reports { count: 0, example: finding.text.clone() })

@@ -1,4 +1,4 @@
-//! A summary in words.
+//! The text that `--summary` prints.
 
 use std::collections::BTreeMap;
 
