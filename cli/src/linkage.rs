@@ -1,4 +1,6 @@
-//! Tells a program that has its own copy of libibverbs, which a preload cannot replace.
+//! Recognises a wholly static program with libibverbs in it, which no preload reaches.
+//!
+//! In a dynamic program the library itself reports a static copy of libibverbs, when that copy looks for devices.
 
 use std::env;
 use std::ffi::OsStr;
@@ -6,14 +8,16 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use object::{Object, ReadCache};
+
 const CHUNK: u64 = 256 << 10;
-/// Strings come before debugging information, so this covers all but giants, and bounds the delay.
+/// Strings come before debugging information, so this covers all but the largest programs, and bounds the delay.
 const MOST_CHUNKS: usize = 256;
 
-pub fn has_static_libibverbs(program: &OsStr) -> bool {
-    // The start of the library's own warnings. In one piece, this executable would have it too.
+pub fn is_static_with_libibverbs(program: &OsStr) -> bool {
+    // The start of the library's own warnings. Written in one piece, it would be in this executable too.
     let mark = ["libibverbs", "Warning"].map(std::hint::black_box).join(": ");
-    locate(program).is_some_and(|path| is_elf_with(&path, mark.as_bytes()).unwrap_or(false))
+    locate(program).is_some_and(|path| is_static(&path) && contains(&path, mark.as_bytes()).unwrap_or(false))
 }
 
 fn locate(program: &OsStr) -> Option<PathBuf> {
@@ -25,13 +29,16 @@ fn locate(program: &OsStr) -> Option<PathBuf> {
         .find(|path| path.is_file())
 }
 
-fn is_elf_with(path: &Path, mark: &[u8]) -> io::Result<bool> {
+fn is_static(path: &Path) -> bool {
+    let Ok(file) = File::open(path).map(ReadCache::new) else { return false };
+    object::File::parse(&file).is_ok_and(|elf| elf.section_by_name(".interp").is_none())
+}
+
+fn contains(path: &Path, mark: &[u8]) -> io::Result<bool> {
     let (mut file, mut bytes) = (File::open(path)?, Vec::new());
-    for chunk in 0..MOST_CHUNKS {
+    for _ in 0..MOST_CHUNKS {
         bytes.drain(..bytes.len().saturating_sub(mark.len()));
-        if (&mut file).take(CHUNK).read_to_end(&mut bytes)? == 0
-            || (chunk == 0 && !bytes.starts_with(b"\x7fELF"))
-        {
+        if (&mut file).take(CHUNK).read_to_end(&mut bytes)? == 0 {
             break;
         }
         if memchr::memmem::find(&bytes, mark).is_some() {

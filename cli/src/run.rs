@@ -1,5 +1,5 @@
-//! `urxe run`: becomes the program, so that its exit status and signals need no passing on. Only
-//! for a [`verdict`] does it stay, as the program's parent.
+//! `urxe run`. It executes the program in its own place, so the exit status and signals need no passing on. Only for a
+//! [`verdict`] does it stay, as the program's parent.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
@@ -31,7 +31,7 @@ pub struct Args {
     device: DeviceOptions,
 }
 
-/// Opens each device once, so that a held port is told here instead of as the program's "no device".
+/// Opens each device once, so that a held port is reported here, and not as the program's "no device".
 pub fn try_devices(wanted: Config) -> urxe::Result<()> {
     Device::list(&wanted)?;
     let mut config = Config::default();
@@ -81,9 +81,9 @@ impl Args {
     }
 }
 
-/// These leave the program with no device, or with one that gets no packets, and nothing else would say why.
+/// Warns of what would leave the program with no device, or with one that gets no packets, and give no other sign.
 fn warn_of_obstacles(program: &OsStr, config: &Config) {
-    if linkage::has_static_libibverbs(program) {
+    if linkage::is_static_with_libibverbs(program) {
         eprintln!(
             "urxe: {program:?} is linked statically with libibverbs, so it will not see the device: \
              link it with the shared library"

@@ -1,23 +1,29 @@
-//! What a program does to a device besides calling verbs: `dlsym`, reading the kernel's files, netlink, waiting in
-//! `epoll`, exiting and closing descriptors.
+//! The library that `urxe run` preloads. It links in the verbs of `urxe-verbs`, and covers what else a program does
+//! to a device: `dlsym`, reading the kernel's files, netlink, waiting in `epoll`, starting children, exiting and
+//! closing descriptors.
 //!
-//! These functions stand before the C library's in every process under `urxe run`, most of which
-//! never use RDMA. So a call that is not about RDMA passes through with no lock, allocation or
-//! system call, and even in a signal handler or before a sanitizer has started.
+//! These functions stand in front of the C library's in every process of a job, most of which never use RDMA. So a
+//! call that has nothing to do with RDMA passes through with no lock, allocation or system call, and works in a
+//! signal handler, in the child of a `vfork`, and before a sanitizer has started.
 
 #![allow(unsafe_code)]
 
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[macro_use]
+mod interpose;
+
 mod dlsym;
 mod epoll;
+mod exec;
 mod files;
 mod loader;
 mod memory;
 mod netlink;
+mod paths;
 mod port;
 mod process;
 mod raw_exit;
 mod sanitizers;
+mod static_libibverbs;
 mod sysfs;
 mod tree;
 
@@ -26,7 +32,19 @@ use std::panic::{UnwindSafe, catch_unwind};
 
 use urxe_verbs::boundary::{Convention, without_cancellation};
 
-/// What follows `prefix` in a C string. Unlike `CStr` it calls nothing, and stops at the first difference.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn(c_int, exec::Strings, exec::Strings) = at_load;
+
+/// glibc calls a library's constructors with the arguments of `main`.
+extern "C" fn at_load(_: c_int, _: exec::Strings, environment: exec::Strings) {
+    process::watch_exits();
+    unnoticed(paths::note_working_directory);
+    // SAFETY: this is the process's environment.
+    unsafe { exec::note_environment(environment) };
+}
+
+/// Returns what follows `prefix` in a C string. Unlike `CStr`, this calls no `strlen`, which a sanitizer may intercept.
 ///
 /// # Safety
 /// `text` must be null or a C string, and `prefix` must hold no zero before its last byte.
@@ -37,7 +55,7 @@ unsafe fn strip_prefix(text: *const c_char, prefix: &[u8]) -> Option<*const c_ch
     (!text.is_null() && prefix.iter().enumerate().all(matches)).then(|| text.wrapping_add(prefix.len()))
 }
 
-/// Does `work` without a change to `errno`, a panic, or a cancellation of the thread.
+/// Runs `work` so that the program cannot tell: `errno` is kept, the thread is not cancelled, and a panic returns `None`.
 fn unnoticed<T>(work: impl FnOnce() -> T + UnwindSafe) -> Option<T> {
     // SAFETY: the location of this thread's errno is always valid.
     unsafe {
@@ -48,7 +66,7 @@ fn unnoticed<T>(work: impl FnOnce() -> T + UnwindSafe) -> Option<T> {
     }
 }
 
-/// Fails as a function that this C library lacks.
+/// The result of a call that has no next function to go to. Only a glibc before 2.28 could cause that.
 fn missing<C: Convention>() -> C {
     fail(libc::ENOSYS)
 }

@@ -7,7 +7,6 @@ use std::net::IpAddr;
 use urxe::verbs::Counters;
 use urxe_runtime::observe::journal::{self, Subject};
 use urxe_runtime::observe::stat::{self, Report};
-
 use urxe_verbs::context::Context;
 use urxe_verbs::device::{self, Device};
 
@@ -21,7 +20,7 @@ pub struct Port {
 }
 
 impl Port {
-    /// A running device knows best, since it leaves out an address that it cannot bind.
+    /// Asks the device if this process has it open, since an open device leaves out an address that it cannot bind.
     pub fn of(listed @ Device { device, .. }: &Device) -> Self {
         if let Some(port) = Context::any_of(listed).and_then(|open| open.context.port().ok()) {
             return Self {
@@ -51,7 +50,7 @@ impl Port {
     }
 }
 
-/// Whether `report` is of another opening of the same device.
+/// Whether `report` comes from a process that has this device open.
 pub fn is_of(report: &Report, Device { device, .. }: &Device) -> bool {
     report.name == device.name()
         && report.details.as_ref().map(|details| details.udp_port) == device::udp_port()
@@ -65,7 +64,17 @@ pub struct Counts {
 }
 
 impl Counts {
-    /// A journal also has the processes that have ended. Without one, those are asked that have the device open.
+    pub fn zero() -> Self {
+        Self::from_counters(&Counters::default())
+    }
+
+    fn from_counters(counters: &Counters) -> Self {
+        let by_name = counters.iter().map(|(name, count)| (name.into(), count)).collect();
+        Self { by_name, sent_bytes: counters.totals.sent_bytes, rcvd_bytes: counters.totals.rcvd_bytes }
+    }
+
+    /// Reads the run's journal, which also covers the processes that have ended. Without a journal, this asks the
+    /// processes that have the device open.
     pub fn of(listed: &Device) -> Self {
         let entries =
             env::var_os(journal::VARIABLE).and_then(|directory| journal::read(directory.as_ref()).ok());
@@ -75,9 +84,7 @@ impl Counts {
                 sum.add(&entry.counters());
             }
         }
-        let by_name = sum.iter().map(|(name, count)| (name.into(), count)).collect();
-        let mut counts =
-            Self { by_name, sent_bytes: sum.totals.sent_bytes, rcvd_bytes: sum.totals.rcvd_bytes };
+        let mut counts = Self::from_counters(&sum);
         if entries.is_none() {
             let reports =
                 stat::reports().unwrap_or_default().into_iter().filter(|report| is_of(report, listed));

@@ -1,5 +1,4 @@
-//! Tells the devices of what the kernel would tell a card's driver: that the process exits, or
-//! closes its descriptors.
+//! Tells the devices what the kernel would tell a card's driver: that the process exits, or closes its descriptors.
 
 use std::ffi::{c_int, c_long, c_uint, c_void};
 use std::ops::RangeInclusive;
@@ -9,20 +8,17 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use urxe_runtime::driver::exit;
 
 use crate::loader::{Next, Object};
-use crate::{missing, raw_exit, unnoticed};
+use crate::{raw_exit, unnoticed};
 
-/// A key whose destructor runs if the main thread ends alone.
+/// A key whose destructor runs if the main thread ends before the process does.
 static MAIN_THREAD: AtomicU32 = AtomicU32::new(0);
-
-#[used]
-#[unsafe(link_section = ".init_array")]
-static AT_LOAD: extern "C" fn() = at_load;
 
 unsafe extern "C" {
     fn __cxa_at_quick_exit(handler: extern "C" fn(), library: *mut c_void) -> c_int;
 }
 
-extern "C" fn at_load() {
+/// Registers handlers for `quick_exit` and for the end of the main thread.
+pub fn watch_exits() {
     // A library that comes by `dlopen`, or after a sanitizer, does not get the program's calls.
     let is_interposed = [c"_exit", c"_Exit"].into_iter().all(Object::own_is_first_with);
     let mut key = 0;
@@ -75,39 +71,40 @@ exits!(_exit | _Exit);
 #[inline]
 fn before_closing(descriptors: RangeInclusive<c_int>) {
     if urxe_net::is_any_private(descriptors) {
-        // SAFETY: each function of this library enters the device within a `Call`, and a `Buffer` of its is only copied.
+        // SAFETY: each function of this library enters the device within a `Call`, and only copies a `Buffer`.
         unnoticed(|| unsafe { exit::before_descriptors_close() });
     }
-}
-
-/// Exports each name as the next function of that name, which closes the given descriptors.
-macro_rules! closing {
-    ($($name:ident($($arg:ident: $type:ty),*) -> $result:ty, if $condition:expr => $descriptors:expr;)*) => {$(
-        // `close` is a cancellation point, from which a thread unwinds.
-        #[unsafe(no_mangle)]
-        extern "C-unwind" fn $name($($arg: $type),*) -> $result {
-            static NEXT: Next = Next::new(concat!(stringify!($name), "\0"));
-            if $condition {
-                before_closing($descriptors);
-            }
-            // SAFETY: the next function has this type.
-            match unsafe { NEXT.get::<extern "C-unwind" fn($($type),*) -> $result>() } {
-                Some(next) => next($($arg),*),
-                None => missing(),
-            }
-        }
-    )*};
 }
 
 fn saturated(descriptor: c_uint) -> c_int {
     descriptor.try_into().unwrap_or(c_int::MAX)
 }
 
-closing! {
-    close(fd: c_int) -> c_int, if true => fd..=fd;
-    dup2(old: c_int, new: c_int) -> c_int, if old != new => new..=new;
-    dup3(old: c_int, new: c_int, flags: c_int) -> c_int, if old != new => new..=new;
-    closefrom(first: c_int) -> (), if true => first..=c_int::MAX;
-    close_range(first: c_uint, last: c_uint, flags: c_uint) -> c_int,
-        if flags & libc::CLOSE_RANGE_CLOEXEC == 0 => saturated(first)..=saturated(last);
+interpose! {
+    close: fn(fd: c_int) -> c_int = |next| {
+        before_closing(fd..=fd);
+        next(fd)
+    };
+    dup2: fn(old: c_int, new: c_int) -> c_int = |next| {
+        if old != new {
+            before_closing(new..=new);
+        }
+        next(old, new)
+    };
+    dup3: fn(old: c_int, new: c_int, flags: c_int) -> c_int = |next| {
+        if old != new {
+            before_closing(new..=new);
+        }
+        next(old, new, flags)
+    };
+    (closefrom added in "2.34"): fn(first: c_int) -> () = |next| {
+        before_closing(first..=c_int::MAX);
+        next(first)
+    };
+    (close_range added in "2.34"): fn(first: c_uint, last: c_uint, flags: c_uint) -> c_int = |next| {
+        if flags & libc::CLOSE_RANGE_CLOEXEC == 0 {
+            before_closing(saturated(first)..=saturated(last));
+        }
+        next(first, last, flags)
+    };
 }

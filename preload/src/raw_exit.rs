@@ -68,7 +68,7 @@ fn holds(code: &[u8], sequences: &[Sequence]) -> bool {
     })
 }
 
-/// The start of each code segment of the executable, or `None` if they cannot be read.
+/// Returns the start of each code segment of the executable, or `None` if they cannot be read.
 fn executable_code() -> Option<impl Iterator<Item = &'static [u8]>> {
     // SAFETY: `getauxval` takes any type.
     let [address, count] =

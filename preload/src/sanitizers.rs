@@ -1,4 +1,4 @@
-//! The defaults that a sanitizer's shared runtime asks the process for as it starts. A program's own come first.
+//! The defaults that a sanitizer's shared runtime asks the process for as it starts. A program's own definitions override them.
 
 use std::ffi::c_char;
 

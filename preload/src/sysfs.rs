@@ -17,10 +17,10 @@ pub const ROOTS: [&str; 4] = [CLASS, VIRTUAL, VERBS_CLASS, NODES];
 /// Programs only check that a node is a character device which they may read and write.
 const NODE: &str = "/dev/null";
 
-/// The directories of a port that are filled only for a path that names them, since that asks other processes.
+/// The directories of a port that hold its counters.
 pub const COUNTERS: [&str; 2] = ["counters", "hw_counters"];
-/// What can happen only on an InfiniBand cable, or in a switch.
-const NEVER: [&str; 10] = [
+/// These count what can happen only on an InfiniBand cable, or in a switch.
+const ALWAYS_ZERO: [&str; 10] = [
     "VL15_dropped",
     "excessive_buffer_overrun_errors",
     "link_error_recovery",
@@ -33,7 +33,8 @@ const NEVER: [&str; 10] = [
     "symbol_error",
 ];
 
-/// The files as they are now, with the counters of the devices that are `counted`. Without devices there are none.
+/// Returns the files as they are now, or `None` if the settings give no device. The counter files of a device are empty
+/// unless it is `counted`, since counting asks other processes.
 pub fn describe(counted: impl Fn(&str) -> bool) -> Option<Description> {
     let mut files = Description::new();
     add_lines(&mut files, VERBS_CLASS, [("abi_version", "6")]);
@@ -52,9 +53,7 @@ pub fn describe(counted: impl Fn(&str) -> bool) -> Option<Description> {
         add_node(&mut files, &format!("{VIRTUAL}/{name}"), device.guid(), &port.netdev);
         let directory = format!("{VIRTUAL}/{name}/ports/1");
         add_port(&mut files, &directory, &port);
-        if counted(name) {
-            add_counters(&mut files, &directory, &Counts::of(listed));
-        }
+        add_counters(&mut files, &directory, counted(name).then(|| Counts::of(listed)));
     }
     Some(files)
 }
@@ -105,7 +104,9 @@ fn add_port(files: &mut Description, directory: &str, port: &Port) {
     }
 }
 
-fn add_counters(files: &mut Description, port: &str, counts: &Counts) {
+fn add_counters(files: &mut Description, port: &str, counts: Option<Counts>) {
+    let is_counted = counts.is_some();
+    let counts = counts.unwrap_or_else(Counts::zero);
     let own = |name: &str| counts.by_name.get(name).copied().unwrap_or(0);
     let standard = [
         // InfiniBand counts data in words of four bytes.
@@ -118,18 +119,17 @@ fn add_counters(files: &mut Description, port: &str, counts: &Counts) {
         ("link_downed", own("link_downed")),
     ];
     let standard =
-        standard.into_iter().chain(NEVER.map(|name| (name, 0))).map(|counter| (COUNTERS[0], counter));
+        standard.into_iter().chain(ALWAYS_ZERO.map(|name| (name, 0))).map(|counter| (COUNTERS[0], counter));
     let all = standard.chain(counts.by_name.iter().map(|(name, &count)| (COUNTERS[1], (&**name, count))));
-    files.extend(
-        all.map(|(kind, (name, count))| (format!("{port}/{kind}/{name}"), Entry::Line(count.to_string()))),
-    );
+    let file = |count: u64| if is_counted { Entry::Line(count.to_string()) } else { Entry::Empty };
+    files.extend(all.map(|(kind, (name, count))| (format!("{port}/{kind}/{name}"), file(count))));
 }
 
 fn add_lines<const N: usize>(files: &mut Description, directory: &str, lines: [(&str, &str); N]) {
     files.extend(lines.map(|(name, text)| (format!("{directory}/{name}"), Entry::Line(text.into()))));
 }
 
-/// As `fe80:0000:0000:0001`.
+/// Formats bytes as in `fe80:0000:0000:0001`.
 fn in_groups(bytes: &[u8]) -> String {
     bytes.chunks(2).map(|pair| format!("{:02x}{:02x}", pair[0], pair[1])).collect::<Vec<_>>().join(":")
 }

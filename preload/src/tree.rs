@@ -15,12 +15,15 @@ use std::{cmp, env};
 
 use crate::loader::Object;
 
-/// How many trees a user's store holds. One that is still wanted after its removal is made again.
+/// How many trees a store holds. A removed tree is made again when a program next needs it.
 const KEPT: usize = 32;
+const NAME_DIGITS: usize = 16;
 
 #[derive(Hash)]
 pub enum Entry {
     Line(String),
+    /// A file that is only there to be listed.
+    Empty,
     Link(String),
     Directory,
 }
@@ -28,15 +31,42 @@ pub enum Entry {
 /// Entries by their absolute paths. The directories above them are implied.
 pub type Description = BTreeMap<String, Entry>;
 
-/// The directory that stands for `/` in `description`, in the store named `kind`.
-pub fn holding(description: &Description, kind: &str) -> io::Result<PathBuf> {
+/// A directory of trees. Counters keep changing, and so have their own, lest they push out a tree that is in use.
+#[derive(Clone, Copy)]
+pub enum Store {
+    Sysfs,
+    Counters,
+}
+
+impl Store {
+    /// The user's id follows.
+    fn prefix(self) -> &'static str {
+        match self {
+            Self::Sysfs => "urxe-sysfs-",
+            Self::Counters => "urxe-counters-",
+        }
+    }
+}
+
+/// If `path` leads into a tree of that store, returns the absolute path that it stands for.
+pub fn strip(path: &[u8], kind: Store) -> Option<&[u8]> {
+    let mut names = path.split_inclusive(|&byte| byte == b'/');
+    names.find(|name| name.starts_with(kind.prefix().as_bytes()))?;
+    // A tree that is being written or removed has a longer name, and must be reached as it is.
+    names.next().filter(|tree| tree.len() == NAME_DIGITS + 1 && tree.ends_with(b"/"))?;
+    let below: usize = names.map(<[u8]>::len).sum();
+    Some(&path[path.len() - below - 1..])
+}
+
+/// Returns the directory that stands for `/` in `description`, after making it if need be.
+pub fn holding(description: &Description, kind: Store) -> io::Result<PathBuf> {
     let library = Object::own().map(|own| Path::new(OsStr::from_bytes(own.path().to_bytes())));
     let beside_library = library.and_then(Path::parent).filter(|directory| directory.is_absolute());
     // A program that has changed its user cannot write beside the library.
     let store = beside_library.and_then(|directory| store_in(directory, kind).ok());
     let store = store.map_or_else(|| store_in(&env::temp_dir(), kind), Ok)?;
-    let tree =
-        store.join(format!("{:016x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(description)));
+    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(description);
+    let tree = store.join(format!("{hash:0NAME_DIGITS$x}"));
     if !tree.exists() {
         prune(&store)?;
         publish(description, &tree)?;
@@ -44,10 +74,10 @@ pub fn holding(description: &Description, kind: &str) -> io::Result<PathBuf> {
     Ok(tree)
 }
 
-fn store_in(directory: &Path, kind: &str) -> io::Result<PathBuf> {
-    // SAFETY: it has no preconditions.
+fn store_in(directory: &Path, kind: Store) -> io::Result<PathBuf> {
+    // SAFETY: `geteuid` has no preconditions.
     let user = unsafe { libc::geteuid() };
-    let store = directory.join(format!("urxe-{kind}-{user}"));
+    let store = directory.join(format!("{}{user}", kind.prefix()));
     DirBuilder::new().recursive(true).mode(0o700).create(&store)?;
     let found = store.symlink_metadata()?;
     if found.is_dir() && found.uid() == user && found.mode() & 0o022 == 0 {
@@ -57,7 +87,7 @@ fn store_in(directory: &Path, kind: &str) -> io::Result<PathBuf> {
     }
 }
 
-/// Makes room for one more tree. What a killed process left half made goes in its turn.
+/// Removes the oldest trees to make room for one more. A draft that a killed process has left counts as a tree.
 fn prune(store: &Path) -> io::Result<()> {
     let mut trees: Vec<_> = fs::read_dir(store)?.flatten().collect();
     trees.sort_by_cached_key(|tree| cmp::Reverse(tree.metadata().and_then(|tree| tree.modified()).ok()));
@@ -85,10 +115,10 @@ fn publish(description: &Description, tree: &Path) -> io::Result<()> {
 impl Entry {
     fn write(&self, path: &Path) -> io::Result<()> {
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let create = || File::options().write(true).create_new(true).mode(0o444).open(path);
         match self {
-            Self::Line(text) => {
-                writeln!(File::options().write(true).create_new(true).mode(0o444).open(path)?, "{text}")
-            }
+            Self::Line(text) => writeln!(create()?, "{text}"),
+            Self::Empty => create().map(drop),
             Self::Link(target) => symlink(target, path),
             Self::Directory => fs::create_dir_all(path),
         }

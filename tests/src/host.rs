@@ -135,6 +135,11 @@ impl Host {
         self.command(&format!("urxe run -- {line}"))
     }
 
+    /// The file that `urxe run` preloads.
+    pub fn library(&self) -> String {
+        self.urxe("printenv LD_PRELOAD").succeeds().stdout.trim_end().replace("-${PLATFORM}", "")
+    }
+
     /// A command line, split at spaces, to run without privilege.
     pub fn command(&self, line: &str) -> Program {
         let user = match is_root() {

@@ -11,7 +11,7 @@ use urxe_runtime::os::calls::Call;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Why a call failed: an `errno` for the program, and a reason for the log unless it is there already.
+/// Why a call failed: an `errno` for the program, and a reason to log, which is empty if it has been logged already.
 #[derive(Debug)]
 pub struct Error {
     pub errno: c_int,
@@ -33,7 +33,7 @@ impl Error {
 }
 
 impl From<urxe::Error> for Error {
-    /// The device has logged the reason, and a full queue is too common to spend a copy of it on.
+    /// The reason stays empty: the device has logged it, and a full queue is too common to allocate for.
     fn from(error: urxe::Error) -> Self {
         Self::new(error.errno(), "")
     }
@@ -58,7 +58,7 @@ pub fn ensure_known(mask: impl Into<u64>, known: impl Into<u64>, name: &str) -> 
     }
 }
 
-/// Tests `mask` for a bit.
+/// Returns a function that tests `mask` for a bit.
 pub fn has(mask: u32) -> impl Fn(u32) -> bool + Copy {
     move |bit| mask & bit != 0
 }
@@ -88,7 +88,7 @@ impl<T> Required<T> for Option<T> {
     }
 }
 
-/// A C array that may be null if it is empty.
+/// Borrows a C array, which may be null if it is empty.
 ///
 /// # Safety
 /// Unless null, `start` must point at `length` values that stay unchanged for `'a`.
@@ -159,6 +159,7 @@ conventions! {
     [] Count<c_int>: count, c_int => Self(count), errno => Self(-errno);
     [] Count<isize>: count, isize => Self(count), errno => Self(-errno as isize);
     [] c_int: value, c_int => value, _ => -1;
+    [] isize: value, isize => value, _ => -1;
     [] u8: value, u8 => value, _ => 0;
     [] u16: value, u16 => value, _ => 0;
     [] u32: value, u32 => value, _ => 0;
@@ -167,7 +168,7 @@ conventions! {
     [T] *mut T: pointer, *mut T => pointer, _ => ptr::null_mut();
 }
 
-/// Defines C functions whose bodies give a [`Result`], which the return type turns into C's terms.
+/// Defines C functions whose bodies return a [`Result`]. The declared return type's [`Convention`] converts it.
 ///
 /// Their pointer arguments are trusted to be null or valid, as in any C library.
 macro_rules! callbacks {
@@ -191,7 +192,8 @@ macro_rules! exports {
     };
 }
 
-/// Runs the body of a C function. Only the sleeps of the functions that wait for events are outside it.
+/// Runs the body of a C function, with cancellation held off and panics caught. A function that waits for events
+/// sleeps outside this, so that it can be cancelled there.
 #[inline(always)]
 pub fn call<C: Convention>(name: &'static str, body: impl FnOnce() -> Result<C::Value>) -> C {
     without_cancellation(|| match guarded(body) {
@@ -201,7 +203,7 @@ pub fn call<C: Convention>(name: &'static str, body: impl FnOnce() -> Result<C::
     })
 }
 
-/// Runs one step of a wait, which is left undone if it panics.
+/// Runs one step of a wait with the same protection as [`call`]. A panic abandons the step.
 pub fn step(work: &mut dyn FnMut()) {
     without_cancellation(|| guarded(work).is_ok());
 }
@@ -242,7 +244,7 @@ pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
 
 #[cold]
 fn report(name: &str, Error { errno, reason }: Error) -> c_int {
-    // "Nothing yet" is an answer, not a refusal.
+    // EAGAIN only means "nothing yet", which is not worth logging.
     if errno != libc::EAGAIN && !reason.is_empty() {
         tracing::info!("{name} fails with errno {errno}: {reason}");
     }

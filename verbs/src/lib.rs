@@ -1,7 +1,7 @@
 //! The C ABI of libibverbs and librdmacm on urxe. This crate only translates, and `urxe-preload` links it into
 //! the library that programs load.
 //!
-//! Every function that takes an object is ours. Those that take none, such as `ibv_wc_status_str`,
+//! Every function that takes an object is ours. The functions that take none, such as `ibv_wc_status_str`,
 //! stay with the system's library, which is still loaded.
 
 #![allow(unsafe_code)]
@@ -13,6 +13,7 @@ mod caller;
 #[macro_use]
 mod handle;
 #[macro_use]
+#[cfg_attr(test, allow(ambiguous_glob_reexports, reason = "each part has its own LAYOUTS"))]
 pub mod sys;
 
 mod ah;

@@ -10,7 +10,7 @@ use urxe_verbs::device::{self, Device, is_infiniband};
 use urxe_verbs::query::{CAPABILITIES, PHYSICAL_DISABLED, PHYSICAL_LINK_UP, PORT, SM_LID};
 use urxe_verbs::sys::*;
 
-/// One part for each message, or an error number.
+/// Returns the attributes of each message of the answer, or an error number.
 pub fn answer(request: &Request<'_>) -> Result<Vec<Attributes>, c_int> {
     if request.command == command::SYS_GET {
         // Each network namespace has devices of its own.

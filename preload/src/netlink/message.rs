@@ -23,7 +23,7 @@ pub mod command {
     pub const RES_SRQ_GET: u16 = 23;
 }
 
-/// A table's entries have the next number.
+/// An attribute's type. The entries of a table have the number after the table's own.
 #[derive(Clone, Copy)]
 pub enum Attribute {
     DevIndex = 1,
@@ -136,7 +136,7 @@ fn u32_at(bytes: &[u8], at: usize) -> Option<u32> {
 }
 
 impl<'a> Request<'a> {
-    /// None unless it is for the device client.
+    /// Returns `None` unless `bytes` holds a request to `RDMA_NL_NLDEV`.
     pub fn parse(bytes: &'a [u8], port_id: u32) -> Option<Self> {
         let (header, attributes) = bytes.get(..u32_at(bytes, 0)? as usize)?.split_at_checked(HEADER)?;
         let (kind, flags, sequence) = (u16_at(header, 4)?, u16_at(header, 6)?.into(), u32_at(header, 8)?);
@@ -155,7 +155,7 @@ impl<'a> Request<'a> {
         self.flags & libc::NLM_F_DUMP != 0
     }
 
-    /// The value of the first attribute of that type. As in the kernel, the list ends at an impossible length.
+    /// Returns the value of the first attribute of that type. As in the kernel, the list ends at an impossible length.
     pub fn u32(&self, wanted: Attribute) -> Option<u32> {
         let mut rest = self.attributes;
         loop {
@@ -168,7 +168,7 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// The messages of an answer, with the end that the request asks for.
+    /// Returns the messages of an answer, with the closing message that the request asks for.
     pub fn reply(&self, answer: Result<Vec<Attributes>, c_int>) -> Vec<Vec<u8>> {
         let status = |errno: c_int| {
             self.message(libc::NLMSG_ERROR, 0, &[&(-errno).to_ne_bytes(), self.header].concat())

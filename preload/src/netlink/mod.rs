@@ -1,7 +1,7 @@
 //! `NETLINK_RDMA`, by which iproute2's `rdma` asks for the devices.
 //!
-//! The program gets a `NETLINK_USERSOCK` socket instead, on which binding, options and receiving work
-//! as they are. No kernel listens on that protocol, so what is sent to the kernel is ours to answer.
+//! The program gets a `NETLINK_USERSOCK` socket instead, on which binding, options and receiving need no help. The
+//! kernel does not listen on that protocol and refuses each request, which this module then answers.
 
 mod devices;
 mod message;
@@ -9,78 +9,83 @@ mod resources;
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::BorrowedFd;
-use std::{io, slice};
+use std::panic::AssertUnwindSafe;
+use std::{io, ptr, slice};
 
-use libc::{sockaddr, sockaddr_nl, socklen_t};
+use libc::{iovec, msghdr, sockaddr, sockaddr_nl, socklen_t};
 use rustix::net::netlink::{self, SocketAddrNetlink};
 use rustix::net::{self, AddressFamily, SendFlags, SocketFlags, SocketType, sockopt};
 
-use crate::loader::Next;
-use crate::{missing, unnoticed};
+use crate::unnoticed;
 
-#[unsafe(no_mangle)]
-extern "C" fn socket(domain: c_int, kind: c_int, protocol: c_int) -> c_int {
-    static NEXT: Next = Next::new("socket\0");
-    let is_rdma = (domain, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA);
-    // SAFETY: the next function has this type.
-    match unsafe { NEXT.get::<extern "C" fn(c_int, c_int, c_int) -> c_int>() } {
-        Some(next) => next(domain, kind, if is_rdma { libc::NETLINK_USERSOCK } else { protocol }),
-        None => missing(),
-    }
-}
-
-type SendTo =
-    unsafe extern "C-unwind" fn(c_int, *const c_void, usize, c_int, *const sockaddr, socklen_t) -> isize;
-
-/// It is a cancellation point, from which a thread unwinds. The kernel has its say first, which checks the pointers.
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn sendto(
-    fd: c_int,
-    bytes: *const c_void,
-    len: usize,
-    flags: c_int,
-    to: *const sockaddr,
-    to_len: socklen_t,
-) -> isize {
-    static NEXT: Next = Next::new("sendto\0");
-    // SAFETY: the next function has this type. A send that is refused has had valid arguments.
-    unsafe {
-        let Some(next) = NEXT.get::<SendTo>() else { return missing::<c_int>() as isize };
-        let sent = next(fd, bytes, len, flags, to, to_len);
-        if sent >= 0 || *libc::__errno_location() != libc::ECONNREFUSED || !is_kernel(to, to_len) || len == 0
-        {
-            return sent;
-        }
-        if take(BorrowedFd::borrow_raw(fd), slice::from_raw_parts(bytes.cast(), len)) {
-            len as isize
-        } else {
-            sent
-        }
-    }
-}
-
-/// # Safety
-/// `address` must be null or have `len` bytes.
-unsafe fn is_kernel(address: *const sockaddr, len: socklen_t) -> bool {
-    // SAFETY: the caller's promise.
-    let read = || unsafe { address.cast::<sockaddr_nl>().read_unaligned() };
-    let address = (!address.is_null() && len as usize >= size_of::<sockaddr_nl>()).then(read);
-    address.is_some_and(|to| (to.nl_family.into(), to.nl_pid, to.nl_groups) == (libc::AF_NETLINK, 0, 0))
-}
-
-/// Gives whether `request` is one of RDMA's, whose answer is on its way.
-#[cold]
-fn take(socket: BorrowedFd<'_>, request: &[u8]) -> bool {
-    let answer = || {
-        sockopt::socket_protocol(socket).ok().filter(|&protocol| protocol == Some(netlink::USERSOCK))?;
-        let asker = SocketAddrNetlink::try_from(net::getsockname(socket).ok()?).ok()?;
-        let request = message::Request::parse(request, asker.pid())?;
-        deliver(request.reply(devices::answer(&request)), asker).ok()
+// Each send goes to the kernel first. That keeps other sockets fast, and has the kernel check the pointers.
+interpose! {
+    socket: fn(domain: c_int, kind: c_int, protocol: c_int) -> c_int = |next| {
+        let is_rdma = (domain, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA);
+        next(domain, kind, if is_rdma { libc::NETLINK_USERSOCK } else { protocol })
     };
-    unnoticed(answer).flatten().is_some()
+    send: fn(fd: c_int, bytes: *mut c_void, len: usize, flags: c_int) -> isize = |next| {
+        match next(fd, bytes, len, flags) {
+            -1 if was_refused() => answer(fd, &[iovec { iov_base: bytes, iov_len: len }], ptr::null(), 0),
+            sent => sent,
+        }
+    };
+    sendto: fn(fd: c_int, bytes: *mut c_void, len: usize, flags: c_int, to: *const sockaddr, to_len: socklen_t)
+        -> isize = |next| {
+        match next(fd, bytes, len, flags, to, to_len) {
+            -1 if was_refused() => answer(fd, &[iovec { iov_base: bytes, iov_len: len }], to, to_len),
+            sent => sent,
+        }
+    };
+    sendmsg: fn(fd: c_int, message: *const msghdr, flags: c_int) -> isize = |next| {
+        match next(fd, message, flags) {
+            -1 if was_refused() && (*message).msg_iovlen != 0 => {
+                let msghdr { msg_iov, msg_iovlen, msg_name, msg_namelen, .. } = *message;
+                answer(fd, slice::from_raw_parts(msg_iov, msg_iovlen), msg_name.cast(), msg_namelen)
+            }
+            sent => sent,
+        }
+    };
 }
 
-/// What the asker has no room for yet is left to a thread, which ends once that has been read or the socket closed.
+fn was_refused() -> bool {
+    io::Error::last_os_error().raw_os_error() == Some(libc::ECONNREFUSED)
+}
+
+/// Answers a refused send if it is an RDMA request to the kernel. Returns its length if so, and otherwise -1.
+///
+/// # Safety
+/// The arguments must be those of a send that has failed with `ECONNREFUSED`.
+#[cold]
+unsafe fn answer(fd: c_int, parts: &[iovec], to: *const sockaddr, to_len: socklen_t) -> isize {
+    // SAFETY: the kernel has accepted the descriptor and the address. Netlink copies the data before it refuses.
+    let work = || unsafe {
+        let socket = BorrowedFd::borrow_raw(fd);
+        let asker = SocketAddrNetlink::try_from(net::getsockname(socket).ok()?).ok()?;
+        sockopt::socket_protocol(socket).ok().filter(|&protocol| protocol == Some(netlink::USERSOCK))?;
+        let destination = if to.is_null() || to_len == 0 {
+            SocketAddrNetlink::try_from(net::getpeername(socket).ok()??).ok()?
+        } else {
+            let to = to.cast::<sockaddr_nl>().read_unaligned();
+            SocketAddrNetlink::new(to.nl_pid, to.nl_groups)
+        };
+        if (destination.pid(), destination.groups()) != (0, 0) {
+            return None;
+        }
+        let parts = parts.iter().filter(|part| part.iov_len != 0);
+        let bytes: Vec<u8> = parts
+            .flat_map(|part| slice::from_raw_parts(part.iov_base.cast(), part.iov_len))
+            .copied()
+            .collect();
+        let request = message::Request::parse(&bytes, asker.pid())?;
+        deliver(request.reply(devices::answer(&request)), asker).ok()?;
+        Some(bytes.len() as isize)
+    };
+    unnoticed(AssertUnwindSafe(work)).flatten().unwrap_or(-1)
+}
+
+/// Sends the reply. If it overflows the asker's socket, a thread sends the rest, and ends when that has been read or the
+/// socket is closed.
 fn deliver(messages: Vec<Vec<u8>>, asker: SocketAddrNetlink) -> io::Result<()> {
     let sender = net::socket_with(
         AddressFamily::NETLINK,

@@ -14,12 +14,12 @@ use crate::port::is_of;
 use urxe_verbs::device::Device;
 use urxe_verbs::query::PORT;
 
-/// So that a message fits the page that readers have for it.
+/// Few enough for a message to fit the one-page buffer that readers use.
 const ENTRIES_IN_A_MESSAGE: usize = 8;
-/// As many as `rdma` has room to print.
+/// How many of an SRQ's QPs `rdma` has room to print.
 const QPS_OF_AN_SRQ: usize = 24;
 
-/// With the kernel's numbers.
+/// The QP types, with the kernel's numbers for them.
 const QP_TYPES: [(&str, u8); 5] = [("RC", 2), ("UC", 3), ("UD", 4), ("XRC_SEND", 9), ("XRC_RECV", 10)];
 const QP_STATES: [&str; 7] = ["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"];
 const ID_CONNECT: u8 = 5;
@@ -27,7 +27,7 @@ const ID_LISTEN: u8 = 8;
 
 type Entries = fn(&Snapshot, &Resources) -> Vec<Attributes>;
 
-/// In the order of the kernel's summary.
+/// The kinds of resource, in the order of the kernel's summary.
 const KINDS: [(&str, u16, Attribute, Entries); 7] = [
     ("pd", command::RES_PD_GET, PdTable, pds),
     ("cq", command::RES_CQ_GET, CqTable, cqs),
@@ -106,7 +106,7 @@ fn id((number, id): (u32, &IdSnapshot)) -> Attributes {
     id.remote.iter().fold(entry, |entry, &remote| entry.bytes(DestinationAddress, &storage(remote)))
 }
 
-/// As a `struct sockaddr_storage`.
+/// Returns the bytes of `address` as a `struct sockaddr_storage`.
 fn storage(address: SocketAddr) -> Vec<u8> {
     let address = SockAddr::from(address);
     // SAFETY: the address has that many bytes, all of them set.
@@ -116,7 +116,7 @@ fn storage(address: SocketAddr) -> Vec<u8> {
     bytes
 }
 
-/// Keys are left out, as the kernel does for a user.
+/// The keys are left out, as the kernel does for an unprivileged user.
 fn regions(_: &Snapshot, resources: &Resources) -> Vec<Attributes> {
     let entry = |(number, &(pd, len)): (u32, &(u64, u64))| {
         new().u32(MrNumber, number).u64(MrLength, len).u32(PdNumber, pd as u32)

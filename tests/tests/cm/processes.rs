@@ -143,7 +143,7 @@ fn a_server_that_changes_its_user_keeps_its_listener() {
 fn root_keeps_the_library_where_its_programs_can_read_it_as_another_user() {
     let site = Site::one_host();
     let script = "umask 077; mkdir private; export TMPDIR=$PWD HOME=$PWD/private
-                  urxe run -- sh -c 'echo $LD_PRELOAD; stat --format %a $LD_PRELOAD ${LD_PRELOAD%/*}'";
+                  urxe run -- sh -c 'echo $LD_PRELOAD; stat --format %a ${LD_PRELOAD%-*}.so ${LD_PRELOAD%/*}'";
     let found = site.server().admin("sh -ec").arg(script).succeeds().stdout;
     assert!(!found.contains("private") && found.ends_with("\n444\n755\n"), "{found}");
 }

@@ -6,13 +6,13 @@ use crate::Site;
 
 #[test]
 fn every_rdma_function_of_the_systems_library_is_ours() {
-    let names = |library: Program| {
+    let names = |library: &str| {
         let nm = Program::new("nm --dynamic --defined-only --just-symbols --without-symbol-versions");
-        nm.arg(library.succeeds().stdout.trim_end()).succeeds().stdout
+        nm.arg(library).succeeds().stdout
     };
     let host = Host::alone();
-    let ours = names(host.urxe("printenv LD_PRELOAD"));
-    let theirs = names(Program::new("cc -print-file-name=librdmacm.so"));
+    let ours = names(&host.library());
+    let theirs = names(Program::new("cc -print-file-name=librdmacm.so").succeeds().stdout.trim_end());
     let wanted: Vec<_> = theirs.lines().filter(|name| name.starts_with("rdma_")).collect();
     assert!(wanted.contains(&"rdma_connect"));
     for name in wanted {

@@ -65,6 +65,81 @@ fn every_way_of_reading_finds_the_kernels_files() {
 }
 
 #[test]
+fn every_spelling_of_a_path_finds_the_kernels_files() {
+    files(&Host::alone(), "every_spelling_finds_them");
+}
+
+#[test]
+fn a_relative_path_reads_the_current_counters() {
+    files(&Host::alone(), "a_relative_path_reads_the_current_counters");
+}
+
+#[test]
+fn tools_that_walk_or_inherit_a_directory_find_the_counters() {
+    let host = Host::alone();
+    let script = "cd /sys/class/infiniband/rxe0/ports/1
+        grep -r . . | grep -e /sent_pkts -e link_layer | sort
+        find /sys/class/infiniband/ -follow -name port_xmit_data -execdir cat {} +
+        cp counters/port_rcv_data ~ && cat ~/port_rcv_data
+        cd counters && ls -l | grep -c port_xmit_packets && cat port_xmit_packets";
+    let output = host.urxe("sh -ec").arg(script).succeeds();
+    assert_eq!(
+        (&*output.stdout, &*output.stderr),
+        ("./hw_counters/sent_pkts:0\n./link_layer:Ethernet\n0\n0\n1\n0\n", "")
+    );
+}
+
+#[test]
+fn a_sanitizer_in_front_passes_stat_on() {
+    let host = Host::alone();
+    host.compile("bystander", &["-rdynamic", "-fsanitize=address", "-static-libasan"]);
+    host.urxe("bystander stat /sys/class/infiniband/rxe0").succeeds();
+}
+
+#[test]
+fn netlink_answers_each_way_of_sending() {
+    files(&Host::alone(), "netlink_answers_each_way_of_sending");
+}
+
+#[test]
+fn a_static_copy_of_libibverbs_is_named_once_when_it_looks_for_devices() {
+    let host = Host::alone();
+    let archives = ["-Wl,-Bstatic", "-libverbs", "-lnl-route-3", "-lnl-3", "-Wl,-Bdynamic", "-lm"];
+    let lines = |program: Program| {
+        let stderr = program.succeeds().stderr;
+        stderr.lines().filter(|line| line.starts_with("urxe")).map(str::to_owned).collect::<Vec<_>>()
+    };
+    let assert_named = |program| {
+        let lines = lines(program);
+        let is_right = |line: &str| line.contains("own_libibverbs\" is linked statically with libibverbs");
+        assert!(matches!(&lines[..], [line] if is_right(line)), "{lines:?}");
+    };
+
+    host.compile("own_libibverbs", &archives);
+    assert_named(host.urxe("own_libibverbs"));
+    assert_named(host.urxe("sh -c own_libibverbs"));
+    host.compile("own_libibverbs", &["-static", "-libverbs", "-lnl-route-3", "-lnl-3", "-lm"]);
+    assert_named(host.urxe("own_libibverbs"));
+
+    let extension = [
+        "-DLIBRARY",
+        "-shared",
+        "-fPIC",
+        "-Wl,--exclude-libs,ALL",
+        "-l:libibverbs.a",
+        "-lnl-route-3",
+        "-lnl-3",
+    ];
+    host.compile("own_libibverbs", &extension);
+    let python = |then: &str| {
+        host.urxe("/usr/bin/python3 -c")
+            .arg(format!("import ctypes, os; it = ctypes.CDLL('./own_libibverbs'); {then}"))
+    };
+    assert_named(python("it.main()"));
+    assert_eq!(lines(python("os.listdir('/sys/class/infiniband_verbs')")), [""; 0]);
+}
+
+#[test]
 fn the_kernels_files_cannot_be_changed() {
     files(&Host::alone(), "they_cannot_be_changed");
 }

@@ -116,17 +116,6 @@ fn a_server_without_netdev_and_its_client_from_outside_are_told_so() {
 }
 
 #[test]
-fn a_program_with_its_own_libibverbs_is_told_that_it_gets_no_device() {
-    let host = Host::alone();
-    host.compile(
-        "neighbours",
-        &["-Wl,-Bstatic", "-libverbs", "-lnl-route-3", "-lnl-3", "-Wl,-Bdynamic", "-lm"],
-    );
-    assert_one_line(&host.urxe("neighbours").output(), ["linked statically", "shared library"]);
-    assert_eq!(host.urxe("urxe --version").succeeds().stderr, "");
-}
-
-#[test]
 fn a_nic_that_does_roce_itself_is_named() {
     let (host, _peer) = Link::default().hosts();
     let with_a_card = |line: &str| {

@@ -2,7 +2,9 @@
 
 mod bench;
 mod bugs;
+mod bystanders;
 mod checkers;
+mod children;
 mod clients;
 mod demo;
 mod doctor;

@@ -53,7 +53,7 @@ fn the_clients_pass_on_its_headers() {
 #[test]
 #[ignore = "scripts/check-rdma-core runs it"]
 fn each_of_its_functions_that_takes_an_object_is_ours() {
-    let ours = public_functions(&Host::alone().urxe("printenv LD_PRELOAD").succeeds().stdout);
+    let ours = public_functions(&Host::alone().library());
     let left = |library| &public_functions(&format!("{}/lib/{library}", prefix())) - &ours;
     assert_eq!(Vec::from_iter(left("libibverbs.so.1")), LEFT_TO_THE_SYSTEM);
     // The others are rsockets, which are built on these.
