@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,9 @@ pub enum Misuse {
     MissingFence,
 }
 
+/// How often a process that is not strict warns of one kind of misuse.
+const MAX_WARNINGS: u64 = 8;
+
 type Observer = fn(Misuse, fmt::Arguments<'_>);
 
 static OBSERVER: OnceLock<Observer> = OnceLock::new();
@@ -43,9 +47,18 @@ impl Misuse {
         }
     }
 
-    /// For what a default device warns of too.
+    /// Reports a misuse that a default device warns of too. It does so only a few times in a process, since a program
+    /// may repeat the mistake with every packet.
     #[cold]
     pub(crate) fn report_or_warn(self, is_strict: bool, what: fmt::Arguments<'_>) {
-        if is_strict { self.report(what) } else { tracing::warn!("{what}") }
+        static WARNINGS: [AtomicU64; 32] = [const { AtomicU64::new(0) }; _];
+        if is_strict {
+            return self.report(what);
+        }
+        match WARNINGS.get(self as usize).map_or(1, |count| count.fetch_add(1, Relaxed) + 1) {
+            ..MAX_WARNINGS => tracing::warn!("{what}"),
+            MAX_WARNINGS => tracing::warn!("{what}; more of this kind are logged at the level debug"),
+            _ => tracing::debug!("{what}"),
+        }
     }
 }

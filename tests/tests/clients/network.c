@@ -128,3 +128,15 @@ void flow_labels(void)
 		success(node);
 	}
 }
+
+void datagrams_over_the_mtu(void)
+{
+	struct node *node = node_with(IBV_QPT_UD);
+	struct ibv_ah_attr path = this_host(node);
+	struct ibv_send_wr wr = { .opcode = IBV_WR_SEND, .wr.ud = { ibv_create_ah(node->pd, &path), node->qp->qp_num, QKEY } };
+	connect_to(node, 0);
+	for (int count = 0; count < 100; count++) {
+		EQUAL(post(node, wr, 2048), 0);
+		success(node);
+	}
+}

@@ -139,6 +139,14 @@ fn a_path_mtu_that_the_link_cannot_carry_is_refused_with_the_way_out() {
 }
 
 #[test]
+fn datagrams_that_the_link_cannot_carry_get_only_a_few_warnings() {
+    let (host, _peer) = Link::default().hosts();
+    host.compile("network", &["-rdynamic", "-libverbs"]);
+    let said = host.urxe("network datagrams_over_the_mtu").succeeds().stderr;
+    assert_eq!(said.matches("drops a datagram of 2048 bytes: the MTU is 1024").count(), 8, "{said}");
+}
+
+#[test]
 fn each_interface_is_a_device_of_its_own() {
     let (a, b, middle) = routed(9000);
     for (device, peer, address) in [("rxe0", &a, "192.0.2.1"), ("rxe1", &b, "198.51.100.1")] {
