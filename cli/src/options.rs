@@ -14,7 +14,7 @@ use urxe_runtime::{streams, variables};
 #[derive(clap::Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Device options")]
 pub struct DeviceOptions {
-    /// Put a device on this network interface instead of loopback, or with auto on the default route's; may be repeated [env: URXE_NETDEV]
+    /// Put a device on this network interface instead of loopback (auto: that of the default route); may be repeated [env: URXE_NETDEV]
     #[arg(long, value_name = "NAME")]
     pub netdev: Vec<String>,
 
@@ -38,7 +38,7 @@ pub struct DeviceOptions {
     #[arg(long, value_name = "N|auto")]
     pub udp_port: Option<String>,
 
-    /// The I/O back end; auto takes io_uring where it is allowed [env: URXE_IO]
+    /// The I/O back end; auto, the default, takes io_uring where it is allowed [env: URXE_IO]
     #[arg(long, value_name = "auto|uring|sockets")]
     pub io: Option<String>,
 
@@ -46,7 +46,7 @@ pub struct DeviceOptions {
     #[arg(long)]
     pub no_gso: bool,
 
-    /// Survive access to registered memory that was unmapped since; slower [env: URXE_GUARD_MEMORY]
+    /// Have the kernel do each copy, so that no unmapping or mprotect of registered memory can crash the program; slower [env: URXE_GUARD_MEMORY]
     #[arg(long)]
     pub guard_memory: bool,
 
@@ -54,13 +54,13 @@ pub struct DeviceOptions {
     #[arg(long)]
     pub strict: bool,
 
-    /// Do the worst that the verbs allow; implies --strict, and --seed repeats it [env: URXE_WORST_CASE]
+    /// Use every freedom of timing and order that the verbs allow, to provoke races; implies --strict, and --seed repeats it [env: URXE_WORST_CASE]
     #[arg(long)]
     pub worst_case: bool,
 
     /// Inject faults, such as loss=1%,drop=ack:3; may be repeated [env: URXE_FAULT]
     ///
-    /// loss=1%, duplicate=1%, reorder=1%, corrupt=1%: befalls each packet with that chance
+    /// loss=1%, duplicate=1%, reorder=1%, corrupt=1%: happens to each packet with that chance
     /// delay=5ms, delay=1ms-5ms: holds every packet back
     /// drop=ack:3, drop=send:1-4: drops those packets of a kind
     /// direction=out|in|both: whether the above act on packets sent (the default) or received
@@ -68,7 +68,7 @@ pub struct DeviceOptions {
     /// cut=500ms@2s, cut=1s@100packets: takes the link down for a while
     /// event=port-error@2s: raises that, port-active, gid-change or device-fatal
     /// remove@2s, plug@3s: takes the device away, as a hot unplug does; brings it back
-    /// device=rxe1, peer=127.0.0.2: holds all other parts to that device, or to traffic with that address
+    /// device=rxe1, peer=127.0.0.2: limits every other fault to that device, or to traffic with that address
     #[arg(long, value_name = "SPEC", verbatim_doc_comment)]
     pub fault: Vec<String>,
 
@@ -84,7 +84,7 @@ pub struct DeviceOptions {
     #[arg(long, value_name = "N")]
     pub history: Option<String>,
 
-    /// What to log on standard error, such as debug or warn,rxe_core=trace [env: URXE_LOG]
+    /// What to log on standard error: error, warn (the default), info, debug or trace, also by module as in warn,rxe_core=trace [env: URXE_LOG]
     #[arg(long, value_name = "FILTER")]
     pub log: Option<String>,
 }
