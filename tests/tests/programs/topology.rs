@@ -77,8 +77,9 @@ fn a_datagram_tells_its_senders_lid() {
 #[test]
 fn the_pingpongs_connect_by_lid_between_hosts() {
     let (a, b) = Link::default().hosts();
-    for kind in ["rc", "uc", "ud", "srq", "xsrq"] {
-        let line = format!("{INFINIBAND} ibv_{kind}_pingpong -e -c -n 20");
+    // -c checks the data, except in the last, where it counts clients.
+    for (kind, check) in [("rc", "-c"), ("uc", "-c"), ("ud", "-c"), ("srq", "-c"), ("xsrq", "")] {
+        let line = format!("{INFINIBAND} ibv_{kind}_pingpong -e {check} -n 20");
         let output = converse((&b, &line), (&a, &line));
         assert!(output.status.success() && !output.stdout.contains("invalid data"), "{output}");
         let remote = output.stdout.lines().find(|line| line.contains("remote"));
@@ -158,7 +159,8 @@ fn qperf_runs_without_the_connection_manager_on_infiniband() {
     thread::scope(|scope| {
         for tests in ["rc_lat rc_rdma_read_bw", "uc_lat uc_rdma_write_bw", "ud_lat ud_bw"] {
             scope.spawn(move || {
-                let (alone, (a, b)) = (Host::alone(), Link::default().hosts());
+                // The datagrams of ud_bw have 2048 bytes.
+                let (alone, (a, b)) = (Host::alone(), Link { mtu: 9000, ipv6: true }.hosts());
                 run(tests, &alone, &alone);
                 run(tests, &a, &b);
             });

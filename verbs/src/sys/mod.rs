@@ -9,6 +9,8 @@ mod extended;
 mod objects;
 mod work;
 
+// Under test each of these modules has a `LAYOUTS`, which is used only by its full path.
+#[cfg_attr(test, allow(ambiguous_glob_reexports))]
 pub use attributes::*;
 pub use constants::*;
 pub use extended::verbs_context;
