@@ -67,8 +67,8 @@ pub struct Config {
 }
 
 impl Config {
-    /// Returns the one address of a default device other than the first. Linux takes all of 127.0.0.0/8 for this host, so
-    /// the address need not be configured.
+    /// Returns the one address of a default device other than the first. Linux takes all of 127.0.0.0/8 for this host,
+    /// so the address need not be configured.
     pub(crate) fn only_address(&self) -> Option<Ipv4Addr> {
         self.default_device
             .filter(|&index| index > 0)

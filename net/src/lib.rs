@@ -56,7 +56,8 @@ pub use urxe_route::{Addressee, GSI, QP_RANGE, Route, VENDOR_ATTRIBUTE, VENDOR_C
 pub use waiter::Waiter;
 pub use wakeup::Notice;
 
-/// Locks `mutex` even if it is poisoned: a panic has been reported to its own caller, and must not fail every later call.
+/// Locks `mutex` even if it is poisoned: a panic has been reported to its own caller, and must not fail every later
+/// call.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -279,8 +279,8 @@ impl Survey {
     }
 }
 
-/// Returns a locally administered MAC address for an interface that has none, such as a tunnel. All processes of a host get the
-/// same one until it reboots, and other hosts and containers get others.
+/// Returns a locally administered MAC address for an interface that has none, such as a tunnel. All processes of a host
+/// get the same one until it reboots, and other hosts and containers get others.
 fn made_up_mac(interface: &str) -> [u8; 6] {
     // Unlike the machine id, the boot id differs between the copies of one disk image.
     let mut boot = String::new();

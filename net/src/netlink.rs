@@ -183,8 +183,8 @@ impl Client {
         self.ask(libc::RTM_GETROUTE, NLM_F_ACK, &body, parse).ok()?.pop()
     }
 
-    /// Sends a request, and returns the answers that `parse` takes. `flags` must ask for a dump or an acknowledgement, since
-    /// only those mark the end of the answers.
+    /// Sends a request, and returns the answers that `parse` takes. `flags` must ask for a dump or an acknowledgement,
+    /// since only those mark the end of the answers.
     fn ask<T>(
         &mut self,
         kind: u16,

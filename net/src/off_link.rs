@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use crate::netlink::Client;
 use crate::{Link, Setting};
 
-/// The time between checks. Together with [`DISCOVERY_TIMEOUT`] it is short enough for the warning to come before a QP with the usual timeout of 0.5 s fails.
+/// The time between checks. Together with [`DISCOVERY_TIMEOUT`] it is short enough for the warning to come before a QP
+/// with the usual timeout of 0.5 s fails.
 const INTERVAL: Duration = Duration::from_millis(100);
 /// How long neighbour discovery may go unanswered.
 const DISCOVERY_TIMEOUT: Duration = Duration::from_millis(190);

@@ -191,8 +191,8 @@ impl Port {
         self.view().is_local(address)
     }
 
-    /// Starts to check that `peer` is on the link, and logs one warning if it is behind a router. For a path whose source
-    /// or destination is link-local.
+    /// Starts to check that `peer` is on the link, and logs one warning if it is behind a router. For a path whose
+    /// source or destination is link-local.
     pub fn expect_on_link(&self, peer: Ipv6Addr) {
         if lock(&self.off_link).add(peer, Instant::now()) {
             self.has_timers.store(true, Release);

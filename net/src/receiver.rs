@@ -16,7 +16,8 @@ use crate::view::View;
 use crate::wall_clock::WallClock;
 use crate::{Config, Datagrams, Error, Sink};
 
-/// After a message of more than `LARGE` bytes, a read takes only `LARGE_AT_A_TIME`, so that they stay in the CPU's cache.
+/// After a message of more than `LARGE` bytes, a read takes only `LARGE_AT_A_TIME`, so that they stay in the CPU's
+/// cache.
 pub(crate) const LARGE: usize = 8 << 10;
 pub(crate) const LARGE_AT_A_TIME: usize = 2;
 /// How many polls read every socket after traffic has moved from one to another.
@@ -96,7 +97,8 @@ impl Receiver {
         delivered
     }
 
-    /// As [`Self::poll`], but while one socket has all the traffic it reads only that one, which saves the call to epoll.
+    /// As [`Self::poll`], but while one socket has all the traffic it reads only that one, which saves the call to
+    /// epoll.
     #[inline]
     pub fn poll_active(&mut self, sink: &mut impl Sink) -> usize {
         if self.spread_for > 0 || self.update() {

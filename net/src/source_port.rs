@@ -23,8 +23,8 @@ const SHARES: u8 = 1;
 const SPREADS: u8 = 2;
 
 pub(crate) struct SourcePorts {
-    /// What each QP's first packet has decided, indexed by the QP's number within its range. QPs of two ranges may share an
-    /// entry, but it never changes, so each still keeps its port.
+    /// What each QP's first packet has decided, indexed by the QP's number within its range. QPs of two ranges may
+    /// share an entry, but it never changes, so each still keeps its port.
     decisions: Box<[AtomicU8]>,
     senders: AtomicUsize,
 }

@@ -10,11 +10,13 @@ use std::time::{Duration, Instant};
 use crate::sharing::range::range_of;
 use crate::{Port, Private, lock};
 
-/// How long a process's state is cached. Thousands of QPs may time out together, and one read of `/proc` serves them all.
+/// How long a process's state is cached. Thousands of QPs may time out together, and one read of `/proc` serves them
+/// all.
 const LOOK_INTERVAL: Duration = Duration::from_millis(10);
 /// How long a range of QP numbers is taken to keep its owner. Each look-up leaves a connection in the owner's backlog.
 const OWNER_LIFETIME: Duration = Duration::from_secs(5);
-/// A process that has resumed still counts as stopped for this long, in which it can work off the packets that have queued.
+/// A process that has resumed still counts as stopped for this long, in which it can work off the packets that have
+/// queued.
 const RESUMING: Duration = Duration::from_millis(500);
 
 pub struct StoppedNeighbours {

@@ -11,8 +11,8 @@ use crate::{Error, Io, Notice, Port, Receiver, Sink, sys};
 
 /// By default the kernel lets a timer of this thread run 50 µs late.
 const TIMER_SLACK_NANOS: u64 = 1000;
-/// The shortest time slice that the kernel grants. A thread with shorter slices than others gets the same share of a CPU, but
-/// sooner after it wakes. Beside Mooncake's spinning threads that is worth a third of the rate.
+/// The shortest time slice that the kernel grants. A thread with shorter slices than others gets the same share of a
+/// CPU, but sooner after it wakes. Beside Mooncake's spinning threads that is worth a third of the rate.
 const TIME_SLICE: Duration = Duration::from_micros(100);
 /// A spinning thread checks the link, the timer and its neighbours once in this many calls of [`Waiter::peek`].
 const PEEKS_BETWEEN_CHECKS: u32 = 64;
@@ -90,8 +90,8 @@ impl Waiter {
         self.on_ring(|uring| uring.receive(receiver, has_slept, sink)).unwrap_or_else(|| receiver.poll(sink))
     }
 
-    /// Cancels io_uring's receives before other threads read the sockets for a while. Each datagram would otherwise cost a
-    /// needless wake-up of this thread.
+    /// Cancels io_uring's receives before other threads read the sockets for a while. Each datagram would otherwise
+    /// cost a needless wake-up of this thread.
     pub fn stop_receiving(&mut self, receiver: &mut Receiver, sink: &mut impl Sink) {
         self.on_ring(|uring| uring.stop_receiving(receiver, sink));
     }
@@ -124,7 +124,8 @@ impl Waiter {
         }
     }
 
-    /// Runs `work` on the io_uring, or returns `None` if there is none. If `work` fails, plain sockets take over for good.
+    /// Runs `work` on the io_uring, or returns `None` if there is none. If `work` fails, plain sockets take over for
+    /// good.
     fn on_ring<T>(&mut self, work: impl FnOnce(&mut Uring) -> io::Result<T>) -> Option<T> {
         let outcome = work(self.uring.as_mut()?);
         if let Err(error) = &outcome {

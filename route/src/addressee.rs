@@ -1,6 +1,7 @@
 //! Which process of a host a packet is for.
 
-/// Offsets of the big-endian words that decide a packet's addressee, from the start of the BTH. On QP 1 a DETH and a MAD follow that.
+/// Offsets of the big-endian words that decide a packet's addressee, from the start of the BTH. On QP 1 a DETH and a
+/// MAD follow that.
 pub mod offset {
     pub const DEST_QP: usize = 4;
     pub const MAD: usize = 20;

@@ -12,7 +12,8 @@ use crate::netlink::Address;
 use crate::socket::UdpSocket;
 use crate::{Error, Notice, lock};
 
-/// The wait before the first retry. It lets a socket that has just been closed leave the io_uring and other threads' polls.
+/// The wait before the first retry. It lets a socket that has just been closed leave the io_uring and other threads'
+/// polls.
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 /// The wait doubles up to this. A failure that has lasted so long gets its one warning.
 const LAST_RETRY: Duration = Duration::from_millis(640);
@@ -100,8 +101,8 @@ impl Port {
         Ok(failures)
     }
 
-    /// Closes the sockets of all addresses but `kept`, in place. Dropping them would not free their ports, since an idle
-    /// sender keeps its old view for any length of time.
+    /// Closes the sockets of all addresses but `kept`, in place. Dropping them would not free their ports, since an
+    /// idle sender keeps its old view for any length of time.
     fn close_all_but(&self, state: &mut State, kept: &[Address]) {
         let is_lost = |endpoint: &mut Endpoint| !kept.contains(&endpoint.address);
         let lost: Vec<_> = state.endpoints.extract_if(.., is_lost).collect();

@@ -62,7 +62,8 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    /// Whether a datagram may be added. The receiving kernel steers a batch whole, so all of it must be for one process.
+    /// Whether a datagram may be added. The receiving kernel steers a batch whole, so all of it must be for one
+    /// process.
     #[inline]
     pub fn admits(&self, route: &Route, range: u16, len: usize) -> bool {
         self.bytes.end + len <= self.limit

@@ -23,8 +23,8 @@ use crate::{Datagrams, GSI, Route};
 /// The sender flushes once it has queued this much: four full batches, so that one system call takes a QP's whole turn.
 /// With half that, RDMA READs were slower.
 const FLUSH_BYTES: usize = 264 << 10;
-/// The usual size of the staging buffer, with room for an open batch on each source port. Its pages become resident only
-/// as they are used.
+/// The usual size of the staging buffer, with room for an open batch on each source port. Its pages become resident
+/// only as they are used.
 const STAGING: usize = FLUSH_BYTES + SOURCE_PORTS * MAX_BATCH_BYTES;
 const MAX_BATCHES: usize = 64;
 const MAX_OVERSIZED: usize = 1024;
@@ -355,8 +355,8 @@ impl Sender {
         }
     }
 
-    /// Acts on the full send buffer that blocks the first batch: replaces its socket, or after a stall drops all batches.
-    /// Returns false if there is nothing to do but wait.
+    /// Acts on the full send buffer that blocks the first batch: replaces its socket, or after a stall drops all
+    /// batches. Returns false if there is nothing to do but wait.
     #[cold]
     fn unblock(&mut self) -> bool {
         let is_stalled = self.blocked_since.get_or_insert_with(Instant::now).elapsed() >= STALL;

@@ -46,7 +46,8 @@ impl Member {
         kept.map(deliver).count()
     }
 
-    /// Returns the packet if it is to be delivered here. A device takes packets that have no owner, so as to count or reject them.
+    /// Returns the packet if it is to be delivered here. A device takes packets that have no owner, so as to count or
+    /// reject them.
     #[cold]
     fn demux_one<'a>(&self, view: &View, socket: &UdpSocket, packet: Datagrams<'a>) -> Option<Datagrams<'a>> {
         let is_local = view.is_local(packet.source.ip());
@@ -69,8 +70,8 @@ impl Member {
         keep.then_some(packet)
     }
 
-    /// Handles a steering probe or a tunnelled packet, and returns the latter. Either is trusted only from a port that no
-    /// other user can have: the shared one, or this device's own.
+    /// Handles a steering probe or a tunnelled packet, and returns the latter. Either is trusted only from a port that
+    /// no other user can have: the shared one, or this device's own.
     fn on_qp0_datagram<'a>(
         &self,
         view: &View,
@@ -128,7 +129,8 @@ impl Member {
         }
     }
 
-    /// Sends a request that a neighbour has handed over to this device's own socket, so that it arrives like any packet.
+    /// Sends a request that a neighbour has handed over to this device's own socket, so that it arrives like any
+    /// packet.
     pub(super) fn take_request(&self, view: &View, Request { bytes, user }: &Request) {
         let is_request = |it: &Datagrams<'_>| {
             matches!(Addressee::of(it.bytes), Addressee::Listener(_) | Addressee::Withdrawal(_))

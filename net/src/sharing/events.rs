@@ -52,7 +52,8 @@ impl Event {
     }
 }
 
-/// The epoll instance. It is edge-triggered, so that a connection which cannot be accepted makes nothing spin. An event may be spurious.
+/// The epoll instance. It is edge-triggered, so that a connection which cannot be accepted makes nothing spin. An event
+/// may be spurious.
 #[derive(Debug)]
 pub(super) struct Events(Private<OwnedFd>);
 

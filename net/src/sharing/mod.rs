@@ -155,13 +155,14 @@ impl Member {
         }
     }
 
-    /// Sets the sockets to which the kernel is to steer this device's packets: one in each address's `SO_REUSEPORT` group.
+    /// Sets the sockets to which the kernel is to steer this device's packets: one in each address's `SO_REUSEPORT`
+    /// group.
     pub fn set_steered<'a>(&self, sockets: impl Iterator<Item = &'a Arc<UdpSocket>>) {
         lock(&self.groups).set_sockets(sockets);
     }
 
-    /// Returns once the kernel steers this device's packets to it. The device has no QP yet, so none can be lost meanwhile.
-    /// `receive` waits for datagrams for up to the given time, and takes in all that have come.
+    /// Returns once the kernel steers this device's packets to it. The device has no QP yet, so none can be lost
+    /// meanwhile. `receive` waits for datagrams for up to the given time, and takes in all that have come.
     pub fn await_steering(&self, neighbours: &Listing, mut receive: impl FnMut(Duration)) {
         if lock(&self.groups).is_empty() {
             return;

@@ -40,7 +40,8 @@ impl Names {
         Ok(Some(socket))
     }
 
-    /// Connects to the holder of `name`, if there is one. The holder may be stopped: the connection waits in its backlog.
+    /// Connects to the holder of `name`, if there is one. The holder may be stopped: the connection waits in its
+    /// backlog.
     pub fn connect(self, name: &str) -> io::Result<Option<Socket>> {
         let socket = socket()?;
         match net::connect(&socket, &self.address(name)?) {

@@ -71,7 +71,8 @@ pub(super) struct Services {
     names: Names,
     events: Arc<Events>,
     claims: HashMap<u32, Vec<(Service, Socket)>>,
-    /// Accepted connections whose request has yet to be read. Oldest first, so that a request comes before its withdrawal.
+    /// Accepted connections whose request has yet to be read. Oldest first, so that a request comes before its
+    /// withdrawal.
     senders: VecDeque<Socket>,
 }
 
@@ -80,8 +81,8 @@ impl Services {
         Services { names, events, claims: HashMap::new(), senders: VecDeque::new() }
     }
 
-    /// Claims `service` on the device's `addresses`. Overlapping claims are looked for again after the name is taken, so
-    /// of two that race, at least the later one fails.
+    /// Claims `service` on the device's `addresses`. Overlapping claims are looked for again after the name is taken,
+    /// so of two that race, at least the later one fails.
     pub fn claim(&mut self, service: Service, addresses: &[Address]) -> Result<(), Error> {
         let failed = Error::during::<io::Error>("claim an RDMA port");
         let in_use = |rival: Service| Error::ServiceInUse {

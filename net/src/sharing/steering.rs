@@ -16,8 +16,8 @@ pub(super) enum Key {
     Service(u32),
 }
 
-/// Builds a program that sends the packets of each key to its index. Any other packet goes to a random one of `sockets`, so that a repeated
-/// request gets past a stopped process.
+/// Builds a program that sends the packets of each key to its index. Any other packet goes to a random one of
+/// `sockets`, so that a repeated request gets past a stopped process.
 pub(super) fn program(table: &[(Key, u16)], sockets: usize) -> Program {
     let ranges = table.iter().filter_map(|&(key, index)| match key {
         Key::Range(range) => Some((u32::from(range) * QP_RANGE, index.into())),
@@ -43,8 +43,7 @@ pub(super) fn program(table: &[(Key, u16)], sockets: usize) -> Program {
 }
 
 /// Builds a steering probe: a datagram that the program sends to the socket with `index`. If there is no such socket,
-/// the kernel picks one by hash. So
-/// whichever socket gets it has that index or a lower one.
+/// the kernel picks one by hash. So whichever socket gets it has that index or a lower one.
 pub(super) fn probe(index: u16) -> Vec<u8> {
     [&PROBE[..], &u32::from(index).to_be_bytes()].concat()
 }

@@ -1,8 +1,8 @@
 //! Learning at once that a device on this host has gone.
 //!
-//! The watcher connects to the name of the other device's first range. That device answers with the reading end of a pipe
-//! that it never writes to, which hangs up when it dies. So it needs no descriptor for each watcher. Until the answer has
-//! come, the connection itself hangs up if the device dies.
+//! The watcher connects to the name of the other device's first range. That device answers with the reading end of a
+//! pipe that it never writes to, which hangs up when it dies. So it needs no descriptor for each watcher. Until the
+//! answer has come, the connection itself hangs up if the device dies.
 
 use std::collections::HashMap;
 use std::io::{self, IoSlice, IoSliceMut};

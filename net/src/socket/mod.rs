@@ -60,7 +60,8 @@ pub(crate) struct UdpSocket {
     pub reported_drops: AtomicU32,
     /// Sockets on the same address that only send, each opened when first needed. `None` if that failed.
     senders: [OnceLock<Option<Box<UdpSocket>>>; SOURCE_PORTS],
-    /// The socket's own hop limit, taken from its first unicast send. Any other needs a control message, which is slower.
+    /// The socket's own hop limit, taken from its first unicast send. Any other needs a control message, which is
+    /// slower.
     hop_limit: OnceLock<u8>,
     /// What has been sent to each destination. Only a send-only socket tracks that.
     egress: Option<Mutex<Egress>>,
@@ -99,7 +100,8 @@ impl UdpSocket {
         Ok(this)
     }
 
-    /// Binds the shared port on a loopback address, together with the devices of all users. Only other programs send there.
+    /// Binds the shared port on a loopback address, together with the devices of all users. Only other programs send
+    /// there.
     pub fn on_loopback(link: &Link, address: Address, port: u16) -> io::Result<UdpSocket> {
         let this = UdpSocket::unicast(link, address, port, Role::Shared, true)?;
         this.leave_by(address.interface);
@@ -294,8 +296,8 @@ impl UdpSocket {
         self.egress.as_ref().map(lock)
     }
 
-    /// Replaces the socket to get an empty send buffer, if packets for dead hosts fill the old one or it `is_stalled` for
-    /// any reason. Returns whether it did.
+    /// Replaces the socket to get an empty send buffer, if packets for dead hosts fill the old one or it `is_stalled`
+    /// for any reason. Returns whether it did.
     #[cold]
     pub fn unblock(&self, is_stalled: bool) -> bool {
         let Some(mut egress) = self.egress() else { return false };

@@ -82,7 +82,8 @@ impl Buffers {
         }
     }
 
-    /// Calls `look` with the datagrams of a completed receive on a socket bound to `destination`, and frees their buffer.
+    /// Calls `look` with the datagrams of a completed receive on a socket bound to `destination`, and frees their
+    /// buffer.
     #[inline]
     pub fn take(&mut self, completion: Completion, destination: SocketAddr, look: impl FnOnce(Received<'_>)) {
         let Some(id) = cqueue::buffer_select(completion.0.flags()) else { return };

@@ -140,8 +140,8 @@ pub(crate) struct Outgoing {
 unsafe impl Send for Outgoing {}
 
 impl Outgoing {
-    /// Sends a first part of `messages`, at least one, and returns how many it has tried. Those that the kernel refuses are
-    /// added to `failures`. An `Err` stands for a refusal of the first message alone.
+    /// Sends a first part of `messages`, at least one, and returns how many it has tried. Those that the kernel refuses
+    /// are added to `failures`. An `Err` stands for a refusal of the first message alone.
     #[inline(never)]
     pub fn send(
         &mut self,

@@ -146,8 +146,8 @@ impl ReadyList {
     }
 }
 
-/// Returns the process and the user at the other end of a Unix socket. The id of a process in another PID namespace is 0,
-/// which `rustix` cannot represent.
+/// Returns the process and the user at the other end of a Unix socket. The id of a process in another PID namespace is
+/// 0, which `rustix` cannot represent.
 pub fn peer_credentials(socket: &impl AsRawFd) -> io::Result<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: u32::MAX };
     let (fd, mut len) = (socket.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);

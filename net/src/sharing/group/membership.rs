@@ -19,9 +19,8 @@ use crate::sharing::steering::Key;
 
 /// A member up to this index watches all below it, at a descriptor each. A higher one watches only the one before it.
 pub(super) const WATCHES_ALL_UP_TO: u16 = 8;
-/// The least time between reviews. It doubles after each review that finds the group still changing,
-/// since the sockets of a process that has
-/// used io_uring close some 20 ms after its names.
+/// The least time between reviews. It doubles after each review that finds the group still changing, since the sockets
+/// of a process that has used io_uring close some 20 ms after its names.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(5);
 const QUICK_RETRIES: u32 = 6;
 /// For a member that cannot publish, list the places or find its own, retries slow down to one in 10 seconds.
@@ -146,8 +145,8 @@ impl Membership {
         if self.unconfirmed.take().is_some_and(is_outdated) || has_changed {
             io.steer(self.unconfirmed.insert(table().collect()), indexes.len());
         }
-        // While many processes start, every program is soon outdated. So a member with a high index leaves it to the next
-        // audit to confirm a program that only replaced an outdated one.
+        // While many processes start, every program is soon outdated. So a member with a high index leaves it to the
+        // next audit to confirm a program that only replaced an outdated one.
         self.unconfirmed.is_none() || (!has_changed && self.index > Some(WATCHES_ALL_UP_TO))
     }
 
@@ -173,9 +172,8 @@ fn watch(own: u16, places: &[&Place], io: &mut impl GroupIo) -> bool {
     io.watch(&found) && found.len() == wanted.len()
 }
 
-/// Returns the time between this member's audits. Only the last member moves, so
-/// the others audit more rarely the further they are from being last. The whole group
-/// then makes fewer than three audits for each of the last member's.
+/// Returns the time between this member's audits. Only the last member moves, so the others audit more rarely the
+/// further they are from being last. The whole group then makes fewer than three audits for each of the last member's.
 fn audit_interval(own: u16, places: &[&Place]) -> Duration {
     let members = places.iter().filter_map(|place| place.keys.first()).collect::<BTreeSet<_>>().len();
     let members = members.clamp(1, RANGE_COUNT) as u32;

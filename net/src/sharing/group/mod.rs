@@ -1,7 +1,7 @@
 //! Keeps the kernel's steering of packets from other hosts right. While it is not, they are forwarded.
 //!
-//! [`Membership`] decides for one address, and [`GroupSocket`] carries that out. [`Groups`] has both for each of the device's
-//! addresses, and supplies the time and the listings.
+//! [`Membership`] decides for one address, and [`GroupSocket`] carries that out. [`Groups`] has both for each of the
+//! device's addresses, and supplies the time and the listings.
 
 mod membership;
 mod socket;
@@ -112,7 +112,8 @@ impl Groups {
         self.set_timer();
     }
 
-    /// Called when a neighbour has had to forward a packet to `socket`'s address, which shows that the steering is wrong.
+    /// Called when a neighbour has had to forward a packet to `socket`'s address, which shows that the steering is
+    /// wrong.
     pub fn on_forwarded(&mut self, socket: &UdpSocket) {
         for (membership, io) in &mut self.memberships {
             if io.socket.address() == socket.address() {

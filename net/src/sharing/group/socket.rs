@@ -13,8 +13,8 @@ use crate::sharing::steering::{self, Key};
 use crate::sharing::watch::has_hung_up;
 use crate::socket::UdpSocket;
 
-/// How many watchers a name keeps. That is twice the usual most, since a stopped member goes on watching a place when it
-/// no longer needs to.
+/// How many watchers a name keeps. That is twice the usual most, since a stopped member goes on watching a place when
+/// it no longer needs to.
 const MAX_WATCHERS: usize = 2 * WATCHES_ALL_UP_TO as usize;
 
 /// One of this device's names. Closing it hangs up on its watchers, whether they have been accepted or not.
