@@ -1,4 +1,4 @@
-//! Ends a process whose last own thread has ended, which our threads would keep alive for ever.
+//! Ends the process once the program's last thread has ended, since urxe's threads would keep it alive for ever.
 //!
 //! That can only happen after the main thread has called `pthread_exit` or been cancelled. From then
 //! on, and while a device is open, a thread compares the process's threads with ours.
@@ -44,7 +44,7 @@ fn watch() {
     let mut was_alone = false;
     loop {
         thread::sleep(INTERVAL);
-        // The counts are not read at one instant, so one look is not trusted.
+        // The counts are not read at one instant, so two checks in a row must agree.
         let is_alone = are_all_threads_ours().unwrap_or(false);
         if mem::replace(&mut was_alone, is_alone) && is_alone {
             exit();
@@ -72,7 +72,8 @@ fn io_uring_workers() -> Option<usize> {
     Some(names.filter(|name| name.starts_with(b"iou-")).count())
 }
 
-/// As the C library does after the last thread. The program's exit handlers can be interrupted again.
+/// Exits as the C library does after the last thread. Signals are unblocked first, so that the program's exit handlers
+/// can be interrupted.
 fn exit() -> ! {
     // SAFETY: the set is filled before it is read, and no thread of the program is left to race with.
     unsafe {

@@ -1,4 +1,4 @@
-//! The one way out for a process's devices: what the kernel does for a card when it closes the files.
+//! Shuts a process's devices down when it exits or closes their descriptors, as the kernel does for a card.
 //!
 //! A program may exit from a signal handler that has interrupted a verb, or `malloc`. So the exiting
 //! thread allocates nothing, only tries locks, and waits for nothing without a limit.
@@ -20,16 +20,16 @@ use crate::driver::{Engine, Running};
 use crate::os::sync::Mutex;
 use crate::{Io, Result};
 
-/// How long an exit tries for a lock that another thread holds, or that it holds itself.
+/// How long an exit tries for a lock that is held, perhaps by the very thread that exits.
 const LOCK_WAIT: Duration = Duration::from_millis(200);
-/// How long it waits for disconnections to be sent and leaks reported. It never waits for answers.
+/// How long an exit waits for disconnections to be sent and leaks reported. It never waits for answers.
 const WORKER_WAIT: Duration = Duration::from_secs(1);
 
 static REGISTRY: ProcessStatic<Registry> = ProcessStatic::new();
 static SEES_EVERY_EXIT: OnceLock<fn() -> bool> = OnceLock::new();
 
 struct Registry {
-    /// The child of a `vfork` shares this memory, and no fork handler has run in it.
+    /// The owner of the devices. The child of a `vfork` shares this memory, and runs no fork handler to reset it.
     pid: u32,
     devices: Mutex<Vec<Arc<Device>>>,
 }
@@ -60,7 +60,7 @@ impl Device {
     }
 }
 
-/// A running device that an exit will find. Dropping this stops it.
+/// A running device that an exit will shut down. Dropping this stops the device.
 pub struct Registered {
     pub engine: Arc<Engine>,
     pub io: Io,
@@ -84,7 +84,7 @@ impl Registered {
         Ok(registered)
     }
 
-    /// Has an exit disconnect the device's peers and, in strict mode, report its leaks.
+    /// Starts the thread that, at an exit, disconnects the device's peers and in strict mode reports its leaks.
     pub fn start_exit_worker(&self) -> Result<()> {
         self.device.worker.start(&self.engine)
     }
@@ -97,27 +97,29 @@ impl Drop for Registered {
     }
 }
 
-/// A destructor runs after every `atexit` handler, any of which may still tidy up.
+/// This is a destructor so that it runs after the program's `atexit` handlers, which may still use or destroy objects.
 #[allow(unsafe_code)]
 #[used]
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_exit() {
-    let _ = panic::catch_unwind(|| leave(true));
+    let _ = panic::catch_unwind(|| notify_peers(true));
 }
 
 /// The caller promises to call [`before_immediate_exit`] before `_exit`, `_Exit` and `quick_exit`.
+/// Devices then delay their ACKs, since an exit will send those that are owed.
 ///
-/// `has_no_other_exit` returns whether the program ends only through the C library. It is asked when a device starts,
-/// so a process that opens none pays nothing for the answer.
+/// `has_no_other_exit` returns whether the program ends only through the C library. It is called when a device
+/// starts, so a process that opens none pays nothing for the answer.
 pub fn promise_every_exit(has_no_other_exit: fn() -> bool) {
     SEES_EVERY_EXIT.get_or_init(|| has_no_other_exit);
 }
 
-/// For an exit that runs no destructors. Safe in a signal handler, and in the child of a `fork` or `vfork`.
+/// Shuts the devices down before an exit that runs no destructors. This is safe in a signal handler, and in the child
+/// of a `fork` or `vfork`.
 pub fn before_immediate_exit() {
-    leave(false);
+    notify_peers(false);
 }
 
 /// The program is about to close descriptors of the devices, which ends them as an exit would.
@@ -131,7 +133,7 @@ pub fn before_immediate_exit() {
 pub unsafe fn before_descriptors_close() {
     let Some(registry) = Registry::of_this_process() else { return };
     crate::os::calls::pause(|| {
-        leave(false);
+        notify_peers(false);
         let devices = std::mem::take(&mut *registry.devices.lock());
         if !devices.is_empty() {
             tracing::info!("the program has closed the device's descriptors: it must open the device again");
@@ -142,18 +144,20 @@ pub unsafe fn before_descriptors_close() {
     });
 }
 
-fn leave(report_leaks: bool) {
+/// Sends the ACKs that are owed, and then has each device's worker disconnect its peers.
+fn notify_peers(report_leaks: bool) {
     let Some(registry) = Registry::of_this_process() else { return };
     let Some(devices) = retry(LOCK_WAIT, || registry.devices.try_lock()) else { return };
-    // A peer that has been told to disconnect would flush the requests that these ACKs complete.
+    // The ACKs go first, since a peer that has been disconnected would flush the requests that they complete.
     retry(LOCK_WAIT, || {
         let locked_out = devices.iter().filter(|device| !device.engine.hca.send_owed_acks());
         (locked_out.count() == 0).then_some(())
     });
-    devices.iter().for_each(|device| device.worker.ask(report_leaks));
+    devices.iter().for_each(|device| device.worker.request_shutdown(report_leaks));
     retry(WORKER_WAIT, || devices.iter().all(|device| device.worker.is_idle()).then_some(()));
 }
 
+/// Calls `attempt` until it returns `Some`, or `limit` has passed.
 fn retry<T>(limit: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {

@@ -1,7 +1,7 @@
 //! A thread that does the part of an exit which takes locks and allocates.
 //!
-//! It is started ahead, since starting a thread allocates too. If it meets a lock that the exiting
-//! thread holds, only it hangs.
+//! The thread is started in advance, since starting one allocates too. If it needs a lock that the exiting thread holds,
+//! it hangs, but the exit goes on after a time limit.
 
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
@@ -19,14 +19,14 @@ const STOP: u8 = 4;
 
 #[derive(Default)]
 pub(super) struct Worker {
-    /// A task's bit is cleared once it is done.
+    /// The pending tasks, as bits. The thread clears a bit once that task is done.
     tasks: Arc<AtomicU8>,
     thread: OnceLock<Thread>,
     handle: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Worker {
-    /// Only the first call counts.
+    /// Starts the thread, unless it has been started before.
     pub fn start(&self, engine: &Arc<Engine>) -> Result<()> {
         let mut handle = self.handle.lock();
         if self.thread.get().is_none() {
@@ -39,7 +39,7 @@ impl Worker {
         Ok(())
     }
 
-    pub fn ask(&self, report_leaks: bool) {
+    pub fn request_shutdown(&self, report_leaks: bool) {
         self.assign(if report_leaks { DISCONNECT | REPORT_LEAKS } else { DISCONNECT });
     }
 
@@ -80,7 +80,8 @@ fn run(engine: &Engine, tasks: &AtomicU8) {
 
 fn disconnect_all(engine: &Engine) {
     engine.with_agent(|agent, now| agent.leave(now));
-    // Messages leave a window at a time, and the background thread may be stuck.
+    // The connection manager sends only a window of messages at a time. The background thread, which would send the
+    // rest, may be stuck behind the exiting thread, so they are sent from here.
     retry(WORKER_WAIT, || {
         engine.with_agent(|agent, now| {
             agent.manager.handle_timeout(now);
