@@ -6,22 +6,22 @@ use crate::{Extra, Instant, Operation, Qpn};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Status {
-    /// It did what it asked.
+    /// The request succeeded.
     #[default]
     Success = 0,
     /// The message was too long for its buffer or its transport.
     LocalLengthError = 1,
-    /// The QP could not carry it out.
+    /// The local QP could not carry out the request.
     LocalQpOperationError = 2,
-    /// Its own scatter/gather list broke a rule of keys, bounds or rights.
+    /// The request's own scatter/gather list broke a rule of keys, bounds or rights.
     LocalProtectionError = 4,
-    /// Its QP failed first.
+    /// The QP entered an error state before the request finished.
     Flushed = 5,
     /// A bind, registration or invalidation was refused.
     BindError = 6,
     /// The peer's response did not fit the request.
     BadResponse = 7,
-    /// The message that took this receive broke an access rule.
+    /// The message that consumed this receive broke an access rule.
     LocalAccessError = 8,
     /// The responder found the request invalid.
     RemoteInvalidRequest = 9,
@@ -31,7 +31,7 @@ pub enum Status {
     RemoteOperationError = 11,
     /// The peer did not answer.
     RetryExceeded = 12,
-    /// The peer had no receive.
+    /// The peer had no receive posted.
     RnrRetryExceeded = 13,
 }
 
@@ -53,7 +53,7 @@ pub enum CompletionKind {
     /// A fast registration, which libibverbs lacks.
     Register = 64,
     Receive = 128,
-    /// A receive that an RDMA WRITE with immediate data took.
+    /// A receive that was consumed by an RDMA WRITE with immediate data.
     ReceiveWrite = 129,
 }
 
@@ -74,25 +74,25 @@ impl From<&Operation> for CompletionKind {
     }
 }
 
-/// The end of one work request.
+/// The result of one work request.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Completion {
-    /// The request's own.
+    /// The `wr_id` that the request was posted with.
     pub wr_id: u64,
-    /// How it ended.
+    /// How the request ended.
     pub status: Status,
-    /// What it was.
+    /// The kind of operation.
     pub kind: CompletionKind,
     /// The message's length. A datagram's includes the 40 bytes of its GRH.
     pub byte_len: u32,
-    /// What a received message brought beside its data.
+    /// The immediate data or invalidated key of a received message.
     pub extra: Extra,
     /// The QP that did the work.
     pub qpn: Qpn,
     /// The sender of a received datagram, whose buffer then starts with a GRH.
     pub source_qpn: Option<Qpn>,
-    /// Whether a received message came over IPv6.
+    /// True if a received message came over IPv6.
     pub ipv6: bool,
     /// The LID of a received message's sender, where ports have LIDs.
     #[doc(hidden)]
@@ -100,7 +100,7 @@ pub struct Completion {
     /// Whether the sender of a received message gave a LID and no GRH.
     #[doc(hidden)]
     pub is_by_lid: bool,
-    /// When it ended, in nanoseconds of the device's clock.
+    /// When the request ended, in nanoseconds of the device's clock.
     pub timestamp: u64,
 }
 

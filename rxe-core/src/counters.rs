@@ -6,7 +6,7 @@ use crate::Totals;
 
 macro_rules! counters {
     ($($(#[$doc:meta])* $name:ident,)+) => {
-        /// Event counts of one device. Those that kernel rxe has go by its names.
+        /// Event counts of one device. Counters that kernel rxe also has use its names.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
         #[repr(C)]
         #[non_exhaustive]
@@ -17,7 +17,7 @@ macro_rules! counters {
         }
 
         impl Counters {
-            /// Every counter with its name.
+            /// Returns every counter with its name.
             pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
                 [$((stringify!($name), self.$name)),+].into_iter()
             }
@@ -40,7 +40,7 @@ counters! {
     send_rnr_err,
     /// Sequence error NAKs received.
     rcvd_seq_err,
-    /// ACKs that a later one took the place of.
+    /// ACKs that were not sent because a later one covered them.
     ack_deferred,
     /// Work requests that ran out of retries.
     retry_exceeded_err,
@@ -66,7 +66,7 @@ counters! {
     stray_pkts,
     /// Datagrams dropped for a wrong Q_Key.
     qkey_violations,
-    /// UD and UC messages dropped for want of a receive.
+    /// UD and UC messages dropped because no receive was posted.
     out_of_buffer,
     /// Congestion notifications sent.
     cnp_sent,

@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 use std::io::ErrorKind;
 
-/// A refused verb: the reason in one line, and the `errno` that libibverbs gives for it.
+/// A refused verb: the reason in one line, and the `errno` that libibverbs returns for it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{reason}")]
 pub struct Error {
     errno: i32,
-    /// Where `errno`, which libibverbs fixes, would mislead.
+    /// Overrides the kind where `errno`, which must match libibverbs, would mislead.
     kind: Option<ErrorKind>,
     reason: Cow<'static, str>,
 }
@@ -17,7 +17,7 @@ pub struct Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
-    /// Logs the reason too, since a C caller sees only the number.
+    /// Creates an error and logs its reason, since a C caller sees only the number.
     #[cold]
     #[doc(hidden)]
     pub fn new(errno: i32, reason: impl Into<Cow<'static, str>>) -> Self {
@@ -32,11 +32,11 @@ impl Error {
         Self { kind: Some(kind), ..self }
     }
 
-    /// A post may succeed once a completion has been taken.
+    /// Creates the error for a full queue. The post may succeed once a completion has been polled.
     #[doc(hidden)]
     pub fn queue_full(reason: impl Into<Cow<'static, str>>) -> Self {
         let reason = reason.into();
-        // Many programs post until they are refused.
+        // Log at a lower level, since many programs post until they are refused.
         tracing::debug!("refused: {reason}");
         Self { errno: libc::ENOMEM, kind: Some(ErrorKind::WouldBlock), reason }
     }
@@ -46,7 +46,7 @@ impl Error {
         self.errno
     }
 
-    /// Its kind as an [`std::io::Error`], such as `InvalidInput`, or `WouldBlock` for a full queue.
+    /// The error's kind as an [`std::io::Error`], such as `InvalidInput`, or `WouldBlock` for a full queue.
     pub fn kind(&self) -> ErrorKind {
         self.kind.unwrap_or_else(|| match self.errno {
             libc::ENODEV => ErrorKind::NotFound,

@@ -32,5 +32,5 @@ pub enum EventKind {
     GidChange = 18,
 }
 
-/// Takes an object's events. It is called with locks held, so it must not call a verb.
+/// Receives an object's events. The handler is called with locks held, so it must not call a verb.
 pub type EventHandler = Box<dyn Fn(EventKind) + Send + Sync>;

@@ -13,7 +13,8 @@ use crate::Totals;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Snapshot {
-    /// A thread has kept a lock, so its QPs and their share of the counters are missing.
+    /// True if a thread held a lane's lock too long, so that its QPs and their share of the counters are
+    /// missing.
     pub incomplete: bool,
     pub counters: BTreeMap<String, u64>,
     pub work: Work,
@@ -61,29 +62,29 @@ impl From<Totals> for Work {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PeerSnapshot {
     pub address: IpAddr,
-    /// The start of its range of QP numbers, which tells the processes at one address apart.
+    /// The start of the peer's range of QP numbers, which distinguishes processes at one address.
     pub first_qpn: u32,
-    /// How many of our QPs are connected to it.
+    /// How many of our QPs are connected to the peer.
     pub qps: u32,
-    /// Whether it is a urxe that has agreed to resend only what was lost.
+    /// True if the peer is a urxe process that has agreed to selective resending.
     pub selective: bool,
     /// The smoothed and the least round trip in microseconds, once there has been an answer.
     pub rtt_us: Option<u64>,
     pub min_rtt_us: Option<u64>,
-    /// The way out, for SENDs and WRITEs.
+    /// The direction to the peer, which carries SENDs and WRITEs.
     pub send: DirectionSnapshot,
-    /// The way back, for the responses to READs and atomics.
+    /// The direction from the peer, which carries the responses to READs and atomics.
     pub read: DirectionSnapshot,
 }
 
-/// One direction of the path to a peer. Sizes are in bytes on the link, and rates in those a second.
+/// One direction of the path to a peer. Sizes are in bytes on the link, and rates in bytes a second.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct DirectionSnapshot {
     pub congestion_window: u64,
     pub slow_start: bool,
     pub flow_window: u64,
     pub in_flight: u64,
-    /// Over the last round trip, or zero if that is long ago.
+    /// The rate over the last round trip, or zero if the path has been idle since.
     pub delivery_rate: u64,
     pub pacing_rate: Option<u64>,
     pub resent_pkts: u64,
@@ -98,13 +99,13 @@ pub struct DirectionSnapshot {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Limit {
-    /// All that is posted leaves at once.
+    /// Nothing in the network: everything is sent as soon as it is posted.
     Program,
     /// The congestion window, or the pace that follows from it.
     Congestion,
     /// The flow window: the receiver reads no faster.
     Receiver,
-    /// A reason that a later version has.
+    /// A limit that only a later version of urxe knows.
     #[serde(other)]
     Other,
 }
@@ -120,18 +121,18 @@ pub struct QpSnapshot {
     pub pd: u64,
     pub peer: Option<Peer>,
     pub path_mtu: u32,
-    /// Of the next new request.
+    /// The PSN of the next new request.
     pub sq_psn: u32,
-    /// Of the oldest request that has no answer, or else as `sq_psn`.
+    /// The PSN of the oldest unanswered request, or `sq_psn` if there is none.
     pub unacked_psn: u32,
-    /// Of the peer's next request.
+    /// The PSN that the peer's next request should have.
     pub rq_psn: u32,
     pub sq: Use,
     pub rq: Option<Use>,
     pub send_cq: Option<u64>,
     pub recv_cq: Option<u64>,
     pub srq: Option<u64>,
-    /// Of the oldest send that has not finished.
+    /// The `wr_id` of the oldest send that has not finished.
     pub oldest_wr_id: Option<u64>,
     pub stalls: Vec<Stall>,
 }
@@ -155,11 +156,11 @@ pub struct Use {
 pub enum Stall {
     /// Room in a CQ.
     CqFull,
-    /// The peer to post a receive.
+    /// A receive to be posted by the peer.
     PeerNotReady,
-    /// Any answer.
+    /// Any answer from the peer.
     PeerSilent,
-    /// Its own program to post a receive.
+    /// A receive to be posted by the QP's own program.
     NoReceive,
     /// The poll of a signaled completion, which is all that frees send slots in strict mode.
     SqFull,
@@ -173,15 +174,15 @@ pub struct CqSnapshot {
     pub id: u64,
     #[serde(flatten)]
     pub slots: Use,
-    /// How many QPs and XRC SRQs complete on it. None if the snapshot is incomplete.
+    /// How many QPs and XRC SRQs complete on this CQ. `None` if the snapshot is incomplete.
     #[serde(default)]
     pub users: Option<u64>,
-    /// Whether it is armed, or has been polled in vain since the last snapshot.
+    /// True if the CQ is armed, or has been polled while empty since the last snapshot.
     #[serde(default)]
     pub awaited: bool,
-    /// Those that a poll would give.
+    /// The completions that are ready to be polled.
     pub entries: Vec<Completions>,
-    /// Those that wait for room.
+    /// The completions that are waiting for room.
     pub waiting: Vec<Completions>,
 }
 
@@ -192,10 +193,10 @@ pub struct Completions {
     pub queue: Queue,
     pub count: u64,
     pub failed: u64,
-    /// Of the oldest few.
+    /// The `wr_id`s of the oldest few.
     pub wr_ids: Vec<u64>,
     pub last_wr_id: u64,
-    /// Since the oldest one finished.
+    /// The time since the oldest one finished.
     pub seconds: f64,
 }
 

@@ -1,8 +1,8 @@
 //! The RoCEv2 protocol, with no I/O and no clock.
 //!
-//! It is one thread's view. A [`Lane`] takes work requests, packets and the time from its caller, and
-//! gives packets to send, completions, events and a deadline. It has no lock: what several lanes use
-//! is lent to it through [`Shared`].
+//! This crate is single-threaded. A [`Lane`] takes work requests, packets and the time from its caller, and
+//! returns packets to send, completions, events and a deadline. The crate has no locks: the caller lends it
+//! the state that several lanes share, through [`Shared`].
 
 #![forbid(unsafe_code)]
 

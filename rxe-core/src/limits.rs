@@ -1,6 +1,6 @@
-//! How much of everything a device has.
+//! A device's resource limits.
 
-/// The most that a device gives of each resource.
+/// The maximum of each resource on a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Limits {
@@ -22,7 +22,7 @@ pub struct Limits {
     pub pds: u32,
     /// Address handles.
     pub address_handles: u32,
-    /// Memory regions, and apart from them, memory windows.
+    /// Memory regions. Memory windows have a separate limit of the same size.
     pub regions: u32,
     /// Reads and atomics in flight on one QP.
     pub rd_atomic: u8,
@@ -34,7 +34,7 @@ pub struct Limits {
     pub message: u32,
     /// Bytes of device memory.
     pub device_memory: u64,
-    /// Whether the device is as unforgiving as hardware.
+    /// True if the device is as unforgiving as hardware.
     pub strict: bool,
     /// If the device does the worst that the verbs allow, the seed of its choices.
     pub worst_case: Option<u64>,
@@ -43,7 +43,7 @@ pub struct Limits {
 impl Limits {
     pub(crate) const MOST_RD_ATOMIC: u8 = 128;
 
-    /// Those of a strict device, which are a typical card's.
+    /// Returns the limits of a strict device, which are a typical card's.
     #[doc(hidden)]
     pub fn strict() -> Self {
         Self {
@@ -60,7 +60,7 @@ impl Limits {
         }
     }
 
-    /// Those of a strict device that does the worst that the verbs allow.
+    /// Returns the limits of a strict device that does the worst that the verbs allow.
     #[doc(hidden)]
     pub fn worst_case(seed: u64) -> Self {
         Self { worst_case: Some(seed), ..Self::strict() }

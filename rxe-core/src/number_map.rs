@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
 
-/// For keys that we draw ourselves, so that no peer can make them collide.
+/// A map with a cheap hash. Use it only for keys that we draw at random, which no peer can make collide.
 pub type NumberMap<K, V> = HashMap<K, V, BuildHasherDefault<NumberHasher>>;
 
 #[derive(Default)]

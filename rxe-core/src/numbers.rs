@@ -20,18 +20,19 @@ impl Psn {
         self.0
     }
 
-    /// How far this is ahead of `other`. Half of all PSNs lie behind, and give a negative number.
+    /// Returns how far this is ahead of `other`. Half of all PSNs lie behind it, and yield a negative number.
     #[doc(hidden)]
     pub const fn since(self, other: Self) -> i32 {
         (self.0.wrapping_sub(other.0) << 8) as i32 >> 8
     }
 
-    /// As the first of a sequence of 64-bit PSNs, which never wrap. Those behind it are above zero too.
+    /// Extends this to the start of a sequence of 64-bit PSNs, which never wrap. 2^24 is added so that
+    /// earlier PSNs are positive too.
     pub(crate) const fn first(self) -> u64 {
         (1 << 24) + self.0 as u64
     }
 
-    /// The 64-bit PSN nearest to `near` that ends in these 24 bits.
+    /// Returns the 64-bit PSN nearest to `near` that ends in these 24 bits.
     #[inline]
     pub(crate) const fn extend(self, near: u64) -> u64 {
         near.wrapping_add_signed(self.since(Self::new(near as u32)) as i64)
@@ -83,7 +84,7 @@ pub struct Lkey(pub u32);
 pub struct Rkey(pub u32);
 
 impl Rkey {
-    /// The same window's or region's key, with its low eight bits counted on by one.
+    /// Returns the key with its low eight bits incremented, which names the same window or region.
     #[must_use]
     pub const fn next(self) -> Self {
         Self(self.0 & !0xff | self.0.wrapping_add(1) & 0xff)
@@ -123,7 +124,7 @@ impl Mtu {
         128 << self as u32
     }
 
-    /// The packets that a message of `len` bytes takes. An empty one takes one.
+    /// Returns the number of packets for a message of `len` bytes. An empty message takes one.
     pub(crate) fn packets(self, len: u32) -> u32 {
         (len.saturating_sub(1) >> (7 + self as u32)) + 1
     }

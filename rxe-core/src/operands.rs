@@ -28,7 +28,7 @@ bitflags::bitflags! {
 }
 
 impl Access {
-    /// Whether these rights let a peer change the memory.
+    /// Returns true if these rights let a peer change the memory.
     pub(crate) fn lets_peers_write(self) -> bool {
         self.intersects(Self::REMOTE_WRITE | Self::REMOTE_ATOMIC)
     }
@@ -65,7 +65,7 @@ pub struct RemoteAddress {
     pub rkey: Rkey,
 }
 
-/// What a message brings the receiver beside its data.
+/// What a message carries besides its data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Extra {
     /// Nothing.
@@ -77,7 +77,7 @@ pub enum Extra {
     Invalidate(Rkey),
 }
 
-/// An atomic operation on eight aligned bytes, which gives their old value.
+/// An atomic operation on eight aligned bytes, which returns their old value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Atomic {
@@ -93,7 +93,7 @@ pub enum Atomic {
 }
 
 impl Atomic {
-    /// The value that this operation leaves where it finds `old`.
+    /// Returns the value that this operation stores in place of `old`.
     #[doc(hidden)]
     pub fn apply(self, old: u64) -> u64 {
         match self {
@@ -109,9 +109,9 @@ impl Atomic {
 pub struct Flush {
     /// The range's length.
     pub length: u32,
-    /// They must be visible to every observer.
+    /// The writes must be visible to every observer.
     pub global: bool,
-    /// They must have reached the file behind the memory.
+    /// The writes must have reached the file behind the memory.
     pub persistent: bool,
     /// Flush the whole region instead of the range.
     pub whole_region: bool,

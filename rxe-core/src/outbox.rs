@@ -16,20 +16,22 @@ use crate::{Counters, EventKind, Extra, Interval, Persist, Psn, Qpn, Route, Stat
 /// The most payload in a run of packets, so that it is still in the first-level cache when it is sealed.
 const RUN_BYTES: u32 = 16 << 10;
 
-/// Tells whether the process that has a QP at an address is stopped, as at a breakpoint. It is asked at timeouts.
+/// Returns true if the process that owns a QP at an address is stopped, as at a breakpoint. Called at
+/// timeouts.
 pub type IsStopped = Arc<dyn Fn(IpAddr, Qpn) -> bool + Send + Sync>;
 
 /// Something for the program to see.
 #[derive(Clone, Copy)]
 pub(crate) enum Outcome {
-    /// So many of [`Outbox::finished`], which are of one work queue and enter its CQ in one go.
+    /// The next this many entries of [`Outbox::finished`], which belong to one work queue and enter its CQ
+    /// together.
     Finished(usize),
     Event(EventKind),
     LastWqe,
-    /// The QP has gone to reset, or to RTR.
+    /// The QP has entered RESET. `Connected` means that it has entered RTR.
     Reset,
     Connected,
-    /// The time has come for outcomes that the worst case has put off. It is of no QP.
+    /// Outcomes that `--worst-case` delayed are now due. This belongs to no QP.
     LateOnesDue,
 }
 
@@ -39,7 +41,7 @@ struct Run<'a> {
     addressee: Qpn,
     route: &'a Route,
     first: &'a Header,
-    /// Where each one's payload starts, and its length.
+    /// The offset of the payload in each packet.
     start: usize,
     len: u32,
     most: u32,
@@ -49,10 +51,11 @@ struct Run<'a> {
 pub(crate) struct Outbox {
     icrc: Icrc,
     gsi_psn: Psn,
-    /// Published only once the packets before them have been sent: cause before effect.
+    /// Published only after the preceding packets have been sent, so that a program may exit on any
+    /// completion.
     pub outcomes: Vec<(Qpn, Outcome)>,
     pub finished: Vec<Finished>,
-    /// What the lane says of itself in a hello, and keeps to.
+    /// The features that the lane announces in a hello, and must then honour.
     pub features: Features,
     pub persists: Vec<Persist>,
     pub counters: Counters,
@@ -61,7 +64,7 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    /// For how long to put off the next thing of this kind. Only the worst case has delays.
+    /// Returns how long to delay the next action of this kind. Only `--worst-case` has delays.
     #[inline]
     pub fn delay(&mut self, kind: Delay) -> Option<Interval> {
         self.worst_case.as_mut()?.delay(kind)
@@ -79,7 +82,7 @@ impl Outbox {
         self.add_completion(finished);
     }
 
-    /// As [`Self::complete`], for a completion that has been counted.
+    /// Like [`Self::complete`], for a completion that has already been counted and recorded.
     #[inline]
     pub fn add_completion(&mut self, finished: Finished) {
         let shares_queue = self.finished.last().is_some_and(|last| last.queue.is(&finished.queue));
@@ -92,8 +95,9 @@ impl Outbox {
         self.finished.push(finished);
     }
 
-    /// Queues a packet with `len` bytes of payload, or a run of up to `most` parts of one message, and counts
-    /// them. `fill` writes each payload, given its offset in the run. If that fails, nothing is sent.
+    /// Queues a packet with `len` bytes of payload, or a run of up to `most` such packets of one message, and
+    /// returns their number. `fill` writes each payload, given its offset in the run. If it fails, nothing is
+    /// sent.
     #[inline]
     pub fn send<E>(
         &mut self,
@@ -122,7 +126,7 @@ impl Outbox {
         let run = Run { sender, addressee, route, first, start, len, most };
         self.send_run(wire, run, |index, packet| {
             match packet.first_chunk_mut() {
-                // A copy of fixed size needs no call. What it spills is written over.
+                // A fixed-size copy avoids a call to `memcpy`. The payload overwrites the excess.
                 Some(room) if len as usize >= Header::MOST_BYTES => *room = headers,
                 _ => packet[..start].copy_from_slice(&headers[..start]),
             }
@@ -133,8 +137,8 @@ impl Outbox {
         })
     }
 
-    /// As [`Self::send`], for a run of whole messages that have `first`'s opcode and route. Given its place
-    /// in the run, `make` writes each one's payload and gives its headers.
+    /// Like [`Self::send`], for a run of one-packet messages with `first`'s opcode and route. Given a
+    /// message's index in the run, `make` writes its payload and returns its headers.
     #[inline]
     pub fn send_messages<E>(
         &mut self,
@@ -153,7 +157,7 @@ impl Outbox {
         })
     }
 
-    /// `write` fills in the headers and the payload of each packet.
+    /// Queues a run of packets. `write` fills in the headers and the payload of each.
     #[inline(always)]
     fn send_run<E>(
         &mut self,
@@ -174,8 +178,8 @@ impl Outbox {
             write(count, &mut packet[..start + len as usize])?;
             count += 1;
         }
-        // The ICRC is of this copy, so it holds even if the program changes its memory meanwhile.
-        // In a loop of their own, the CPU works on several at a time.
+        // The ICRC covers our copy, so it is right even if the program changes its memory meanwhile. A
+        // separate loop lets the CPU compute several at once.
         self.icrc.seal_run(
             &Envelope { route: *route, source_port, destination_port },
             identification,

@@ -1,4 +1,4 @@
-//! What all parts of a QP know of it.
+//! The settings that all parts of a QP share.
 
 use urxe_route::Subnet;
 
@@ -6,7 +6,8 @@ use crate::memory::{Accessor, PdId};
 use crate::time::ib_timeout;
 use crate::{Interval, QpAttr, QpType, Qpn, Route};
 
-/// 16.8 ms. A peer in software can be off its CPU for longer than hardware would ever wait.
+/// The smallest timeout exponent, 16.8 ms. A software peer can be off its CPU for longer than hardware would
+/// ever wait.
 const LEAST_TIMEOUT: u8 = 12;
 
 /// The settings of a QP, which its pipelines only read.
@@ -27,7 +28,7 @@ impl QpContext {
         Accessor { pd: self.pd, qpn: self.qpn }
     }
 
-    /// How long a packet's answer is waited for. With a `timeout` of zero that is for ever.
+    /// Returns how long to wait for a packet's answer. A `timeout` attribute of zero means for ever.
     #[inline]
     pub fn timeout(&self) -> Interval {
         if self.attr.timeout == 0 {

@@ -1,4 +1,4 @@
-//! The forms in which a program tells its peer of a place in its memory.
+//! Text and byte encodings of a remote address, for a program to send to its peer.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,7 +6,7 @@ use std::str::FromStr;
 use crate::{Error, RemoteAddress, Result, Rkey};
 
 impl RemoteAddress {
-    /// The place `bytes` further on. The peer checks its bounds when it is used.
+    /// Returns the address `bytes` further on. The peer checks its bounds when it is used.
     #[must_use]
     pub fn offset(self, bytes: u64) -> Self {
         // Wrapping round could lead back into the region.

@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// SipHash over a seed and a counter: one output does not give the next away, and a simulation repeats.
+/// SipHash over a seed and a counter: one output does not reveal the next, and a simulation is reproducible.
 pub struct Secrets {
     seed: u128,
     drawn: AtomicU64,

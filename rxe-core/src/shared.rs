@@ -1,5 +1,5 @@
-//! State that belongs to the whole device, and that each lane only borrows: the key table, SRQs, XRC
-//! domains and peers. How lanes take turns at it is the caller's business.
+//! State that belongs to the whole device, and that each lane only borrows: the key table, SRQs, XRC domains
+//! and peers. The caller supplies the locking.
 
 /// Lends a `T` for the length of one call.
 pub trait Shared<T>: Send + Sync {
@@ -8,7 +8,7 @@ pub trait Shared<T>: Send + Sync {
     fn lend_mut(&self, borrower: &mut dyn FnMut(&mut T));
 }
 
-/// The caller's way to share a new `T`.
+/// The caller's constructor that puts a new `T` behind its kind of lock.
 pub type Share<T> = fn(T) -> Box<dyn Shared<T>>;
 
 impl<T> dyn Shared<T> {

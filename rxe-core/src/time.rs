@@ -1,4 +1,4 @@
-//! Time as the caller tells it.
+//! Time, which the caller passes in since this crate reads no clock.
 
 use std::ops::{Add, Div, Mul, Sub};
 use std::time::Duration;
@@ -19,7 +19,8 @@ impl Instant {
         self.0
     }
 
-    /// Zero if `earlier` is later: threads read the clock before they take a lock.
+    /// Returns zero if `earlier` is later, which happens because threads read the clock before they take a
+    /// lock.
     #[inline]
     pub fn since(self, earlier: Self) -> Interval {
         Interval(self.0.saturating_sub(earlier.0))

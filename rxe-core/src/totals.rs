@@ -19,7 +19,7 @@ const KINDS: [&str; 12] = [
     "receive_write",
 ];
 
-/// As libibverbs spells them, by their values.
+/// The completion statuses as libibverbs spells them, indexed by value.
 pub(crate) const STATUSES: [&str; 14] = [
     "SUCCESS",
     "LOC_LEN_ERR",
@@ -47,7 +47,7 @@ pub struct Totals {
     /// UDP payload sent, and received by a QP.
     pub sent_bytes: u64,
     pub rcvd_bytes: u64,
-    /// What peers have written, read and changed atomically, with no completion on this side.
+    /// The bytes that peers have written, read or changed atomically.
     pub served_bytes: u64,
     /// Successful work requests, signaled or not, and their bytes.
     succeeded: [[u64; 2]; KINDS.len()],
@@ -78,13 +78,13 @@ impl Totals {
         self.failed[status as usize] += 1;
     }
 
-    /// Each kind of work request that has succeeded, with their number and their bytes.
+    /// Returns the name, count and bytes of each kind of work request that has succeeded.
     pub fn operations(&self) -> impl Iterator<Item = (&'static str, u64, u64)> + use<> {
         let all = KINDS.into_iter().zip(self.succeeded);
         all.map(|(name, [count, bytes])| (name, count, bytes)).filter(|&(_, count, _)| count > 0)
     }
 
-    /// Each status that work requests have failed with, and their number. A flush is not among them.
+    /// Returns the name and count of each error status that has occurred, except flushes.
     pub fn errors(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
         let all = STATUSES.into_iter().zip(self.failed);
         all.filter(|&(name, count)| count > 0 && name != STATUSES[Status::Flushed as usize])
@@ -94,15 +94,15 @@ impl Totals {
         self.failed[Status::Flushed as usize]
     }
 
-    /// Whether any message has gone or come.
+    /// Returns true if any message has been sent or received.
     pub fn has_traffic(&self) -> bool {
         use CompletionKind::*;
         let kinds = [Send, Write, Read, CompareSwap, FetchAdd, Flush, AtomicWrite, Receive, ReceiveWrite];
         self.served_bytes > 0 || kinds.into_iter().any(|kind| self.succeeded[index(kind)][0] > 0)
     }
 
-    /// The larger of what it has asked for and what it has answered, so that the sum over both ends
-    /// of a message counts that once.
+    /// Returns the larger of the bytes that this device requested and the bytes that it received or served,
+    /// which estimates its traffic without counting a message twice.
     pub fn traffic_bytes(&self) -> u64 {
         let (requests, receives) = self.succeeded.split_at(index(CompletionKind::Receive));
         let asked = requests.iter().map(|[_, bytes]| bytes).sum::<u64>();

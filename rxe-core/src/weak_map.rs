@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-/// Objects of type `T`, each with a note `N`. Those that have gone are swept out as it grows.
+/// Weak references to objects of type `T`, each with a value `N`. Dead entries are swept out as the map
+/// grows.
 pub struct WeakMap<K, T: ?Sized, N = ()> {
     entries: BTreeMap<K, (Weak<T>, N)>,
     sweep_at: usize,
@@ -16,7 +17,7 @@ impl<K, T: ?Sized, N> Default for WeakMap<K, T, N> {
 }
 
 impl<K: Ord + Copy, T: ?Sized, N: Default> WeakMap<K, T, N> {
-    /// The living object under `key`, or else the one that `make` gives.
+    /// Returns the live object under `key`, or else inserts the one that `make` returns.
     pub fn get_or_insert(&mut self, key: K, make: impl FnOnce() -> Arc<T>) -> (Arc<T>, &mut N) {
         if self.entries.len() >= self.sweep_at {
             self.entries.retain(|_, (object, _)| object.strong_count() > 0);

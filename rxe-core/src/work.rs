@@ -29,7 +29,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    /// Whether it sends nothing.
+    /// Returns true if the operation sends no packet.
     pub(crate) fn is_local(&self) -> bool {
         matches!(self, Self::Bind(_) | Self::Register(..) | Self::LocalInvalidate(_))
     }
@@ -38,7 +38,7 @@ impl Operation {
         matches!(self, Self::Send(_) | Self::Write(_, Some(_)))
     }
 
-    /// Whether only a response of its own completes it, as opposed to any later ACK.
+    /// Returns true if only the operation's own response completes it, and not a later ACK.
     pub(crate) fn wants_response(&self) -> bool {
         matches!(self, Self::Read(_) | Self::Atomic(..) | Self::AtomicWrite(..) | Self::Flush(..))
     }
@@ -50,7 +50,7 @@ bitflags::bitflags! {
     pub struct SendFlags: u32 {
         /// Wait for earlier reads and atomics. A local invalidation waits for everything.
         const FENCE = 1;
-        /// Give a completion on success too.
+        /// Generate a completion on success too.
         const SIGNALED = 2;
         /// Wake a receiver that waits for solicited completions only.
         const SOLICITED = 4;
@@ -63,7 +63,7 @@ bitflags::bitflags! {
 pub enum Payload<'a> {
     /// In registered memory, which is used until the request completes.
     Sges(&'a [Sge]),
-    /// Here: they are copied when the request is posted.
+    /// In this slice, which is copied when the request is posted.
     Inline(&'a [u8]),
 }
 

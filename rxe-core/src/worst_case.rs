@@ -8,11 +8,11 @@ use fastrand::Rng;
 
 use crate::{Interval, Limits};
 
-/// Once a kind has had its eager draws, one in this many strikes. So a short test meets many delays, and a long
-/// program still ends.
+/// After a kind's first, eager draws, only one draw in this many causes a delay. So a short test meets many
+/// delays, and a long program still finishes.
 const RARELY: u32 = 64;
 
-/// Something that a worst-case device may put off.
+/// Something that a worst-case device may delay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delay {
     /// The start of a request that has no other waiting before it.
@@ -24,7 +24,7 @@ pub enum Delay {
     NextFlush,
     /// The response to a READ, while later requests are executed.
     ReadResponse,
-    /// The bytes that a WRITE with relaxed ordering has left behind.
+    /// The bytes that a WRITE with relaxed ordering has held back.
     RelaxedWrite,
     /// The store of an atomic, after its load.
     AtomicStore,
@@ -32,17 +32,18 @@ pub enum Delay {
     Arming,
     /// The posting of a receive to a connected QP that has none.
     OnlyReceive,
-    /// The news that a connection is established, at its passive end.
+    /// The event that a connection is established, at its passive end.
     Establishment,
 }
 
 const KINDS: usize = Delay::Establishment as usize + 1;
 
 impl Delay {
-    /// The number of eager draws, the percentage of those that strike, and the delay in microseconds.
+    /// Returns the number of eager draws, the percentage of those that cause a delay, and the range of delays
+    /// in microseconds.
     ///
-    /// What is to be overtaken waits longer than what may overtake it. The device's own delays stay well below the
-    /// shortest ACK timeout, which is 16 ms.
+    /// A step that should be overtaken is delayed for longer than the step that may overtake it. The device's
+    /// own delays stay well below the shortest ACK timeout, which is 16 ms.
     fn odds(self) -> (u32, u32, Range<u64>) {
         match self {
             Self::Request => (1000, 75, 100..2000),
@@ -71,7 +72,7 @@ impl WorstCase {
         Self { streams: std::array::from_fn(|_| (root.fork(), 0)), garbage: root.fork() }
     }
 
-    /// For how long to put off the next thing of this kind, if at all.
+    /// Returns how long to delay the next action of this kind, if at all.
     pub fn delay(&mut self, kind: Delay) -> Option<Interval> {
         let ((rng, drawn), (eager, percent, micros)) = (&mut self.streams[kind as usize], kind.odds());
         *drawn = drawn.saturating_add(1);
@@ -84,7 +85,8 @@ impl WorstCase {
     }
 }
 
-/// The size that a queue gets. The worst case adds only a little, since more room would hide overruns.
+/// Returns the size that a queue is granted. `--worst-case` adds only a little, since more room would hide
+/// overruns.
 pub(crate) fn granted(asked: u32, most: u32, limits: &Limits) -> u32 {
     match limits.worst_case {
         Some(seed) if asked > 0 => (asked + Rng::with_seed(seed).u32(1..=3)).min(most),

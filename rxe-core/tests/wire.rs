@@ -21,7 +21,7 @@ fn envelopes() -> impl Strategy<Value = Envelope> {
     )
 }
 
-/// Any header that the parser can give.
+/// Any header that the parser can return.
 fn headers() -> impl Strategy<Value = Header> {
     let services = prop::sample::select(&[0x00, 0x00, 0x20, 0x60, 0x80, 0xa0][..]);
     (services, 0..32u8, any::<[u8; 64]>()).prop_filter_map("no packet", |(service, operation, mut bytes)| {

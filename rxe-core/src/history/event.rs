@@ -1,4 +1,4 @@
-//! The events of a history, and what they say.
+//! The events of a history, and their descriptions.
 
 use std::fmt;
 
@@ -9,14 +9,14 @@ use crate::{Psn, QpState, Qpn};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Event {
-    /// Zero if it concerns no QP.
+    /// Zero if the event concerns no QP.
     pub qpn: Qpn,
-    /// It counts only if [`What::has_wr_id`].
+    /// Meaningful only if [`What::has_wr_id`].
     pub wr_id: u64,
     pub what: What,
 }
 
-/// A CQ's number in `urxe stat`, and its device's place among those that the process has opened. Zero is no CQ.
+/// A CQ's number in `urxe stat`, with its device's index in the process. Number zero means no CQ.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CqId(pub(super) u32);
 
@@ -36,7 +36,7 @@ impl fmt::Display for CqId {
     }
 }
 
-/// Kinds, statuses and states are kept as libibverbs numbers them.
+/// What happened. Kinds, statuses and states are stored as libibverbs' numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum What {
     PostedSend {
@@ -58,9 +58,9 @@ pub enum What {
 
     Sent(Packets),
     Received(Packets),
-    /// The QP's state, type or peer did not fit.
+    /// Received, but discarded because the QP's state, type or peer did not match.
     Ignored(Packets),
-    /// By an injected fault.
+    /// Dropped by an injected fault.
     Dropped(Packets),
 
     /// An unsignaled send has succeeded.
@@ -72,11 +72,11 @@ pub enum What {
     },
     /// The completion waits for room in its CQ.
     NoRoom,
-    /// The completion has come to a CQ that is overrun.
+    /// The completion went to a CQ that had overrun.
     Lost,
-    /// An unfinished request has gone with a reset of its QP.
+    /// An unfinished request was discarded by a reset of its QP.
     Discarded(Queue),
-    /// A reset has taken back the completions that waited for room, or else a new connection the failed ones.
+    /// Completions were removed: by a reset, those that waited for room; by a reconnect, the failed ones.
     Withdrawn {
         count: u32,
         by_reset: bool,
@@ -103,7 +103,7 @@ pub enum What {
         cq: CqId,
     },
 
-    /// With the send CQ and the receive CQ.
+    /// The QP was created, with this send CQ and receive CQ.
     Created([CqId; 2]),
     /// The program has changed the QP's state.
     Moved(u8),
@@ -143,7 +143,7 @@ impl What {
         }
     }
 
-    /// The CQ, if the event concerns a whole one.
+    /// Returns the CQ, if the event concerns a CQ as a whole.
     pub fn cq(self) -> Option<CqId> {
         use What::*;
         match self {
@@ -154,7 +154,7 @@ impl What {
         }
     }
 
-    /// What a post asks for, such as `RDMA WRITE`.
+    /// Returns the operation of a post, such as `RDMA WRITE`.
     pub fn operation(self) -> Option<&'static str> {
         Some(match self {
             Self::PostedReceive { .. } => "receive",

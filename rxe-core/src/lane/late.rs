@@ -1,4 +1,4 @@
-//! The worst case's late completions. Each work queue keeps its order, and nothing else does.
+//! Delays completions for `--worst-case`. Order is kept within each work queue, and nowhere else.
 
 use std::collections::BTreeMap;
 
@@ -16,9 +16,10 @@ enum Item {
 /// When a QP's newest completions are due.
 #[derive(Default)]
 struct Latest {
-    /// Of its send queue and its receive queue.
+    /// For the send queue and for the receive queue.
     queues: [Instant; 2],
-    /// Of the error that has failed it. As on cards, that comes before the flushes, so a program logs the cause.
+    /// For the error that failed the QP. As on cards, that precedes the flushes, so that a program logs the
+    /// cause.
     error: Instant,
 }
 
@@ -30,11 +31,11 @@ impl Latest {
 
 #[derive(Default)]
 pub(super) struct LateOutcomes {
-    /// By when they are due, and then in the order in which they came.
+    /// Ordered by due time, and then by arrival.
     items: BTreeMap<(Instant, u64), (Qpn, Item)>,
     count: u64,
     latest: NumberMap<Qpn, Latest>,
-    /// Its entry among the lane's timers.
+    /// The time of the lane's timer for these outcomes.
     pub timer: Instant,
 }
 
@@ -43,7 +44,7 @@ impl LateOutcomes {
         Self { timer: Instant::NEVER, ..Self::default() }
     }
 
-    /// Takes the outbox's new outcomes, and leaves there those that are due. Returns when the next one is.
+    /// Takes the outbox's new outcomes, and puts back those that are due. Returns when the next one is due.
     pub fn exchange(&mut self, out: &mut Outbox, now: Instant) -> Instant {
         let Some(worst_case) = &mut out.worst_case else { return Instant::NEVER };
         let mut finished = out.finished.drain(..);
@@ -52,7 +53,8 @@ impl LateOutcomes {
                 Outcome::Finished(count) => {
                     finished.by_ref().take(count).for_each(|it| self.add_completion(it, worst_case, now));
                 }
-                // These say that the QP's completions can be polled.
+                // These events promise that the QP's completions can be polled, so they must come after all
+                // of them.
                 Outcome::LastWqe | Outcome::Event(EventKind::SendQueueDrained) => {
                     let at = self.latest.get(&qpn).map_or(now, |latest| latest.of_all().max(now));
                     self.add(at, qpn, Item::Other(outcome));
@@ -102,7 +104,7 @@ impl LateOutcomes {
         self.add(at, qpn, Item::Completion(finished));
     }
 
-    /// Makes all that a QP has waiting due, since it may be gone after its reset.
+    /// Makes all of a QP's delayed outcomes due now, since the QP may be destroyed right after its reset.
     fn hasten(&mut self, qpn: Qpn, now: Instant) {
         if self.latest.remove(&qpn).is_some_and(|latest| latest.of_all() > now) {
             let waiting = self.items.extract_if((now, u64::MAX).., |_, (owner, _)| *owner == qpn);

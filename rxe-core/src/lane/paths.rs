@@ -9,21 +9,21 @@ use slab::Slab;
 use crate::peer::{Load, Path, PeerId};
 use crate::{Instant, Mtu, PathId, Peers, Shared};
 
-/// The path of QPs that get no answers, or are not connected.
+/// The index of the path for QPs that are unreliable or not connected.
 pub(super) const NO_PEER: usize = 0;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Idle,
     InLine,
-    /// It waits for the peer's window.
+    /// The path is waiting for room in the peer's window.
     Blocked,
 }
 
 pub(super) struct Entry {
     pub path: Path,
     pub peer: Option<PeerId>,
-    /// Its entry among the lane's timers.
+    /// The time of the lane's timer for this path.
     pub timer: Instant,
     users: usize,
     state: State,
@@ -35,7 +35,7 @@ pub(super) struct Paths {
     entries: Slab<Entry>,
     by_peer: HashMap<PeerId, usize>,
     line: VecDeque<usize>,
-    /// Paths of other lanes.
+    /// Paths of other lanes that must be woken.
     woken: Vec<PathId>,
 }
 
@@ -75,7 +75,7 @@ impl Paths {
         index
     }
 
-    /// Returns the path's timer, if that was its last QP.
+    /// Removes a QP from a path. If it was the last one, removes the path and returns the time of its timer.
     pub fn detach(&mut self, index: usize) -> Option<Instant> {
         let entry = &mut self.entries[index];
         let peer = entry.peer?;
@@ -83,7 +83,9 @@ impl Paths {
         entry.path.add_qps(-1);
         let is_unused = entry.users == 0;
         if is_unused {
-            Load::ALL.into_iter().for_each(|load| entry.path.leave_line(load));
+            for load in Load::ALL {
+                entry.path.leave_line(load);
+            }
         }
         self.pass_on_wake_ups(index);
         is_unused.then(|| {
@@ -92,7 +94,7 @@ impl Paths {
         })
     }
 
-    /// A QP there wants a turn. That does not help a path which waits for the window.
+    /// Schedules the path because one of its QPs wants a turn, unless the path is waiting for the window.
     #[inline]
     pub fn offer(&mut self, index: usize) {
         if self[index].state == State::Idle {
@@ -100,7 +102,7 @@ impl Paths {
         }
     }
 
-    /// Has the path ask for a turn. It may have been removed meanwhile.
+    /// Schedules the path to ask for a turn, unless it has been removed meanwhile.
     #[inline]
     pub fn wake(&mut self, index: usize) {
         if let Some(entry) = self.entries.get_mut(index).filter(|entry| entry.state != State::InLine) {
@@ -113,7 +115,8 @@ impl Paths {
         self[index].state = State::Blocked;
     }
 
-    /// Follows any call to a path that may have reached its peer.
+    /// Wakes the paths for which the peer has found room. Call this after any call that may have reached the
+    /// peer.
     #[inline]
     pub fn pass_on_wake_ups(&mut self, index: usize) {
         while let Some(woken) = self[index].path.woken.pop() {
@@ -135,7 +138,7 @@ impl Paths {
         self.line.is_empty()
     }
 
-    /// The next path in line.
+    /// Takes the next scheduled path.
     #[inline]
     pub fn next(&mut self) -> Option<usize> {
         loop {

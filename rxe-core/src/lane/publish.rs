@@ -1,4 +1,4 @@
-//! Showing the program what has finished.
+//! Publishes completions and events to the program.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ impl Lane {
         !(self.out.outcomes.is_empty() && self.overrun.is_empty())
     }
 
-    /// Lets completions into their CQs, and raises events. All that is on the wire must have been sent.
+    /// Adds completions to their CQs, and raises events. All transmitted packets must have been sent first.
     #[inline]
     pub fn publish(&mut self) {
         if !self.out.outcomes.is_empty() {
@@ -25,7 +25,7 @@ impl Lane {
         if let Some(late) = &mut self.late {
             let next = late.exchange(&mut self.out, self.now);
             self.timers.advance(&mut late.timer, next, Timer::LateOutcomes);
-            // A receive's completion shows that the WRITEs before its message have landed.
+            // A receive's completion promises that the WRITEs before its message have landed.
             if self.out.finished.iter().any(|finished| !matches!(finished.queue, WorkQueue::Send)) {
                 self.land_late_writes();
             }

@@ -9,31 +9,38 @@ use crate::qp::{Cx, Qp};
 use crate::wire::Wire;
 use crate::{Instant, Ping, QpState, Qpn};
 
-/// The most packets that one [`Lane::transmit`] makes.
+/// [`Lane::transmit`] starts no further turn after this many packets.
 const MOST_PACKETS: u32 = 256;
-/// Answers go on until there are this many. An ACK between two requests would cut their GSO send.
+/// Answers are sent in runs of up to this many packets. An ACK between two requests would split their GSO
+/// send.
 const ANSWERS_TOGETHER: u32 = 64;
 
-/// A QP's place in the lane's schedule. Queues may hold stale entries, which this tells from the rest.
+/// A QP's scheduling state. The queues may hold stale entries, which these flags identify.
 pub(super) struct Place {
     pub path: usize,
-    /// Whether it is in each of its path's queues, and in the lane's.
+    /// True for each of its path's class queues that the QP is in. The next two flags do the same for the
+    /// lane's lists.
     in_class: [bool; Class::ALL.len()],
     is_to_be_served: bool,
     is_unsettled: bool,
-    /// Its entry among the timers.
+    /// The time of the lane's timer for this QP.
     pub timer: Instant,
 }
 
 impl Default for Place {
     fn default() -> Self {
-        let (in_class, is_to_be_served, is_unsettled) = Default::default();
-        Self { path: NO_PEER, in_class, is_to_be_served, is_unsettled, timer: Instant::NEVER }
+        Self {
+            path: NO_PEER,
+            in_class: [false; Class::ALL.len()],
+            is_to_be_served: false,
+            is_unsettled: false,
+            timer: Instant::NEVER,
+        }
     }
 }
 
 impl Place {
-    /// Lists its QP, unless that has been done.
+    /// Adds the QP to the lane's list of QPs to reschedule, unless it is there already.
     #[inline]
     pub fn unsettle(&mut self, qpn: Qpn, unsettled: &mut Vec<Qpn>) {
         if !std::mem::replace(&mut self.is_unsettled, true) {
@@ -44,7 +51,7 @@ impl Place {
 
 pub struct Transmitted {
     pub packets: u32,
-    /// Whether another call would make more.
+    /// True if another call would produce more packets.
     pub has_more: bool,
 }
 
@@ -56,7 +63,7 @@ struct Tally {
 }
 
 impl Tally {
-    /// It stops after a whole turn, so that the peer can work on that while the next is made.
+    /// Returns false after a whole turn, so that the peer can work on that while the next one is built.
     #[inline]
     fn has_room(&self) -> bool {
         self.packets < MOST_PACKETS && !self.has_whole_turn
@@ -87,7 +94,7 @@ impl Lane {
         Transmitted { packets: tally.packets, has_more: self.has_packets() }
     }
 
-    /// Answers and requests alternate, so that neither starves the other.
+    /// Sends answers and requests alternately, so that neither starves the other.
     #[inline(never)]
     fn take_turns(&mut self, tally: &mut Tally, wire: &mut dyn Wire) {
         while tally.has_room() && self.has_packets() {
@@ -143,7 +150,7 @@ impl Lane {
         self.paths.pass_on_wake_ups(index);
     }
 
-    /// The first QP in a path's queue that still wants a turn of that class.
+    /// Returns the first QP in a path's queue that still wants a turn of that class.
     #[inline]
     fn front(&mut self, index: usize, class: Class) -> Option<(Qpn, Demand)> {
         let path = &mut self.paths[index].path;
@@ -175,7 +182,7 @@ impl Lane {
         self.paths[index].path.pop(class);
         self.with_place(qpn, wire, |qp, place, cx| {
             place.in_class[class as usize] = false;
-            // Its ACKs go first, so that no reply overtakes them.
+            // Send the QP's ACKs first, so that the program's reply to a message does not overtake its ACK.
             if place.is_to_be_served {
                 tally.packets += qp.serve(cx);
             }
@@ -188,7 +195,7 @@ impl Lane {
         self.paths.pass_on_wake_ups(index);
     }
 
-    /// Lets `work` at a QP, and then schedules whatever that QP has to do.
+    /// Calls `work` on a QP, and then schedules whatever that QP has to do next.
     #[inline]
     pub(super) fn with<R>(
         &mut self,
@@ -217,7 +224,7 @@ impl Lane {
         }
         if let Some(class) = wants.turn.filter(|&class| !place.in_class[class as usize]) {
             place.in_class[class as usize] = true;
-            // What holds the path's other classes back need not hold this one.
+            // A newly active class may be able to send even if the path's other classes are blocked.
             if path.enqueue(class, qpn) { self.paths.wake(place.path) } else { self.paths.offer(place.path) }
         }
         self.timers.advance(&mut place.timer, wants.deadline, Timer::Qp(qpn));
@@ -250,7 +257,8 @@ impl Lane {
         }
     }
 
-    /// Acts on the deadlines up to `until`. The caller has handed over every packet that had come by then.
+    /// Handles every deadline up to `until`. The caller must have passed in every packet that arrived by
+    /// then.
     pub fn expire(&mut self, until: Instant, wire: &mut dyn Wire) {
         self.settle(wire);
         self.set_time(until);
@@ -277,7 +285,7 @@ impl Lane {
         self.moderated.extract_if(..=(until, usize::MAX), |_, _| true).for_each(|(_, cq)| cq.expire());
     }
 
-    /// Whether [`Self::transmit`] or [`Self::publish`] has something to do now.
+    /// Returns true if [`Self::transmit`] or [`Self::publish`] has work to do now.
     #[inline]
     pub fn is_due(&self) -> bool {
         self.has_packets()
@@ -285,7 +293,7 @@ impl Lane {
             || !(self.unsettled.is_empty() && self.out.persists.is_empty())
     }
 
-    /// When [`Self::expire`] is next needed.
+    /// Returns when [`Self::expire`] is next needed.
     #[inline]
     pub fn timer(&self) -> Instant {
         let timer = self.timers.first();

@@ -1,7 +1,7 @@
 //! A lane's timers: at most one for each QP and each path, so that their memory is bounded by those.
 //!
-//! A deadline moves on with every packet. So a timer is only ever moved to an earlier time, and one that
-//! comes up early just has its owner set it again.
+//! A deadline moves later with every packet, which would be costly to track. So a timer is only ever moved
+//! earlier, and the owner of one that fires early just sets it again.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ pub(super) enum Timer {
 
 pub(super) struct Timers {
     all: BTreeSet<(Instant, Timer)>,
-    /// The earliest of them, which every poll asks for.
+    /// The earliest time in `all`, cached because every poll reads it.
     first: Instant,
 }
 
@@ -32,7 +32,7 @@ impl Timers {
         self.first
     }
 
-    /// Makes `timer` come up no later than `deadline`. `at` is its owner's record of when it does.
+    /// Makes `timer` fire no later than `deadline`. `at` is its owner's record of its current time.
     #[inline]
     pub fn advance(&mut self, at: &mut Instant, deadline: Instant, timer: Timer) {
         if deadline < *at {
@@ -47,7 +47,7 @@ impl Timers {
         self.first = self.all.first().map_or(Instant::NEVER, |&(at, _)| at);
     }
 
-    /// Takes out a timer that is due by `until`.
+    /// Removes and returns a timer that is due by `until`.
     pub fn pop(&mut self, until: Instant) -> Option<Timer> {
         let &(at, timer) = self.all.first().filter(|(at, _)| *at <= until)?;
         self.remove(at, timer);

@@ -25,13 +25,13 @@ impl Relation {
         }
     }
 
-    /// Gives its users.
+    /// Removes an object, and returns the QPs that used it.
     fn remove_object(&mut self, object: usize) -> Vec<Qpn> {
         let pairs = self.by_object.extract_if((object, Qpn::new(0))..=(object, Qpn::MULTICAST), |_| true);
         pairs.map(|(_, qpn)| qpn).inspect(|&qpn| _ = self.by_qp.remove(&(qpn, object))).collect()
     }
 
-    /// One user of each object.
+    /// Returns one QP for each object.
     fn first_users(&self) -> impl Iterator<Item = Qpn> {
         let from = |object| self.by_object.range((object, Qpn::new(0))..).next();
         std::iter::successors(from(0), move |(object, _)| from(object + 1)).map(|&(_, qpn)| qpn)
@@ -49,23 +49,27 @@ impl Uses {
     pub fn add(&mut self, qp: &Qp) {
         let qpn = qp.context().qpn;
         qp.cqs().for_each(|cq| self.cqs.insert(qpn, Arc::as_ptr(cq).addr()));
-        qp.srq().into_iter().for_each(|srq: &Arc<Srq>| self.srqs.insert(qpn, Arc::as_ptr(srq).addr()));
+        if let Some(srq) = qp.srq() {
+            self.srqs.insert(qpn, Arc::<Srq>::as_ptr(srq).addr());
+        }
     }
 
     pub fn remove(&mut self, qpn: Qpn) {
-        [&mut self.regions, &mut self.cqs, &mut self.srqs].into_iter().for_each(|uses| uses.remove_qp(qpn));
+        self.regions.remove_qp(qpn);
+        self.cqs.remove_qp(qpn);
+        self.srqs.remove_qp(qpn);
     }
 
     pub fn posted(&mut self, qpn: Qpn, sges: &[Sge]) {
         sges.iter().for_each(|sge| self.regions.insert(qpn, sge.lkey.0 as usize));
     }
 
-    /// Gives the QPs that have ever posted with `key`, and one for each SRQ.
+    /// Returns the QPs that have ever posted with `key`, and one QP for each SRQ.
     pub fn deregistered(&mut self, key: Lkey) -> Vec<Qpn> {
         self.regions.remove_object(key.0 as usize).into_iter().chain(self.srqs.first_users()).collect()
     }
 
-    /// Gives the QPs that complete on `cq`, once.
+    /// Returns the QPs that complete on `cq`, and forgets them so that each fails only once.
     pub fn overrun(&mut self, cq: &Arc<Cq>) -> Vec<Qpn> {
         self.cqs.remove_object(Arc::as_ptr(cq).addr())
     }

@@ -38,26 +38,26 @@ pub(crate) struct Cx<'a> {
     pub path: &'a mut Path,
 }
 
-/// A packet whose ICRC is right.
+/// A received packet with a valid ICRC.
 pub struct Packet<'a> {
     pub route: &'a Route,
     pub header: Header,
     pub payload: &'a [u8],
-    /// Of the IPv4 header, and the length of the whole UDP payload. They go into a datagram's GRH.
+    /// The IPv4 identification. This and `len`, the length of the UDP payload, go into a datagram's GRH.
     pub(crate) identification: u16,
     pub(crate) len: usize,
     pub(crate) socket: SocketState,
 }
 
-/// How the socket was doing when a packet was read from it. Flow control goes by this.
+/// The state of the socket when a packet was read from it, which flow control uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SocketState {
-    /// How long the packet had lain there.
+    /// How long the packet waited in the socket.
     pub wait: Interval,
-    /// Whether the socket has dropped packets just before, for want of room.
+    /// True if the socket has recently dropped packets because its buffer was full.
     pub has_overflowed: bool,
 }
 
-/// A pipeline has reported an error, and the QP must now leave service.
+/// A pipeline has reported an error, and the QP must now enter an error state.
 #[derive(Debug)]
 pub(super) struct Failed;

@@ -1,4 +1,4 @@
-//! Packets that have come before their turn, held in bounded memory.
+//! Buffers out-of-order packets in bounded memory.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -7,10 +7,12 @@ use super::{Cx, Packet, SocketState};
 use crate::wire::Header;
 use crate::{Instant, Route};
 
-/// The most memory for all early packets of a device. The packets behind a gap fill the path twice
-/// before it is mended, so this serves 10 Gb/s over 25 ms, or 100 Gb/s over 2.5 ms. What does not fit is sent again.
+/// The most memory for all of a device's out-of-order packets. Two paths' worth of packets arrive behind a
+/// gap before it is filled, so this suffices for 10 Gb/s over 25 ms, or 100 Gb/s over 2.5 ms. What does not
+/// fit is resent.
 pub(super) const SELECTIVE_BYTES: usize = 64 << 20;
-/// Packets that their sender will repeat anyway are held only in case they have overtaken another.
+/// The lower limit for a go-back-N sender. It resends these packets anyway, so they only help against
+/// reordering.
 pub(super) const GO_BACK_BYTES: usize = 2 << 20;
 
 pub(super) struct Early {
@@ -18,12 +20,12 @@ pub(super) struct Early {
     pub header: Header,
     payload: Box<[u8]>,
     pub arrival: Instant,
-    /// The device's count of such memory.
+    /// The device's total of such memory, which is reduced when this is dropped.
     bytes: Arc<AtomicUsize>,
 }
 
 impl Early {
-    /// Copies `packet`, unless that would take the device's early packets past `most_bytes`.
+    /// Copies `packet`, unless that would take the device's out-of-order packets past `most_bytes`.
     pub fn hold(packet: &Packet<'_>, most_bytes: usize, cx: &Cx<'_>) -> Option<Self> {
         let (bytes, size) = (&cx.path.early_bytes, Self::size(packet.payload));
         bytes

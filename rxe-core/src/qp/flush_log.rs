@@ -1,4 +1,4 @@
-//! Telling the log of flushed requests, in one line however many they are.
+//! Logs flushed requests, in one line however many there are.
 
 use std::fmt;
 
@@ -7,7 +7,8 @@ use crate::Qpn;
 use crate::outbox::Outbox;
 use crate::queue::Finished;
 
-/// A program may post again for each flushed completion, without end.
+/// The flushes that are logged at the info level. A program may post again for each flushed completion,
+/// without end.
 const MOST_LINES: u8 = 2;
 
 /// The requests that one queue has flushed in one go.
@@ -18,7 +19,7 @@ pub(super) struct Flushed {
 }
 
 impl Flushed {
-    /// None if there are no `requests`.
+    /// Completes `requests` and summarises them. Returns `None` if there are none.
     pub fn complete(
         queue: &'static str,
         requests: impl Iterator<Item = Finished>,

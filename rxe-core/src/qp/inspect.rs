@@ -5,9 +5,9 @@ use crate::inspect::{Ids, Peer, QpSnapshot, Stall, Use};
 use crate::peer::Path;
 use crate::{Instant, Interval, Psn};
 
-/// One probe is the ordinary answer to a lost packet.
+/// The unanswered probes after which a peer is reported as silent. One probe is normal after a lost packet.
 const PROBES_OF_SILENCE: u8 = 2;
-/// About as long as those take, for a QP that waits for the window and so sends none.
+/// The same threshold as a time, for a QP that is waiting for the window and so sends no probes.
 const SILENCE: Interval = Interval::from_millis(90);
 
 impl Qp {
@@ -59,7 +59,7 @@ impl Qp {
     }
 }
 
-/// As libibverbs spells them.
+/// Returns the type's name as libibverbs spells it.
 fn type_name(kind: QpType) -> &'static str {
     match kind {
         QpType::Rc => "RC",

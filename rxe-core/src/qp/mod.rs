@@ -1,6 +1,6 @@
-//! A queue pair. Its three pipelines are the [`requester`], which sends requests, the
-//! [`completer`], which takes their answers, and the [`responder`], which executes the peer's.
-//! [`Qp`] only hands each post, packet, turn and deadline to the one that it is for.
+//! A queue pair. Its three pipelines are the [`requester`], which sends requests, the [`completer`], which
+//! processes their answers, and the [`responder`], which executes the peer's requests. [`Qp`] only dispatches
+//! each post, packet, turn and deadline to the right one.
 
 mod completer;
 mod context;
@@ -50,7 +50,7 @@ pub(crate) struct Qp {
     context: QpContext,
     sq: SendQueue,
     requester: Requester,
-    /// These two are boxed, since a QP is made on the stack of a caller who may have only 32 KiB.
+    /// These two are boxed, since a QP is built on the caller's stack, which may be only 32 KiB.
     completer: Box<Completer>,
     responder: Box<Responder>,
     reporter: Reporter,
@@ -61,7 +61,7 @@ pub(crate) struct Qp {
 
 /// Posts.
 impl Qp {
-    /// Checks a request that would come behind `ahead` others not yet posted.
+    /// Checks a request as if `ahead` others were posted before it.
     #[inline]
     pub fn check_send(&self, wr: &SendWr<'_>, ahead: u32, limits: &Limits) -> Result<()> {
         self.sq.check(wr, ahead, &self.context, limits).map(drop)
@@ -89,7 +89,7 @@ impl Qp {
         }
     }
 
-    /// May keep the request just posted, and those that follow it meanwhile, from beginning for a while.
+    /// With `--worst-case`, may delay the start of the request just posted, and so of any that follow it.
     #[cold]
     pub fn hold_newest(&mut self, worst_case: &mut WorstCase) {
         let Range { start, end } = self.sq.numbers();
@@ -102,7 +102,7 @@ impl Qp {
         }
     }
 
-    /// Whether a message could come now, and would find no receive.
+    /// Returns true if a message could arrive now and would find no receive.
     pub fn lacks_receives(&self) -> bool {
         matches!(self.state(), QpState::Rtr | QpState::Rts)
             && matches!(&self.responder.receives().source, ReceiveSource::Own(queue) if queue.len() == 0)
@@ -113,7 +113,7 @@ impl Qp {
         self.requester.may_gather(&self.context, &self.sq)
     }
 
-    /// The newest request fails once those before it have completed, and takes the QP with it.
+    /// Makes the newest request fail once the earlier ones have completed, which also fails the QP.
     pub fn fail_newest(&mut self, cx: &mut Cx<'_>) {
         if matches!(self.state(), QpState::Rts | QpState::Sqd) {
             let newest = self.sq.numbers().end.saturating_sub(1);
@@ -200,7 +200,7 @@ impl Qp {
         }
     }
 
-    /// Lets `work` at the completer, and has the requester follow it.
+    /// Calls `work` on the completer, and then passes its progress to the requester.
     #[inline]
     fn complete(
         &mut self,
@@ -214,7 +214,7 @@ impl Qp {
         self.requester.follow(self.completer.progress(cx), &self.sq);
     }
 
-    /// Lets `work` at the responder.
+    /// Calls `work` on the responder, and fails the QP if it returns an error.
     #[inline]
     fn respond<R: Default>(
         &mut self,
@@ -230,7 +230,7 @@ impl Qp {
 
 /// What a QP waits for.
 pub(crate) struct Wants {
-    /// It has answers to send or local requests to carry out, which no window holds back.
+    /// True if the QP has answers to send or local requests to carry out, which no window holds back.
     pub service: bool,
     pub turn: Option<Class>,
     pub deadline: Instant,
@@ -238,7 +238,7 @@ pub(crate) struct Wants {
 
 /// Turns and deadlines.
 impl Qp {
-    /// Follows each batch of posts, packets or other calls.
+    /// Finishes a batch of posts, packets or other calls, and returns what the QP now waits for.
     #[inline]
     pub fn settle(&mut self, cx: &mut Cx<'_>) -> Wants {
         self.end_batch(cx);
@@ -259,7 +259,7 @@ impl Qp {
         Wants { service: self.needs_service(), turn, deadline }
     }
 
-    /// Frees the room in the window of what has been answered.
+    /// Frees the window space of the requests that this batch has answered.
     #[inline]
     pub fn end_batch(&mut self, cx: &mut Cx<'_>) {
         self.completer.end_batch(&self.requester, &self.context, cx);
@@ -283,7 +283,7 @@ impl Qp {
             && self.requester.ready(&self.context, &self.sq).is_some_and(|wqe| wqe.operation.is_local())
     }
 
-    /// The class in which it wants a turn, if it does.
+    /// Returns the class in which the QP wants a turn, if it wants one.
     #[inline]
     pub fn class(&self) -> Option<Class> {
         if !self.completer.is_open() {
@@ -305,7 +305,7 @@ impl Qp {
         }
     }
 
-    /// Does what needs no turn, and counts the steps.
+    /// Sends answers and carries out local requests, which need no turn. Returns the number of steps.
     #[inline]
     pub fn serve(&mut self, cx: &mut Cx<'_>) -> u32 {
         let mut steps = self.respond(cx, Responder::respond);
@@ -316,7 +316,7 @@ impl Qp {
         steps
     }
 
-    /// Takes a turn. Returns the number of steps, and whether it had a whole turn's worth to send.
+    /// Uses a turn. Returns the number of steps, and whether the QP used the whole turn.
     #[inline]
     pub fn send(&mut self, grant: &Grant, cx: &mut Cx<'_>) -> (u32, bool) {
         let Self { context: qp, sq, requester, completer, .. } = self;
@@ -333,7 +333,7 @@ impl Qp {
         } else {
             completer.sent_unreliably(requester.unsent());
         }
-        // A new reliable request that has just left ends only with its answer.
+        // A new reliable request completes only when it is answered, so there is usually nothing to retire.
         if !qp.kind.is_reliable() || sent.is_repeat || sq.has_had_local_requests() || sq.has_failures() {
             self.complete(cx, Completer::retire);
         }
@@ -346,12 +346,12 @@ impl Qp {
         self.respond(cx, Responder::respond);
     }
 
-    /// It is about to be given another path, whose window knows nothing of what it has in flight.
+    /// Releases the QP's flights before it moves to another path, whose window does not count them.
     pub fn leave_path(&mut self, cx: &mut Cx<'_>) {
         self.completer.stop(cx);
     }
 
-    /// Acts on the deadlines up to `until`.
+    /// Handles every deadline up to `until`.
     pub fn expire(&mut self, until: Instant, cx: &mut Cx<'_>) {
         self.sq.end_hold(until);
         self.responder.expire(until, &self.context, cx);
@@ -371,7 +371,7 @@ impl Qp {
         self.context.attr.state
     }
 
-    /// Whether posts may have to be flushed.
+    /// Returns true in the states that flush posted requests.
     #[inline]
     pub fn has_failed(&self) -> bool {
         matches!(self.state(), QpState::Sqe | QpState::Error)
@@ -381,7 +381,7 @@ impl Qp {
         self.requester.has_begun(self.sq.numbers().start)
     }
 
-    /// The attributes, with the PSNs as they are now.
+    /// Returns the attributes, with the current PSNs.
     pub fn query(&self) -> QpAttr {
         QpAttr {
             sq_psn: self.requester.next_new_psn(),
@@ -390,7 +390,7 @@ impl Qp {
         }
     }
 
-    /// On an error nothing has changed.
+    /// Applies a change of state or attributes. On an error nothing has changed.
     pub fn modify(
         &mut self,
         change: &QpChange,
@@ -419,7 +419,7 @@ impl Qp {
         Ok(())
     }
 
-    /// The send queue is empty.
+    /// Restarts the send side at `psn`. The send queue must be empty.
     fn start_send_queue(&mut self, psn: u64) {
         self.sq.set_psn(psn);
         (self.requester, *self.completer) = (Requester::new(&self.sq), Completer::new(psn));
@@ -436,7 +436,7 @@ impl Qp {
         self.flush(cx);
     }
 
-    /// Fails for a reason that no completion tells of.
+    /// Fails the QP for a reason that no completion reports, and raises `QpFatal`.
     pub fn fail_fatally(&mut self, cx: &mut Cx<'_>) {
         if !matches!(self.state(), QpState::Reset | QpState::Error) {
             self.context.raise(EventKind::QpFatal, cx);
@@ -471,7 +471,8 @@ impl Qp {
         self.start_send_queue(self.requester.unsent());
     }
 
-    /// The work in its own queues is discarded. A receive that it has taken from an SRQ is flushed.
+    /// Resets the QP. The work in its own queues is discarded, and a receive that it took from an SRQ is
+    /// flushed.
     fn reset(&mut self, cx: &mut Cx<'_>) {
         let qpn = self.context.qpn;
         self.responder.stop(&self.context, cx);
@@ -498,7 +499,7 @@ impl Qp {
 
 /// Completions.
 impl Qp {
-    /// Shows the program an outcome. `run` has its completions.
+    /// Publishes an outcome to the program. `run` holds its completions.
     #[inline]
     pub fn publish(&mut self, outcome: Outcome, run: &mut [Finished]) -> Published {
         self.reporter.publish(outcome, run, &self.sq.slots, self.responder.receives())
@@ -529,7 +530,7 @@ impl Qp {
         }
     }
 
-    /// The `wr_id` of an unfinished request of its own that uses the region `key`.
+    /// Returns the `wr_id` of one of the QP's unfinished requests that uses the region `key`.
     pub fn request_using(&self, key: Lkey) -> Option<u64> {
         let uses = |sges: &[Sge]| key.is_used_by(sges);
         self.sq.find_wr_id(uses).or_else(|| self.responder.receives().find(uses))

@@ -1,7 +1,7 @@
-//! Asking for a READ piece by piece.
+//! Splits a READ into pieces that are requested separately.
 //!
-//! Nothing acknowledges a response, so the requester keeps responses within its window and its pace by
-//! how it asks for them. A *piece* is the PSNs of one request packet. An atomic is one piece.
+//! Nothing acknowledges a response, so the requester keeps responses within its window and its pace by how it
+//! requests them. A *piece* is the PSNs that one request packet asks for. An atomic is one piece.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -12,7 +12,7 @@ use crate::queue::{SendQueue, SendWqe};
 
 struct Piece {
     psns: Range<u64>,
-    /// The number of its request, and how many READs and atomics came before that.
+    /// The number of the piece's work request. `ordinal` counts the READs and atomics before that.
     request: u64,
     ordinal: u64,
 }
@@ -22,7 +22,8 @@ struct Piece {
 pub(super) struct ReadPieces {
     pieces: VecDeque<Piece>,
     executed: u64,
-    /// A urxe keeps nothing for a READ. So pieces take no slots there, and any part of one can be asked for again.
+    /// True if the peer is urxe, which keeps no state for a READ. Pieces then use no responder slots, and any
+    /// part of one can be requested again.
     is_selective: bool,
 }
 
@@ -38,7 +39,7 @@ impl ReadPieces {
         while self.pieces.pop_front_if(|piece| piece.psns.end <= progress.unacked).is_some() {}
     }
 
-    /// The first piece that ends behind `psn`.
+    /// Returns the first piece that contains or follows `psn`.
     #[inline]
     pub fn first_from(&self, psn: u64) -> Option<&Range<u64>> {
         let place = match self.pieces.front()? {
@@ -48,7 +49,7 @@ impl ReadPieces {
         self.pieces.get(place).map(|piece| &piece.psns)
     }
 
-    /// Whether another piece of the request `number` may be asked for now.
+    /// Returns true if another piece of the request `number` may be requested now.
     #[inline]
     pub fn has_slot(&self, number: u64, qp: &QpContext, sq: &SendQueue) -> bool {
         if !self.is_selective {
@@ -73,7 +74,8 @@ impl ReadPieces {
         sq: &SendQueue,
     ) -> u64 {
         let (rest, mut most) = (wqe.psns.end - start, turn.size.in_packets(wqe.packet));
-        // With few slots, only larger pieces can fill the window. A probe's turn has none to fill.
+        // With few responder slots, only larger pieces can fill the window. A one-packet probe turn stays
+        // small.
         if !self.is_selective && most > 1 {
             most = most.max(
                 turn.window.in_packets(wqe.packet) / sq.read_slots(number, qp.attr.max_rd_atomic) as u64,
@@ -88,15 +90,16 @@ impl ReadPieces {
         start + count
     }
 
-    /// The responses to ask for again so as to get the first of `wanted`. The request keeps within its
-    /// piece, so that the responder sees it as wholly new or wholly a duplicate.
+    /// Returns the responses to request again in order to get the first of `wanted`. The request stays within
+    /// its piece, so that the responder sees it as wholly new or wholly a duplicate.
     pub fn again(&self, wanted: Range<u64>, unacked: u64) -> Range<u64> {
         let Some(piece) = self.first_from(wanted.start) else { return wanted };
         match self.is_selective {
             true if piece.start < wanted.start || piece.end <= self.executed => {
                 wanted.start..wanted.end.min(piece.end)
             }
-            // Kernel rxe never again answers a READ from an offset before one that it has been asked for.
+            // Start as early as may be needed: once kernel rxe has repeated a READ from some offset, it
+            // ignores requests for an earlier one.
             _ => piece.start.max(unacked)..piece.end,
         }
     }

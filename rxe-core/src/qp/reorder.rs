@@ -1,4 +1,4 @@
-//! Packets that have come before their turn, from a peer that goes back to the first one missing.
+//! Buffers out-of-order packets from a go-back-N peer.
 //!
 //! Such a packet is kept for the path's reorder window, as if the link had delayed it a little more, and
 //! the gap is reported only if it outlasts that. The responder does this with requests, and the completer with answers.
@@ -9,14 +9,14 @@ use super::early::{Early, GO_BACK_BYTES};
 use super::{Cx, Packet};
 use crate::{Instant, Interval};
 
-/// A packet that has waited for longer may belong to an earlier connection, and is never used.
+/// A packet that has waited longer than this may belong to an earlier connection, and is never used.
 const LIFETIME: Interval = Interval::from_millis(12);
 
 #[derive(Clone, Copy)]
 enum State {
     /// The missing packet may only be late.
     Waiting { until: Instant },
-    /// The sender has been asked to go back to `missing`, which will fill every gap that there is.
+    /// The sender has been asked to go back to `missing`, which will fill every gap.
     Reported { missing: u64, keep_until: Instant },
 }
 
@@ -25,14 +25,15 @@ struct Gap {
     state: State,
     missing: u64,
     since: Instant,
-    /// The first packet that was seen beyond the gap, and the first that was then seen again.
+    /// The first packet that was seen beyond the gap. `first_repeat` is the first that was seen in the
+    /// sender's latest pass.
     first: u64,
     first_repeat: Option<u64>,
-    /// The sender is repeating packets, so what fills the gap is no sign of reordering.
+    /// True if the sender is resending, so that a packet which fills the gap is no sign of reordering.
     has_copies: bool,
 }
 
-/// Packets are known by a *place*: any number that grows with their PSNs.
+/// A reorder buffer. Packets are ordered by a *place*, which is any number that grows with their PSNs.
 #[derive(Default)]
 pub(super) struct Reorder {
     gap: Option<Box<Gap>>,
@@ -41,26 +42,26 @@ pub(super) struct Reorder {
 }
 
 impl Reorder {
-    /// Keeps a packet that has to wait for the one at `missing`.
+    /// Buffers a packet that must wait for the one at `missing`.
     #[cold]
     pub fn keep(&mut self, place: u64, missing: u64, packet: &Packet<'_>, cx: &mut Cx<'_>) {
         let waiting = State::Waiting { until: cx.now + cx.path.reorder_window.wait() };
         let gap = self.gap.get_or_insert_with(|| {
-            let (early, first_repeat, has_copies) = Default::default();
             Box::new(Gap {
-                early,
+                early: BTreeMap::new(),
                 state: waiting,
                 missing,
                 since: cx.now,
                 first: place,
-                first_repeat,
-                has_copies,
+                first_repeat: None,
+                has_copies: false,
             })
         });
         let is_copy = gap.early.remove(&place).is_some();
         gap.has_copies |= is_copy;
         let is_repeat = is_copy || place <= gap.first;
-        // The sender has gone back, and still the gap is there. The rest of that pass tells nothing new.
+        // The sender has gone back and the gap is still there, so restart the wait. The rest of that pass is
+        // ignored.
         if is_repeat
             && matches!(gap.state, State::Reported { .. })
             && gap.first_repeat.is_none_or(|first| place <= first)
@@ -78,7 +79,8 @@ impl Reorder {
         self.gap.is_some()
     }
 
-    /// All before `missing` has now come. Returns the next packet at or before that place.
+    /// Called when everything before `missing` has arrived. Takes the next buffered packet at or before that
+    /// place.
     pub fn next(&mut self, missing: u64, cx: &mut Cx<'_>) -> Option<Early> {
         let gap = self.gap.as_mut()?;
         let is_filled = missing > gap.missing;
@@ -105,19 +107,21 @@ impl Reorder {
             next = Some(entry.remove()).filter(|early| cx.now.since(early.arrival) <= LIFETIME);
             has_taken = true;
         }
-        // The gap ends with its last packet. That may be an ACK, after which `missing` moves no further.
+        // Close the gap with its last packet. That may be an ACK, after which `missing` would move no
+        // further.
         self.gap.take_if(|gap| (is_filled || has_taken) && gap.early.is_empty());
         next
     }
 
-    /// A packet has come twice. If it was reported as missing, it was late and not lost.
+    /// Handles a duplicate. If that packet was reported as missing, it was only late, so the reorder window
+    /// widens.
     pub fn note_duplicate(&mut self, place: u64, cx: &mut Cx<'_>) {
         if let Some((_, lateness)) = self.filled.take_if(|(filled, _)| *filled == place) {
             cx.path.reorder_window.undo(lateness);
         }
     }
 
-    /// The wait so far was the receiver's own doing, and does not count.
+    /// Restarts the wait, after a delay that the receiver itself caused.
     pub fn restart(&mut self, now: Instant) {
         if let Some(gap) = &mut self.gap {
             gap.since = now;
@@ -133,7 +137,7 @@ impl Reorder {
         }
     }
 
-    /// Returns whether the gap is now to be reported as a loss.
+    /// Handles the deadline. Returns true if the gap must now be reported as a loss.
     pub fn expire(&mut self, until: Instant, cx: &mut Cx<'_>) -> bool {
         let is_due = self.deadline() <= until;
         let Some(gap) = self.gap.as_mut().filter(|_| is_due) else { return false };

@@ -1,4 +1,4 @@
-//! Showing a QP's outcomes to the program. Every completion takes this way.
+//! Publishes a QP's completions and events to the program. Every completion passes through here.
 
 use std::sync::Arc;
 
@@ -12,10 +12,12 @@ pub(super) struct Reporter {
     send_cq: Option<Arc<Cq>>,
     recv_cq: Option<Arc<Cq>>,
     events: Arc<QpEvents>,
-    /// Of the completions of its own queues: those that wait for room, and those that failed.
+    /// The CQ tickets of the QP's completions that wait for room. `failed` has those of its failed
+    /// completions.
     waiting: Tickets,
     failed: Tickets,
-    /// The buffers of those completions. A reset gives them back, since a card would discard the completions.
+    /// The buffers of unpolled completions. A reset returns them to the program, since a card would discard
+    /// the completions.
     buffers: Unpolled,
 }
 
@@ -91,14 +93,14 @@ impl Reporter {
         }
         let (published, entered) = cq.publish(run, slots, &self.events);
         match srq {
-            // An SRQ's buffers must come back to the program, so nothing that the QP does discards these.
+            // An SRQ's buffers must come back to the program, so the QP's reset must not discard these
+            // completions.
             Some(srq) => srq.note_waiting(cq, entered.waiting, entered.first_waiting),
             None => {
                 self.waiting.note(cq, entered.waiting, entered.first_waiting);
-                entered
-                    .failed
-                    .into_iter()
-                    .for_each(|ticket| self.failed.note(cq, ticket..ticket + 1, entered.first));
+                for ticket in entered.failed {
+                    self.failed.note(cq, ticket..ticket + 1, entered.first);
+                }
             }
         }
         Some(published)

@@ -19,8 +19,8 @@ pub(super) enum Ask {
     Ack,
 }
 
-/// Sends the first of these packets of a SEND or an RDMA WRITE, with those after it that are alike.
-/// Only the last of `psns` is to `ask`. Gives the end of what it has sent.
+/// Sends the first of the packets `psns` of a SEND or an RDMA WRITE, together with any following ones that
+/// have the same headers. `ask` applies only to the last of `psns`. Returns the PSN after the last one sent.
 #[inline]
 pub(super) fn send_data(
     wqe: &SendWqe,
@@ -32,7 +32,7 @@ pub(super) fn send_data(
 ) -> Result<u64, Violation> {
     let (psn, mtu) = (psns.start, qp.attr.path_mtu.bytes());
     if qp.kind == QpType::Ud && wqe.length > mtu {
-        // InfiniBand asks for neither a packet nor an error here.
+        // InfiniBand requires neither a packet nor an error completion for an oversized datagram.
         Misuse::OversizedDatagram.report_or_warn(
             qp.is_strict,
             format_args!("QP {} drops a datagram of {} bytes: the MTU is {mtu}", qp.qpn, wqe.length),
@@ -58,8 +58,8 @@ pub(super) fn send_data(
     sent.map(|count| psn + u64::from(count))
 }
 
-/// Sends the first of these requests, which are of one series, and as many more as fit its GSO send.
-/// Gives how many it has sent. If one of them has a wrong key, that is none.
+/// Sends as many requests of one series as fit into a GSO send, and returns their number. If any has a wrong
+/// key, none is sent.
 #[inline]
 pub(super) fn send_series(numbers: Range<u64>, qp: &QpContext, sq: &SendQueue, cx: &mut Cx<'_>) -> u64 {
     let Some(wqe) = sq.get(numbers.start) else { return 0 };

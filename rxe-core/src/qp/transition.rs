@@ -5,7 +5,8 @@ use crate::qp_attr::Mask;
 use crate::strict::Misuse;
 use crate::{Error, Limits, PortView, Result, Route, ensure};
 
-/// The attributes that a transition needs and those that it also allows, if it is valid at all.
+/// Returns the attributes that a transition requires and those that it also allows, or `None` if it is
+/// invalid.
 fn rule(kind: QpType, from: QpState, to: QpState) -> Option<(Mask, Mask)> {
     use QpState::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
     let when = |condition: bool, mask: Mask| if condition { mask } else { Mask::empty() };
@@ -40,7 +41,7 @@ fn names(mask: Mask) -> String {
     mask.iter_names().map(|(name, _)| format!("IBV_QP_{name}")).collect::<Vec<_>>().join(", ")
 }
 
-/// Checks a change whole, and then sets all attributes but the state.
+/// Validates the whole change, and then sets every attribute except the state.
 pub(super) fn apply(
     change: &QpChange,
     port: PortView<'_>,
@@ -51,7 +52,7 @@ pub(super) fn apply(
     qp.subnet = port.subnet;
     let (from, to, attr) = (qp.attr.state, change.state.unwrap_or(qp.attr.state), &mut qp.attr);
     change.apply(attr);
-    // Kernel rxe takes any value for these, so programs that pass too much exist.
+    // Clamp these instead of failing: kernel rxe accepts any value, so some programs pass too much.
     for (name, value, most) in [
         ("retry_cnt", &mut attr.retry_count, 7),
         ("rnr_retry", &mut attr.rnr_retry, 7),
@@ -79,7 +80,7 @@ pub(super) fn apply(
     Ok(())
 }
 
-/// Gives the route that the change sets, if any.
+/// Validates a change, and returns the route that it sets, if any.
 fn check(change: &QpChange, port: PortView<'_>, limits: &Limits, qp: &QpContext) -> Result<Option<Route>> {
     let (qpn, from) = (qp.qpn, qp.attr.state);
     let to = change.state.unwrap_or(from);

@@ -15,7 +15,7 @@ pub(super) fn gid(address: IpAddr) -> [u8; 16] {
     }
 }
 
-/// The GRH of a packet of `len` bytes that came by `route`.
+/// Builds the GRH for a packet of `len` bytes that arrived by `route`.
 pub fn grh(route: &Route, identification: u16, len: usize) -> [u8; GRH_LEN] {
     let mut grh = [0; GRH_LEN];
     let udp_len = (8 + len) as u16;
@@ -39,7 +39,7 @@ pub fn grh(route: &Route, identification: u16, len: usize) -> [u8; GRH_LEN] {
     grh
 }
 
-/// The route that `grh` describes, if it is an IP header at all.
+/// Returns the route that `grh` describes, or `None` if it is not an IP header.
 pub fn route_of_grh(grh: &[u8; GRH_LEN]) -> Option<Route> {
     fn address<const N: usize>(bytes: &[u8]) -> Option<IpAddr>
     where

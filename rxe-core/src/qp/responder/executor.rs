@@ -17,21 +17,21 @@ pub(super) enum Executed {
     /// A SEND or WRITE packet has landed, and may have filled a receive.
     Placed(Option<Filled>),
     Read(Reth, Accessor),
-    /// With the word's old value.
+    /// An atomic, with the word's old value.
     Atomic(u64),
-    /// An ATOMIC WRITE or a FLUSH, which is answered as a READ of nothing is.
+    /// An ATOMIC WRITE or a FLUSH, which is answered like a zero-length READ.
     Empty,
     Persist(Box<Persist>),
 }
 
-/// What the completion of a receive is to say of its message.
+/// The fields of a receive's completion that describe its message.
 pub(super) struct Filled {
     kind: CompletionKind,
     byte_len: u32,
     extra: Extra,
 }
 
-/// A broken rule. `status` is for the receive in use, if there is one.
+/// A fatal violation by a request. `status` is for the receive in use, if there is one.
 pub(super) struct Violated {
     pub nak: Nak,
     pub status: Status,
@@ -45,7 +45,7 @@ impl Violated {
 }
 
 pub(super) enum Refusal {
-    /// There is no receive. Nothing has changed.
+    /// No receive is posted. Nothing has changed.
     NotReady,
     Fatal(Violated),
 }
@@ -99,7 +99,7 @@ impl Executor {
 
     pub fn start(&mut self) {
         self.drop_message();
-        (self.msn, self.atomics) = Default::default();
+        (self.msn, self.atomics) = (0, VecDeque::new());
     }
 
     #[inline]
@@ -314,7 +314,8 @@ impl Executor {
         })
     }
 
-    /// Resources: a SEND, or a WRITE with immediate data, needs a receive. Gives its size, and who accesses its memory.
+    /// Resources: a SEND, or a WRITE with immediate data, needs a receive. Returns its size, and the accessor
+    /// for its memory.
     #[inline]
     fn take_receive(&mut self, packet: &Packet<'_>, qp: &QpContext) -> Result<(u32, Accessor), Refusal> {
         let is_continued = matches!(self.message, Message::Send { .. });
