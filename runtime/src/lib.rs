@@ -1,6 +1,6 @@
 //! The running device: the protocol of `rxe-core`, joined to the sockets of `urxe-net`, to threads and to a clock.
 //!
-//! It is private to urxe, and changes in any release. Each layer uses only those before it:
+//! This crate is private to urxe, and may change in any release. Each layer uses only those before it:
 //!
 //! - [`os`]: locks, threads, signals, event descriptors and the program's memory;
 //! - [`observe`]: what `urxe stat`, `urxe trace`, `--summary`, `--pcap` and `--log` see;

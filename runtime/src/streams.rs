@@ -1,8 +1,8 @@
-//! Gives each process of a run a stream of chance of its own, which the run's seed repeats.
+//! Gives each process of a run its own random stream, which the run's seed reproduces.
 //!
-//! A stream follows from the seed, from what the process is, and from how many like it came before. Process ids
-//! differ from run to run, so each opening of a device signs a file that the run shares, and counts the earlier
-//! signatures that equal its own.
+//! A stream depends on the seed, on the process's signature (its command and device), and on how many
+//! processes with that signature came before. Process ids differ between runs, so each opening of a device
+//! appends its signature to a file that the run shares, and counts the equal ones before it.
 
 use std::fs::File;
 use std::io::{self, Seek, Write};
@@ -11,7 +11,7 @@ use std::path::Path;
 
 use crate::observe::stat::command_line;
 
-/// Names the file.
+/// The environment variable that names the shared file.
 pub const VARIABLE: &str = "URXE_STREAMS";
 
 /// Returns the seed for this opening of `device`.
@@ -26,8 +26,8 @@ fn mix(state: u64, word: u64) -> u64 {
     fastrand::Rng::with_seed(fastrand::Rng::with_seed(state).u64(..) ^ word).u64(..)
 }
 
-/// Arguments tell a server from its client however the two race. Those with a digit or a slash are left blank,
-/// since ports, ids and temporary paths change from run to run.
+/// Hashes the command and the device. Arguments distinguish a server from its client, whichever starts first.
+/// Those with a digit or a slash are blanked, since ports, ids and temporary paths change between runs.
 fn signature(command: &[String], device: &str) -> u64 {
     let program = command.first().and_then(|path| path.rsplit('/').next()).unwrap_or_default();
     let varies = |word: &str| word.contains(|c: char| c == '/' || c.is_ascii_digit());

@@ -26,7 +26,7 @@ impl<T> Mutex<T> {
     }
 }
 
-/// Loom takes a `SeqCst` access for a weaker one, but knows fences.
+/// Loom treats a `SeqCst` access as a weaker one, but models fences, so these wrappers add them.
 macro_rules! atomics {
     ($($name:ident: $value:ty),*) => {$(
         struct $name(atomic::$name);

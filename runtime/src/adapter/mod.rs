@@ -1,7 +1,7 @@
 //! The channel adapter: all of a device but its sockets and its clock.
 //!
-//! Its QPs are spread over lanes, each with a lock of its own. QPs with the same send CQ share a
-//! lane, so threads that use different CQs do not meet.
+//! The adapter's QPs are spread over lanes, each with its own lock. QPs with the same send CQ share a lane,
+//! so threads that use different CQs rarely contend.
 
 mod backlog;
 mod cell;
@@ -38,25 +38,26 @@ use crate::observe::journal::Slot;
 use crate::os::sync::{Mutex, RwLock};
 use crate::os::{checkers, sleep};
 
-/// QP 1 has a lane to itself: at an exit from a signal handler, any other may stay locked for ever.
+/// QP 1 has a lane to itself, so that an exit can always disconnect. If a signal handler exits in the middle
+/// of a verb, any other lane may stay locked for ever.
 const GSI_LANE: usize = 0;
 const FIRST_LANE: usize = 1;
 
 pub struct Settings {
-    /// All keys and QP numbers follow from it.
+    /// The seed for all memory keys and QP numbers.
     pub seed: u128,
-    /// How much of the socket buffer peers may fill with packets that are not read yet.
+    /// How many bytes of the socket buffer peers may fill with unread packets.
     pub window: u64,
-    /// From 1 to 31, beside QP 1's.
+    /// The number of lanes, from 1 to 31, not counting QP 1's.
     pub lanes: usize,
     pub limits: Limits,
 }
 
 impl Settings {
-    /// The window for a device whose socket buffer has `bytes`. Requests and responses may each fill
-    /// that much, and a turn overshoots it.
+    /// Returns the window for a socket buffer of `bytes`. It is a third, because requests and responses may
+    /// each fill one window, and a turn can overshoot.
     pub fn window_for(bytes: usize) -> u64 {
-        // A longer backlog gains nothing, and delays every small message behind it.
+        // Above 1 MiB, unread data adds no throughput and delays every small message behind it.
         (bytes as u64 / 3).min(1 << 20)
     }
 }
@@ -78,7 +79,7 @@ pub struct Hca {
     lanes: Box<[LaneCell]>,
     /// How many CQs have been given a lane.
     lanes_given: AtomicUsize,
-    /// The highest that has had a QP.
+    /// The highest lane that has ever had a QP.
     last_lane: AtomicUsize,
     directory: RwLock<Directory>,
     keys: Arc<Keys>,
@@ -91,7 +92,7 @@ pub struct Hca {
 }
 
 impl Hca {
-    /// `link` is called once for each lane.
+    /// Creates an adapter, calling `link` once for each lane.
     pub fn new(
         Settings { seed, window, lanes, limits }: Settings,
         mut link: impl FnMut() -> Box<dyn Link>,
@@ -100,23 +101,21 @@ impl Hca {
         let keys = Arc::new(Keys::new(!seed, ledger, RwLock::share));
         let peers = Mutex::share(Peers::new(window, Mutex::share)).into();
         let adapter = Adapter { keys: keys.clone(), peers, limits };
-        // Strict mode's checks look at all QPs.
+        // Strict mode uses one lane, since its checks need to see all QPs at once.
         let numbers = 0..=if limits.strict { 1 } else { lanes.clamp(1, 31) };
         let backlogs: Arc<[_]> = numbers.clone().map(|_| SharedBacklog::default()).collect();
         let lanes = numbers
             .map(|number| LaneCell::new(Lane::new(number, adapter.clone()), link(), number, backlogs.clone()))
             .collect();
-        let (lanes_given, directory, read_until) = Default::default();
-        let (last_lane, secrets) = (FIRST_LANE.into(), Secrets::new(seed));
         Self {
             lanes,
-            lanes_given,
-            last_lane,
-            directory,
+            lanes_given: AtomicUsize::new(0),
+            last_lane: AtomicUsize::new(FIRST_LANE),
+            directory: RwLock::default(),
             keys,
-            secrets,
+            secrets: Secrets::new(seed),
             limits,
-            read_until,
+            read_until: AtomicU64::new(0),
             overflowed_until: AtomicU64::new(0),
         }
     }
@@ -136,7 +135,7 @@ impl Hca {
         ))
     }
 
-    /// An XRC SRQ has a `cq`.
+    /// Creates an SRQ. Only an XRC SRQ has a `cq`.
     pub fn create_srq(
         &self,
         pd: PdId,
@@ -152,7 +151,7 @@ impl Hca {
         self.count(|counters| counters.discarded_wrs += discarded);
     }
 
-    /// `more_numbers` is asked for a range of QP numbers when those given so far run short.
+    /// Creates a QP. `more_numbers` is called for a new range of QP numbers when the free ones run short.
     pub fn create_qp(
         &self,
         parts: QpParts,
@@ -175,19 +174,19 @@ impl Hca {
     pub fn modify_qp(&self, id: QpId, change: &QpChange, port: PortView<'_>, now: Instant) -> Result<()> {
         let mut lane = self.lock(id.lane);
         lane.set_time(now);
-        // Gathered posts leave while the QP is still as it was when they were made.
+        // Send any held posts first, with the attributes that the QP had when they were posted.
         lane.run();
         let modified = lane.with_link(|lane, link| lane.modify_qp(id.qpn, change, port, link));
         lane.run_now();
         modified
     }
 
-    /// None once it has been destroyed.
+    /// Returns `None` if the QP has been destroyed.
     pub fn query_qp(&self, id: QpId) -> Option<QpAttr> {
         self.lock(id.lane).query_qp(id.qpn)
     }
 
-    /// Gives the multicast groups that it was still attached to.
+    /// Destroys a QP, and returns the multicast groups that it was still attached to.
     pub fn destroy_qp(&self, id: QpId, now: Instant) -> Vec<IpAddr> {
         let nowhere = PortView::default();
         let reset = self.modify_qp(id, &QpChange::to(QpState::Reset), nowhere, now);
@@ -228,12 +227,12 @@ impl Hca {
         self.lanes.iter().for_each(|cell| cell.lock().evict(key));
     }
 
-    /// The numbers of all its QPs.
+    /// Returns the numbers of all QPs.
     pub fn qpns(&self) -> Vec<Qpn> {
         self.lanes.iter().flat_map(|cell| cell.lock().qpns().collect::<Vec<_>>()).collect()
     }
 
-    /// Gives false if it was attached already.
+    /// Attaches a QP to a multicast group. Returns false if it was attached already.
     pub fn attach(&self, id: QpId, group: IpAddr) -> Result<bool> {
         let kind = self.lock(id.lane).kind_of(id.qpn);
         ensure!(kind == Some(QpType::Ud), EINVAL, "QP {} is not of type UD, so cannot join a group", id.qpn);
@@ -252,29 +251,29 @@ impl Hca {
         lane.run();
     }
 
-    /// Sends the ACKs that responders have delayed, and the posts that were gathered. It only tries locks, and gives whether it got them all.
+    /// Sends all delayed ACKs and held posts. This only tries locks, and returns true if it got them all.
     pub fn send_owed_acks(&self) -> bool {
         self.lanes.iter().filter(|cell| cell.try_lock().map(|mut lane| lane.send_last()).is_none()).count()
             == 0
     }
 
-    /// Lets responders delay the ACKs that nobody asks for. The caller promises [`Self::send_owed_acks`]
-    /// before the process exits.
+    /// Lets responders delay ACKs that were not requested. The caller promises to call
+    /// [`Self::send_owed_acks`] before the process exits.
     pub fn allow_delayed_acks(&self) {
         self.lanes.iter().for_each(|cell| cell.lock().delay_acks());
     }
 
-    /// From now on, no QP gives up on a peer of which `is_stopped` says so.
+    /// From now on, no QP gives up on a peer for which `is_stopped` returns true.
     pub fn wait_for_stopped_peers(&self, is_stopped: IsStopped) {
         self.lanes.iter().for_each(|cell| cell.lock().wait_for_stopped_peers(is_stopped.clone()));
     }
 
-    /// For how long the caller is to put off the next thing of this kind. Only the worst case has delays.
+    /// Returns how long the caller must delay its next action of this kind. Only `--worst-case` has delays.
     pub fn delay(&self, kind: Delay) -> Option<Interval> {
         self.limits.worst_case.and_then(|_| self.lock(GSI_LANE).delay(kind))
     }
 
-    /// Whether a message could come for the QP now, and would find no receive.
+    /// Returns true if a message could arrive for the QP now and would find no receive.
     pub fn lacks_receives(&self, id: QpId) -> bool {
         self.lock(id.lane).lacks_receives(id.qpn)
     }
@@ -290,7 +289,7 @@ impl Hca {
         sum
     }
 
-    /// Counts what belongs to no QP.
+    /// Updates counters for an event that belongs to no QP.
     pub fn count(&self, count: impl FnOnce(&mut Counters)) {
         let mut lane = self.lock(FIRST_LANE);
         count(lane.counters());
@@ -302,7 +301,7 @@ impl Hca {
         self.lanes.iter().zip(slots).for_each(|(cell, slot)| cell.lock().set_journal(slot));
     }
 
-    /// Only these can have work, so a poll looks no further.
+    /// Returns the lanes that have ever had a QP. Only these can have work.
     #[inline]
     fn lanes_in_use(&self) -> &[LaneCell] {
         &self.lanes[..=self.last_lane.load(SeqCst)]

@@ -1,4 +1,4 @@
-//! From the sockets to the protocol.
+//! Passes received datagrams from the sockets to the adapter.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -10,12 +10,12 @@ use urxe_net::{Datagrams, Sink};
 use super::Engine;
 use crate::adapter::{Poller, Receiving};
 
-/// Takes what one look at the sockets brings.
+/// The sink for the datagrams of one read of the sockets.
 pub(super) struct Arrivals<'a> {
     engine: &'a Engine,
-    /// None for a thread that works in every lane.
+    /// `None` for a thread that serves every lane.
     poller: Option<Poller>,
-    /// Begun by the first datagram, since a wait comes before it.
+    /// Started by the first datagram, so that its time does not include the wait before it.
     batch: Option<(Instant, Receiving<'a>)>,
     mads: Vec<(Route, Vec<u8>)>,
     has_write: bool,
@@ -27,12 +27,12 @@ impl<'a> Arrivals<'a> {
         Self { engine, poller, batch: None, mads: Vec::new(), has_write: false }
     }
 
-    /// Whether it has finished an RDMA WRITE that no completion will tell of.
+    /// Returns true if the batch has finished an RDMA WRITE that raises no completion.
     pub fn has_write(&self) -> bool {
         self.has_write
     }
 
-    /// Answers what has come, and gives the time.
+    /// Ends the batch, which sends its answers, and handles its MADs. Returns the batch's time.
     #[inline]
     pub fn finish(&mut self) -> Instant {
         let Some((now, has_write)) = self.batch.as_ref().map(|(now, batch)| (*now, batch.has_write())) else {
@@ -64,7 +64,7 @@ impl<'a> Arrivals<'a> {
         self.mads = mads;
     }
 
-    /// Passes `arrivals` to the tap, and delivers what is due to come out of it.
+    /// Passes `arrivals` through fault injection and capture, and delivers the packets that are due.
     #[inline(never)]
     pub fn deliver_tapped<'p>(&mut self, arrivals: impl Iterator<Item = Parcel<&'p [u8]>>) {
         for parcel in self.engine.tap.receive(arrivals) {
@@ -82,7 +82,7 @@ impl Sink for Arrivals<'_> {
             source_port: source.port(),
             destination_port,
         };
-        // A batch can take longer than a round trip, so each part of it has a time of its own.
+        // A batch can take longer than a round trip, so read the clock again for each later part.
         let (engine, is_first) = (self.engine, self.batch.is_none());
         let (start, batch) = self.batch();
         let (now, wait) = (if is_first { *start } else { engine.now() }, datagrams.waited.as_nanos() as u64);

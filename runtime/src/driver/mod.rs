@@ -1,6 +1,7 @@
 //! Carries out the [`policy`](crate::policy): the adapter, joined to its sockets, its threads and a clock.
 //!
-//! Posting, polling and waiting do the work on the caller's thread. The background thread serves when nobody calls.
+//! Posting, polling and waiting do the protocol's work on the caller's thread. The background thread does it
+//! when the program makes no calls.
 
 mod arrivals;
 mod background;
@@ -62,15 +63,16 @@ pub struct Engine {
     pub tap: Arc<Tap>,
     pub census: Census,
     journal: Option<Journal>,
-    /// What the flight recorder knows the device by.
+    /// The device's number in the flight recorder.
     pub recorded_as: u8,
-    /// Makes the atomics on guarded memory atomic.
+    /// Serialises atomics on guarded memory, where each is a separate read and write.
     pub atomics: Arc<Mutex<()>>,
-    /// Whoever holds it takes the packets, which keeps them in order.
+    /// Only the holder of this lock reads the sockets, which keeps packets in order.
     receiver: CachePadded<Mutex<Receiver>>,
     callers: Callers,
     timer: Timer,
-    /// When an RDMA WRITE that no completion tells of last landed, and when the background thread last placed one.
+    /// When an RDMA WRITE that raises no completion last finished. The next field counts only those that the
+    /// background thread placed.
     written_at: CachePadded<AtomicInstant>,
     written_in_background_at: AtomicInstant,
     /// How many events wait in all completion channels.
@@ -153,13 +155,15 @@ impl Engine {
         look(PortView { gids: &link.addresses, mtu: Mtu::for_link(link.mtu), subnet: link.subnet })
     }
 
-    /// To be called after anything that may have brought the protocol's deadline closer.
+    /// Wakes the background thread or advances its timer. Call this after anything that may have brought the
+    /// protocol's deadline closer.
     #[inline]
     pub fn wake_if_due(&self) {
         self.timer.note_change(|| self.hca.deadline(), self);
     }
 
-    /// Sends the posts that are held. A verb calls this before it takes away something that they may need.
+    /// Sends the posts that are held for batching. A verb calls this before it removes something that they
+    /// may need.
     pub fn send_held(&self) {
         self.hca.run_all(self.now());
         self.wake_if_due();
