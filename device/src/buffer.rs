@@ -36,7 +36,7 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// `len` zeros, aligned for atomics.
+    /// Allocates `len` zeroed bytes, aligned for atomics.
     pub fn new(len: usize) -> Result<Self> {
         let too_much = || Error::new(libc::ENOMEM, format!("there is no memory for a buffer of {len} bytes"));
         let layout = Layout::from_size_align(len.max(1), align_of::<u128>()).map_err(|_| too_much())?;
@@ -51,22 +51,22 @@ impl Buffer {
         })
     }
 
-    /// Its length in bytes.
+    /// Returns the length in bytes.
     pub fn len(&self) -> usize {
         self.range.len()
     }
 
-    /// Whether it has no bytes.
+    /// Returns true if the length is zero.
     pub fn is_empty(&self) -> bool {
         self.range.is_empty()
     }
 
-    /// The address of its first byte.
+    /// Returns the address of the first byte.
     pub fn addr(&self) -> u64 {
         self.range.start as u64
     }
 
-    /// `len` bytes of it, from `offset` on.
+    /// Returns a view of `len` bytes from `offset` on, which shares this buffer's memory.
     pub fn slice(&self, offset: usize, len: usize) -> Result<Self> {
         ensure!(
             offset.checked_add(len).is_some_and(|end| end <= self.len()),
@@ -78,7 +78,7 @@ impl Buffer {
         Ok(Self { allocation: self.allocation.clone(), range: start..start + len })
     }
 
-    /// Fills `into` from `offset` on.
+    /// Copies the bytes from `offset` on into `into`.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         ensure!(
             self.with(|memory| memory.read(offset as u64, into)).is_ok(),
@@ -89,7 +89,7 @@ impl Buffer {
         Ok(())
     }
 
-    /// Places `from` at `offset`.
+    /// Copies `from` into the buffer at `offset`.
     pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
         ensure!(
             self.with(|memory| memory.write(offset as u64, from)).is_ok(),
@@ -105,7 +105,7 @@ impl Buffer {
     }
 
     pub(crate) fn share(&self) -> Arc<dyn Memory> {
-        Arc::new(Shared(self.clone()))
+        Arc::new(BufferMemory(self.clone()))
     }
 
     fn with<R>(&self, touch: impl FnOnce(UserMemory) -> R) -> R {
@@ -115,9 +115,9 @@ impl Buffer {
     }
 }
 
-struct Shared(Buffer);
+struct BufferMemory(Buffer);
 
-impl Memory for Shared {
+impl Memory for BufferMemory {
     fn size(&self) -> u64 {
         self.0.len() as u64
     }

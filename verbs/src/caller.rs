@@ -1,9 +1,11 @@
-//! Tells the flight recorder where a post, a poll or an arming has come from.
+//! Tells the flight recorder which call site a post, a poll or an arming came from.
 //!
-//! Rust cannot ask for a function's return address. So while the recorder is on, the tables of verbs point at a few
-//! instructions that pass it on, with the caller's frame and stack pointers, as the fourth to sixth arguments.
+//! Rust cannot ask for a function's return address. So while the recorder is on, the verb tables point at a
+//! trampoline that passes the return address and the caller's frame and stack pointers as the fourth to sixth
+//! arguments.
 
-/// Evaluates to the table entry for `$verb`, which takes three arguments at most. Each `_` stands for one that it lacks.
+/// Evaluates to the table entry for `$verb`, which takes three arguments at most. Each `_` pads the list for
+/// an argument that it does not take.
 macro_rules! with_caller {
     ($verb:path, [$($arg:ident: $type:ty),* $(; $($unused:tt)*)?] -> $c:ty) => {{
         #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]

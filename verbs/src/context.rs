@@ -21,7 +21,7 @@ pub struct Context {
     device: &'static Device,
     pub context: verbs::Context,
     owner: Owner,
-    /// The wall clock's time when the device's clock was zero. It only grows.
+    /// The wall-clock time at which the device's clock was zero. Never decreases.
     wall_clock_offset: AtomicU64,
 }
 
@@ -49,7 +49,7 @@ impl Object for Context {
 }
 
 impl Context {
-    /// One that this process has open on `device`.
+    /// Returns any context that this process has open on `device`.
     pub fn any_of(device: &Device) -> Option<Arc<Self>> {
         handle::find(ptr::from_ref(device).addr() as u64, |_| true)
     }
@@ -70,8 +70,8 @@ impl Context {
         }
     }
 
-    /// Nanoseconds since 1970 at a time on the device's clock. A later time never gives a smaller result,
-    /// so this follows the system's clock when that is set forward, and not when it is set back.
+    /// Converts a time on the device's clock to nanoseconds since 1970. The result is monotonic: it follows
+    /// the system's clock when that is set forward, but not when it is set back.
     pub fn wall_clock_at(&self, timestamp: u64) -> u64 {
         // Read in this order, a delay between the two clocks can only make the offset too small.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;

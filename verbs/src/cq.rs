@@ -16,7 +16,7 @@ use crate::session::Session;
 use crate::sys::*;
 use crate::unacknowledged::Unacknowledged;
 
-/// Programs spread their CQs over as many as they have threads. All behave alike.
+/// The number of completion vectors. They all behave alike, but programs expect one per thread.
 pub const VECTORS: u32 = 64;
 
 #[repr(C)]
@@ -30,7 +30,7 @@ pub struct Channel {
 pub struct Cq {
     pub public: Public<ibv_cq_ex>,
     pub cq: verbs::Cq,
-    /// The completion that the extended interface stands on.
+    /// The current completion of an `ibv_start_poll` session.
     pub current: Session<Completion>,
     events: Unacknowledged,
     uses: (Option<Arc<Channel>>, Option<Arc<Pd>>),

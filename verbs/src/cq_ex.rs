@@ -48,7 +48,8 @@ impl Convention for Polled {
     }
 }
 
-/// Moves on to the next completion, if there is one. It takes no more, since the program may stop here.
+/// Moves on to the next completion, if there is one. Takes only one from the CQ, since the program may stop
+/// polling here.
 fn advance(cq: &Cq) -> Result<bool> {
     let count = cq.cq.poll_and_linger(1, |completion| {
         member!(cq.public, wr_id = completion.wr_id);

@@ -28,7 +28,7 @@ impl Dm {
 }
 
 callbacks! {
-    /// It is reached only by offset, so any alignment holds.
+    /// Device memory is addressed only by offset, so any requested alignment holds.
     pub fn ibv_alloc_dm(context: Handle<Context>, attr: Option<&ibv_alloc_dm_attr>) -> *mut ibv_dm {
         let (context, attr) = (context.share()?, attr.required()?);
         ensure_known(attr.comp_mask, 0u32, "comp_mask")?;

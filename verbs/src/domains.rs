@@ -15,11 +15,13 @@ pub struct Pd {
     public: Public<ibv_pd>,
     pub pd: verbs::Pd,
     pub context: Arc<Context>,
-    /// What a parent domain was made from. It protects just as its PD does.
+    /// For a parent domain: the PD and thread domain that it was made from. It protects exactly what that PD
+    /// does.
     parts: Option<(Arc<Pd>, Option<Arc<Td>>)>,
 }
 
-/// A promise not to use some objects from two threads at once, of which we take no advantage.
+/// A thread domain: the program's promise not to use some objects from two threads at once. urxe takes no
+/// advantage of it.
 #[repr(C)]
 pub struct Td {
     public: Public<ibv_td>,
@@ -29,7 +31,7 @@ pub struct Td {
 #[repr(C)]
 pub struct Xrcd {
     public: Public<ibv_xrcd>,
-    /// The same for all that were opened on one file.
+    /// Shared by all handles that were opened on the same file.
     pub xrcd: Arc<verbs::Xrcd>,
     file: Option<FileId>,
     context: Arc<Context>,
@@ -50,7 +52,7 @@ impl Object for Xrcd {
 }
 
 impl Pd {
-    /// For librdmacm's ids.
+    /// Creates the PD that librdmacm's ids share by default.
     pub fn publish_default(context: Arc<Context>) -> Result<*mut ibv_pd> {
         let pd = context.context.create_default_pd()?;
         Ok(Self::publish(context, pd, None))
@@ -75,7 +77,8 @@ fn file_id(fd: libc::c_int) -> Result<FileId> {
     if outcome == 0 { Ok((status.st_dev, status.st_ino)) } else { Err(io::Error::last_os_error().into()) }
 }
 
-/// The domain that this process has on `file`, or a new one, as `flags` allow.
+/// Returns the domain that this process has on `file`, or creates one, as `O_CREAT` and `O_EXCL` in `flags`
+/// allow.
 fn open_domain(context: &Context, file: Option<FileId>, flags: libc::c_int) -> Result<Arc<verbs::Xrcd>> {
     let name = context.context.device().name();
     let is_usable = |other: &Context| other.context.device().name() == name;
@@ -104,7 +107,7 @@ exports! {
 }
 
 callbacks! {
-    /// A device may do without the program's allocators, and this one does.
+    /// The program's allocators are ignored, which the verb allows.
     pub fn ibv_alloc_parent_domain(context: Handle<Context>, attr: Option<&ibv_parent_domain_init_attr>) -> *mut ibv_pd {
         let (context, attr) = (context.share()?, attr.required()?);
         let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;

@@ -1,10 +1,11 @@
 //! Objects that C holds by pointer.
 //!
-//! Each is a `#[repr(C)]` struct around the public struct that C sees, owned by one table of the
-//! process. An object holds an `Arc` of each that it uses, which is what makes those busy.
+//! Each object is a `#[repr(C)]` struct around the public struct that C sees, and is owned by one
+//! process-wide table. An object holds an `Arc` of each object that it uses, so destroying one of those fails
+//! with `EBUSY`.
 //!
-//! A forked child may find any lock of an inherited object held for ever. This module is the one place
-//! that knows: [`Handle::get`] refuses such an object, and [`find`] does not see it.
+//! In a forked child, any lock of an inherited object may be held for ever. Only this module deals with that:
+//! [`Handle::get`] refuses such an object, and [`find`] skips it.
 
 use std::any::{Any, TypeId};
 use std::cell::{Cell, UnsafeCell};
@@ -18,7 +19,7 @@ use urxe_net::Generation;
 use crate::boundary::{Error, Result, ensure};
 use crate::unacknowledged::Unacknowledged;
 
-/// What the objects of one context have in common. Its address tells contexts apart.
+/// The context that an object belongs to. Contexts are told apart by this value's address.
 pub struct Owner(pub Generation);
 
 pub trait Object: Any + Send + Sync {
@@ -32,22 +33,22 @@ pub trait Object: Any + Send + Sync {
 
     fn owner(&self) -> &Owner;
 
-    /// The number by which [`find`] finds it, if it is ever looked for.
+    /// The key under which [`find`] looks the object up, if it is ever looked for.
     fn key(&self) -> Option<u64> {
         None
     }
 
-    /// Fails if something other than an `Arc` keeps it in use.
+    /// Fails if something other than an `Arc` keeps the object in use.
     fn ensure_idle(&self) -> Result<()> {
         Ok(())
     }
 
-    /// Its events, if it raises any. Destroying it waits for them.
+    /// The object's unacknowledged events, if it raises events. Destroying it waits for them.
     fn unacknowledged(&self) -> Option<&Unacknowledged> {
         None
     }
 
-    /// The pointer that C knows it by.
+    /// Returns the pointer that C knows the object by.
     fn as_c<C>(&self) -> *mut C
     where
         Self: Sized,
@@ -100,7 +101,8 @@ macro_rules! member {
     }};
 }
 
-/// Each object under the address that C knows. Nothing is dropped, and no verb is called, while it is locked.
+/// Every object, by the address that C knows. Nothing may be dropped, and no verb called, while the table is
+/// locked.
 struct Table {
     by_address: BTreeMap<usize, Arc<dyn Object>>,
     by_context: BTreeSet<(usize, usize)>,
@@ -133,7 +135,7 @@ fn objects() -> MutexGuard<'static, Table> {
     urxe_net::lock(&OBJECTS)
 }
 
-/// Has `fork` hold the table's lock, so that a child never inherits it from another thread.
+/// Makes `fork` take the table's lock, so that a child never inherits it locked by another thread.
 fn prepare_for_forks() {
     thread_local!(static HELD: Cell<Option<MutexGuard<'static, Table>>> = const { Cell::new(None) });
     extern "C" fn lock() {
@@ -179,7 +181,7 @@ impl<T: Object> Handle<T> {
         self.0.is_null()
     }
 
-    /// The object, unless it was made before a fork.
+    /// Returns the object, unless it was made before a fork.
     #[inline]
     pub fn get<'a>(self) -> Result<&'a T> {
         let object = self.get_for_query()?;
@@ -189,7 +191,7 @@ impl<T: Object> Handle<T> {
         Ok(object)
     }
 
-    /// The object, also in a forked child. The caller must take none of its locks.
+    /// Returns the object, even in a forked child. The caller must take none of its locks.
     #[inline]
     pub fn get_for_query<'a>(self) -> Result<&'a T> {
         ensure(!self.is_null(), "an object is null")?;
@@ -197,20 +199,20 @@ impl<T: Object> Handle<T> {
         Ok(unsafe { &*self.0.byte_sub(T::offset()) })
     }
 
-    /// The object, which is busy until the result is dropped.
+    /// Returns the object, which cannot be destroyed until the result is dropped.
     pub fn share(self) -> Result<Arc<T>> {
         let object = objects().by_address.get(&self.0.addr()).and_then(downcast);
         object.ok_or_else(|| Error::invalid("an object is null, destroyed or of the wrong type"))
     }
 
-    /// As [`Self::share`], for use by another object of `context`.
+    /// Like [`Self::share`], but fails unless the object belongs to `context`.
     pub fn share_in(self, context: &Owner) -> Result<Arc<T>> {
         let object = self.share()?;
         ensure(ptr::eq(object.owner(), context), "an object belongs to another context")?;
         Ok(object)
     }
 
-    /// As [`Self::share_in`], where null means none.
+    /// Like [`Self::share_in`], but returns `None` for null.
     pub fn optional_in(self, context: &Owner) -> Result<Option<Arc<T>>> {
         (!self.is_null()).then(|| self.share_in(context)).transpose()
     }
@@ -233,7 +235,7 @@ impl<T: Object> Handle<T> {
     }
 }
 
-/// A value for the `handle` member of a new object, where the kernel would put its own.
+/// Returns a unique value for the `handle` member of a new object, which the kernel would normally assign.
 pub fn number() -> u32 {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     NEXT.fetch_add(1, Relaxed)
@@ -257,7 +259,8 @@ pub fn publish_tagged<T: Object, C>(make: impl FnOnce(u64) -> Result<T>) -> Resu
     Ok(publish::<T, C>(unsafe { place.assume_init() }))
 }
 
-/// Counts an event against the object with this tag, unless that has been destroyed meanwhile.
+/// Counts an unacknowledged event for the object with this tag. Returns false if the object has been
+/// destroyed meanwhile.
 pub fn deliver_event(tag: u64) -> bool {
     objects()
         .by_address
@@ -276,7 +279,7 @@ pub fn find<T: Object>(key: u64, wanted: impl Fn(&T) -> bool) -> Option<Arc<T>> 
     addresses.filter_map(|(.., address)| objects.by_address.get(address)).find(is_wanted).and_then(downcast)
 }
 
-/// Destroys a context with whatever it still has, as the kernel would.
+/// Destroys a context and all the objects that it still has, as the kernel would.
 pub fn destroy_all(context: &Owner) {
     let (mut objects, context) = (objects(), ptr::from_ref(context).addr());
     let addresses: Vec<_> = objects.by_context.range((context, 0)..=(context, usize::MAX)).copied().collect();
@@ -285,7 +288,7 @@ pub fn destroy_all(context: &Owner) {
     drop(its);
 }
 
-/// The pointer that C knows an object by, or null.
+/// Returns the pointer that C knows an object by, or null.
 pub fn or_null<T: Object, C>(object: &Option<Arc<T>>) -> *mut C {
     object.as_ref().map_or(ptr::null_mut(), |object| object.as_c())
 }

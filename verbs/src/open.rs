@@ -24,7 +24,7 @@ fn open(device: &'static Device) -> Result<Context> {
     let public = ibv_context {
         device: device.public.as_ptr(),
         ops: basic_verbs(),
-        // It takes no commands, but programs expect a descriptor that they can duplicate.
+        // There is no command channel, but programs expect a descriptor that they can duplicate.
         cmd_fd: fd,
         async_fd: fd,
         num_comp_vectors: cq::VECTORS as _,
@@ -52,7 +52,7 @@ fn basic_verbs() -> ibv_context_ops {
     }
 }
 
-/// Where there is no function, the inline caller gives `EOPNOTSUPP` itself.
+/// For an entry that is left null, the inline function in `verbs.h` returns `EOPNOTSUPP` itself.
 fn extended_verbs() -> verbs_context {
     verbs_context {
         query_port: query::ibv_query_port_sized as Op,

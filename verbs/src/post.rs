@@ -14,7 +14,7 @@ use crate::qp::Qp;
 use crate::srq::Srq;
 use crate::sys::*;
 
-/// Gives `post` each request of a chain, and leaves in `bad` the one that it refuses.
+/// Calls `post` for each request of a chain. Stops at the first that it refuses, and stores that in `bad`.
 #[inline]
 fn walk<W>(
     first: *const W,
@@ -104,7 +104,7 @@ fn operation(wr: &ibv_send_wr, sges: &[Sge]) -> Result<Operation> {
     })
 }
 
-/// The bytes that `sges` point at, whose keys do not count.
+/// Copies the bytes that `sges` point at into `buffer`. Their keys are ignored, as for all inline data.
 fn gather<'a>(sges: &'a [Sge], buffer: &'a mut [u8]) -> Result<&'a [u8]> {
     let mut end = 0;
     for sge in sges {

@@ -17,7 +17,7 @@ use crate::unacknowledged::Unacknowledged;
 #[repr(C)]
 pub struct Qp {
     pub public: Public<ibv_qp_ex>,
-    /// Shared only by the objects that `ibv_open_qp` gives.
+    /// An `Arc` only because `ibv_open_qp` returns further handles to the same QP.
     pub qp: Arc<verbs::Qp>,
     pub kind: QpType,
     pub signal_all: bool,
@@ -35,7 +35,8 @@ pub struct Uses {
     pub recv_cq: Option<Arc<Cq>>,
     pub srq: Option<Arc<Srq>>,
     pub xrcd: Option<Arc<Xrcd>>,
-    /// Of an opened QP: keeps its events' tag, which is its creator's address, from passing to another object.
+    /// For a handle from `ibv_open_qp`: the original handle. Its address is the tag of the QP's events, so it
+    /// must not be reused for another object.
     pub creator: Option<Weak<Qp>>,
 }
 

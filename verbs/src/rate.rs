@@ -14,7 +14,7 @@ pub struct Rate {
     /// InfiniBand's codes for the number of lanes and the speed of each.
     pub width: u8,
     pub speed: u8,
-    /// As sysfs has it.
+    /// The text of the port's `rate` file in sysfs.
     pub text: &'static str,
 }
 
@@ -38,7 +38,7 @@ const RATES: [Rate; 9] = [
 const NOMINAL_MEGABITS: u32 = 100_000;
 
 impl Rate {
-    /// The lowest rate that is not below the link's speed, with that speed in `megabits`.
+    /// Returns the lowest rate that is not below the link's speed. `megabits` holds the real speed.
     pub fn of(netdev: &str) -> Self {
         let megabits = link_speed(netdev).unwrap_or(NOMINAL_MEGABITS);
         let [.., highest] = RATES;
@@ -58,7 +58,8 @@ struct LinkSettings {
     rest: [u16; 7],
 }
 
-/// By ethtool's request, since `/sys/class/net` may show another network namespace.
+/// Returns the link's speed in Mb/s. Asks by the ethtool ioctl, since `/sys/class/net` may show another
+/// network namespace.
 fn link_speed(netdev: &str) -> Option<u32> {
     const ETHTOOL_GSET: u32 = 1;
     const _: () = assert!(size_of::<LinkSettings>() == 44);

@@ -2,7 +2,7 @@
 
 use std::cell::UnsafeCell;
 
-/// Its place must not change once it has been used, which holds inside a published object.
+/// A session must not move once it has been used. Published objects never move.
 pub struct Session<T> {
     mutex: UnsafeCell<libc::pthread_mutex_t>,
     state: UnsafeCell<T>,

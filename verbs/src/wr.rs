@@ -12,7 +12,7 @@ use crate::qp::Qp;
 use crate::session::Session;
 use crate::sys::*;
 
-/// The `send_ops_flags` that a transport has.
+/// Returns the `send_ops_flags` that a transport supports.
 pub fn operations(kind: QpType) -> u64 {
     let ud = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM;
     let windows = IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV | IBV_QP_EX_WITH_SEND_WITH_INV;

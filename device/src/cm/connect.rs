@@ -1,7 +1,7 @@
 //! An id's connection, and the QP that it connects.
 //!
-//! Each call takes the QP to move through its states. With `None`, the program does that itself
-//! by [`Id::qp_change`], and puts the QP's number in its offer.
+//! Each call takes the QP that it moves through its states. If that is `None`, the program moves the QP
+//! itself with [`Id::qp_change`], and puts the QP's number in its [`Offer`].
 
 use std::net::IpAddr;
 
@@ -16,11 +16,11 @@ use crate::{Error, Result};
 use urxe_runtime::os::net_error;
 
 const READYING: [QpState; 3] = [QpState::Init, QpState::Rtr, QpState::Rts];
-/// The RNR retry count that means for ever.
+/// The RNR retry count that means unlimited retries.
 const FOR_EVER: u8 = 7;
-/// 0.64 ms: where the peer never gives up, a long wait would only cost time.
+/// The RNR timer code for 0.64 ms. If the peer retries without limit, a longer delay only adds latency.
 const SHORT_RNR_TIMER: u8 = 12;
-/// 655 ms, which programs that allow few retries expect from Linux.
+/// The RNR timer code for 655 ms. This is Linux's value, on which programs with few retries rely.
 const LONG_RNR_TIMER: u8 = 0;
 
 fn refusal(error: cm::Error) -> Error {
@@ -33,15 +33,15 @@ fn refusal(error: cm::Error) -> Error {
 }
 
 impl Id {
-    /// Takes a new QP to where it can take receives: the init state, or for UD ready to send.
+    /// Prepares a new QP for posting receives: moves it to INIT, or to RTS if it is UD.
     pub fn init_qp(&self, qp: &Qp) -> Result<()> {
         let states = if self.qp_type == QpType::Ud { &READYING[..] } else { &READYING[..1] };
         states.iter().try_for_each(|&state| qp.modify(&self.qp_change(state)?))
     }
 
-    /// Asks the resolved address for a connection, or a UD service for its QP.
+    /// Requests a connection to the resolved address. For UD, asks the service for its QP number.
     ///
-    /// A depth of 255 in the offer stands for the most that the device has.
+    /// In the offer, 255 for `responder_resources` or `initiator_depth` means the device's maximum.
     pub fn connect(&self, qp: Option<&Qp>, mut offer: Offer) -> Result<()> {
         let mut state = self.lock()?;
         let Phase::Resolved(path) = state.phase else {
@@ -66,9 +66,10 @@ impl Id {
         Ok(())
     }
 
-    /// Accepts the request that made this id, with the QP ready to send before the peer hears of it.
+    /// Accepts the request that created this id. The QP is moved to RTS before the reply is sent.
     ///
-    /// A depth of 255 in the offer stands for what the peer asked, as far as the device has it.
+    /// In the offer, 255 for `responder_resources` or `initiator_depth` means what the peer asked for, up to
+    /// the device's maximum.
     pub fn accept(&self, qp: Option<&Qp>, mut offer: Offer) -> Result<()> {
         let mut state = self.lock()?;
         let (path, mut terms) = self.terms(&state)?;
@@ -84,7 +85,7 @@ impl Id {
         })
     }
 
-    /// Completes a connection that the peer has accepted. If the QP cannot be readied, it rejects.
+    /// Completes a connection that the peer has accepted. Rejects it if the QP cannot be moved to RTS.
     pub fn confirm(&self, qp: Option<&Qp>) -> Result<()> {
         let state = self.lock()?;
         if let Some(qp) = qp {
@@ -105,13 +106,13 @@ impl Id {
         })
     }
 
-    /// Says that data has come on an accepted connection, so that it need not wait for the peer's
-    /// confirmation. Fails with `EISCONN` if it has that already.
+    /// Reports that data has arrived on an accepted connection, which establishes it without waiting for the
+    /// peer's RTU. Fails with `EISCONN` if it is already established.
     pub fn notify_established(&self) -> Result<()> {
         self.with_connection(&*self.lock()?, |agent, now, id| agent.manager.establish(now, id))
     }
 
-    /// Flushes the QP, and ends the connection or agrees to the peer's ending it.
+    /// Flushes the QP and disconnects, or answers the peer's disconnect request.
     pub fn disconnect(&self, qp: Option<&Qp>) -> Result<()> {
         let state = self.lock()?;
         qp.map(|qp| qp.modify(&QpChange::to(QpState::Error))).transpose()?;
@@ -121,8 +122,8 @@ impl Id {
         })
     }
 
-    /// The change that takes its QP to `to`: init, RTR or RTS. For a connected QP the last two are
-    /// known once the peer has made its offer, and init must then be applied again first.
+    /// Returns the attributes that move this id's QP to `to`: INIT, RTR or RTS. For a connected QP the last
+    /// two are known only after the peer's offer has arrived, and INIT must then be applied again first.
     pub fn qp_change(&self, to: QpState) -> Result<QpChange> {
         let state = self.lock()?;
         self.context_in(&state)?;
@@ -136,13 +137,13 @@ impl Id {
         }
     }
 
-    /// The way to its peer, for a UD QP's address handle.
+    /// Returns the peer's address vector, for a UD QP's address handle.
     pub fn address_vector(&self) -> Result<AddressVector> {
         let path = self.path().ok_or_else(|| Error::new(libc::EINVAL, "the id has no peer yet"))?;
         self.vector(&*self.lock()?, path)
     }
 
-    /// The way to a multicast group from its address. To receive, [`Qp::attach`] to the group.
+    /// Returns the address vector from this id to a multicast group. To receive, [`Qp::attach`] to the group.
     pub fn multicast_vector(&self, group: IpAddr) -> Result<AddressVector> {
         let group = group.to_canonical();
         ensure!(self.qp_type == QpType::Ud, EINVAL, "only a UD id can join a multicast group");
@@ -161,7 +162,8 @@ impl Id {
         Ok(vector)
     }
 
-    /// Fills in what the QP and the device decide. `asked` is the peer's wish for the two depths.
+    /// Fills in the fields that the QP and the device determine. `asked` holds the `responder_resources` and
+    /// `initiator_depth` that the peer requested.
     fn complete_offer(
         &self,
         state: &State,
@@ -238,7 +240,8 @@ impl Id {
 
     fn vector(&self, state: &State, path: Path) -> Result<AddressVector> {
         let (link, local) = (self.context_in(state)?.engine()?.port.link(), path.local.ip());
-        // Where the table has no IPv6 address, programs still expect the IPv4 one at index 1.
+        // Take the last match: without an IPv6 address, the IPv4 one appears twice and programs expect index
+        // 1.
         let index = link.addresses.iter().rposition(|&gid| gid == local);
         let index =
             index.ok_or_else(|| Error::new(libc::EADDRNOTAVAIL, format!("the device has lost {local}")))?;

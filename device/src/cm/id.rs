@@ -19,18 +19,18 @@ use crate::verbs::{Context, QpType};
 use crate::{Error, Result};
 use urxe_runtime::driver::Engine;
 
-/// Linux's default for sockets.
+/// Linux's default `ip_local_port_range`.
 const EPHEMERAL_PORTS: Range<u16> = 32768..61000;
 
-/// Settings of an [`Id`]. Each counts from the next call that it concerns.
+/// Settings of an [`Id`]. A change takes effect at the next call that uses the setting.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Options {
     /// The IP traffic class of the connections that this id makes, in both directions.
     pub traffic_class: u8,
-    /// The QP's retransmit timeout, 4.096 µs × 2 to this power, in place of the usual 17.
+    /// The QP's retransmit timeout as an exponent: 4.096 µs × 2^n. `None` means 17.
     pub ack_timeout: Option<u8>,
-    /// Lets ids that all set this bind one port, for as long as none of them listens.
+    /// Lets several ids bind one port, if they all set this and none of them listens.
     pub reuse_address: bool,
     /// Keeps a listener on `::` from taking IPv4 requests.
     pub ipv6_only: bool,
@@ -51,12 +51,12 @@ pub(super) enum Phase {
     Unresolved,
     Listening,
     Resolved(Path),
-    /// From its request until it is closed.
+    /// From the connection request until the id is closed.
     Connection(Path, CommId),
     Closed,
 }
 
-/// A port that an id holds, on its device or else on all of them.
+/// The address and port that an id is bound to, on one device or on all of them.
 #[derive(Clone, Copy)]
 struct Binding {
     address: SocketAddr,
@@ -69,14 +69,14 @@ pub(super) struct State {
     pub phase: Phase,
     pub options: Options,
     binding: Option<Binding>,
-    /// Its place in the id's devices.
+    /// The index of the id's device in `Id::devices`, once it is known.
     device: Option<usize>,
     /// The RNR retry count that this side gave its peer.
     pub peers_rnr_retry: Option<u8>,
 }
 
 impl Id {
-    /// An id for QPs of `qp_type`, on whichever of `devices` its address turns out to need.
+    /// Creates an id for QPs of `qp_type`. Its address will later select one of `devices`.
     pub fn new(
         channel: &EventChannel,
         devices: &[Context],
@@ -106,7 +106,7 @@ impl Id {
         }
     }
 
-    /// The program has taken this id's request from `queue`.
+    /// Called when the program takes this id's connection request from `queue`. Frees its backlog slot.
     pub(super) fn hand_over(&self, queue: &Arc<Queue>) -> Result<()> {
         self.sink.move_to(queue);
         if let Phase::Connection(_, connection) = self.lock()?.phase {
@@ -115,12 +115,12 @@ impl Id {
         Ok(())
     }
 
-    /// The number that its events carry. No other id of the process ever has it.
+    /// Returns the number that identifies this id in its events. The process never reuses it.
     pub fn token(&self) -> u64 {
         self.sink.token
     }
 
-    /// The device for its QP, once it has an address other than a wildcard.
+    /// Returns the device on which to create the QP, once the id has an address other than a wildcard.
     pub fn context(&self) -> Option<&Context> {
         self.lock().ok()?.device.map(|index| &self.devices[index])
     }
@@ -132,12 +132,12 @@ impl Id {
         engine.map_or(0, |engine| engine.port.link().lid_of(address))
     }
 
-    /// Its address and port, once it has them.
+    /// Returns the local address and port, once the id has them.
     pub fn local_address(&self) -> Option<SocketAddr> {
         self.path().map(|path| path.local).or_else(|| Some(self.lock().ok()?.binding?.address))
     }
 
-    /// The way to its peer, once it is resolved or requested.
+    /// Returns the path to the peer, once the address is resolved or a request has arrived.
     pub fn path(&self) -> Option<Path> {
         let state = self.lock().ok()?;
         let mut path = match state.phase {
@@ -150,7 +150,7 @@ impl Id {
         Some(path)
     }
 
-    /// Changes its settings.
+    /// Changes the id's settings.
     pub fn configure(&self, change: impl FnOnce(&mut Options)) -> Result<()> {
         let mut options = self.lock()?.options;
         change(&mut options);
@@ -163,9 +163,9 @@ impl Id {
         Ok(())
     }
 
-    /// Takes a port, or any free one for port 0. A wildcard address covers all its devices.
+    /// Binds to an address and port, or to any free port if that is 0. A wildcard address covers all devices.
     ///
-    /// Fails with `EADDRINUSE` if an id of any process on the host has the port, or with
+    /// If an id of any process on the host holds the port, this fails with `EADDRINUSE`, or with
     /// `EADDRNOTAVAIL` if either address is a wildcard.
     pub fn bind(&self, address: SocketAddr) -> Result<()> {
         let mut state = self.lock()?;
@@ -173,7 +173,7 @@ impl Id {
         self.bind_as(&mut state, address, sharing)
     }
 
-    /// Takes requests, with at most `backlog` of them unseen on its channel; 0 means 1,024, the most.
+    /// Listens for requests. At most `backlog` of them wait on the channel; 0 means the maximum of 1,024.
     pub fn listen(&self, backlog: usize) -> Result<()> {
         let mut state = self.lock()?;
         let can_listen = matches!(state.phase, Phase::Unresolved | Phase::Listening);
@@ -196,7 +196,7 @@ impl Id {
 
     /// Chooses the device and the local address that lead to `destination`. It sends nothing.
     ///
-    /// `source` counts only if the id is not yet bound.
+    /// `source` is ignored if the id is already bound.
     pub fn resolve(&self, source: Option<SocketAddr>, destination: SocketAddr) -> Result<()> {
         let mut state = self.lock()?;
         ensure!(state.phase == Phase::Unresolved, EINVAL, "the id listens, or has a peer already");
@@ -222,21 +222,21 @@ impl Id {
         Ok(())
     }
 
-    /// Moves it, and its events that wait, to another channel.
+    /// Moves the id and its pending events to another channel.
     pub fn migrate(&self, channel: &EventChannel) -> Result<()> {
         let _open = self.lock_open()?;
         self.sink.move_to(channel.queue()?);
         Ok(())
     }
 
-    /// Adds [`EventKind::User`] to its events, which wakes whoever waits on its channel.
+    /// Queues an [`EventKind::User`] event for this id, which wakes a thread that waits on its channel.
     pub fn post(&self, value: u64) -> Result<()> {
         let _open = self.lock_open()?;
         self.sink.post(EventKind::User(value));
         Ok(())
     }
 
-    /// Does what dropping it does: tells its peer, frees its port and withdraws its events.
+    /// Closes the id as dropping it does: tells the peer, frees the port and withdraws pending events.
     pub fn close(&self) {
         let Ok(mut state) = self.lock() else { return };
         if let Phase::Connection(_, connection) = state.phase
@@ -283,7 +283,7 @@ impl Id {
         }
     }
 
-    /// Whether an id of this process has `port`, on one of this id's devices.
+    /// Returns true if an id of this process holds `port` on one of this id's devices.
     pub(super) fn is_bound_in_process(&self, port: u16) -> bool {
         let service = Service::new(self.space, port);
         engines(&self.devices).any(|engine| engine.with_ids(|agent, _| agent.ids.ports.is_held(service)))
@@ -297,7 +297,7 @@ impl Id {
             IpAddr::V6(Ipv6Addr::UNSPECIFIED) if state.options.ipv6_only => (None, Scope::AnyV6),
             IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (None, Scope::Any),
             ip => match self.links().locate(address) {
-                // Linux needs no device for a loopback address, and libfabric binds one to begin with.
+                // Linux binds a loopback address without a device, and libfabric relies on that at startup.
                 Err(_) if ip.is_loopback() && !self.links().is_a_default_devices(ip) => {
                     (None, Scope::Address(ip))
                 }
@@ -318,7 +318,7 @@ impl Id {
     }
 
     fn hold(&self, device: Option<usize>, service: Service, scope: Scope, sharing: Sharing) -> Result<()> {
-        // A loopback address that no device has is claimed once, or the claims would collide.
+        // Claim a loopback address that no device has on the first device only, or the claims would collide.
         let device = device.or(matches!(scope, Scope::Address(_)).then_some(0));
         engines(self.devices_at(device)).try_for_each(|engine| {
             engine
@@ -345,7 +345,7 @@ impl State {
     }
 }
 
-/// The engines of an id's devices, which belong to the process that made the id.
+/// Returns the engines of `devices`, skipping any that were opened before a fork.
 fn engines(devices: &[Context]) -> impl Iterator<Item = &Arc<Engine>> {
     devices.iter().flat_map(Context::engine)
 }

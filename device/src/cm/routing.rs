@@ -10,16 +10,16 @@ use urxe_net::{Link, Setting};
 use crate::{Error, Result};
 use urxe_runtime::os::os_error;
 
-/// The links of the devices that an id may use. Answers name a device by its place here.
+/// The network links of the devices that an id may use. Methods return a device as an index into `links`.
 pub(super) struct Links {
     /// The link of a device that has been removed has no addresses.
     pub links: Vec<Arc<Link>>,
-    /// How many default devices there are, with those that have been removed or that the id may not use.
+    /// The number of default (loopback) devices, including any that are removed or that the id may not use.
     pub default_devices: u8,
 }
 
 impl Links {
-    /// The device that has a local address, and its own name for that address.
+    /// Returns the device that has a local address, and the GID that the device uses for it.
     pub fn locate(&self, address: SocketAddr) -> Result<(usize, IpAddr)> {
         self.find(address).ok_or_else(|| {
             let ip = address.ip().to_canonical();
@@ -33,13 +33,14 @@ impl Links {
         })
     }
 
-    /// Whether `ip` is the address of one of several default devices. Such an address never stands for another.
+    /// Returns true if there are several default devices and `ip` is the address of one. Such an address is
+    /// never an alias of 127.0.0.1.
     pub fn is_a_default_devices(&self, ip: IpAddr) -> bool {
         let all = Ipv4Addr::LOCALHOST..=Ipv4Addr::new(127, 0, 0, self.default_devices);
         self.default_devices > 1 && matches!(ip, IpAddr::V4(ip) if all.contains(&ip))
     }
 
-    /// The device, source and destination of packets for `destination`.
+    /// Returns the device, source address and destination address of packets for `destination`.
     pub fn route(
         &self,
         source: Option<SocketAddr>,
@@ -84,7 +85,7 @@ impl Links {
             self.links.iter().enumerate().find_map(|(device, link)| Some((device, link.gids().find(like)?.1)))
         };
         let found = self.find(destination).map_or_else(routed, Ok);
-        // These name no interface, so where the routing table does not help, the first device serves.
+        // These addresses imply no interface, so if routing fails, use the first device with a like address.
         let is_vague =
             means_this_host(ip) || ip.is_multicast() || (is_link_local(ip) && scope_of(destination) == 0);
         found.or_else(|error| first().filter(|_| is_vague).ok_or(error))
@@ -102,7 +103,7 @@ impl Links {
     }
 }
 
-/// Asks the routing table. Connecting a UDP socket sends nothing.
+/// Returns the source address that the kernel routes from. Connecting a UDP socket sends nothing.
 fn routed_source(mut destination: SocketAddr) -> io::Result<SocketAddr> {
     destination.set_ip(destination.ip().to_canonical());
     let any: IpAddr =

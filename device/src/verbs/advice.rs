@@ -1,5 +1,5 @@
-//! Mistakes in addressing that a program shows only as "Invalid argument", or as a peer that never answers.
-//! Each gets one line in the life of a process.
+//! Warnings about addressing mistakes that a program shows only as "Invalid argument", or as a peer that
+//! never answers. Each is logged once per process.
 
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -49,7 +49,8 @@ pub(super) fn check(port: &Port, address: &AddressVector) {
     }
 }
 
-/// perftest's own group is in `ff01::`, whose packets the kernel keeps on the host.
+/// Warns of a multicast group whose packets the kernel keeps on the host. perftest's default group, in
+/// `ff01::`, is one.
 pub(super) fn check_group(link: &Link, group: IpAddr) {
     const LINK_SCOPE: u8 = 2;
     let stays_on_host = matches!(group, IpAddr::V6(group) if group.octets()[1] & 0xf < LINK_SCOPE);

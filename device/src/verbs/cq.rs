@@ -15,7 +15,7 @@ use urxe_runtime::os::SourceId;
 use super::{Completion, Context};
 use crate::Result;
 
-/// Carries the events of armed CQs. Its descriptor is readable while one waits.
+/// Carries the events of armed CQs. Its descriptor is readable while an event is pending.
 #[derive(Clone)]
 pub struct CompletionChannel {
     context: Context,
@@ -32,7 +32,8 @@ struct Inner {
     channel: Option<CompletionChannel>,
     source: SourceId,
     id: CqId,
-    /// A bit for each place in the program whose poll in vain has been recorded since the last completion or arming.
+    /// A bit for each call site (hashed) whose empty poll has been recorded since the last completion or
+    /// arming.
     polled_in_vain: AtomicU64,
     _ticket: Ticket,
 }
@@ -77,13 +78,14 @@ impl Context {
     }
 }
 
-/// Enters the device of a context, within `guard`.
+/// Runs each step on a context's engine, inside the caller's guard `G`.
 #[derive(Clone, Copy)]
 struct Guarded<'a, G>(&'a Context, G);
 
 impl<G: Fn(&mut dyn FnMut()) + Copy> Enter for Guarded<'_, G> {
     fn enter<T: Copy>(self, step: impl FnOnce(&Arc<Engine>) -> T) -> std::result::Result<T, Errno> {
-        // The step is not dropped if it never runs, since a thread may be cancelled in the guard.
+        // `ManuallyDrop`, because a thread may be cancelled in the guard, and then the frame must have
+        // nothing to drop.
         let (mut step, mut outcome) = (std::mem::ManuallyDrop::new(Some(step)), None);
         self.1(&mut || outcome = self.0.engine().ok().and_then(|engine| Some(step.take()?(engine))));
         outcome.ok_or(Errno::IO)
@@ -91,14 +93,13 @@ impl<G: Fn(&mut dyn FnMut()) + Copy> Enter for Guarded<'_, G> {
 }
 
 impl CompletionChannel {
-    /// Returns the tag of a CQ whose event has come. It waits for one unless the descriptor has been
-    /// made non-blocking.
+    /// Returns the tag of the next CQ with an event. Blocks unless the descriptor has been made non-blocking.
     pub fn next_event(&self) -> io::Result<u64> {
         Ok(self.next_event_within(|step| step(), |_| true)?)
     }
 
-    /// As [`Self::next_event`], for the C library. `guard` runs each part that is no sleep, and `accept` is called
-    /// within it for each event until it takes one.
+    /// Like [`Self::next_event`], for the C library. `guard` runs everything but the sleeps. `accept` is
+    /// called inside it for each event, until it returns true.
     #[doc(hidden)]
     pub fn next_event_within(
         &self,
@@ -108,19 +109,19 @@ impl CompletionChannel {
         self.events.next_event(Guarded(&self.context, guard), accept)
     }
 
-    /// Ends a [`Self::wait`], or the next one, with an event of no CQ's.
+    /// Ends the current or next [`Self::wait`], with an event that belongs to no CQ.
     pub(crate) fn interrupt(&self) {
         self.events.push(SourceId::NONE, 0);
     }
 
-    /// Drops the events that wait.
+    /// Discards the pending events.
     pub(crate) fn clear(&self) -> Result<()> {
         let engine = self.context.engine()?;
         while self.events.take(engine).is_some() {}
         Ok(())
     }
 
-    /// Sleeps until an event waits or has been taken, or for `timeout` at most. It may end early.
+    /// Sleeps until an event is pending or has been taken, or for `timeout` at most. May return early.
     pub(crate) fn wait(&self, timeout: Duration) -> Result<()> {
         self.context.engine().map(|engine| self.events.wait(engine, timeout))
     }
@@ -133,7 +134,7 @@ impl AsFd for CompletionChannel {
 }
 
 impl Cq {
-    /// Gives up to `most` completions to `take`, oldest first, and counts them. It never waits.
+    /// Passes up to `most` completions to `take`, oldest first, and returns how many. Never blocks.
     ///
     /// `take` may call any verb.
     #[inline]
@@ -149,7 +150,8 @@ impl Cq {
         })
     }
 
-    /// As [`Self::poll_with`], but under one lock of the CQ, so `take` must not call a verb or drop an object.
+    /// Like [`Self::poll_with`], but holds the CQ's lock throughout, so `take` must not call a verb or drop
+    /// an object.
     #[doc(hidden)]
     #[inline]
     pub fn poll_locked(&self, most: usize, take: impl FnMut(Completion)) -> Result<usize> {
@@ -157,8 +159,8 @@ impl Cq {
         self.poll_by(|core| core.poll(most, &mut take))
     }
 
-    /// As [`Self::poll_locked`], for `ibv_poll_cq`. In a thread that goes on to spin on memory, it may stay for
-    /// the RDMA WRITE that the thread waits for.
+    /// Like [`Self::poll_locked`], for `ibv_poll_cq`. If the thread usually goes on to spin on memory, this
+    /// may keep driving the device until the RDMA WRITE that it waits for has arrived.
     #[doc(hidden)]
     #[inline]
     pub fn poll_and_linger(&self, most: usize, take: impl FnMut(Completion)) -> Result<usize> {
@@ -178,7 +180,7 @@ impl Cq {
         Ok(count)
     }
 
-    /// Returns `take`, recording each completion first.
+    /// Wraps `take` so that each completion goes to the flight recorder first.
     #[inline(always)]
     fn recording(&self, mut take: impl FnMut(Completion)) -> impl FnMut(Completion) {
         let mut moment = Moment::Now;
@@ -194,7 +196,7 @@ impl Cq {
         }
     }
 
-    /// Of a run of polls in vain, only the first from each place is recorded.
+    /// Records a poll. In a series of empty polls, only the first from each call site is recorded.
     #[cold]
     fn record_poll(&self, count: usize) {
         let places = &self.0.polled_in_vain;
@@ -208,7 +210,7 @@ impl Cq {
         }
     }
 
-    /// Fills the start of `completions`, oldest first, and gives that part. It never waits.
+    /// Fills the start of `completions`, oldest first, and returns that part. Never blocks.
     #[inline]
     pub fn poll<'a>(&self, completions: &'a mut [Completion]) -> Result<&'a [Completion]> {
         let mut count = 0;
@@ -219,12 +221,12 @@ impl Cq {
         Ok(&completions[..count])
     }
 
-    /// How many completions it has room for.
+    /// Returns how many completions the CQ has room for.
     pub fn capacity(&self) -> Result<u32> {
         self.0.context.engine().map(|_| self.0.core.capacity())
     }
 
-    /// Changes its capacity, at any time. It cannot shrink below the completions that it holds.
+    /// Changes the capacity, also under traffic. A CQ cannot shrink below the completions that it holds.
     pub fn resize(&self, entries: u32) -> Result<()> {
         self.0.core.resize(entries, self.0.context.engine()?.hca.limits())?;
         history::note(Moment::Now, || Event::of_no_qp(What::Resized { cq: self.0.id, entries }));
@@ -257,7 +259,7 @@ impl Cq {
         self.0.id
     }
 
-    /// Its part in a QP or SRQ of `context`.
+    /// Returns the core CQ for use by a QP or SRQ of `context`. Fails if that is on another device.
     pub(super) fn core_for(&self, context: &Context) -> Result<Arc<rxe_core::Cq>> {
         context.ensure_same(&self.0.context, "CQ").map(|()| self.0.core.clone())
     }

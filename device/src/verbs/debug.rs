@@ -1,8 +1,8 @@
-//! `Debug` for the handles. It takes no lock and shows no contents, so it is safe to use anywhere.
+//! `Debug` for the handles. The impls take no lock and show no contents, so they are safe to use anywhere.
 
 use std::fmt::{self, Debug, Formatter};
 
-/// Each type, with the methods whose results it shows.
+/// Implements `Debug` for each type, showing the results of the listed methods.
 macro_rules! debug {
     ($($type:ident { $($method:ident),* })+) => {
         $(impl Debug for super::$type {

@@ -25,14 +25,14 @@ impl Context {
         self.new_pd(self.present()?.quotas.pds.take(1)?)
     }
 
-    /// Makes the one that librdmacm's ids share, which is no leak at an exit.
+    /// Makes the PD that librdmacm's ids share by default, which is not reported as a leak at exit.
     #[doc(hidden)]
     pub fn create_default_pd(&self) -> Result<Pd> {
         self.new_pd(self.present()?.quotas.default_pds.take(1)?)
     }
 
     fn new_pd(&self, ticket: Ticket) -> Result<Pd> {
-        // Zero is for what has no PD.
+        // Id 0 is reserved for objects without a PD.
         static NEXT: AtomicU64 = AtomicU64::new(1);
         let id = Arc::new(PdId(NEXT.fetch_add(1, Relaxed)));
         self.engine()?.census.pds.add(&id);
@@ -41,7 +41,7 @@ impl Context {
 }
 
 impl Pd {
-    /// The context that it was made in.
+    /// Returns the context that the PD was made in.
     pub fn context(&self) -> &Context {
         &self.0.context
     }

@@ -17,10 +17,10 @@ pub struct Srq(Arc<Inner>);
 struct Inner {
     core: Arc<rxe_core::Srq>,
     pd: Pd,
-    /// Its domain, its number there, and its CQ.
+    /// For an XRC SRQ: its domain, its number there, and its CQ.
     xrc: Option<(Xrcd, u32, Cq)>,
     source: SourceId,
-    /// As `urxe stat` has it.
+    /// The id that `urxe stat` shows.
     id: u32,
     _ticket: Ticket,
 }
@@ -76,17 +76,17 @@ impl Srq {
         core.post(wr).inspect_err(|error| note_refusal(Qpn::default(), wr.wr_id, Queue::Recv, error))
     }
 
-    /// Its size and limit.
+    /// Returns the SRQ's size and limit.
     pub fn query(&self) -> Result<SrqAttr> {
         Ok(self.core()?.attr())
     }
 
-    /// Resizes it, sets its limit, or both. On an error nothing has changed.
+    /// Resizes the SRQ, sets its limit, or both. On an error nothing has changed.
     pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>) -> Result<()> {
         self.core()?.modify(max_wr, limit, self.0.pd.context().limits())
     }
 
-    /// The number by which senders name it, if it is in an XRC domain.
+    /// Returns the number by which senders name the SRQ, if it is in an XRC domain.
     pub fn number(&self) -> Option<u32> {
         self.0.xrc.as_ref().map(|&(_, number, _)| number)
     }
@@ -95,7 +95,7 @@ impl Srq {
         self.0.pd.context().engine().map(|_| &*self.0.core)
     }
 
-    /// Its part in a QP of `context`.
+    /// Returns the core SRQ for use by a QP of `context`. Fails if that is on another device.
     pub(super) fn core_for(&self, context: &Context) -> Result<Arc<rxe_core::Srq>> {
         context.ensure_same(self.0.pd.context(), "SRQ").map(|()| self.0.core.clone())
     }
@@ -105,7 +105,9 @@ impl Drop for Inner {
     fn drop(&mut self) {
         if let Ok(engine) = self.pd.context().engine() {
             engine.hca.destroy_srq(&self.core);
-            self.xrc.iter().for_each(|(xrcd, number, _)| xrcd.core.remove(*number));
+            if let Some((xrcd, number, _)) = &self.xrc {
+                xrcd.core.remove(*number);
+            }
             self.pd.context().withdraw_events(self.source);
         }
     }

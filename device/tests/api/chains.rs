@@ -115,7 +115,7 @@ fn a_poll_may_post_poll_resize_and_drop_inside_its_closure() {
             let polled = rig.cq.poll_with(1, |completion| {
                 assert_eq!(completion.wr_id, count);
                 count += 1;
-                // Its flush enters this very CQ before the post returns.
+                // The flushed completion enters this same CQ before the post returns.
                 failed.post_send(rig.write(0)).unwrap();
                 assert_eq!(rig.cq.poll_with(1, |flushed| assert_eq!(flushed.status, Status::Flushed)), Ok(1));
                 rig.cq.resize(8).unwrap();

@@ -26,7 +26,7 @@ fn start(options: Options) -> (Context, SocketAddr, Store, Context) {
     (server, address, store, clients)
 }
 
-/// The test and the server's loop hold the store too.
+/// Returns how many sessions hold the store. The other two references are the test's and the server loop's.
 fn sessions(store: &Store) -> usize {
     Arc::strong_count(store) - 2
 }

@@ -108,7 +108,7 @@ fn waiting_work_learns_that_the_peer_has_dropped_or_drained_its_end() {
         let (client, server) = connected(Options::default());
         let (mut staying, mut leaving) = if is_server { (server, client) } else { (client, server) };
         staying.recv(vec![0; 4]).and_then(|_| staying.recv(vec![7; 4])).unwrap();
-        // It waits for a receive that never comes.
+        // This send waits for a receive that never comes.
         staying.send("unread").unwrap();
         leaving.send("last").unwrap();
         next(&mut leaving).bytes().unwrap();

@@ -34,7 +34,7 @@ fn device() -> Context {
     device_on(0)
 }
 
-/// To each other, two devices on one port are as two processes.
+/// Opens a device on `udp_port`. Two devices on one port treat each other as separate processes.
 fn device_on(udp_port: u16) -> Context {
     let mut config = Config::default();
     config.udp_port = udp_port;
@@ -59,7 +59,8 @@ fn inject(context: &Context, spec: &str) {
     context.set_faults(&spec.parse().unwrap()).unwrap();
 }
 
-/// Runs `test` on a runtime of two threads. A lost wake-up fails it, even if the timeout's own finds it done.
+/// Runs `test` on a runtime of two threads. A lost wake-up fails it, even if the timeout's wake-up then finds
+/// it done.
 fn on_tokio<T>(test: impl Future<Output = T>) -> T {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
     let start = Instant::now();

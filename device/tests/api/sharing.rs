@@ -13,7 +13,7 @@ use crate::{TIMEOUT, connected, next, on_tokio, pair, pair_with};
 
 const ROUNDS: u64 = 300;
 
-/// Counts up a word of its own, so that it would notice another's completion.
+/// Increments a word of its own, so that it would notice getting another task's completion.
 async fn count(
     mut end: Connection,
     word: RemoteAddress,

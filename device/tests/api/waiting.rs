@@ -91,7 +91,7 @@ fn a_cancelled_future_takes_nothing_and_ties_to_no_runtime() {
     runtime().block_on(async {
         assert_eq!(b.completion().await.unwrap().bytes(), Ok(&[1][..]));
         b.recv(vec![0; 1]).unwrap();
-        // It runs only once this task sleeps.
+        // The spawned task runs only once this one sleeps.
         let _sender = tokio::spawn(async move { (a.send([2]), a) });
         assert_eq!(b.completion().await.unwrap().bytes(), Ok(&[2][..]));
     });

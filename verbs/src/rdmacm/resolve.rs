@@ -16,7 +16,7 @@ const EXACTLY: u8 = 2;
 const RATE: u8 = 3;
 
 impl CmId {
-    /// Copies its path into the public struct.
+    /// Copies the id's path into the public struct.
     pub fn publish_path(&self) {
         let Some(path) = self.id.path() else { return };
         let record = ibv_sa_path_rec {
@@ -59,7 +59,7 @@ completing! {
                 return Err(error.into());
             }
             Err(error) => {
-                // The event has only a number, and the way out is often an option of ours.
+                // The event carries only an errno, so log the message, which often names the option to set.
                 tracing::warn!("{error}");
                 (RDMA_CM_EVENT_ADDR_ERROR, -error.errno())
             }
