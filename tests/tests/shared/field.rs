@@ -17,7 +17,7 @@ fn a_burst_on_a_full_cq_that_is_being_resized_loses_nothing() {
             let (mut sent, mut received) = (Vec::new(), Vec::new());
             while received.len() < 32 {
                 net.run(Duration::from_micros(rng.u64(..5)));
-                // It may hold too much to shrink.
+                // A resize is refused if the CQ holds more completions than that.
                 let _ = b.recv_cq.resize(rng.u32(1..6));
                 received.extend(b.received(1));
                 sent.extend(drain(&a.send_cq));

@@ -42,10 +42,10 @@ pub struct Node {
     pub ip: IpAddr,
     pub hca: Hca,
     pub xrcd: Arc<Xrcd>,
-    /// Its first range of QP numbers, and how many it has taken.
+    /// The host's first range of QP numbers and, below, how many ranges it has taken.
     pub qp_numbers: Range<u32>,
     ranges: Cell<u32>,
-    /// What has come for QP 1.
+    /// The MADs that have come for QP 1.
     pub mads: RefCell<Vec<(Route, Vec<u8>)>>,
     pub flushed: Flushed,
     clock: Rc<Cell<Instant>>,
@@ -107,7 +107,7 @@ impl Host {
         self.srq_with(max_wr, None, tag)
     }
 
-    /// Gives its number in the host's XRC domain too.
+    /// Returns the SRQ and its number in the host's XRC domain.
     pub fn xrc_srq(&self, max_wr: u32, cq: &Cq) -> (Srq, u32) {
         let srq = self.srq_with(max_wr, Some(cq.core.clone()), 0);
         let number = self.xrcd.add(&srq);
@@ -148,7 +148,7 @@ impl Host {
         Ok(Qp { id: self.hca.create_qp(parts, more_numbers)?, host: self.clone() })
     }
 
-    /// Registers `len` zeros.
+    /// Registers a new region of `len` zeros.
     pub fn region(&self, len: usize, access: Access) -> Region {
         self.region_of(vec![0; len], access)
     }
@@ -162,7 +162,7 @@ impl Host {
         self.hca.keys().register(pd, Mapping::new(memory, IOVA, access).unwrap())
     }
 
-    /// Registers memory for good, and gives its start.
+    /// Registers memory permanently, and returns its remote address.
     pub fn expose(&self, pd: PdId, memory: Arc<dyn Memory>, access: Access) -> RemoteAddress {
         RemoteAddress { addr: IOVA, rkey: Rkey(self.register(pd, memory, access).0) }
     }
@@ -193,7 +193,7 @@ impl Cq {
         self.core.resize(entries, &Limits::default())
     }
 
-    /// How many completion events it has raised.
+    /// Returns how many completion events the CQ has raised.
     pub fn wake_ups(&self) -> u32 {
         self.wake_ups.load(Relaxed)
     }
@@ -290,7 +290,7 @@ impl FastRegion {
         self.0
     }
 
-    /// Moves on to a new key, and gives the operation that puts the bytes of `region` behind it.
+    /// Advances to a new key, and returns the operation that registers the bytes of `region` under it.
     pub fn register(&mut self, region: &Region, access: Access) -> Operation {
         self.0 = self.0.next();
         Operation::Register(self.0, Arc::new(Mapping::new(region.bytes.clone(), IOVA, access).unwrap()))
