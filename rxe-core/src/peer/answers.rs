@@ -6,6 +6,9 @@ use crate::{Instant, Interval};
 
 /// The least time between two pings that measure the round trip for a [`ResponsePacer`].
 const PING_INTERVAL: Interval = Interval::from_millis(1000);
+/// On one host, a longer least round trip only shows that the peer has never caught up with its socket. Taken for the
+/// path's, it would widen the flow window, and that would lengthen the peer's backlog until its socket overflows.
+const LONGEST_LOCAL_PATH: Interval = Interval::from_micros(100);
 
 impl Peer {
     #[inline]
@@ -29,7 +32,7 @@ impl Peer {
         if std::mem::take(&mut feedback.is_marked) {
             self.marked(Load::Responses);
         }
-        let next = self.flights.next();
+        let (next, least_path) = (self.flights.next(), self.least_path());
         for load in Load::ALL {
             let direction = &mut self.directions[load];
             if let Some(loss) = feedback.losses[load].take() {
@@ -44,7 +47,8 @@ impl Peer {
                 // the wait for a CPU, and all that is in flight lies in the peer's socket.
                 let has_link_queue = self.features.get().is_some() && !self.is_on_this_host;
                 let most_queueing = if has_link_queue { self.timeout / 3 } else { Interval::ZERO };
-                direction.end_round(next, most_queueing, &self.round_trip, now);
+                let least = self.round_trip.least();
+                direction.end_round(next, least_path..least + most_queueing.max(least), now);
             }
         }
         if let Some(flight) = feedback.read.take() {
@@ -55,14 +59,21 @@ impl Peer {
 
     #[inline]
     fn sample(&mut self, Sample { load, round_trip, peer_wait, own_wait }: Sample, now: Instant) {
-        let direction = &mut self.directions[load];
+        let direction = &self.directions[load];
         // On a route that has grown longer, the old least round trip holds the flow window near its share.
         let may_rise =
             direction.is_flow_limited() && self.flights.size(load).buffer <= 2 * direction.flow.share(1);
         self.round_trip.sample(round_trip, may_rise, now);
         // No wait that a peer reports makes the path shorter than half of the best that was ever measured.
-        let path = (round_trip - peer_wait - own_wait).max(self.round_trip.least().min(round_trip) / 2);
-        direction.sample(path, [peer_wait, own_wait][load]);
+        let path = (round_trip - peer_wait - own_wait).max(self.least_path().min(round_trip) / 2);
+        self.directions[load].sample(path, [peer_wait, own_wait][load]);
+    }
+
+    /// The path's round trip is taken to be at least this, whatever waits in sockets are reported.
+    #[inline]
+    fn least_path(&self) -> Interval {
+        let least = self.round_trip.least();
+        if self.is_on_this_host { least.min(LONGEST_LOCAL_PATH) } else { least }
     }
 
     /// A switch has marked a packet that went this way.
@@ -123,5 +134,34 @@ impl Peer {
         self.response_pacer
             .as_mut()
             .map_or((most, None), |pacer| pacer.book(packet, most, &self.round_trip, now))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Mtu;
+
+    const SHARE: u64 = 140_000;
+
+    /// Returns the flow window to a peer on this host after 50 round trips of 3 ms, each of which delivers all of it.
+    fn window_after_rounds(peer_wait: Interval) -> u64 {
+        let (mut peer, round_trip) =
+            (Peer::new(Mtu::Mtu1024, SHARE, Default::default()), Interval::from_millis(3));
+        peer.is_on_this_host = true;
+        let window = |peer: &Peer| peer.directions[Load::Requests].flow.size(1);
+        for round in 1..=50 {
+            let sample = Sample { load: Load::Requests, round_trip, peer_wait, own_wait: Interval::ZERO };
+            let mut feedback = Feedback { sample: Some(sample), ..Feedback::default() };
+            feedback.deliver(Load::Requests, Size::both(window(&peer).min(100 * SHARE)), peer.flights.next());
+            peer.update(&mut feedback, Instant::default() + round_trip * round);
+        }
+        window(&peer)
+    }
+
+    #[test]
+    fn a_local_peer_that_never_catches_up_gets_no_more_than_its_share_and_a_delayed_one_does() {
+        assert!(window_after_rounds(Interval::from_micros(2980)) < SHARE * 11 / 10);
+        assert!(window_after_rounds(Interval::ZERO) > 100 * SHARE);
     }
 }

@@ -3,6 +3,8 @@
 //! Requests load the way out. The responses to our READs load the way back, and since we ask for
 //! them piece by piece, we control that direction too.
 
+use std::ops::Range;
+
 use fastrand::Rng;
 
 use super::cubic::{BETA, Cubic};
@@ -145,16 +147,9 @@ impl Direction {
         flight >= self.round.first_flight
     }
 
-    /// `next` is the first flight of the next round. The flow window is to allow for no longer a queue on
-    /// the path than `most_queueing`, or than the path's own delay if that is more.
+    /// `next` is the first flight of the next round. The flow window is to allow for a round trip within `bounds`.
     #[inline]
-    pub fn end_round(
-        &mut self,
-        next: FlightId,
-        most_queueing: Interval,
-        round_trip: &RoundTrip,
-        now: Instant,
-    ) {
+    pub fn end_round(&mut self, next: FlightId, bounds: Range<Interval>, now: Instant) {
         let Round { start, delivered, was_limited, least_wait, .. } = self.round;
         self.last_round =
             std::mem::replace(&mut self.round, Round { start: now, first_flight: next, ..Round::default() });
@@ -164,9 +159,11 @@ impl Direction {
         self.recent.end_round(now);
         let Some(path) = self.recent.get() else { return };
         let (duration, least_wait) = (now.since(start).max(path), least_wait.unwrap_or_default());
-        let (delivery, least) =
-            (Delivery { bytes: delivered.buffer, duration, was_limited, least_wait }, round_trip.least());
-        self.flow.end_round(delivery, path, least..least + most_queueing.max(least));
+        self.flow.end_round(
+            Delivery { bytes: delivered.buffer, duration, was_limited, least_wait },
+            path,
+            bounds,
+        );
     }
 
     /// `next` is the next flight to leave.
