@@ -1,6 +1,6 @@
 //! The library that `urxe run` preloads. It links in the verbs of `urxe-verbs`, and covers what else a program does
-//! to a device: `dlsym`, reading the kernel's files, netlink, waiting in `epoll`, starting children, exiting and
-//! closing descriptors.
+//! to a device: `dlsym`, reading the kernel's files, netlink, waiting in `poll` or `epoll`, unmapping memory,
+//! starting children, exiting and closing descriptors.
 //!
 //! These functions stand in front of the C library's in every process of a job, most of which never use RDMA. So a
 //! call that has nothing to do with RDMA passes through with no lock, allocation or system call, and works in a
@@ -12,7 +12,7 @@
 mod interpose;
 
 mod dlsym;
-mod epoll;
+mod event_loop;
 mod exec;
 mod files;
 mod loader;
@@ -26,11 +26,17 @@ mod sanitizers;
 mod static_libibverbs;
 mod sysfs;
 mod tree;
+mod unmapping;
 
 use std::ffi::{c_char, c_int};
 use std::panic::{UnwindSafe, catch_unwind};
 
+use urxe_runtime::os::memory::ReservingAllocator;
 use urxe_verbs::boundary::{Convention, without_cancellation};
+
+/// The library's own allocations go through this, so that a verb gives `ENOMEM` where Rust would abort the process.
+#[global_allocator]
+static ALLOCATOR: ReservingAllocator = ReservingAllocator;
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -38,6 +44,7 @@ static AT_LOAD: extern "C" fn(c_int, exec::Strings, exec::Strings) = at_load;
 
 /// glibc calls a library's constructors with the arguments of `main`.
 extern "C" fn at_load(_: c_int, _: exec::Strings, environment: exec::Strings) {
+    ReservingAllocator::enable();
     process::watch_exits();
     unnoticed(paths::note_working_directory);
     // SAFETY: this is the process's environment.

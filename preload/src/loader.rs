@@ -3,7 +3,7 @@
 //! `dlsym` cannot do this for us: it is among the functions to be found, and it locks and allocates.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 use std::{cmp, iter, mem, ptr};
 
 use crate::strip_prefix;
@@ -241,6 +241,7 @@ pub struct Next {
     name: &'static CStr,
     version: Version,
     address: AtomicPtr<c_void>,
+    is_in_c_library: AtomicBool,
 }
 
 const fn c_string(text: &'static str) -> &'static CStr {
@@ -251,7 +252,12 @@ const fn c_string(text: &'static str) -> &'static CStr {
 impl Next {
     /// For a function that this library exports without a version. `name` ends with a zero.
     pub const fn new(name: &'static str) -> Self {
-        Self { name: c_string(name), version: Version::Any, address: AtomicPtr::new(ptr::null_mut()) }
+        Self {
+            name: c_string(name),
+            version: Version::Any,
+            address: AtomicPtr::new(ptr::null_mut()),
+            is_in_c_library: AtomicBool::new(false),
+        }
     }
 
     /// For one version of a function. Both strings end with a zero.
@@ -273,16 +279,16 @@ impl Next {
     }
 
     /// Whether the function is glibc's own, and not that of another library in front of glibc.
-    #[allow(dead_code)]
+    #[inline]
     pub fn is_in_c_library(&self) -> bool {
-        self.address().is_some_and(|address| {
-            Object::c_library().and_then(|library| library.function(self.name, self.version)) == Some(address)
-        })
+        self.address().is_some() && self.is_in_c_library.load(Relaxed)
     }
 
     #[cold]
     fn find(&self) -> Option<*mut c_void> {
         let address = Object::own()?.function_after(self.name, self.version)?;
+        let own = Object::c_library().and_then(|library| library.function(self.name, self.version));
+        self.is_in_c_library.store(own == Some(address), Relaxed);
         self.address.store(address, Relaxed);
         Some(address)
     }

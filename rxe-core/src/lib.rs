@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod allocation;
 pub mod cm;
 mod completion;
 mod counters;

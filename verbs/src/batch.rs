@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use urxe::verbs::{Operation, Payload, Qp, SendFlags, SendWr, Sge, Target};
+use urxe_runtime::os::memory::MakeRoom;
 
 use crate::boundary::{Error, Result, array, ensure};
 use crate::sys::*;
@@ -40,6 +41,7 @@ impl Batch {
 
     pub fn set_sges(&mut self, sges: &[Sge]) -> Result<()> {
         self.last()?.data = Data::Sges(self.sges.len()..self.sges.len() + sges.len());
+        self.sges.make_room(sges.len())?;
         self.sges.extend_from_slice(sges);
         Ok(())
     }
@@ -53,6 +55,7 @@ impl Batch {
                 piece.length <= MOST_INLINE - (self.inline.len() - start),
                 "the data is too long to go inline",
             )?;
+            self.inline.make_room(piece.length)?;
             // SAFETY: the caller's promise.
             self.inline.extend_from_slice(unsafe { array(piece.addr, piece.length) }?);
         }

@@ -1,9 +1,11 @@
 //! Buffers that the device allocates for the program. Ours are ordinary memory.
 
-use std::alloc::{self, Layout};
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
+
+use urxe_runtime::os::memory::ensure_room;
 
 use crate::boundary::{Error, Required, Result, ensure};
 use crate::domains::Pd;
@@ -26,8 +28,9 @@ impl Buf {
         // SAFETY: it has no preconditions.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         let layout = Layout::from_size_align(size.max(1), page).ok()?;
+        // It is the program's memory, which the library's own allocator is not to keep a reserve for.
         // SAFETY: the size is not zero.
-        let start = unsafe { alloc::alloc(layout) }.expose_provenance();
+        let start = unsafe { System.alloc(layout) }.expose_provenance();
         (start != 0).then(|| Self { start, layout, pd })
     }
 
@@ -42,13 +45,14 @@ impl Buf {
 impl Drop for Buf {
     fn drop(&mut self) {
         // SAFETY: `new` allocated it with this layout.
-        unsafe { alloc::dealloc(ptr::with_exposed_provenance_mut(self.start), self.layout) };
+        unsafe { System.dealloc(ptr::with_exposed_provenance_mut(self.start), self.layout) };
     }
 }
 
 exports! {
     fn ibv_alloc_buf(pd: Handle<Pd>, size: usize, out: Option<&mut *mut Buf>) -> *mut u8 {
         let out = out.required()?;
+        ensure_room(0)?;
         let buf = Buf::new(pd.share()?, size).ok_or_else(|| Error::new(libc::ENOMEM, "out of memory"))?;
         let start = ptr::with_exposed_provenance_mut(buf.start);
         *out = handle::publish::<Buf, _>(buf);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::{io, mem};
 
 use urxe::verbs;
+use urxe_runtime::os::memory::ensure_room;
 
 use crate::boundary::{Error, Required, Result, Status, ensure, ensure_known};
 use crate::context::Context;
@@ -120,6 +121,7 @@ callbacks! {
     pub fn ibv_alloc_td(context: Handle<Context>, attr: Option<&ibv_td_init_attr>) -> *mut ibv_td {
         let context = context.share()?;
         ensure_known(attr.required()?.comp_mask, 0u32, "comp_mask")?;
+        ensure_room(0)?;
         Ok(handle::publish(Td { public: Public::new(ibv_td { context: context.as_c() }), context }))
     }
 
@@ -132,6 +134,7 @@ callbacks! {
         let needed = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS;
         ensure(attr.comp_mask == needed, "comp_mask must give fd and oflags")?;
         let file = (attr.fd != -1).then(|| file_id(attr.fd)).transpose()?;
+        ensure_room(0)?;
         let xrcd = open_domain(&context, file, attr.oflags)?;
         let public = Public::new(ibv_xrcd { context: context.as_c() });
         Ok(handle::publish(Xrcd { public, xrcd, file, context }))

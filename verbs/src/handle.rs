@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
 
 use urxe_net::Generation;
+use urxe_runtime::os::memory::ensure_room;
 
 use crate::boundary::{Error, Result, ensure};
 use crate::unacknowledged::Unacknowledged;
@@ -252,6 +253,7 @@ pub fn publish<T: Object, C>(object: impl Into<Arc<T>>) -> *mut C {
 
 /// Hands C an object that raises events. `make` gets the tag for them, which is its future address.
 pub fn publish_tagged<T: Object, C>(make: impl FnOnce(u64) -> Result<T>) -> Result<*mut C> {
+    ensure_room(0)?;
     let mut place = Arc::<T>::new_uninit();
     let object = make(Arc::as_ptr(&place).addr() as u64)?;
     Arc::get_mut(&mut place).expect("it is not shared yet").write(object);

@@ -3,6 +3,8 @@
 use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd};
 
+use urxe_runtime::os::memory::ensure_room;
+
 use crate::boundary::{Count, MinusOne, Required, Result, Status};
 use crate::context::Context;
 use crate::cq::Cq;
@@ -78,8 +80,12 @@ fn extended_verbs() -> verbs_context {
     }
 }
 
+/// About what a running device allocates as it starts, most of it for receive buffers.
+const DEVICE_HEAP: usize = 2 << 20;
+
 exports! {
     fn ibv_open_device(device: Option<&'static Device>) -> *mut ibv_context {
+        ensure_room(DEVICE_HEAP)?;
         Ok(handle::publish(open(device.required()?)?))
     }
 

@@ -1,6 +1,7 @@
 //! The `ibv_wr_*` calls, which build up a [`Batch`].
 
 use urxe::verbs::{Atomic, Extra, Flush, Lkey, Operation, QpType, Rkey, SendFlags, Sge, Target, WindowType};
+use urxe_runtime::os::memory::MakeRoom;
 
 use crate::ah::Ah;
 use crate::batch::{Batch, Data, Request};
@@ -49,6 +50,7 @@ fn add(qp: Handle<Qp>, operation: impl FnOnce() -> Result<Operation>) -> Result<
     let (wr_id, flags) = (member!(public, wr_id), SendFlags::from_bits_truncate(member!(public, wr_flags)));
     edit(qp, |batch| {
         let (target, data) = (Target::Peer, Data::Sges(0..0));
+        batch.requests.make_room(1)?;
         batch.requests.push(Request { wr_id, operation: operation()?, flags, target, data });
         Ok(())
     })

@@ -84,6 +84,7 @@ impl Id {
         qp_type: QpType,
     ) -> Result<Self> {
         let queue = channel.queue()?;
+        rxe_core::allocation::ensure_room(0)?;
         ensure!(!devices.is_empty(), ENODEV, "an id needs at least one device");
         devices.iter().try_for_each(|device| device.running()?.start_exit_worker())?;
         let id = Self::with_state(devices.to_vec(), space, qp_type, State::default());

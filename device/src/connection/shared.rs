@@ -22,7 +22,7 @@ pub(super) struct SharedConnection {
     channel: CompletionChannel,
     threads: Condvar,
     #[cfg(feature = "tokio")]
-    tasks: tokio::sync::Notify,
+    tasks: Arc<tokio::sync::Notify>,
     pub peer: OnceLock<PeerInfo>,
     pub context: Context,
 }
@@ -36,12 +36,16 @@ impl SharedConnection {
     pub fn new(context: &Context, options: Options) -> Result<Arc<Self>> {
         let channel = context.create_channel()?;
         let state = State::new(Posted::new(context, &channel, &options)?, options);
+        #[cfg(feature = "tokio")]
+        let tasks = Arc::new(tokio::sync::Notify::new());
+        #[cfg(feature = "tokio")]
+        channel.wake_directly(tasks.clone());
         Ok(Arc::new(Self {
             state: ProcessLocal::new(Mutex::new(state)),
             channel,
             threads: Condvar::new(),
             #[cfg(feature = "tokio")]
-            tasks: tokio::sync::Notify::new(),
+            tasks,
             peer: OnceLock::new(),
             context: context.clone(),
         }))

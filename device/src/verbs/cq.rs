@@ -114,6 +114,12 @@ impl CompletionChannel {
         self.events.push(SourceId::NONE, 0);
     }
 
+    /// Has the background thread wake `tasks` itself, unless a thread is in [`Self::wait`].
+    #[cfg(feature = "tokio")]
+    pub(crate) fn wake_directly(&self, tasks: Arc<tokio::sync::Notify>) {
+        self.events.set_task_waker(Box::new(move || tasks.notify_waiters()));
+    }
+
     /// Discards the pending events.
     pub(crate) fn clear(&self) -> Result<()> {
         let engine = self.context.engine()?;

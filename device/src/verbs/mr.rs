@@ -7,7 +7,7 @@ use rxe_core::{Memory, ensure};
 use super::{Access, Buffer, Lkey, Mapping, Operation, Pd, RemoteAddress, Rkey, Sge, WindowType};
 use crate::Result;
 use urxe_runtime::driver::Ticket;
-use urxe_runtime::os::memory::{PinnedMemory, UserMemory};
+use urxe_runtime::os::memory::{MappedPages, PinnedMemory, UserMemory};
 
 /// An entry in the device's table of keys, removed when dropped.
 struct Key {
@@ -82,14 +82,20 @@ impl Pd {
         ensure!(base.checked_add(len).is_some(), EINVAL, "{len} bytes at {addr:p} pass the last address");
         let guarded = on_demand || engine.config.guard_memory;
         // SAFETY: the caller's promise.
-        let memory = Arc::new(unsafe { UserMemory::new(base, len, guarded, Some(engine.atomics.clone())) });
-        let mapping = Mapping::new(memory.clone(), iova, access)?;
+        let plain = || unsafe { UserMemory::new(base, len, guarded, Some(engine.atomics.clone())) };
+        let mapping = Mapping::new(Arc::new(plain()), iova, access)?;
+        if on_demand || len == 0 {
+            return Ok((mapping, Weak::new()));
+        }
         let for_writing = access.contains(Access::LOCAL_WRITE);
-        let usable = on_demand || len == 0 || memory.prefetch(0, len as u64, for_writing).is_ok();
+        let usable = plain().prefetch(0, len as u64, for_writing).is_ok();
         let need = if for_writing { "writable" } else { "readable" };
         ensure!(usable, EFAULT, "the {len} bytes at {addr:p} are not all mapped and {need}");
-        if !engine.hca.limits().strict || on_demand || len == 0 {
-            return Ok((mapping, Weak::new()));
+        // Strict mode makes a report of its own.
+        let is_strict = engine.hca.limits().strict;
+        let memory = Arc::new(plain().watched_by(MappedPages::watch(base..base + len, !is_strict)?));
+        if !is_strict {
+            return Ok((Mapping::new(memory, iova, access)?, Weak::new()));
         }
         let pinned = Arc::new(PinnedMemory::new(memory, base, replaced.upgrade().as_deref()));
         Ok((Mapping::new(pinned.clone(), iova, access)?, Arc::downgrade(&pinned)))

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 use tokio::runtime::{Builder, Runtime};
-use urxe::{CompletionKind, Connection};
+use urxe::{CompletionKind, Connection, Options};
 
 use crate::{TIMEOUT, next, pair};
 
@@ -50,6 +50,32 @@ fn a_task_misses_no_wake_up() {
     ping_pong(|a| {
         runtime.block_on(async { tokio::time::timeout(TIMEOUT, a.completion()).await.unwrap().unwrap() })
     });
+}
+
+/// With several connections on one device, its thread wakes the tasks of a batch without their descriptors.
+#[test]
+fn connections_that_change_between_tasks_and_threads_miss_no_wake_up() {
+    let (runtime, context) =
+        (Builder::new_multi_thread().enable_all().build().unwrap(), pair().0.context().clone());
+    let exchange = || {
+        let (mut a, mut b) = Connection::pair(&context, Options::default()).unwrap();
+        for round in 0..ROUNDS / 4 {
+            let start = Instant::now();
+            b.recv(vec![0; 4]).unwrap();
+            a.send(round.to_be_bytes()).unwrap();
+            for (end, awaits) in [(&mut b, round % 2 == 0), (&mut a, round % 3 == 0)] {
+                let awaited = |end: &mut Connection| {
+                    runtime.block_on(async {
+                        tokio::time::timeout(TIMEOUT, end.completion()).await.unwrap().unwrap()
+                    })
+                };
+                let completion = if awaits { awaited(end) } else { next(end) };
+                assert_eq!(completion.bytes(), Ok(&round.to_be_bytes()[..]));
+            }
+            assert!(start.elapsed() < TIMEOUT);
+        }
+    };
+    thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(exchange)));
 }
 
 #[test]

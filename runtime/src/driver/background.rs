@@ -64,7 +64,7 @@ impl<'a> Background<'a> {
         self.spin.note(self.now, received > 0);
         engine.catch_up(self.now, || Some(engine.receiver.lock()));
         engine.hca.progress(self.now);
-        deferral.end_together(engine);
+        deferral.end_in_background();
     }
 
     fn wait_for_work(&mut self) {

@@ -5,27 +5,32 @@
 
 use std::cell::{Cell, RefCell};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::Duration;
+use std::sync::{Arc, OnceLock};
 
 use super::Engine;
 use crate::Result;
 use crate::os::{EventChannel, EventQueue, SourceId};
 
-/// About how long it takes to set one doorbell's timer. The first takes four more, to program the interrupt.
-const RING_TIME: Duration = Duration::from_nanos(500);
-
 thread_local! {
     /// How many rings are put off, while there is a [`Deferral`].
     static DEFERRING: Cell<Option<usize>> = const { Cell::new(None) };
-    static DEFERRED: RefCell<Vec<Arc<EventQueue<u64>>>> = const { RefCell::new(Vec::new()) };
+    static DEFERRED: RefCell<Vec<Arc<Waiters>>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Who is to hear of a channel's events.
+struct Waiters {
+    queue: Arc<EventQueue<u64>>,
+    wake_tasks: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    /// How many threads are in [`CompletionChannel::wait`].
+    sleeping_threads: AtomicUsize,
 }
 
 /// Carries the tags of CQs.
 pub struct CompletionChannel {
     pub(super) events: EventChannel<u64>,
+    waiters: Arc<Waiters>,
     /// The device's count of the events in all its channels.
     unread: Arc<AtomicUsize>,
     /// Whether the descriptor lacked `O_NONBLOCK` when the channel was last found empty.
@@ -34,11 +39,30 @@ pub struct CompletionChannel {
 
 impl CompletionChannel {
     pub fn new(engine: &Engine) -> Result<Self> {
+        let events = EventChannel::new()?;
+        let waiters =
+            Waiters { queue: events.queue.clone(), wake_tasks: OnceLock::new(), sleeping_threads: 0.into() };
         Ok(Self {
-            events: EventChannel::new()?,
+            events,
+            waiters: Arc::new(waiters),
             unread: engine.unread_events.clone(),
             was_blocking: false.into(),
         })
+    }
+
+    /// Lets the background thread call `wake_tasks` in place of ringing the doorbell. That saves two system calls for
+    /// each event, and gains tokio 25% with 50 connections. Threads may then sleep only in [`Self::wait`].
+    pub fn set_task_waker(&self, wake_tasks: Box<dyn Fn() + Send + Sync>) {
+        self.waiters.wake_tasks.get_or_init(|| wake_tasks);
+    }
+
+    /// Runs `sleep`, during which the doorbell rings for every event.
+    pub(super) fn with_doorbell(&self, sleep: impl FnOnce()) {
+        self.waiters.sleeping_threads.fetch_add(1, SeqCst);
+        // An earlier event may have woken only tasks.
+        self.events.queue.ring();
+        sleep();
+        self.waiters.sleeping_threads.fetch_sub(1, SeqCst);
     }
 
     pub fn push(&self, source: SourceId, tag: u64) {
@@ -48,7 +72,7 @@ impl CompletionChannel {
         match DEFERRING.get() {
             // A thread that is exiting may have lost its list.
             Some(count)
-                if DEFERRED.try_with(|deferred| deferred.borrow_mut().push(queue.clone())).is_ok() =>
+                if DEFERRED.try_with(|deferred| deferred.borrow_mut().push(self.waiters.clone())).is_ok() =>
             {
                 DEFERRING.set(Some(count + 1));
             }
@@ -92,14 +116,22 @@ impl Deferral {
         ring_deferred(own);
     }
 
-    /// For the background thread: has several doorbells ring at one moment. A thread that was woken by the first
-    /// would often take this one's CPU, and then be woken for each of the others in turn.
-    pub fn end_together(self, engine: &Engine) {
-        if let Some(count @ 2..) = DEFERRING.get() {
-            let time = Duration::from_nanos(engine.clock.absolute(engine.clock.nanos()))
-                + RING_TIME * (count as u32 + 4);
-            DEFERRED.with_borrow_mut(|deferred| deferred.drain(..).for_each(|queue| queue.ring_at(time)));
+    /// For the background thread, which holds no lock by now and so may run the wakers of tasks. A doorbell is rung
+    /// only if the channel has no such waker, or a thread sleeps on it.
+    pub fn end_in_background(self) {
+        DEFERRING.set(None);
+        // A waker may call verbs, so the list is not borrowed meanwhile.
+        let mut deferred = DEFERRED.take();
+        // A lone event comes sooner through the runtime's own `epoll_wait`.
+        let is_batch = deferred.len() > 1;
+        for waiters in deferred.drain(..) {
+            match waiters.wake_tasks.get().filter(|_| is_batch && waiters.sleeping_threads.load(SeqCst) == 0)
+            {
+                Some(wake_tasks) => wake_tasks(),
+                None => waiters.queue.ring(),
+            }
         }
+        DEFERRED.set(deferred);
     }
 }
 
@@ -113,8 +145,9 @@ impl Drop for Deferral {
 #[inline]
 fn ring_deferred(own: Option<&CompletionChannel>) {
     if let Some(1..) = DEFERRING.take() {
-        let is_others = |queue: &Arc<_>| own.is_none_or(|own| !Arc::ptr_eq(queue, &own.events.queue));
-        DEFERRED
-            .with_borrow_mut(|deferred| deferred.drain(..).filter(is_others).for_each(|queue| queue.ring()));
+        let is_others = |waiters: &Arc<_>| own.is_none_or(|own| !Arc::ptr_eq(waiters, &own.waiters));
+        DEFERRED.with_borrow_mut(|deferred| {
+            deferred.drain(..).filter(is_others).for_each(|waiters| waiters.queue.ring())
+        });
     }
 }

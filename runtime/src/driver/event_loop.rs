@@ -1,19 +1,18 @@
-//! Serving the sockets in the `epoll_wait` of a thread that reads completion events.
+//! Serving the sockets in the `epoll_wait` or `poll` of a thread that reads completion events.
 //!
 //! The caller makes the wait from these steps, as [`CompletionChannel`](super::CompletionChannel) does its own.
 
 use std::cell::{Cell, RefCell};
-use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use urxe_net::Generation;
 
 use super::{Engine, Served};
-use crate::os::is_readable;
+use crate::os::calls;
 use crate::policy::{Role, WaitKind};
 
-/// This many calls of `epoll_wait` after a thread has read an event are taken to wait for the next.
+/// This many waits after a thread has read an event are taken to wait for the next.
 const WAITS_AFTER_EVENT: u32 = 8;
 
 /// Until it is set, nothing touches thread-local storage, whose first use may allocate.
@@ -46,10 +45,11 @@ pub(super) fn note_event(engine: &Arc<Engine>) {
     });
 }
 
-/// Whether this thread has lately read an event. It is safe in a signal handler if the process has read none.
+/// Returns whether this thread has lately read an event, and is outside the verbs, which have waits of their own. It is
+/// safe in a signal handler if the process has read none.
 #[inline]
 pub fn reads_events() -> bool {
-    HAS_EVENTS.load(Relaxed) && WAITS_LEFT.get() > 0
+    HAS_EVENTS.load(Relaxed) && WAITS_LEFT.get() > 0 && !calls::is_inside()
 }
 
 /// The thread is about to wait, or only to look if it `may_sleep` not. Returns whether it is to [`serve`].
@@ -68,9 +68,9 @@ pub fn begin_wait(may_sleep: bool) -> bool {
     }
 }
 
-/// Serves until the epoll instance `fd` has something to report, `is_over`, or the thread is to sleep.
-pub fn serve(fd: RawFd, is_over: impl Fn() -> bool) -> Served {
-    device().map_or(Served::Over, |engine| engine.serve(None, || is_over() || is_readable(fd)))
+/// Serves until the wait `is_ready` to end, or the thread is to sleep.
+pub fn serve(is_ready: impl FnMut() -> bool) -> Served {
+    device().map_or(Served::Over, |engine| engine.serve(None, is_ready))
 }
 
 /// The thread is about to wait where it serves no sockets.

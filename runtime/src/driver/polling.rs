@@ -41,6 +41,12 @@ impl Engine {
             if count == 0 {
                 count = take();
             }
+        } else if count == 0 && self.hca.deadline() <= start {
+            let (holder, unread) = (self.callers.holder(), self.unread_events.load(Relaxed));
+            if self.callers.with_own(|caller| caller.sends_held(holder, unread)) {
+                self.hca.progress(start);
+                self.wake_if_due();
+            }
         }
         self.yield_if_idle(id, count > 0 || has_received, start..end);
         count

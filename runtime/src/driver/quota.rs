@@ -1,8 +1,9 @@
-//! Counting objects against the device's limits. It takes no lock, so it works in a forked child.
+//! Counting objects against the device's limits. It takes no lock of the device's, so it works in a forked child.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use rxe_core::allocation::ensure_room;
 use rxe_core::{Limits, ensure};
 
 use crate::Result;
@@ -27,6 +28,7 @@ impl Quota {
 
     pub fn take(&self, amount: u64) -> Result<Ticket> {
         let Self { what, most, used } = self;
+        ensure_room(0)?;
         let taken =
             used.fetch_update(Relaxed, Relaxed, |used| used.checked_add(amount).filter(|sum| sum <= most));
         ensure!(taken.is_ok(), ENOMEM, "the device has {most} {what} in all; free some");

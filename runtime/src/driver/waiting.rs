@@ -181,6 +181,10 @@ impl CompletionChannel {
 
     /// Sleeps until an event waits or has been taken, or for `timeout` at most. It may end early.
     pub fn wait(&self, engine: &Arc<Engine>, timeout: Duration) {
+        self.with_doorbell(|| self.serve_or_sleep(engine, timeout));
+    }
+
+    fn serve_or_sleep(&self, engine: &Arc<Engine>, timeout: Duration) {
         let (start, doorbell) = (Instant::now(), self.events.doorbell.as_raw_fd());
         if !engine.begin_wait(WaitKind::Channel) {
             return sleep_until_readable([doorbell, -1], timeout);

@@ -29,6 +29,11 @@ thread_local! {
     static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
 }
 
+#[inline]
+pub fn is_inside() -> bool {
+    IS_INSIDE.get()
+}
+
 /// While it lives, its thread is inside a verb.
 pub struct Call(Option<&'static AtomicU32>);
 

@@ -49,7 +49,7 @@ impl Doorbell {
     }
 
     /// Clears it, and has it become readable at this time of the monotonic clock. Zero is never.
-    pub fn ring_at(&self, time: Duration) {
+    fn ring_at(&self, time: Duration) {
         let it_value = Timespec::try_from(time).unwrap_or_default();
         let setting = Itimerspec { it_interval: Timespec::default(), it_value };
         let _ = time::timerfd_settime(&self.0, TimerfdTimerFlags::ABSTIME, &setting);

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use rxe_core::EventKind;
 use urxe_cq::{Line, Ticket};
@@ -53,6 +52,7 @@ pub struct EventChannel<T> {
 
 impl<T> EventChannel<T> {
     pub fn new() -> Result<Self> {
+        rxe_core::allocation::ensure_room(0)?;
         let doorbell =
             Arc::new(Doorbell::new().map_err(|error| os_error("make an event descriptor", error))?);
         let state = State { events: Line::default(), by_source: BTreeSet::new(), next: 0, has_rung: false };
@@ -114,18 +114,6 @@ impl<T> EventQueue<T> {
             doorbell.ring();
         } else {
             self.update_doorbell(&mut state);
-        }
-    }
-
-    /// As [`Self::ring`], but a descriptor that is clear stays so until this time of the monotonic clock.
-    pub fn ring_at(&self, time: Duration) {
-        let mut state = self.state.lock();
-        match self.doorbell.upgrade().filter(|_| !state.has_rung && !state.events.is_empty()) {
-            Some(doorbell) => {
-                state.has_rung = true;
-                doorbell.ring_at(time);
-            }
-            None => self.update_doorbell(&mut state),
         }
     }
 

@@ -15,8 +15,10 @@ pub mod sync;
 pub use doorbell::Doorbell;
 pub use events::{AsyncEvent, EventChannel, EventQueue, SourceId};
 pub use instant::AtomicInstant;
-pub use signals::{BlockedSignals, Interrupted, RestartWatches, is_readable, sleep_until_readable};
-pub use spawn::{own_threads, sleep, spawn};
+pub use signals::{
+    BlockedSignals, Interrupted, RestartWatches, count_ready, is_readable, readable, sleep_until_readable,
+};
+pub use spawn::{own_threads, sleep, spawn, thread_address};
 
 use crate::Error;
 

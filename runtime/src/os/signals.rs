@@ -117,8 +117,8 @@ impl BlockedSignals {
         if self.pending().interrupting == Set::default() { Ok(()) } else { Err(Interrupted) }
     }
 
-    /// Fails if a signal is pending that would have interrupted `epoll_wait`.
-    pub fn check_epoll(self) -> Result<(), Interrupted> {
+    /// Fails if a signal is pending that would have interrupted `poll` or `epoll_wait`.
+    pub fn check_poll(self) -> Result<(), Interrupted> {
         let Handlers { interrupting, restarting } = self.pending();
         if interrupting.0 | restarting.0 == 0 { Ok(()) } else { Err(Interrupted) }
     }
@@ -130,9 +130,14 @@ impl BlockedSignals {
         Handlers::of(Set(Set::of(&pending).0 & !self.before.0))
     }
 
-    /// Sleeps until one of `fds` is readable, for part of an `epoll_wait`.
-    pub fn sleep_in_epoll(self, fds: [RawFd; 2], timeout: Duration) -> Result<(), Interrupted> {
-        sleep(fds, timeout, self.before)
+    /// Sleeps until one of `fds` is ready, for part of a `poll` or `epoll_wait`.
+    ///
+    /// # Safety
+    /// `fds` must be writable until the sleep ends. A signal handler that ends it may free them.
+    pub unsafe fn sleep_in_poll(self, fds: *mut [pollfd], timeout: Duration) -> Result<(), Interrupted> {
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { raw_poll(fds, timeout, Some(self.before)) };
+        if outcome == -libc::EINTR { Err(Interrupted) } else { Ok(()) }
     }
 
     /// Sleeps until one of `fds` is readable, for a short part of a `read`. Restarting handlers run after it.
@@ -215,13 +220,18 @@ impl RestartWatches {
     }
 }
 
-fn readable(fd: RawFd) -> pollfd {
+pub fn readable(fd: RawFd) -> pollfd {
     pollfd { fd, events: libc::POLLIN, revents: 0 }
 }
 
-/// Whether `fd` is readable now. Like the sleeps below, it is no `pthread_cancel` point and leaves `errno` alone.
+/// Returns how many of `fds` are ready now, or the error number negated. Like the sleeps below, it is no
+/// `pthread_cancel` point and leaves `errno` alone.
+pub fn count_ready(fds: &mut [pollfd]) -> c_int {
+    poll(fds, Duration::ZERO, None)
+}
+
 pub fn is_readable(fd: RawFd) -> bool {
-    poll(&mut [readable(fd)], Duration::ZERO, None) > 0
+    count_ready(&mut [readable(fd)]) > 0
 }
 
 /// Sleeps until one of `fds` is readable, with the thread's mask as it is.
@@ -233,8 +243,16 @@ fn sleep(fds: [RawFd; 2], timeout: Duration, mask: Set) -> Result<(), Interrupte
     if poll(&mut fds.map(readable), timeout, Some(mask)) == -libc::EINTR { Err(Interrupted) } else { Ok(()) }
 }
 
-/// Returns the number of ready descriptors, or the error number negated.
 fn poll(fds: &mut [pollfd], timeout: Duration, mask: Option<Set>) -> c_int {
+    // SAFETY: a reference is writable.
+    unsafe { raw_poll(fds, timeout, mask) }
+}
+
+/// Returns the number of ready descriptors, or the error number negated.
+///
+/// # Safety
+/// `fds` must be writable.
+unsafe fn raw_poll(fds: *mut [pollfd], timeout: Duration, mask: Option<Set>) -> c_int {
     let mut timeout =
         timespec { tv_sec: timeout.as_secs().min(1 << 30) as _, tv_nsec: timeout.subsec_nanos() as _ };
     let mask = mask.as_ref().map_or(ptr::null(), |mask| &raw const mask.0);
@@ -243,7 +261,7 @@ fn poll(fds: &mut [pollfd], timeout: Duration, mask: Option<Set>) -> c_int {
         let before = *libc::__errno_location();
         match libc::syscall(
             libc::SYS_ppoll,
-            fds.as_mut_ptr(),
+            fds.cast::<pollfd>(),
             fds.len(),
             &raw mut timeout,
             mask,

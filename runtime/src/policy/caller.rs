@@ -140,6 +140,13 @@ impl Caller {
         is_due.then(|| Round { read_until, is_sweep: self.begin_sweep(now), takes_locks })
     }
 
+    /// Returns whether an empty poll that does no round is still to send the held posts. It is once the thread has no
+    /// event left to read, since the background thread may be waiting for this very CPU.
+    #[inline]
+    pub fn sends_held(&self, holder: Option<Holder>, unread: usize) -> bool {
+        holder.is_none() && !self.unread.has_any(unread)
+    }
+
     /// The round that a wait does next.
     #[inline]
     pub fn round_in_wait(&mut self, now: Instant) -> Round {

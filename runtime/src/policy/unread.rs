@@ -1,8 +1,8 @@
 //! Whether a thread that has read a completion event is likely to read more before it sleeps.
 //!
 //! If so, its posts are replies with more to follow, and wait to share a GSO send. That serves the loops whose waits
-//! we do not see, such as those on `poll`, and gains them 40 to 50% with 50 clients. A program need not read all its events, so only those count that are
-//! above the fewest that have lately been unread.
+//! we do not see, such as those in tokio or on several threads, and gains them 40 to 50% with 50 clients. A program need
+//! not read all its events, so only those count that are above the fewest that have lately been unread.
 
 use rxe_core::{Instant, Interval};
 

@@ -23,8 +23,9 @@ fn destroyed() -> Error {
 impl Lane {
     /// Whether [`Self::post_send`] would take `wr` after `ahead` others.
     #[inline]
-    pub fn check_send(&self, qpn: Qpn, wr: &SendWr<'_>, ahead: u32) -> Result<()> {
-        self.qp(qpn).ok_or_else(destroyed)?.check_send(wr, ahead, &self.limits)
+    pub fn check_send(&mut self, qpn: Qpn, wr: &SendWr<'_>, ahead: u32) -> Result<()> {
+        let (qp, _) = &mut **self.qps.get_mut(&qpn).ok_or_else(destroyed)?;
+        qp.check_send(wr, ahead, &self.limits)
     }
 
     #[inline]

@@ -63,8 +63,8 @@ pub(crate) struct Qp {
 impl Qp {
     /// Checks a request as if `ahead` others were posted before it.
     #[inline]
-    pub fn check_send(&self, wr: &SendWr<'_>, ahead: u32, limits: &Limits) -> Result<()> {
-        self.sq.check(wr, ahead, &self.context, limits).map(drop)
+    pub fn check_send(&mut self, wr: &SendWr<'_>, ahead: u32, limits: &Limits) -> Result<()> {
+        self.sq.prepare(wr, ahead, &self.context, limits)
     }
 
     #[inline]

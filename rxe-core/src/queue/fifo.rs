@@ -1,5 +1,8 @@
 //! Storage for the parts of work requests that vary in length.
 
+use crate::Result;
+use crate::allocation::MakeRoom;
+
 /// Slices that are freed in the order in which they were stored. It allocates only to grow.
 pub(super) struct Fifo<T> {
     items: Vec<T>,
@@ -21,6 +24,11 @@ impl<T> Default for Fifo<T> {
 }
 
 impl<T: Copy> Fifo<T> {
+    #[inline]
+    pub fn make_room(&mut self, more: usize) -> Result<()> {
+        self.items.make_room(more)
+    }
+
     pub fn store(&mut self, slice: &[T]) -> Span {
         let start = self.base + self.items.len() as u64;
         match slice {

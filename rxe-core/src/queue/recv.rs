@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::fifo::{Fifo, Span};
 use super::{RecvLoans, Slots};
+use crate::allocation::MakeRoom;
 use crate::memory::Loan;
 use crate::operands::total_length;
 use crate::{Error, RecvWr, Result, Sge, ensure};
@@ -53,6 +54,8 @@ impl RecvQueue {
         if self.slots.used() >= self.max_wr {
             return Err(Error::queue_full("the receive queue is full; poll its CQ"));
         }
+        self.wqes.make_room(1)?;
+        self.sges.make_room(count)?;
         if let Some(loans) = &mut self.loans {
             loans.posted(wr);
         }

@@ -12,6 +12,7 @@ use super::read_count::ReadCount;
 use super::send_check::checked_length;
 use super::write_span::WriteSpan;
 use super::{Receipt, SendLoans, Slots};
+use crate::allocation::MakeRoom;
 use crate::peer::{Load, Size};
 use crate::qp_context::QpContext;
 use crate::queue::{Finished, WorkQueue};
@@ -130,13 +131,23 @@ impl SendQueue {
 
     /// Checks a request that would come behind `ahead` others not yet posted, and gives its length.
     #[inline]
-    pub fn check(&self, wr: &SendWr<'_>, ahead: u32, qp: &QpContext, limits: &Limits) -> Result<u32> {
+    fn check(&self, wr: &SendWr<'_>, ahead: u32, qp: &QpContext, limits: &Limits) -> Result<u32> {
         let length = checked_length(wr, qp, limits)?;
         if self.slots.used() + ahead >= qp.attr.capacity.max_send_wr {
             Err(self.full(wr, qp))
         } else {
             Ok(length)
         }
+    }
+
+    /// Ensures that [`Self::post`] will take `wr` after `ahead` others, whatever their payloads.
+    #[inline]
+    pub fn prepare(&mut self, wr: &SendWr<'_>, ahead: u32, qp: &QpContext, limits: &Limits) -> Result<()> {
+        self.check(wr, ahead, qp, limits)?;
+        let (count, capacity) = (ahead as usize + 1, qp.attr.capacity);
+        self.wqes.make_room(count)?;
+        self.sges.make_room(count * capacity.max_send_sge.max(1) as usize)?;
+        self.inline.make_room(count * capacity.max_inline_data as usize)
     }
 
     #[cold]
@@ -152,6 +163,11 @@ impl SendQueue {
     #[inline]
     pub fn post(&mut self, wr: SendWr<'_>, qp: &QpContext, limits: &Limits) -> Result<()> {
         let (length, mtu) = (self.check(&wr, 0, qp, limits)?, qp.attr.path_mtu);
+        self.wqes.make_room(1)?;
+        match wr.payload {
+            Payload::Sges(sges) => self.sges.make_room(sges.len())?,
+            Payload::Inline(bytes) => self.inline.make_room(bytes.len())?,
+        }
         if let Some(audit) = &mut self.audit {
             audit.read_depth.posted(&wr, self.slots.used(), qp.attr.max_rd_atomic);
         }

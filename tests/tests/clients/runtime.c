@@ -49,8 +49,14 @@ static struct node *meet(int side)
 	return node;
 }
 
-/* If it is set, the program sleeps there, and not on its channel. */
-static int epoll;
+/* If one is set, the program sleeps there, and not on its channel. */
+static int epoll, is_in_poll;
+
+static struct node *in_poll(struct node *node)
+{
+	is_in_poll = 1, epoll = 0;
+	return node;
+}
 
 static struct node *in_epoll(struct node *node)
 {
@@ -63,6 +69,8 @@ static int next_event(struct node *node)
 {
 	struct ibv_cq *cq;
 	if (epoll && epoll_wait(epoll, &(struct epoll_event){}, 1, -1) != 1)
+		return errno;
+	if (is_in_poll && readable(node->channel->fd, -1) != 1)
 		return errno;
 	if (ibv_get_cq_event(node->channel, &cq, &(void *){ 0 }))
 		return errno;
@@ -141,6 +149,28 @@ void epoll_keeps_its_timeout_its_errors_and_its_other_descriptors(void)
 		CHECK(epoll_wait(999, &event, 1, -1) == -1 && errno == EBADF);
 		EQUAL(epoll_wait(epoll, &event, 1, round % 5), 0);
 		CHECK(nanoseconds(CLOCK_MONOTONIC) - start >= round % 5 * 1000000);
+	}
+}
+
+void poll_keeps_its_timeout_its_errors_and_its_other_descriptors(void)
+{
+	struct node *node = in_poll(start_echo());
+	int ends[2];
+	EQUAL(pipe(ends), 0);
+	for (int round = 0; round < 40; round++) {
+		ping_pong(node, 50);
+		take_events(node);
+		struct pollfd fds[] = { { ends[0], POLLIN, -1 }, { -1, POLLIN, -1 }, { ends[1], POLLOUT, 0 }, { 999, 0, 0 } };
+		const struct timespec timeout = { 0, round % 5 * 1000000 };
+		errno = EDOM;
+		EQUAL(poll(fds, 4, round % 2 * -1), 2);
+		CHECK(!fds[0].revents && !fds[1].revents && fds[2].revents == POLLOUT && fds[3].revents == POLLNVAL);
+		long start = nanoseconds(CLOCK_MONOTONIC);
+		EQUAL(round % 2 ? ppoll(fds, 2, &timeout, NULL) : poll(fds, round % 4, round % 5), 0);
+		CHECK(nanoseconds(CLOCK_MONOTONIC) - start >= timeout.tv_nsec && errno == EDOM);
+		ping_pong(node, 50);
+		CHECK(ppoll(fds, 2, &(struct timespec){ 0, -1 }, NULL) == -1 && errno == EINVAL);
+		CHECK(poll((void *)map(4096, PROT_NONE), 1, -1) == -1 && errno == EFAULT);
 	}
 }
 
@@ -254,11 +284,17 @@ void one_signal_interrupts_epoll_even_with_sa_restart(void)
 	interrupt_waits(in_epoll(start_echo()), (struct sigaction){ .sa_handler = count_signal, .sa_flags = SA_RESTART });
 }
 
+void one_signal_interrupts_poll_even_with_sa_restart(void)
+{
+	interrupt_waits(in_poll(start_echo()), (struct sigaction){ .sa_handler = count_signal, .sa_flags = SA_RESTART });
+}
+
 void a_handler_may_jump_out_of_a_wait(void)
 {
 	struct node *node = start_echo();
 	interrupt_waits(node, (struct sigaction){ .sa_handler = jump_out, .sa_flags = SA_RESTART });
 	interrupt_waits(in_epoll(node), (struct sigaction){ .sa_handler = jump_out });
+	interrupt_waits(in_poll(node), (struct sigaction){ .sa_handler = jump_out });
 }
 
 /* The background thread gets a CPU only if this one gives it up, which a thread that works between its polls does not. */
@@ -366,6 +402,11 @@ void a_thread_whose_events_keep_coming_can_be_cancelled(void)
 void a_thread_in_epoll_can_be_cancelled(void)
 {
 	cancel_amid_events(in_epoll(start_echo()));
+}
+
+void a_thread_in_poll_can_be_cancelled(void)
+{
+	cancel_amid_events(in_poll(start_echo()));
 }
 
 enum { THREADS = 3, MESSAGES = 3000 };

@@ -42,6 +42,17 @@ clients! {
         a_bound_window_keeps_its_region,
         device_memory_is_reached_from_zero,
     }
+    unmapping {
+        a_request_for_lost_pages_fails_and_one_line_names_the_region,
+        pages_may_go_while_a_peer_writes_them,
+        pages_that_stay_and_regions_that_lie_unused_see_no_change,
+        on_demand_regions_work_where_the_kernel_may_not_copy,
+    }
+    exhaustion {
+        objects_are_refused_and_traffic_goes_on,
+        what_was_posted_before_memory_ran_out_completes,
+        a_device_that_cannot_start_is_refused,
+    }
     posting {
         bad_wr_is_the_first_request_not_posted,
         immediate_data_keeps_its_byte_order,
@@ -78,6 +89,9 @@ clients! {
         a_thread_that_leaves_its_event_loop_is_still_served,
         one_signal_interrupts_epoll_even_with_sa_restart,
         a_thread_in_epoll_can_be_cancelled,
+        poll_keeps_its_timeout_its_errors_and_its_other_descriptors,
+        one_signal_interrupts_poll_even_with_sa_restart,
+        a_thread_in_poll_can_be_cancelled,
         threads_that_share_a_channel_miss_no_event,
         an_event_that_is_being_raised_goes_with_its_cq,
         a_post_leaves_though_an_event_is_never_read,

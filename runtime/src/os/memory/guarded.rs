@@ -6,15 +6,20 @@
 
 #![allow(unsafe_code)]
 
+use std::io;
 use std::mem::MaybeUninit;
-
-use rxe_core::Fault;
 
 use super::words::last_word;
 
 /// The largest packet, and what aligning may add to it.
 const CHUNK: usize = 4096 + LINE;
 const LINE: usize = 64;
+
+pub(super) enum Refusal {
+    BadAddress,
+    /// A seccomp filter or a sandbox does not allow the system call.
+    Forbidden,
+}
 
 #[repr(align(64))]
 struct Staging(MaybeUninit<[u8; CHUNK]>);
@@ -33,7 +38,7 @@ type ProcessVm = unsafe extern "C" fn(
 /// # Safety
 /// The caller must be allowed to overwrite whatever is mapped there.
 #[inline(never)]
-pub(super) unsafe fn store(ours: &[u8], theirs: *mut u8) -> Result<(), Fault> {
+pub(super) unsafe fn store(ours: &[u8], theirs: *mut u8) -> Result<(), Refusal> {
     each_chunk(theirs, ours.len(), |staged, offset, len| {
         // SAFETY: the chunk lies within both the slice and the buffer.
         unsafe { staged.copy_from_nonoverlapping(ours.as_ptr().add(offset), len) };
@@ -43,7 +48,7 @@ pub(super) unsafe fn store(ours: &[u8], theirs: *mut u8) -> Result<(), Fault> {
 
 /// Copies from the program's memory.
 #[inline(never)]
-pub(super) fn load(ours: &mut [u8], theirs: *mut u8) -> Result<(), Fault> {
+pub(super) fn load(ours: &mut [u8], theirs: *mut u8) -> Result<(), Refusal> {
     each_chunk(theirs, ours.len(), |staged, offset, len| {
         transfer(libc::process_vm_readv, staged, theirs.wrapping_add(offset), len)?;
         // SAFETY: the chunk lies within both the slice and the buffer, which the kernel has filled.
@@ -56,8 +61,8 @@ pub(super) fn load(ours: &mut [u8], theirs: *mut u8) -> Result<(), Fault> {
 fn each_chunk(
     theirs: *mut u8,
     len: usize,
-    mut copy: impl FnMut(*mut u8, usize, usize) -> Result<(), Fault>,
-) -> Result<(), Fault> {
+    mut copy: impl FnMut(*mut u8, usize, usize) -> Result<(), Refusal>,
+) -> Result<(), Refusal> {
     let (mut staging, mut offset) = (Staging(MaybeUninit::uninit()), 0);
     while offset < len {
         let lead = theirs.addr().wrapping_add(offset) % LINE;
@@ -68,7 +73,7 @@ fn each_chunk(
     Ok(())
 }
 
-fn transfer(call: ProcessVm, staged: *mut u8, theirs: *mut u8, len: usize) -> Result<(), Fault> {
+fn transfer(call: ProcessVm, staged: *mut u8, theirs: *mut u8, len: usize) -> Result<(), Refusal> {
     let part = |start: *mut u8, iov_len| libc::iovec { iov_base: start.cast(), iov_len };
     // At most three narrow words at each end, and the run between them with its last word apart.
     let (mut parts, mut count, mut done) = ([part(staged, 0); 8], 0, 0);
@@ -84,5 +89,9 @@ fn transfer(call: ProcessVm, staged: *mut u8, theirs: *mut u8, len: usize) -> Re
     let thread = rustix::thread::gettid().as_raw_pid();
     // SAFETY: the parts lie in the buffer, and the kernel checks `theirs`.
     let copied = unsafe { call(thread, parts.as_ptr(), count as _, &part(theirs, len), 1, 0) };
-    if usize::try_from(copied) == Ok(len) { Ok(()) } else { Err(Fault) }
+    match usize::try_from(copied) {
+        Ok(copied) if copied == len => Ok(()),
+        Err(_) if io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT) => Err(Refusal::Forbidden),
+        _ => Err(Refusal::BadAddress),
+    }
 }

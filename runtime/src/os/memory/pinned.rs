@@ -20,9 +20,15 @@ impl PinnedMemory {
         Self { memory, base, pin }
     }
 
-    fn checked(&self, offset: u64, len: usize) -> Result<&UserMemory, Fault> {
+    fn checked<T>(
+        &self,
+        offset: u64,
+        len: usize,
+        access: impl FnOnce() -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
         let start = self.base + offset as usize;
-        self.pin.check(start..start + len).map(|()| &*self.memory)
+        self.pin.check(start..start + len)?;
+        access().inspect_err(|Fault| self.pin.report("unmapped"))
     }
 }
 
@@ -36,15 +42,23 @@ impl Memory for PinnedMemory {
     }
 
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
-        if into.is_empty() { Ok(()) } else { self.checked(offset, into.len())?.read(offset, into) }
+        if into.is_empty() {
+            Ok(())
+        } else {
+            self.checked(offset, into.len(), || self.memory.read(offset, into))
+        }
     }
 
     fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
-        if from.is_empty() { Ok(()) } else { self.checked(offset, from.len())?.write(offset, from) }
+        if from.is_empty() {
+            Ok(())
+        } else {
+            self.checked(offset, from.len(), || self.memory.write(offset, from))
+        }
     }
 
     fn update(&self, offset: u64, change: &dyn Fn(u64) -> u64) -> Result<u64, Fault> {
-        self.checked(offset, 8)?.update(offset, change)
+        self.checked(offset, 8, || self.memory.update(offset, change))
     }
 
     fn persist(&self, offset: u64, length: u64) -> Result<(), Fault> {

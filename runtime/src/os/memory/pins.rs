@@ -1,8 +1,7 @@
 //! What strict mode knows of the pages that a card would pin: how many, and whether they are still there.
 //!
-//! The kernel does not say when a mapping goes, and `free` unmaps without a call that could be
-//! interposed. So registered pages are locked with `mlock`. A mapping that takes their place is not
-//! locked, which one system call tells.
+//! The preload sees only the C library's calls that unmap. To find raw system calls and discarded pages too, registered
+//! pages are locked with `mlock`. A mapping that takes their place is not locked, which one system call tells.
 
 #![allow(unsafe_code)]
 
@@ -176,7 +175,7 @@ impl Pin {
         Ok(())
     }
 
-    fn report(&self, fate: &str) {
+    pub(super) fn report(&self, fate: &str) {
         if !self.has_been_reported.swap(true, Relaxed) {
             Misuse::StaleRegion.report(format_args!(
                 "the region of {} bytes at {:#x} is used after its pages were {fate}, and a card would use the old ones; register it again",

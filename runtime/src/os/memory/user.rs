@@ -16,7 +16,9 @@ use rustix::io::Errno;
 use rustix::mm::{Advice, MsyncFlags, madvise, msync};
 use rxe_core::{Fault, Memory};
 
-use super::{guarded, words};
+use super::guarded::{self, Refusal};
+use super::mapped::Access;
+use super::{MappedPages, words};
 
 pub struct UserMemory {
     base: usize,
@@ -25,6 +27,7 @@ pub struct UserMemory {
     guarded: bool,
     /// Taken for every atomic, since a guarded one is a read and a write. One for each device.
     atomics: Option<Arc<Mutex<()>>>,
+    pages: Option<MappedPages>,
 }
 
 impl UserMemory {
@@ -33,7 +36,37 @@ impl UserMemory {
     /// For as long as it is used, the range must hold nothing that a write from outside would make
     /// invalid and, unless `guarded`, must stay mapped for the accesses made.
     pub unsafe fn new(base: usize, len: usize, guarded: bool, atomics: Option<Arc<Mutex<()>>>) -> Self {
-        Self { base, len, guarded, atomics }
+        Self { base, len, guarded, atomics, pages: None }
+    }
+
+    /// Has each access fail whose pages the program is seen to have unmapped.
+    #[must_use]
+    pub fn watched_by(self, pages: MappedPages) -> Self {
+        Self { pages: Some(pages), ..self }
+    }
+
+    /// Returns the address of a range, which stays mapped while the guard lives.
+    #[inline]
+    fn access(&self, offset: u64, len: usize) -> Result<(*mut u8, Option<Access>), Fault> {
+        let start = self.at(offset, len as u64)?;
+        Ok((start, self.pages.as_ref().map(|pages| pages.access(start.addr(), len)).transpose()?))
+    }
+
+    /// Returns whether a guarded copy has been made. If the process may not ask the kernel for one, checks the range
+    /// for a plain copy instead. That misses only an unmapping at this very moment.
+    #[cold]
+    fn is_copied(
+        &self,
+        outcome: Result<(), Refusal>,
+        offset: u64,
+        len: usize,
+        writes: bool,
+    ) -> Result<bool, Fault> {
+        match outcome {
+            Ok(()) => Ok(true),
+            Err(Refusal::BadAddress) => Err(Fault),
+            Err(Refusal::Forbidden) => self.prefetch(offset, len as u64, writes).map(|()| false),
+        }
     }
 
     #[inline]
@@ -67,9 +100,9 @@ impl Memory for UserMemory {
 
     #[inline]
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
-        let from = self.at(offset, into.len() as u64)?;
-        if self.guarded {
-            return guarded::load(into, from);
+        let (from, _access) = self.access(offset, into.len())?;
+        if self.guarded && self.is_copied(guarded::load(into, from), offset, into.len(), false)? {
+            return Ok(());
         }
         // SAFETY: `at` checked the bounds, and `new` was promised that they are mapped.
         unsafe { words::load(into, from) };
@@ -78,10 +111,10 @@ impl Memory for UserMemory {
 
     #[inline]
     fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
-        let to = self.at(offset, from.len() as u64)?;
-        if self.guarded {
-            // SAFETY: `at` checked the bounds, and `new` was promised that the range may be written.
-            return unsafe { guarded::store(from, to) };
+        let (to, _access) = self.access(offset, from.len())?;
+        // SAFETY: `at` checked the bounds, and `new` was promised that the range may be written.
+        if self.guarded && self.is_copied(unsafe { guarded::store(from, to) }, offset, from.len(), true)? {
+            return Ok(());
         }
         // SAFETY: as in `read`.
         unsafe { words::store(from, to) };
@@ -101,6 +134,7 @@ impl Memory for UserMemory {
                 self.write(offset, &change(old).to_ne_bytes()).map(|()| old)
             };
         }
+        let _access = self.access(offset, 8)?;
         // SAFETY: as in `read`, and the word is aligned.
         let word = unsafe { AtomicU64::from_ptr(word) };
         let (Ok(old) | Err(old)) = word.fetch_update(AcqRel, Acquire, |old| Some(change(old)));

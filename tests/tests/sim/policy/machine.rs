@@ -111,6 +111,10 @@ impl Machine {
         self.sends += u32::from(self.posts.drain(..).count() > 0);
     }
 
+    fn unread(&self) -> usize {
+        self.threads.iter().map(|thread| thread.events).sum()
+    }
+
     fn role(&self, thread: usize) -> Option<Role> {
         self.lease.holder().filter(|holder| holder.thread == id(thread)).map(|holder| holder.role)
     }
@@ -156,6 +160,8 @@ impl Machine {
         let role = self.role(thread);
         if self.threads[thread].caller.poll(false, role, self.now).is_some() {
             self.round(thread);
+        } else if self.threads[thread].caller.sends_held(self.lease.holder(), self.unread()) {
+            self.send();
         }
     }
 
@@ -168,7 +174,7 @@ impl Machine {
 
     /// `follows_others` is whether earlier packets of its QP are in flight.
     pub fn post(&mut self, thread: usize, follows_others: bool) {
-        let unread = self.threads.iter().map(|thread| thread.events).sum();
+        let unread = self.unread();
         let is_served = self.duty != Duty::Serve;
         self.posts.push(self.now);
         match self.threads[thread].caller.post(id(thread), self.lease.holder(), unread, is_served) {
@@ -180,7 +186,7 @@ impl Machine {
 
     /// Returns whether there was one.
     pub fn read_event(&mut self, thread: usize) -> bool {
-        let unread = self.threads.iter().map(|thread| thread.events).sum::<usize>();
+        let unread = self.unread();
         let Thread { caller, events: events @ 1.., .. } = &mut self.threads[thread] else { return false };
         *events -= 1;
         caller.read_event(unread - 1, self.now);

@@ -159,6 +159,24 @@ fn an_event_loop_takes_its_packets_itself_and_its_posts_leave_together_at_its_ne
 }
 
 #[test]
+fn a_loop_whose_waits_are_unseen_sends_its_held_posts_itself_once_it_runs_out_of_events() {
+    let mut machine = Machine::new(1);
+    (0..10).for_each(|_| machine.packet_for(0));
+    machine.poll_empty(0);
+    machine.background_has_cpu = false;
+    for _ in 0..9 {
+        assert!(machine.read_event(0));
+        machine.post(0, false);
+        machine.poll_empty(0);
+    }
+    assert_eq!(machine.sends, 0);
+    // The last event needs no reply.
+    assert!(machine.read_event(0));
+    machine.poll_empty(0);
+    assert_eq!(machine.sends, 1);
+}
+
+#[test]
 fn a_pollers_small_posts_leave_together_with_no_further_call() {
     let mut machine = Machine::new(1);
     for _ in 0..5000 {
