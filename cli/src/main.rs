@@ -63,7 +63,7 @@ enum Command {
 fn main() -> ExitCode {
     let command = Cli::parse().command;
     urxe_net::Setting::name_as_options();
-    // These two leave logging to the program's own copy of the device.
+    // `run` and `env` leave logging to the device in the program's process.
     if !matches!(command, Command::Run(_) | Command::Env(_)) {
         urxe_runtime::observe::log::init();
     }

@@ -89,7 +89,7 @@ pub struct DeviceOptions {
     pub log: Option<String>,
 }
 
-/// In the variable an empty one would be skipped, and the next would name its device.
+/// Rejects an empty name: `URXE_NAME` skips those, so the next name would go to the wrong device.
 fn name(text: &str) -> Result<String, &'static str> {
     (!text.trim().is_empty()).then(|| text.into()).ok_or("give a name such as mlx5_0")
 }
@@ -120,12 +120,12 @@ impl DeviceOptions {
         .collect()
     }
 
-    /// The settings that a program would find, checked.
+    /// Returns the validated configuration that a program would see.
     pub fn config(&self) -> anyhow::Result<Config> {
         Ok(self.parse()?.with_a_port()?)
     }
 
-    /// As [`Self::config`], but the UDP port is 0 if it is yet to be chosen.
+    /// Like [`Self::config`], but leaves the UDP port 0 if it is yet to be chosen.
     fn parse(&self) -> anyhow::Result<Config> {
         let given: HashMap<_, _> = self.variables().into_iter().collect();
         let get = |name: &str| given.get(name).cloned().or_else(|| env::var_os(name));
@@ -141,7 +141,8 @@ impl DeviceOptions {
         Ok(settings)
     }
 
-    /// The device's settings for one run, checked. Prints the seed, if anything is left to chance.
+    /// Returns the validated device settings for one run. Prints the seed if there are faults or the worst
+    /// case is on.
     pub fn settings(&self) -> anyhow::Result<Settings> {
         let config = self.parse()?;
         let mut settings = Settings { variables: self.variables(), seed: None, streams: None };
@@ -168,7 +169,7 @@ impl DeviceOptions {
         eprintln!("urxe: {}; repeat with --seed {seed}", chances.join(" and "));
         settings.seed = Some(seed);
         settings.set("URXE_SEED", seed.to_string());
-        // Within a run whose seed it has inherited, this one's processes are that run's.
+        // A nested run that inherits its seed keeps using the outer run's stream file.
         if self.seed.is_some() || config.seed.is_none() || env::var_os(streams::VARIABLE).is_none() {
             settings.streams = crate::streams::new_file()
                 .inspect_err(|error| eprintln!("urxe: all processes will draw alike: {error}; set TMPDIR"))
@@ -179,16 +180,16 @@ impl DeviceOptions {
     }
 }
 
-/// Short enough to type.
+/// Draws only 32 bits, so that the seed is short enough to type.
 pub fn draw_seed() -> u64 {
     fastrand::u32(..).into()
 }
 
-/// What the options come to for one run.
+/// The environment that the options produce for one run.
 pub struct Settings {
     pub variables: Vec<(&'static str, OsString)>,
     pub seed: Option<u64>,
-    /// A file that was made for the run, and that whoever outlives the run is to remove.
+    /// The run's stream file. Whoever waits for the run to end must remove it.
     pub streams: Option<PathBuf>,
 }
 

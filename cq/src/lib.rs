@@ -1,38 +1,38 @@
 //! A bounded, lossless, resizable completion queue.
 //!
-//! An entry that does not fit is never dropped. It waits in line together with a *hold*: the
-//! producer's claim on the slot that the work came from. The hold is dropped at the moment the
-//! entry can be polled. So the line is no longer than the work queues are deep, and a producer
-//! that ignores a full queue runs out of slots.
+//! An entry that does not fit is never dropped. It waits in an overflow queue together with a *hold*: the
+//! producer's claim on the work-queue slot that the entry came from. The hold is dropped as soon as the entry
+//! can be polled. So the overflow queue is bounded by the depths of the work queues, and a producer that
+//! ignores a full CQ runs out of slots.
 
 #![forbid(unsafe_code)]
 
-mod line;
 mod notification;
+mod ticket_queue;
 
 use std::sync::PoisonError;
 use std::sync::atomic::Ordering::{Acquire, Release};
 #[cfg(not(loom))]
 use std::sync::{Mutex, MutexGuard, atomic::AtomicBool};
 
-pub use line::{Line, Ticket};
 #[cfg(loom)]
 use loom::sync::{Mutex, MutexGuard, atomic::AtomicBool};
 use notification::Notification;
 pub use notification::{Arm, Wake};
+pub use ticket_queue::{Ticket, TicketQueue};
 
 /// A queue of entries `T`, with holds `H` for those that wait.
 pub struct Cq<T, H> {
     state: Mutex<State<T, H>>,
-    /// Spares an idle poller the lock.
+    /// False while the queue is empty, so that an idle poller need not take the lock.
     occupied: AtomicBool,
 }
 
 struct State<T, H> {
     capacity: usize,
-    ready: Line<T>,
-    /// Not empty only while `ready` is at capacity.
-    waiting: Line<Waiting<T, H>>,
+    ready: TicketQueue<T>,
+    /// The entries that did not fit. Empty unless `ready` is at capacity.
+    waiting: TicketQueue<Waiting<T, H>>,
     notification: Notification,
     next_ticket: Ticket,
 }
@@ -50,10 +50,15 @@ pub struct TooSmall {
 }
 
 impl<T, H> Cq<T, H> {
-    /// A queue for `capacity` entries, at least one. Memory is taken as it fills.
+    /// Creates a queue for `capacity` entries, at least one. Memory is allocated as it fills.
     pub fn new(capacity: usize) -> Self {
-        let (ready, waiting, notification, next_ticket) = Default::default();
-        let state = State { capacity: capacity.max(1), ready, waiting, notification, next_ticket };
+        let state = State {
+            capacity: capacity.max(1),
+            ready: TicketQueue::default(),
+            waiting: TicketQueue::default(),
+            notification: Notification::default(),
+            next_ticket: 0,
+        };
         Self { state: Mutex::new(state), occupied: AtomicBool::new(false) }
     }
 
@@ -70,7 +75,7 @@ impl<T, H> Cq<T, H> {
         Producer { state: self.lock(), occupied: &self.occupied }
     }
 
-    /// Gives up to `most` entries to `take`, oldest first, and lets waiting ones in behind them.
+    /// Passes up to `most` entries to `take`, oldest first, and admits waiting ones to the freed space.
     pub fn poll(&self, most: usize, mut take: impl FnMut(T)) -> (usize, Wake) {
         if !self.occupied.load(Acquire) {
             return (0, Wake::No);
@@ -101,7 +106,7 @@ impl<T, H> Cq<T, H> {
         Ok(state.admit())
     }
 
-    /// Asks for one [`Wake`], for the next entry that `arm` matches.
+    /// Requests one [`Wake`], for the next entry that `arm` matches.
     pub fn arm(&self, arm: Arm) {
         self.lock().notification.arm(arm);
     }
@@ -110,12 +115,13 @@ impl<T, H> Cq<T, H> {
         self.lock().notification.is_armed()
     }
 
-    /// Takes back [`Self::arm`], and any wake-up that moderation holds.
+    /// Cancels [`Self::arm`], and any wake-up that moderation is delaying.
     pub fn disarm(&self) {
         self.lock().notification.disarm();
     }
 
-    /// Lets a wake-up wait for `count` entries. The producer bounds the delay with [`Self::expire`].
+    /// Delays a wake-up until `count` entries have matched. The producer bounds the delay with
+    /// [`Self::expire`].
     pub fn moderate(&self, count: u32) {
         self.lock().notification.moderate(count);
     }
@@ -125,20 +131,20 @@ impl<T, H> Cq<T, H> {
         self.lock().notification.expire()
     }
 
-    /// Takes out those of these entries that wait, and counts them.
+    /// Removes those of `tickets` that are waiting for room, and returns how many there were.
     pub fn withdraw(&self, tickets: impl IntoIterator<Item = Ticket>) -> usize {
         let waiting = &mut self.lock().waiting;
         tickets.into_iter().filter_map(|ticket| waiting.remove(ticket)).count()
     }
 
-    /// Takes out those of these entries that could be polled, and counts them.
+    /// Removes those of `tickets` that are ready to be polled, and returns how many there were.
     pub fn discard(&self, tickets: impl IntoIterator<Item = Ticket>) -> (usize, Wake) {
         let mut state = self.lock();
         let count = tickets.into_iter().filter_map(|ticket| state.ready.remove(ticket)).count();
         (count, state.admit())
     }
 
-    /// Shows `look` the entries that can be polled and then those that wait, oldest first.
+    /// Calls `look` with the entries that are ready and with those that are waiting, each oldest first.
     pub fn inspect<R>(
         &self,
         look: impl FnOnce(&mut dyn Iterator<Item = &T>, &mut dyn Iterator<Item = &T>) -> R,
@@ -166,21 +172,21 @@ impl<T, H> State<T, H> {
     }
 }
 
-/// The locked queue, as [`Cq::producer`] gives it.
+/// The locked queue that [`Cq::producer`] returns.
 pub struct Producer<'a, T, H> {
     state: MutexGuard<'a, State<T, H>>,
     occupied: &'a AtomicBool,
 }
 
 impl<T, H> Producer<'_, T, H> {
-    /// Whether the next entry could be polled at once.
+    /// Returns true if the next entry would not have to wait.
     pub fn has_room(&self) -> bool {
         self.state.has_room()
     }
 
-    /// Adds `entry`. If there is no room it waits, with what `hold` gives.
+    /// Adds `entry`. If there is no room it waits, together with the result of `hold`.
     ///
-    /// A waiting entry wakes an armed queue too: only a poll can let it in.
+    /// A waiting entry also wakes an armed queue, since only a poll can make room for it.
     #[inline]
     pub fn push(&mut self, entry: T, solicited: bool, hold: impl FnOnce() -> H) -> Wake {
         let (ticket, state) = (self.state.next_ticket, &mut *self.state);
@@ -199,7 +205,7 @@ impl<T, H> Producer<'_, T, H> {
         self.state.next_ticket
     }
 
-    /// No entry has a lower ticket than the first of these, and no waiting one than the second.
+    /// Returns lower bounds on the tickets of all entries, and of the waiting entries.
     pub fn fronts(&self) -> (Ticket, Ticket) {
         let waiting = self.state.waiting.front().unwrap_or(self.state.next_ticket);
         (self.state.ready.front().unwrap_or(waiting), waiting)

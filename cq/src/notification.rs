@@ -1,4 +1,4 @@
-//! When a completion event is due.
+//! Decides when a completion event is due.
 
 /// Which entries an armed queue wakes for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -9,7 +9,7 @@ pub enum Arm {
     Any,
 }
 
-/// What the caller owes the queue's sleeping owner.
+/// Tells the caller whether to raise a completion event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[must_use]
 pub enum Wake {
@@ -30,7 +30,7 @@ pub(crate) struct Notification {
 
 impl Notification {
     pub(crate) fn arm(&mut self, arm: Arm) {
-        // A narrower request does not take back a wider one.
+        // Arming for solicited completions does not narrow an earlier request for all of them.
         self.armed = self.armed.max(Some(arm));
     }
 

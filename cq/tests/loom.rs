@@ -7,7 +7,7 @@ use loom::sync::atomic::{AtomicUsize, Ordering};
 use loom::thread::{self, JoinHandle};
 use urxe_cq::{Arm, Cq, Wake};
 
-/// Counts the slots given back.
+/// Counts the slots that have been released.
 struct Hold(Arc<AtomicUsize>);
 
 impl Drop for Hold {
@@ -23,7 +23,7 @@ struct Queue {
 }
 
 impl Queue {
-    /// Of one entry, with `entries` pushed.
+    /// Makes a queue with room for one entry, and pushes `entries`.
     fn with(entries: &[u32]) -> Self {
         let queue = Self { cq: Arc::new(Cq::new(1)), freed: Arc::default() };
         entries.iter().for_each(|&entry| _ = queue.push(entry));

@@ -1,4 +1,4 @@
-//! The queue against one list, of which the first `capacity` entries can be polled.
+//! Checks the queue against a model: one list, of which the first `capacity` entries can be polled.
 
 #![cfg(not(loom))]
 
@@ -50,7 +50,8 @@ impl Oracle {
         self.entries.len().min(self.capacity)
     }
 
-    /// The entries in `range` are news: they have just come, or can now be polled.
+    /// Returns the wake-up due for the entries in `range`, which have just been pushed or have just become
+    /// pollable.
     fn tell(&mut self, range: std::ops::Range<usize>) -> Wake {
         let mut news = self.entries.iter().take(range.end).skip(range.start);
         let is_due = self.armed.is_some_and(|arm| news.any(|entry| entry.solicited || arm == Arm::Any));

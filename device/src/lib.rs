@@ -27,7 +27,8 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 //!
-//! With the feature `tokio`, whatever waits can be awaited. `examples/key_value` is a whole server.
+//! With the feature `tokio`, connecting, accepting and waiting for completions have async counterparts.
+//! `examples/key_value` is a whole server.
 //!
 //! Everything else that the device can do, such as datagrams, shared queues and windows, is in [`verbs`].
 

@@ -66,7 +66,7 @@ fn inject(faults: &Faults) {
         if now == Instant::NEVER {
             return behind.iter_mut().for_each(|parcel| _ = parcel.finish(1, 0));
         }
-        while injector.next_happening(now).is_some() {}
+        while injector.next_action(now).is_some() {}
         for direction in [Direction::Out, Direction::In] {
             behind.extend(std::iter::from_fn(|| injector.release(direction, now)));
         }

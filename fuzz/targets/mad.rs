@@ -152,7 +152,7 @@ impl Hosts {
 
     fn collect(&mut self) {
         for (host, manager) in self.managers.iter_mut().enumerate() {
-            while manager.poll_asker().is_some() {}
+            while manager.poll_awaiting_answer().is_some() {}
             while let Some((id, event)) = manager.poll_event() {
                 let is_new = matches!(event, Event::Request { .. });
                 assert_eq!(self.ids[host].contains(&id), !is_new, "{event:?} names {id:?}");

@@ -28,17 +28,18 @@ pub const GSI: u32 = 1;
 const CM_CLASS: u8 = 0x07;
 /// The management class of the MADs that two urxe QPs exchange. Other stacks drop them.
 pub const VENDOR_CLASS: u8 = 0x0f;
-/// The attribute of those MADs, which have the sender's QP number at [`offset::LOCAL_ID`] and the receiver's at
-/// [`offset::REMOTE_ID`].
+/// The attribute id of [`VENDOR_CLASS`] MADs. They have the sender's QP number at [`offset::LOCAL_ID`] and
+/// the receiver's at [`offset::REMOTE_ID`].
 pub const VENDOR_ATTRIBUTE: u16 = 0xff01;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Addressee {
     /// The owner of this QP number. The low 24 bits of a communication id are a QP number of its process too.
     Qp(u32),
-    /// Whoever has bound this service: the low half of a service id.
+    /// The process that has bound this service, which is the low half of a service id.
     Listener(u32),
-    /// The listener that has had a request, which this REJ withdraws. urxe names the service in its transaction id.
+    /// The listener whose connection request this REJ withdraws. urxe puts the service in the REJ's
+    /// transaction id.
     Withdrawal(u32),
     /// The packet is malformed, or a MAD of an unknown kind.
     Anyone,

@@ -11,8 +11,8 @@ use std::net::{IpAddr, Ipv4Addr};
 pub use addressee::{Addressee, GSI, VENDOR_ATTRIBUTE, VENDOR_CLASS};
 pub use subnet::{MAX_UNICAST_LID, Subnet};
 
-/// How many QP numbers a process claims at a time. Numbers of two such ranges may be in two
-/// processes, which have a socket buffer each and can be stopped apart.
+/// How many QP numbers a process claims at a time. Two ranges may belong to two processes, which have
+/// separate socket buffers and can stop independently.
 pub const QP_RANGE: u32 = 1 << 14;
 
 /// The IP header of a packet, as far as its sender chooses it.

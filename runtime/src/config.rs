@@ -28,38 +28,38 @@ pub struct Config {
     pub names: Vec<String>,
     /// Whether GID 0 is the IPv4 address, like GID 1, instead of the link-local IPv6 address, which no router forwards.
     pub ipv4_gid0: bool,
-    /// Whether the C ABI shows InfiniBand ports, with LIDs.
+    /// If set, the C ABI shows InfiniBand ports, with LIDs.
     #[doc(hidden)]
     pub infiniband: bool,
-    /// The UDP port, which must be the same at both ends. RoCEv2's is 4791. With 0 the devices take a
-    /// free one, which `Context::udp_port` tells.
+    /// The UDP port, which must be the same at both ends. RoCEv2's is 4791. With 0 the devices take a free
+    /// one, which `Context::udp_port` returns.
     pub udp_port: u16,
     /// How to do I/O.
     pub io: Io,
-    /// Whether to send each packet by itself, which is slower. It is for a NIC that gives all segments of a GSO send
-    /// one IPv4 identification, so that an RDMA card finds their ICRCs wrong.
+    /// Sends each packet by itself, which is slower. Use this if the NIC gives all segments of a GSO send the
+    /// same IPv4 identification, which makes their ICRCs wrong for an RDMA card.
     pub no_gso: bool,
     /// Whether to survive access to any region that the program has unmapped, at a cost in speed.
     /// On-demand regions are always guarded.
     pub guard_memory: bool,
-    /// Whether to be as unforgiving as hardware, and to report misuse.
+    /// Makes the device as unforgiving as hardware, and reports misuse.
     pub strict: bool,
-    /// Whether to do the worst that the verbs allow. It implies `strict`, and `seed` repeats it.
+    /// Makes the device do the worst that the verbs allow. This implies `strict`, and `seed` reproduces it.
     pub worst_case: bool,
     /// The faults to inject from the start.
     pub fault: Faults,
-    /// What the faults' decisions follow from. Without one, each device draws its own.
+    /// The seed for random faults. If `None`, each device draws its own.
     pub seed: Option<u64>,
     /// A capture file to add every packet to.
     pub pcap: Option<PathBuf>,
-    /// How many events the flight recorder keeps for `urxe trace`, and as many packets. With 0 it is off. Without a
-    /// number it is on in strict mode.
+    /// How many events the flight recorder keeps for `urxe trace`, and as many packets. 0 turns it off. If
+    /// `None`, it is on in strict mode.
     pub history: Option<u32>,
-    /// Whether the history goes into the journal, for `urxe run --trace`.
+    /// If set, the history is stored in the journal, for `urxe run --trace`.
     keeps_history: bool,
     /// Where to leave counts for `urxe run --summary`.
     pub(crate) journal: Option<PathBuf>,
-    /// The file by which the processes of a run get [streams](crate::streams) of their own.
+    /// The file that gives each process of a run [its own random stream](crate::streams).
     pub(crate) streams: Option<PathBuf>,
 }
 
@@ -89,7 +89,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// `stream` seeds the worst case.
+    /// Returns the limits for these settings. `stream` seeds the worst case.
     pub(crate) fn limits(&self, stream: u64) -> Limits {
         if self.worst_case {
             return Limits::worst_case(stream);
@@ -97,7 +97,7 @@ impl Config {
         if self.strict { Limits::strict() } else { Limits::default() }
     }
 
-    /// The same, with a port that is free now in place of 0.
+    /// Returns a copy in which UDP port 0 is replaced by a port that is free now.
     #[doc(hidden)]
     pub fn with_a_port(&self) -> Result<Self> {
         let free = || UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?.local_addr();

@@ -1,9 +1,9 @@
-//! Finding the `URXE_` variables that nothing reads, since a misspelt one would be ignored in silence.
+//! Finds `URXE_` variables that nothing reads, since a misspelt one would otherwise be silently ignored.
 
 use std::ffi::OsString;
 use std::{env, fmt};
 
-/// Lists the unknown variables that the command has named, so that each process need not name them again.
+/// Lists the unknown variables that `urxe` has already warned of, so that each process need not warn again.
 pub const NAMED: &str = "URXE_UNKNOWN";
 
 const PREFIX: &str = "URXE_";
@@ -50,7 +50,7 @@ impl fmt::Display for Unknown {
     }
 }
 
-/// Returns those that have not been named yet.
+/// Returns the unknown variables that have not been warned of yet.
 pub fn unknown_in_environment() -> Vec<Unknown> {
     unknown(env::vars_os().map(|(name, _)| name), &env::var(NAMED).unwrap_or_default())
 }

@@ -12,7 +12,7 @@ use loom::sync::atomic::{self, fence};
 use loom::sync::{Arc, MutexGuard};
 use loom::thread;
 use rxe_core::Instant;
-use timer::{Kernel, Timer};
+use timer::{Kernel, WakeTimer};
 
 struct Mutex<T>(loom::sync::Mutex<T>);
 
@@ -53,7 +53,7 @@ macro_rules! atomics {
 atomics!(AtomicBool: bool, AtomicU64: u64);
 
 struct Device {
-    timer: Timer,
+    timer: WakeTimer,
     /// Each caller has a lane.
     deadlines: [AtomicU64; 2],
     /// When the kernel is going to end the sleep.
@@ -86,7 +86,7 @@ fn check(deadlines: [u64; 2]) {
     model.check(move || {
         let (never, now) = (Instant::NEVER.as_nanos(), Instant::from_nanos(MILLISECOND));
         let device = Arc::new(Device {
-            timer: Timer::new(),
+            timer: WakeTimer::new(),
             deadlines: [never; 2].map(AtomicU64::new),
             is_woken: AtomicBool::new(false),
             wakes_at: AtomicU64::new(never),

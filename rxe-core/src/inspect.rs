@@ -119,7 +119,7 @@ pub struct QpSnapshot {
     /// Zero for a receiving XRC QP.
     #[serde(default)]
     pub pd: u64,
-    pub peer: Option<Peer>,
+    pub peer: Option<RemoteQp>,
     pub path_mtu: u32,
     /// The PSN of the next new request.
     pub sq_psn: u32,
@@ -138,7 +138,7 @@ pub struct QpSnapshot {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Peer {
+pub struct RemoteQp {
     pub address: IpAddr,
     pub qpn: u32,
 }

@@ -43,7 +43,7 @@ pub use completion::{Completion, CompletionKind, Status};
 pub use counters::Counters;
 pub use error::{Error, Result};
 pub use event::{EventHandler, EventKind};
-pub use lane::{Adapter, Lane, Transmitted, Urgency};
+pub use lane::{Lane, LaneResources, Transmitted, Urgency};
 pub use limits::Limits;
 pub use memory::{Book, Checker, Fault, KeyTable, Keys, Ledger, Mapping, Memory, PdId, Persist};
 pub use number_map::NumberMap;

@@ -27,10 +27,10 @@ impl QpType {
 /// A queue pair's state. The values are those of libibverbs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum QpState {
-    /// Takes no work.
+    /// Accepts no work requests.
     #[default]
     Reset = 0,
-    /// Takes receives.
+    /// Accepts receives only.
     Init = 1,
     /// Ready to receive.
     Rtr = 2,
@@ -83,9 +83,9 @@ macro_rules! attributes {
         pub struct QpAttr {
             /// The state.
             pub state: QpState,
-            /// Whether it is in the SQD state with requests still under way.
+            /// True in the SQD state while requests are still in progress.
             pub draining: bool,
-            /// The sizes of its queues.
+            /// The sizes of the QP's queues.
             pub capacity: QpCapacity,
             $($(#[$doc])* pub $name: $type,)+
         }
@@ -153,9 +153,9 @@ attributes! {
     pkey_index: u16 = 0, PKEY_INDEX = 3;
     /// The port's number, which is 1.
     port: u8 = 1, PORT = 4;
-    /// The key that datagrams must bring.
+    /// The key that incoming datagrams must carry.
     qkey: u32 = 0, QKEY = 5;
-    /// The way to the peer.
+    /// The peer's address.
     address: AddressVector = AddressVector::new(std::net::Ipv6Addr::UNSPECIFIED.into(), 0), AV = 6;
     /// The largest payload of a packet.
     path_mtu: Mtu = Mtu::default(), PATH_MTU = 7;
@@ -169,7 +169,7 @@ attributes! {
     rq_psn: Psn = Psn::default(), RQ_PSN = 11;
     /// How many reads and atomics may be in flight to the peer.
     max_rd_atomic: u8 = 0, MAX_QP_RD_ATOMIC = 12;
-    /// The code of how long a peer should wait when there is no receive, 0 to 31.
+    /// The code for how long a peer must wait after an RNR NAK, 0 to 31.
     min_rnr_timer: u8 = 0, MIN_RNR_TIMER = 13;
     /// The PSN of the next request.
     sq_psn: Psn = Psn::default(), SQ_PSN = 14;

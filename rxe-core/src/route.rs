@@ -7,7 +7,7 @@ use urxe_route::Subnet;
 
 use crate::{Error, Mtu, Result, Route, ensure};
 
-/// The way to a peer or a multicast group.
+/// The address of a peer or a multicast group, with the IP parameters for reaching it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct AddressVector {
@@ -53,7 +53,7 @@ pub(crate) fn sender_lid(route: &Route, subnet: Option<Subnet>) -> (u16, bool) {
 }
 
 impl AddressVector {
-    /// The way to `destination` from the GID at `gid_index`.
+    /// Creates a vector to `destination` from the GID at `gid_index`.
     pub fn new(destination: IpAddr, gid_index: u8) -> Self {
         Self {
             destination,

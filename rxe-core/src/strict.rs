@@ -1,4 +1,4 @@
-//! The kinds of misuse that strict mode finds, and the one way in which they are reported.
+//! The kinds of misuse that strict mode detects, and the hook that reports them.
 
 use std::fmt;
 use std::sync::OnceLock;
@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::{Deserialize, Serialize};
 
-/// The names are those of `urxe run --report`, and so must never change.
+/// A kind of misuse. The names appear in `urxe run --report`, and so must never change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Misuse {
@@ -34,7 +34,8 @@ type Observer = fn(Misuse, fmt::Arguments<'_>);
 static OBSERVER: OnceLock<Observer> = OnceLock::new();
 
 impl Misuse {
-    /// Has `observer` take every report in the process, and log it. Only the first call counts.
+    /// Installs `observer`, which receives and logs every report in the process. Only the first call has an
+    /// effect.
     pub fn observe(observer: Observer) {
         OBSERVER.get_or_init(|| observer);
     }

@@ -13,12 +13,13 @@ use crate::{Process, Program, repository, urxe_binary};
 const NOBODY: u32 = 65534;
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// A network namespace and a home directory, with `urxe` on the path. Both go when it is dropped.
+/// A network namespace and a home directory, with `urxe` on the path. Both are removed when the host is
+/// dropped.
 pub struct Host {
     /// Keeps the namespace alive.
     holder: Process,
     home: TempDir,
-    /// The last part of its addresses on a [`Link`].
+    /// The last part of this host's addresses on a [`Link`].
     number: Option<u8>,
 }
 
@@ -120,12 +121,12 @@ impl Host {
         self.number.map_or(Ipv6Addr::LOCALHOST, |n| Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, n.into()))
     }
 
-    /// The interface that its programs use.
+    /// Returns the interface that this host's programs use.
     pub fn netdev(&self) -> &'static str {
         self.number.map_or("lo", |_| Link::NETDEV)
     }
 
-    /// The home and working directory of its programs.
+    /// Returns the home and working directory of this host's programs.
     pub fn home(&self) -> &Path {
         self.home.path()
     }
@@ -171,7 +172,8 @@ impl Host {
         self.configure("echo 1 > /proc/sys/net/ipv6/conf/all/disable_ipv6");
     }
 
-    /// Makes each packet that it sends a frame of its own, as on a wire, instead of part of a GSO batch.
+    /// Makes each packet that this host sends a frame of its own, as on a wire, instead of part of a GSO
+    /// batch.
     pub fn disable_segmentation_offload(&self) {
         self.configure(&format!("ethtool --offload {} tx-udp-segmentation off", self.netdev()));
     }
@@ -187,7 +189,7 @@ impl Host {
         ));
     }
 
-    /// Whether a TCP socket listens on `port`.
+    /// Returns true if a TCP socket listens on `port`.
     pub fn listens_on(&self, port: u16) -> bool {
         // Reading /proc/net/tcp would walk the whole machine's table of connections.
         !self.admin(&format!("ss -Hltn sport = :{port}")).succeeds().stdout.is_empty()

@@ -11,7 +11,7 @@ use crate::sys::*;
 /// At least the device's limit on inline data.
 pub const MOST_INLINE: usize = 1024;
 
-/// Its vectors keep their room from one batch to the next.
+/// The vectors keep their capacity from one batch to the next.
 #[derive(Default)]
 pub struct Batch {
     pub requests: Vec<Request>,
@@ -76,7 +76,7 @@ impl Batch {
     pub fn post(&mut self, qp: &Qp) -> Result<()> {
         self.error.take().map_or(Ok(()), Err)?;
         let mut queue = qp.lock_send_queue()?;
-        // If the first is refused, nothing has been posted either.
+        // The first request needs no check: if its post is refused, nothing has been posted.
         self.work_requests().zip(0..).skip(1).try_for_each(|(wr, ahead)| queue.check(&wr, ahead))?;
         Ok(self.work_requests().try_for_each(|wr| queue.post(wr))?)
     }

@@ -1,5 +1,5 @@
-//! The edge between C and Rust: no panic crosses it, no thread is cancelled behind it, and each
-//! function fails in its own convention.
+//! The boundary between C and Rust: no panic crosses it, no thread is cancelled on the Rust side, and each
+//! function reports failure by its own C convention.
 
 use std::borrow::Cow;
 use std::ffi::c_int;
@@ -63,7 +63,7 @@ pub fn has(mask: u32) -> impl Fn(u32) -> bool + Copy {
     move |bit| mask & bit != 0
 }
 
-/// Writes `value` to a struct that the program's headers may know as shorter or longer than we do.
+/// Writes `value` to a struct that may be shorter or longer in the program's headers than in ours.
 ///
 /// # Safety
 /// Unless null, `to` must point at `size` writable bytes.
@@ -103,10 +103,11 @@ pub unsafe fn array<'a, T>(start: *const T, length: impl TryInto<usize>) -> Resu
     Ok(unsafe { std::slice::from_raw_parts(start, length) })
 }
 
-/// As [`array`], but copies one that is not aligned. libiscsi keeps its SGEs in packed structures.
+/// Like [`array`], but copies an array that is not aligned. libiscsi keeps its SGEs in packed structures.
 ///
 /// # Safety
-/// As for [`array`].
+///
+/// The same as for [`array`].
 #[inline]
 pub unsafe fn packed_array<'a, T: Copy>(
     start: *const T,
@@ -181,7 +182,7 @@ macro_rules! callbacks {
     )*};
 }
 
-/// As [`callbacks`], and exports each function under its name.
+/// Like [`callbacks`], but also exports each function under its name.
 macro_rules! exports {
     ($($(#[$meta:meta])* fn $name:ident($($arg:ident: $type:ty),* $(,)?) -> $c:ty $body:block)*) => {
         callbacks! {$(
@@ -216,8 +217,8 @@ fn guarded<T>(work: impl FnOnce() -> T) -> std::thread::Result<T> {
 
 /// Holds off `pthread_cancel`, which would unwind through locks and abort in `catch_unwind`.
 ///
-/// A thread whose cancellation is asynchronous ends anywhere in here but `work`. That is safe only in
-/// a frame with nothing to drop, hence the `ManuallyDrop`s and a frame of its own for `work`.
+/// A thread with asynchronous cancellation can end anywhere in this function except in `work`. That is safe
+/// only in a frame with nothing to drop, hence the `ManuallyDrop`s and a separate frame for `work`.
 #[inline(always)]
 pub fn without_cancellation<T>(work: impl FnOnce() -> T) -> T {
     const PTHREAD_CANCEL_DISABLE: c_int = 1;

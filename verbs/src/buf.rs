@@ -34,7 +34,7 @@ impl Buf {
         (start != 0).then(|| Self { start, layout, pd })
     }
 
-    /// Fails unless this range of it may be registered in `pd`.
+    /// Fails unless this range of the buffer may be registered in `pd`.
     pub fn ensure_holds(&self, pd: Handle<Pd>, addr: *mut u8, length: usize) -> Result<()> {
         ensure(ptr::eq(pd.get()?, &*self.pd), "the buffer belongs to another protection domain")?;
         let end = addr.addr().checked_sub(self.start).and_then(|offset| offset.checked_add(length));

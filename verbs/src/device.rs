@@ -20,7 +20,7 @@ pub struct Device {
 
 static CONFIG: OnceLock<Config> = OnceLock::new();
 
-/// Whether the ports are shown as InfiniBand's, with LIDs.
+/// Returns true if the ports pose as InfiniBand ports, with LIDs.
 #[inline]
 pub fn is_infiniband() -> bool {
     CONFIG.get().is_some_and(|config| config.infiniband)
@@ -30,12 +30,13 @@ pub fn udp_port() -> Option<u16> {
     CONFIG.get().map(|config| config.udp_port)
 }
 
-/// Those that have not been removed, each with its place among [`all`].
+/// Returns the devices that have not been removed, each with its index in [`all`].
 pub fn present() -> Result<impl Iterator<Item = (usize, &'static Device)>> {
     Ok(all()?.iter().enumerate().filter(|(_, listed)| !listed.device.is_removed()))
 }
 
-/// A list for C, and its length. It has room for [`all`] devices and a null, since freeing it needs the size.
+/// Returns a null-terminated list for C, and its length. Every list has room for [`all`] devices and the
+/// null, so that freeing it needs no stored size.
 pub fn c_list<T>(pointers: impl Iterator<Item = *mut T>) -> Result<(*mut *mut T, c_int)> {
     let mut list: Vec<_> = pointers.collect();
     let count = list.len() as c_int;
@@ -43,7 +44,8 @@ pub fn c_list<T>(pointers: impl Iterator<Item = *mut T>) -> Result<(*mut *mut T,
     Ok((Box::into_raw(list.into_boxed_slice()).cast(), count))
 }
 
-/// The devices that the `URXE_*` variables ask for. They are read once, and last as long as the process.
+/// Returns the devices that the `URXE_*` variables ask for. The variables are read once, and the devices last
+/// as long as the process.
 pub fn all() -> Result<&'static [Device]> {
     static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
     if let Some(devices) = DEVICES.get() {
@@ -61,7 +63,7 @@ pub fn all() -> Result<&'static [Device]> {
     Ok(DEVICES.get_or_init(|| devices.into_iter().enumerate().map(Device::new).collect()))
 }
 
-/// Tells the user why there is no device, since a program can say no more than that there is none.
+/// Logs why there is no device, since the program can only say that there is none.
 pub fn announce(error: urxe::Error) -> Error {
     tracing::error!("{error}");
     error.into()
@@ -82,7 +84,7 @@ impl Device {
     }
 }
 
-/// As much of `text` as fits before a final zero.
+/// Returns as much of `text` as fits before a terminating zero.
 pub fn c_string<const N: usize>(text: &str) -> [c_char; N] {
     std::array::from_fn(|at| text.as_bytes().get(at).filter(|_| at + 1 < N).map_or(0, |&byte| byte as c_char))
 }
@@ -90,7 +92,9 @@ pub fn c_string<const N: usize>(text: &str) -> [c_char; N] {
 exports! {
     fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut *mut ibv_device {
         let list = present().and_then(|devices| c_list(devices.map(|(_, device)| device.public.as_ptr())));
-        count.into_iter().for_each(|count| *count = list.as_ref().map_or(0, |&(_, count)| count));
+        if let Some(count) = count {
+            *count = list.as_ref().map_or(0, |&(_, count)| count);
+        }
         Ok(list?.0)
     }
 
@@ -110,7 +114,7 @@ exports! {
         Ok(device.required()?.device.guid().to_be())
     }
 
-    /// The kernel has no index for it, which keeps programs from asking netlink.
+    /// Returns -1, "the kernel has no index for this device", which keeps programs from asking netlink.
     fn ibv_get_device_index(_device: Option<&Device>) -> c_int {
         Ok(-1)
     }

@@ -82,7 +82,8 @@ impl Mr {
     }
 }
 
-/// The rights among `flags`, and the hint of relaxed ordering. A device may ignore the other hints.
+/// Returns the rights among `flags`, and the hint of relaxed ordering. Other hints are dropped, as a device
+/// may do.
 pub fn access(flags: u32) -> Result<Access> {
     let rights = flags & !(IBV_ACCESS_HUGETLB | IBV_ACCESS_OPTIONAL_RANGE);
     Access::from_bits(rights)
@@ -127,7 +128,8 @@ exports! {
         register(pd, attr.addr, attr.length, iova, attr.access)
     }
 
-    /// It has two failure values: for arguments that make no sense, and for a refusal.
+    /// This verb has two failure values: `IBV_REREG_MR_ERR_INPUT` for invalid arguments, and
+    /// `IBV_REREG_MR_ERR_CMD` if the device refuses.
     fn ibv_rereg_mr(mr: Handle<Mr>, flags: u32, pd: Handle<Pd>, addr: *mut u8, length: usize, access: u32) -> c_int {
         const _: () = assert!(IBV_REREG_MR_ERR_INPUT == -1);
         let changes = has(flags);
@@ -152,7 +154,7 @@ callbacks! {
         Ok(Mr::publish(Registration { region, pd, access }, ptr::null_mut(), length, Some(dm)))
     }
 
-    /// The advice has been taken when this returns, with or without the flag that asks for that.
+    /// Always synchronous, with or without `IBV_ADVISE_MR_FLAG_FLUSH`.
     pub fn ibv_advise_mr(pd: Handle<Pd>, advice: u32, flags: u32, sges: *const Sge, count: u32) -> Status {
         ensure(flags & !IBV_ADVISE_MR_FLAG_FLUSH == 0, "the flags are unknown")?;
         if advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT {

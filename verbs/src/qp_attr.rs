@@ -21,7 +21,7 @@ macro_rules! same_members {
 
 same_members!(ibv_qp_cap => QpCapacity, QpCapacity => ibv_qp_cap);
 
-/// Lists each attribute once: its bit, its two names, and its way into Rust and out.
+/// Lists each attribute once: its mask bit, its C and Rust names, and the conversions from and to C.
 macro_rules! attributes {
     ($($bit:ident: $c:ident = $rust:ident, $read:expr, $write:expr;)*) => {
         const ATTRIBUTES: u32 = $($bit)|*;
@@ -31,7 +31,7 @@ macro_rules! attributes {
             Ok(())
         }
 
-        /// A change as `ibv_modify_qp` takes it.
+        /// Converts a change to the arguments of `ibv_modify_qp`.
         pub fn attr_and_mask(change: &QpChange) -> (ibv_qp_attr, u32) {
             let (mut attr, mut mask) = (ibv_qp_attr::default(), 0);
             $(if let Some(value) = change.$rust {
@@ -111,7 +111,7 @@ exports! {
         Ok(())
     }
 
-    /// The mask names the least that is wanted, and all is given.
+    /// The mask names only the minimum that is wanted, so every attribute is returned.
     fn ibv_query_qp(qp: Handle<Qp>, attr: Option<&mut ibv_qp_attr>, _mask: u32, init: Option<&mut ibv_qp_init_attr>) -> Status {
         let qp = qp.get()?;
         let found = ibv_qp_attr::from(qp.qp.query()?);
@@ -123,7 +123,7 @@ exports! {
         Ok(())
     }
 
-    /// Only a message's last byte is sure to land last, which is less than a yes would promise.
+    /// Returns 0: only a message's last byte is sure to land last, which is less than 1 would promise.
     fn ibv_query_qp_data_in_order(_qp: Handle<Qp>, _opcode: u32, _flags: u32) -> c_int {
         Ok(0)
     }

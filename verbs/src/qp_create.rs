@@ -58,7 +58,7 @@ pub fn qp_type(code: u32) -> Result<QpType> {
     kind.ok_or_else(|| Error::unsupported(format!("QP type {code} is not RC, UC, UD or XRC")))
 }
 
-/// Makes a QP with queues of its own, and tells in `init` what they hold.
+/// Makes a QP with queues of its own, and writes their actual sizes back to `init`.
 fn create(pd: Arc<Pd>, init: &mut ibv_qp_init_attr, with_batch: bool, flags: u32) -> Result<*mut ibv_qp> {
     let (context, kind) = (pd.context.clone(), qp_type(init.qp_type)?);
     ensure(kind != QpType::XrcRecv, "a receiving XRC QP needs an XRC domain")?;
@@ -74,7 +74,8 @@ fn create(pd: Arc<Pd>, init: &mut ibv_qp_init_attr, with_batch: bool, flags: u32
     if recv_cq.is_none() || srq.is_some() {
         (wanted.capacity.max_recv_wr, wanted.capacity.max_recv_sge) = (0, 0);
     }
-    // Programs rely on the room of the entries for inline data, as cards and kernel rxe give it.
+    // Cards and kernel rxe allow as much inline data as fits in the space of the SGEs, and programs rely on
+    // that.
     let room = init.cap.max_send_sge.saturating_mul(size_of::<verbs::Sge>() as u32);
     if context.context.limits().worst_case.is_none() {
         wanted.capacity.max_inline_data = init.cap.max_inline_data.max(room);

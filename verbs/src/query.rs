@@ -1,4 +1,4 @@
-//! What the device and its port are like.
+//! Queries of the device's and the port's attributes.
 
 use std::ffi::c_int;
 use std::mem::offset_of;
@@ -14,9 +14,9 @@ use crate::rate::Rate;
 use crate::sys::*;
 
 pub const PORT: u8 = 1;
-/// No subnet manager answers there, but programs take a port without one for unconfigured.
+/// There is no subnet manager, but programs take a port whose `sm_lid` is 0 for unconfigured.
 pub const SM_LID: u16 = 1;
-/// All that an address vector can name. Entries without an address read as zero.
+/// Every index that an address vector's 8 bits can name. Entries without an address read as zero.
 const GID_TABLE_LENGTH: u32 = 256;
 const DEFAULT_PKEY: u16 = 0xffff;
 /// A locally administered OUI, "\x02rx". Programs take 0 and 0xffffff for kernel rxe, and work round its faults.
@@ -183,7 +183,7 @@ exports! {
         Ok(())
     }
 
-    /// Its callers may have the struct as it was before it grew.
+    /// Callers of this symbol may have been built with the older, shorter struct.
     fn ibv_query_port(context: Handle<Context>, number: u8, attr: *mut ibv_port_attr) -> Status {
         // SAFETY: every version of the struct has these members.
         unsafe { write_sized(&port_attr(context, number)?, attr, offset_of!(ibv_port_attr, port_cap_flags2)) }
@@ -201,7 +201,8 @@ exports! {
         Ok(())
     }
 
-    /// Private to rdma-core, whose own programs call it. It counts types as sysfs does.
+    /// Private to rdma-core, whose own programs call it. The result is `enum ibv_gid_type_sysfs`, where
+    /// RoCEv2 is 1.
     fn ibv_query_gid_type(context: Handle<Context>, number: u8, index: u32, kind: Option<&mut u32>) -> MinusOne {
         *kind.required()? = gid_entry(context, number.into(), index)?.is_some_and(|_| !is_infiniband()).into();
         Ok(())
@@ -217,7 +218,7 @@ exports! {
     ) -> Status {
         ensure(flags == 0, "there are no flags")?;
         let found = gid_entry(context, number, index)?;
-        // Programs scan the table, so an empty entry is an answer, and nothing for the log.
+        // Programs scan the table, so an empty entry is normal. The empty reason keeps it out of the log.
         let found = found.ok_or_else(|| Error::new(libc::ENODATA, ""))?;
         // SAFETY: `size` is the size of the program's struct.
         unsafe { write_sized(&found, entry, size) }

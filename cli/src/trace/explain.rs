@@ -6,7 +6,7 @@ use urxe::verbs::Qpn;
 use urxe_runtime::observe::recorder::{Entry, Fate, Request, Step, Wait, wr_id_text};
 use urxe_runtime::observe::stat::Queue;
 
-use super::scene::{Latest, Scene};
+use super::process::{Latest, TracedProcess};
 use super::symbols::{Frame, Symbols};
 
 /// How many of a request's latest packets are searched for the peer's answer. An older answer no longer
@@ -33,7 +33,7 @@ impl Explanation {
 /// The reason in words, and the recorded call that caused it.
 type Reason<'a> = (String, Option<&'a Entry>);
 
-impl<'a> Scene<'a> {
+impl<'a> TracedProcess<'a> {
     fn explanation(
         &self,
         text: String,

@@ -2,7 +2,7 @@
 
 mod debug_info;
 mod explain;
-mod scene;
+mod process;
 mod symbols;
 pub mod timeline;
 
@@ -11,8 +11,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
 pub use explain::Explanation;
+pub use process::TracedProcess;
 use rxe_core::history::Event;
-pub use scene::Scene;
 pub use symbols::{Frame, Symbols};
 use urxe::verbs::Qpn;
 use urxe_runtime::observe::recorder::{self, Entry, wr_id_text};
@@ -58,7 +58,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let pid = args.pid;
     let reports = stat::reports_with_history(&|found| found == pid)
         .context("cannot look for devices in /proc/net/unix")?;
-    let Some(scene) = Scene::all(&reports).next() else {
+    let Some(traced) = TracedProcess::all(&reports).next() else {
         match reports.first().map(|report| report.status) {
             None => bail!("process {pid} is not yours, or has no device open; urxe stat lists those that do"),
             Some(Status::Stopped) => bail!("process {pid} is stopped; continue it first"),
@@ -68,7 +68,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
             }
         }
     };
-    let text: String = args.lines(&scene)?.iter().map(|line| printable(line) + "\n").collect();
+    let text: String = args.lines(&traced)?.iter().map(|line| printable(line) + "\n").collect();
     match io::stdout().write_all(text.as_bytes()) {
         // A reader such as `head` closed the pipe.
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
@@ -78,21 +78,21 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 impl Args {
-    fn lines(&self, scene: &Scene<'_>) -> anyhow::Result<Vec<String>> {
-        let (recording, symbols) = (scene.recording, &mut Symbols::default());
+    fn lines(&self, traced: &TracedProcess<'_>) -> anyhow::Result<Vec<String>> {
+        let (recording, symbols) = (traced.recording, &mut Symbols::default());
         let forgotten = match recording.forgotten {
             0 => String::new(),
             count => format!("; {count} older ones are forgotten, and --history keeps more"),
         };
         let title =
-            format!("{} (pid {}): {} events{forgotten}", scene.program, scene.pid, recording.entries.len());
+            format!("{} (pid {}): {} events{forgotten}", traced.program, traced.pid, recording.entries.len());
         let most = |usual| if self.all { usize::MAX } else { usual };
         let is_meant = |qpn| self.qp.is_none_or(|wanted| wanted == qpn);
         let of_qp = self.qp.map(|qpn| format!(" of QP {qpn}")).unwrap_or_default();
 
         let (mut lines, requests) = match self.wr_id {
             Some(wr_id) => {
-                let newest_first = scene.history.requests.iter().rev();
+                let newest_first = traced.history.requests.iter().rev();
                 let found: Vec<_> = newest_first
                     .filter(|it| it.wr_id == wr_id && is_meant(it.qpn))
                     .map(|it| (it, 0))
@@ -116,7 +116,7 @@ impl Args {
                 for entry in &events[events.len().saturating_sub(most(MOST_EVENTS))..] {
                     lines.push(event_line(entry, now, symbols.place(&recording.modules, &entry.callers)));
                 }
-                let missing = scene.missing().into_iter().filter(|missing| is_meant(missing.first.qpn));
+                let missing = traced.missing().into_iter().filter(|missing| is_meant(missing.first.qpn));
                 let missing: Vec<_> = missing.map(|missing| (missing.first, missing.count - 1)).collect();
                 lines.push(
                     if missing.is_empty() { "No completion is missing." } else { "What is missing:" }.into(),
@@ -125,7 +125,7 @@ impl Args {
             }
         };
         for &(request, more) in requests.iter().take(most(MOST_REQUESTS)) {
-            lines.extend(scene.explain(request, more, symbols).lines());
+            lines.extend(traced.explain(request, more, symbols).lines());
         }
         if let left @ 1.. = requests.len().saturating_sub(most(MOST_REQUESTS)) {
             lines.push(format!("  ... and {left} more, which --all lists"));

@@ -20,7 +20,7 @@ pub struct Child(Pid);
 
 static IS_TOLD_TO_END: AtomicBool = AtomicBool::new(false);
 
-/// Whether this process has had a signal that asks a job to end, whatever the child made of it.
+/// Returns true once this process has received SIGINT, SIGQUIT or SIGTERM, however the child reacted.
 pub fn is_told_to_end() -> bool {
     IS_TOLD_TO_END.load(Relaxed)
 }
@@ -46,7 +46,7 @@ fn change_mask(how: c_int, set: &libc::sigset_t) -> libc::sigset_t {
     before
 }
 
-/// Lets `signal` do to this process what it does by default.
+/// Raises `signal` in this process with its default action.
 fn raise_with_default_action(signal: c_int) {
     // SAFETY: no handler is installed.
     unsafe {
@@ -59,7 +59,7 @@ fn raise_with_default_action(signal: c_int) {
 /// Ends this process by the same signal as the child, or returns the same exit code.
 pub fn end_like(status: ExitStatus) -> ExitCode {
     let Some(signal) = status.signal() else { return ExitCode::from(status.code().unwrap_or(1) as u8) };
-    // A core of this process would take the place of the program's.
+    // A core dump of this process would overwrite the program's.
     let _ = process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
     raise_with_default_action(signal);
     ExitCode::from(128 + signal as u8)

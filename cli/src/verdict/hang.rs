@@ -11,7 +11,7 @@ use urxe_runtime::observe::recorder::Wait;
 use urxe_runtime::observe::stat::{self, Report, Snapshot, Stall};
 
 use super::descendants::Descendants;
-use crate::trace::{Explanation, Scene, Symbols};
+use crate::trace::{Explanation, Symbols, TracedProcess};
 
 /// The timeout is this many samples, not a span of the clock, so time for which the whole job is stopped does not count.
 const SAMPLES: u32 = 10;
@@ -28,6 +28,7 @@ pub struct Watch {
     /// The samples since the program began to wait, with both digests unchanged.
     waiting: u32,
     /// The samples since the program was last seen waiting.
+    /// Checks since the program was last seen waiting.
     not_seen: u32,
 }
 
@@ -62,7 +63,7 @@ impl Watch {
             details().any(|it| !it.blocked.is_empty() || it.snapshot.cqs.iter().any(|cq| cq.awaited));
         let is_waiting = is_in_destroy
             || snapshots().any(waits)
-            || may_wait && Scene::all(&with_history(&reports)).any(|scene| scene.waits_in_vain());
+            || may_wait && TracedProcess::all(&with_history(&reports)).any(|traced| traced.waits_in_vain());
         self.not_seen = if is_waiting { 0 } else { self.not_seen.saturating_add(1) };
         // A program that sleeps between its polls is not seen waiting in every sample.
         let tolerance = if self.waiting == 0 { 0 } else { SAMPLES / 2 };
@@ -92,14 +93,14 @@ fn with_history(reports: &[Report]) -> Vec<Report> {
 /// Returns what each process of a run that hangs is waiting in and for, as lines and for the report.
 pub fn explain(reports: &[Report]) -> (Vec<String>, Vec<Explanation>) {
     let (mut lines, mut all, mut symbols) = (Vec::new(), Vec::new(), Symbols::default());
-    for scene in Scene::all(&with_history(reports)) {
-        let (mut explanations, missing) = (scene.explain_waits(&mut symbols), scene.missing());
+    for traced in TracedProcess::all(&with_history(reports)) {
+        let (mut explanations, missing) = (traced.explain_waits(&mut symbols), traced.missing());
         explanations.truncate(MOST_EXPLAINED);
         let shown = missing.iter().take(MOST_EXPLAINED);
         explanations
-            .extend(shown.map(|missing| scene.explain(missing.first, missing.count - 1, &mut symbols)));
+            .extend(shown.map(|missing| traced.explain(missing.first, missing.count - 1, &mut symbols)));
         if !explanations.is_empty() {
-            lines.push(format!("{} (pid {}):", scene.program, scene.pid));
+            lines.push(format!("{} (pid {}):", traced.program, traced.pid));
             lines.extend(explanations.iter().flat_map(Explanation::lines));
             if let left @ 1.. = missing.len().saturating_sub(MOST_EXPLAINED) {
                 lines.push(format!("  ... and {left} more kinds of request that have not come back"));
@@ -135,7 +136,7 @@ fn digest<'a>(snapshots: impl Iterator<Item = &'a Snapshot>) -> u64 {
     hasher.finish()
 }
 
-/// Whether work is outstanding. Programs post receives ahead and turn to other things, so those
+/// Returns true if work is outstanding. Programs post receives ahead and turn to other things, so receives
 /// count only while the program waits on their CQ.
 fn waits(Snapshot { incomplete, qps, cqs, srqs, .. }: &Snapshot) -> bool {
     let awaited: HashSet<_> = cqs.iter().filter(|cq| cq.awaited).map(|cq| Some(cq.id)).collect();

@@ -299,7 +299,7 @@ impl Id {
             IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (None, Scope::Any),
             ip => match self.links().locate(address) {
                 // Linux binds a loopback address without a device, and libfabric relies on that at startup.
-                Err(_) if ip.is_loopback() && !self.links().is_a_default_devices(ip) => {
+                Err(_) if ip.is_loopback() && !self.links().is_default_device_address(ip) => {
                     (None, Scope::Address(ip))
                 }
                 found => found.map(|(device, ip)| (Some(device), Scope::Address(ip)))?,

@@ -23,7 +23,7 @@ impl Links {
     pub fn locate(&self, address: SocketAddr) -> Result<(usize, IpAddr)> {
         self.find(address).ok_or_else(|| {
             let ip = address.ip().to_canonical();
-            let reason = match self.is_a_default_devices(ip) {
+            let reason = match self.is_default_device_address(ip) {
                 true => {
                     format!("the device with the address {ip} has been removed, or is not among the id's")
                 }
@@ -35,7 +35,7 @@ impl Links {
 
     /// Returns true if there are several default devices and `ip` is the address of one. Such an address is
     /// never an alias of 127.0.0.1.
-    pub fn is_a_default_devices(&self, ip: IpAddr) -> bool {
+    pub fn is_default_device_address(&self, ip: IpAddr) -> bool {
         let all = Ipv4Addr::LOCALHOST..=Ipv4Addr::new(127, 0, 0, self.default_devices);
         self.default_devices > 1 && matches!(ip, IpAddr::V4(ip) if all.contains(&ip))
     }
@@ -60,8 +60,8 @@ impl Links {
         let reaches = |ip: IpAddr| {
             let has = |link: &Arc<Link>| link.has(ip);
             // Default devices reach each other.
-            let is_a_devices = self.is_a_default_devices(ip) || self.links.iter().any(has);
-            has(link) || link.loopback_only && ip.is_loopback() && is_a_devices
+            let is_device_address = self.is_default_device_address(ip) || self.links.iter().any(has);
+            has(link) || link.loopback_only && ip.is_loopback() && is_device_address
         };
         let ip = if means_this_host(ip) && !reaches(ip) { source } else { ip };
         ensure!(link.up, ENETDOWN, "interface {} is down", link.name);
@@ -98,7 +98,7 @@ impl Links {
             |link: &Link| !is_link_local(ip) || scope == 0 || link.ifindex == scope || link.loopback_only;
         let holder = |ip| Some((self.links.iter().position(|link| link.has(ip) && in_scope(link))?, ip));
         // All of 127/8 is this host, and Debian gives the host's name one of those.
-        let is_alias = ip.is_ipv4() && ip.is_loopback() && !self.is_a_default_devices(ip);
+        let is_alias = ip.is_ipv4() && ip.is_loopback() && !self.is_default_device_address(ip);
         holder(ip).or_else(|| holder(Ipv4Addr::LOCALHOST.into()).filter(|_| is_alias))
     }
 }

@@ -9,7 +9,7 @@ use super::{AddressVector, Context, Destination, Pd, Qpn, Target};
 use crate::{Error, Result};
 use urxe_runtime::driver::Ticket;
 
-/// The way to a port or a multicast group, for datagrams.
+/// The route to a port or a multicast group, for datagrams.
 pub struct AddressHandle {
     route: Route,
     _pd: Pd,
@@ -27,7 +27,8 @@ impl Pd {
 }
 
 impl AddressHandle {
-    /// The target of a datagram to the QP `qpn` there. A Q_Key with the top bit set stands for the sender's own.
+    /// Returns the target for a datagram to the QP `qpn` at this address. A Q_Key with the top bit set stands
+    /// for the sender's own.
     #[inline]
     pub fn target(&self, qpn: Qpn, qkey: u32) -> Target {
         Target::Datagram(Destination::new(self.route, qpn, qkey))
@@ -35,13 +36,13 @@ impl AddressHandle {
 }
 
 impl Context {
-    /// The way back to the sender of a datagram, from the 40 bytes at the start of its buffer.
+    /// Returns the address of a datagram's sender, from the 40 bytes at the start of its receive buffer.
     pub fn reply_address(&self, grh: &[u8; GRH_LEN]) -> Result<AddressVector> {
         let route =
             route_of_grh(grh).ok_or_else(|| Error::new(libc::EINVAL, "the GRH holds no IP header"))?;
         let gids = self.port()?.gids;
         let to = route.destination;
-        // From the end: where GID 0 only repeats the IPv4 address, 1 is its usual index.
+        // Search from the end: where GID 0 only repeats the IPv4 address, programs expect index 1.
         let index = gids.iter().rposition(|&gid| gid == to);
         let reaches_group =
             |gid: &IpAddr| to.is_multicast() && !gid.is_unspecified() && gid.is_ipv4() == to.is_ipv4();

@@ -22,7 +22,7 @@ use urxe_runtime::os::{Doorbell, EventChannel, SourceId};
 
 const FREE_PORT_TRIES: u32 = 8;
 
-/// An open device. Its descriptor is readable while an asynchronous event waits.
+/// An open device. Its descriptor is readable while an asynchronous event is pending.
 #[derive(Clone)]
 pub struct Context(Arc<Inner>);
 
@@ -53,7 +53,7 @@ impl Drop for Inner {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PortAttr {
-    /// Whether the link is up.
+    /// True while the link is up.
     pub active: bool,
     /// The largest MTU that the link carries.
     pub active_mtu: Mtu,
@@ -85,7 +85,7 @@ impl Deref for DeviceMemory {
 }
 
 impl Context {
-    /// Starts the first device of `config`. Each call starts one of its own.
+    /// Starts and opens the first device of `config`. Each call starts a separate instance.
     pub fn open(config: &Config) -> Result<Self> {
         let open = || Device::list(config)?[0].open();
         // Another socket may take a free port before the device has bound it.
@@ -99,7 +99,7 @@ impl Context {
         let events = EventChannel::new()?;
         let (engine, io) = (&running.engine, running.io);
         engine.listen(&events.queue);
-        let (limits, fault_seed, clock) = (*engine.hca.limits(), engine.tap.seed, engine.clock);
+        let (limits, fault_seed, clock) = (*engine.adapter.limits(), engine.tap.seed, engine.clock);
         let (udp_port, monitor) = (engine.config.udp_port, ProcessLocal::default());
         let device_memory = engine.quotas.device_memory.clone();
         let running = ProcessLocal::new(running);
@@ -117,7 +117,7 @@ impl Context {
         })))
     }
 
-    /// The device that it was opened from.
+    /// Returns the device that this context was opened from.
     pub fn device(&self) -> &Device {
         &self.0.device
     }
@@ -132,12 +132,12 @@ impl Context {
         self.0.udp_port
     }
 
-    /// How much of everything the device has.
+    /// Returns the device's resource limits.
     pub fn limits(&self) -> &Limits {
         &self.0.limits
     }
 
-    /// The port, as it is now.
+    /// Returns the port's current state.
     pub fn port(&self) -> Result<PortAttr> {
         let (link, is_cut) = match self.0.running.get() {
             Some(running) => (running.engine.port.link(), running.engine.tap.link_is_cut()),
@@ -154,9 +154,9 @@ impl Context {
         })
     }
 
-    /// What the device has done so far, in all its contexts.
+    /// Returns the device's counters, which cover all its contexts.
     pub fn counters(&self) -> Result<Counters> {
-        Ok(self.engine()?.hca.counters())
+        Ok(self.engine()?.adapter.counters())
     }
 
     /// Replaces the faults that the device injects, in all its contexts. Their times and counts start now.
@@ -164,7 +164,7 @@ impl Context {
         self.engine().map(|engine| engine.set_faults(faults))
     }
 
-    /// What the faults' decisions follow from: [`Config::seed`], or the one drawn in its place.
+    /// Returns the seed of the fault injector: [`Config::seed`], or a random one if that was unset.
     pub fn fault_seed(&self) -> u64 {
         self.0.fault_seed
     }
@@ -174,7 +174,7 @@ impl Context {
         self.0.clock.nanos()
     }
 
-    /// Whether it was opened before this process was forked.
+    /// Returns true if the context was opened before this process was forked.
     pub fn is_inherited(&self) -> bool {
         self.0.running.get().is_none()
     }
@@ -194,7 +194,7 @@ impl Context {
         }
     }
 
-    /// Takes `len` bytes of device memory.
+    /// Allocates `len` bytes of device memory.
     pub fn allocate_device_memory(&self, len: usize) -> Result<DeviceMemory> {
         let most = self.limits().device_memory;
         ensure!(
@@ -206,13 +206,14 @@ impl Context {
         Ok(DeviceMemory { buffer: Buffer::new(len)?, _ticket: ticket })
     }
 
-    /// Fails in a forked child.
+    /// Returns the engine. Fails in a forked child.
     #[inline]
     pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
         self.running().map(|running| &running.engine)
     }
 
-    /// For the verbs that make or change an object, which fail once the device has been removed.
+    /// Like [`Self::engine`], but also fails once the device has been removed. For verbs that create or
+    /// change an object.
     pub(crate) fn present(&self) -> Result<&Arc<Engine>> {
         ensure!(
             !self.device().is_removed(),
@@ -228,7 +229,8 @@ impl Context {
         self.0.running.get().ok_or_else(inherited)
     }
 
-    /// The one monitor of its connections. It runs for as long as any of them holds it.
+    /// Returns the one monitor that this context's connections share, starting it if need be. It runs for as
+    /// long as any of them holds it.
     pub(crate) fn monitor<T: Any + Send + Sync>(&self, start: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         let mut current = self.0.monitor.get().ok_or_else(inherited)?.lock();
         let running = current.as_ref().and_then(|monitor| monitor.upgrade()?.downcast().ok());
@@ -248,7 +250,8 @@ impl Context {
         Box::new(move |kind| events.push(source, AsyncEvent::new(kind, Some(tag))))
     }
 
-    /// As [`Self::event_handler`], for an object that is no QP. `cq` is zero if it is no CQ either.
+    /// Like [`Self::event_handler`], but also records each event. For CQs and SRQs; an SRQ passes a zero
+    /// `cq`.
     pub(super) fn recording_event_handler(&self, source: SourceId, tag: u64, cq: CqId) -> EventHandler {
         let raise = self.event_handler(source, tag);
         Box::new(move |kind| {

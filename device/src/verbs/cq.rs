@@ -234,14 +234,14 @@ impl Cq {
 
     /// Changes the capacity, also under traffic. A CQ cannot shrink below the completions that it holds.
     pub fn resize(&self, entries: u32) -> Result<()> {
-        self.0.core.resize(entries, self.0.context.engine()?.hca.limits())?;
+        self.0.core.resize(entries, self.0.context.engine()?.adapter.limits())?;
         history::note(Moment::Now, || Event::of_no_qp(What::Resized { cq: self.0.id, entries }));
         Ok(())
     }
 
     /// Asks for one event on its channel: for the next completion, or the next solicited or failed one.
     pub fn arm(&self, solicited_only: bool) -> Result<()> {
-        self.0.context.engine()?.dawdle_before_arming(&self.0.core);
+        self.0.context.engine()?.delay_arming(&self.0.core);
         self.0.context.engine()?.note_arm();
         history::note(Moment::Now, || {
             self.0.polled_in_vain.store(0, Relaxed);

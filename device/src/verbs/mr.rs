@@ -20,7 +20,7 @@ impl Drop for Key {
     fn drop(&mut self) {
         if let Ok(engine) = self.pd.context().engine() {
             engine.send_held();
-            engine.hca.deregister(Lkey(self.value));
+            engine.adapter.deregister(Lkey(self.value));
         }
     }
 }
@@ -29,7 +29,7 @@ impl Drop for Key {
 pub struct MemoryRegion {
     key: Key,
     iova: u64,
-    /// In strict mode.
+    /// Dangling except in strict mode.
     pinned: Weak<PinnedMemory>,
 }
 
@@ -40,7 +40,8 @@ pub struct FastRegion(Key);
 pub struct MemoryWindow(Key);
 
 impl Pd {
-    /// Registers `buffer`, at its own addresses or, with [`Access::ZERO_BASED`], from zero on.
+    /// Registers `buffer`. The region is addressed by the buffer's own addresses or, with
+    /// [`Access::ZERO_BASED`], from zero.
     pub fn register(&self, buffer: &Buffer, access: Access) -> Result<MemoryRegion> {
         self.insert(Mapping::new(buffer.share(), buffer.addr(), access)?)
     }
@@ -67,7 +68,7 @@ impl Pd {
 
     /// # Safety
     ///
-    /// As for [`Self::register_raw`].
+    /// The same as for [`Self::register_raw`].
     #[allow(unsafe_code)]
     unsafe fn map(
         &self,
@@ -92,7 +93,7 @@ impl Pd {
         let need = if for_writing { "writable" } else { "readable" };
         ensure!(usable, EFAULT, "the {len} bytes at {addr:p} are not all mapped and {need}");
         // Strict mode makes a report of its own.
-        let is_strict = engine.hca.limits().strict;
+        let is_strict = engine.adapter.limits().strict;
         let memory = Arc::new(plain().watched_by(MappedPages::watch(base..base + len, !is_strict)?));
         if !is_strict {
             return Ok((Mapping::new(memory, iova, access)?, Weak::new()));
@@ -116,7 +117,7 @@ impl Pd {
     fn insert(&self, mapping: Mapping) -> Result<MemoryRegion> {
         let engine = self.context().present()?;
         let (ticket, iova) = (engine.quotas.regions.take(1)?, mapping.iova());
-        let Lkey(value) = engine.hca.keys().register(self.id(), mapping);
+        let Lkey(value) = engine.adapter.keys().register(self.id(), mapping);
         Ok(MemoryRegion { key: Key { value, pd: self.clone(), _ticket: ticket }, iova, pinned: Weak::new() })
     }
 
@@ -125,7 +126,7 @@ impl Pd {
         let engine = self.context().present()?;
         let ticket = engine.quotas.regions.take(1)?;
         Ok(FastRegion(Key {
-            value: engine.hca.keys().allocate_region(self.id()).0,
+            value: engine.adapter.keys().allocate_region(self.id()).0,
             pd: self.clone(),
             _ticket: ticket,
         }))
@@ -135,7 +136,7 @@ impl Pd {
     pub fn create_window(&self, kind: WindowType) -> Result<MemoryWindow> {
         let engine = self.context().present()?;
         let ticket = engine.quotas.windows.take(1)?;
-        let Rkey(value) = engine.hca.keys().allocate_window(self.id(), kind);
+        let Rkey(value) = engine.adapter.keys().allocate_window(self.id(), kind);
         Ok(MemoryWindow(Key { value, pd: self.clone(), _ticket: ticket }))
     }
 
@@ -143,7 +144,7 @@ impl Pd {
     pub fn prefetch(&self, sge: &Sge, for_writing: bool, fault_in: bool) -> Result<()> {
         let need = Access::ON_DEMAND | if for_writing { Access::LOCAL_WRITE } else { Access::empty() };
         let present =
-            self.context().engine()?.hca.keys().with_range(self.id(), sge, need, |memory, offset| {
+            self.context().engine()?.adapter.keys().with_range(self.id(), sge, need, |memory, offset| {
                 !fault_in || memory.prefetch(offset, sge.length.into(), for_writing).is_ok()
             })?;
         ensure!(present, EFAULT, "the {} bytes at {:#x} are not all mapped", sge.length, sge.addr);
@@ -162,30 +163,30 @@ impl MemoryRegion {
         Rkey(self.key.value)
     }
 
-    /// `length` bytes of it from `offset` on, for a local work request.
+    /// Returns the scatter/gather entry for `length` bytes of the region from `offset` on.
     pub fn sge(&self, offset: u64, length: u32) -> Sge {
         Sge { addr: self.iova.wrapping_add(offset), length, lkey: self.lkey() }
     }
 
-    /// The place `offset` bytes into it, for a peer's work request.
+    /// Returns the address and key of the byte at `offset`, for a peer's work request.
     pub fn remote(&self, offset: u64) -> RemoteAddress {
         RemoteAddress { addr: self.iova.wrapping_add(offset), rkey: self.rkey() }
     }
 
-    /// Fails with `EBUSY` while windows are bound to it. Dropping it then invalidates them.
+    /// Fails with `EBUSY` while windows are bound to the region. Dropping it regardless invalidates them.
     pub fn ensure_no_windows(&self) -> Result<()> {
         self.key
             .pd
             .context()
             .engine()
-            .map_or(Ok(()), |engine| engine.hca.keys().ensure_no_windows(self.lkey()))
+            .map_or(Ok(()), |engine| engine.adapter.keys().ensure_no_windows(self.lkey()))
     }
 
-    /// Gives it another PD, memory and rights, under the same keys. On an error nothing has changed.
+    /// Changes the region's PD, memory and rights, and keeps its keys. On an error nothing has changed.
     ///
     /// # Safety
     ///
-    /// As for [`Pd::register_raw`].
+    /// The same as for [`Pd::register_raw`].
     #[allow(unsafe_code)]
     pub unsafe fn reregister_raw(
         &mut self,
@@ -201,19 +202,19 @@ impl MemoryRegion {
         let iova = mapping.iova();
         let engine = pd.context().engine()?;
         engine.send_held();
-        engine.hca.reregister(self.lkey(), pd.id(), mapping)?;
+        engine.adapter.reregister(self.lkey(), pd.id(), mapping)?;
         (self.key.pd, self.iova, self.pinned) = (pd.clone(), iova, pinned);
         Ok(())
     }
 }
 
 impl FastRegion {
-    /// The key of the latest [`Self::register`]. It is its local key too.
+    /// Returns the key of the latest [`Self::register`]. The local key has the same value.
     pub fn rkey(&self) -> Rkey {
         Rkey(self.0.value)
     }
 
-    /// Moves on to a new key, and gives the operation that puts `buffer` behind it.
+    /// Advances to a new key, and returns the operation that registers `buffer` under it.
     pub fn register(&mut self, buffer: &Buffer, access: Access) -> Result<Operation> {
         let mapping = Mapping::new(buffer.share(), buffer.addr(), access)?;
         self.0.value = self.rkey().next().0;
@@ -222,7 +223,7 @@ impl FastRegion {
 }
 
 impl MemoryWindow {
-    /// The key that it was made with. A bind gives it another, such as [`Rkey::next`].
+    /// Returns the window's initial key. Each bind assigns another, such as [`Rkey::next`].
     pub fn rkey(&self) -> Rkey {
         Rkey(self.0.value)
     }

@@ -17,25 +17,25 @@ use urxe_runtime::driver::LockedSendQueue;
 use urxe_runtime::os::SourceId;
 use urxe_runtime::os::net_error;
 
-/// What a new QP is to be like.
+/// The attributes of a new QP.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct QpInit {
-    /// Its transport.
+    /// The transport type.
     pub kind: QpType,
-    /// Where its sends complete.
+    /// The CQ for send completions.
     pub send_cq: Cq,
-    /// Where its receives complete.
+    /// The CQ for receive completions.
     pub recv_cq: Cq,
-    /// Where its receives come from, instead of a queue of its own.
+    /// The SRQ to take receives from, instead of the QP's own receive queue.
     pub srq: Option<Srq>,
-    /// The sizes of its queues, which it gets exactly.
+    /// The queue sizes. They are not rounded up.
     pub capacity: QpCapacity,
-    /// Whether every send is signaled, whatever its flags.
+    /// If true, every send is signaled, whatever its flags.
     pub signal_all: bool,
     /// Whether a UD QP is spared what it sends itself to a group that it is attached to. Other members still get that.
     pub block_own_multicast: bool,
-    /// Comes back in its events.
+    /// Identifies the QP in its events.
     pub tag: u64,
 }
 
@@ -62,7 +62,7 @@ pub struct Qp {
     context: Context,
     source: SourceId,
     parents: Option<(Pd, QpInit)>,
-    /// The send slots that unfinished chains count on. It changes only under the lane's lock.
+    /// The send slots that open [`SendQueue`] chains have reserved. Changed only under the lane's lock.
     pub(super) reserved_slots: AtomicU32,
 }
 
@@ -122,7 +122,7 @@ impl Qp {
                 raise(kind);
             });
         }
-        let id = engine.hca.create_qp(parts, || engine.claim_qp_range())?;
+        let id = engine.adapter.create_qp(parts, || engine.claim_qp_range())?;
         if let Some(qpn) = later_qpn {
             qpn.get_or_init(|| id.qpn());
         }
@@ -132,13 +132,13 @@ impl Qp {
         Ok(qp)
     }
 
-    /// `what` is given the QP's two CQs.
+    /// Records the event that `what` builds from the QP's send and receive CQs.
     fn record(&self, what: fn([CqId; 2]) -> What) {
         let cqs = || self.parents.as_ref().map(|(_, init)| [init.send_cq.id(), init.recv_cq.id()]);
         history::note(Moment::Now, || Event::of_qp(self.qpn(), what(cqs().unwrap_or_default())));
     }
 
-    /// Its number.
+    /// Returns the QP number.
     pub fn qpn(&self) -> Qpn {
         self.id.qpn()
     }
@@ -147,31 +147,33 @@ impl Qp {
         self.parents.as_ref().is_none_or(|(_, init)| init.srq.is_some())
     }
 
-    /// The context that it was made in.
+    /// Returns the context that the QP was made in.
     pub fn context(&self) -> &Context {
         &self.context
     }
 
-    /// Changes its state or attributes. On an error nothing has changed.
+    /// Changes the QP's state or attributes. On an error nothing has changed.
     pub fn modify(&self, change: &QpChange) -> Result<()> {
         let is_teardown = matches!(change.state, Some(QpState::Error | QpState::Reset));
         let engine = if is_teardown { self.context.engine() } else { self.context.present() }?;
-        change.address.iter().for_each(|address| super::advice::check(&engine.port, address));
-        let modified = engine.with_port(|port| engine.hca.modify_qp(self.id, change, port, engine.now()));
+        if let Some(address) = &change.address {
+            super::advice::check(&engine.port, address);
+        }
+        let modified = engine.with_port(|port| engine.adapter.modify_qp(self.id, change, port, engine.now()));
         engine.wake_if_due();
         modified.inspect(|()| engine.tap.lock().injector.qp_changed(self.qpn(), change))
     }
 
-    /// Its state and attributes.
+    /// Returns the QP's state and attributes.
     pub fn query(&self) -> Result<QpAttr> {
         self.context
             .engine()?
-            .hca
+            .adapter
             .query_qp(self.id)
             .ok_or_else(|| Error::new(libc::EINVAL, "the QP has been destroyed"))
     }
 
-    /// Posts one send. A full queue gives `ENOMEM`.
+    /// Posts one send. Fails with `ENOMEM` if the queue is full.
     #[inline]
     pub fn post_send(&self, wr: SendWr<'_>) -> Result<()> {
         let mut queue = self.lock_send_queue()?;
@@ -186,8 +188,8 @@ impl Qp {
         self.context.engine().map(|_| SendQueue::new(self))
     }
 
-    /// For the C library, whose chains need no copy. Until the result is dropped, call no other verb and
-    /// drop no other object.
+    /// Locks the send queue, so that the C library can post a chain without copying it. Until the result is
+    /// dropped, call no other verb and drop no other object.
     #[doc(hidden)]
     #[inline]
     pub fn lock_send_queue(&self) -> Result<LockedSendQueue<'_>> {
@@ -195,19 +197,19 @@ impl Qp {
         Ok(self.context.engine()?.lock_send_queue(self.id, send_cq))
     }
 
-    /// Posts one receive. A full queue gives `ENOMEM`.
+    /// Posts one receive. Fails with `ENOMEM` if the queue is full.
     #[inline]
     pub fn post_recv(&self, wr: RecvWr<'_>) -> Result<()> {
         self.context.engine()?.post_recv(self.id, wr)
     }
 
-    /// Has a UD QP receive what is sent to a multicast group. Attaching twice is the same as once.
+    /// Attaches a UD QP to a multicast group. Attaching twice is the same as once.
     pub fn attach(&self, group: IpAddr) -> Result<()> {
         let (engine, group) = (self.context.engine()?, group.to_canonical());
-        if engine.hca.attach(self.id, group)?
+        if engine.adapter.attach(self.id, group)?
             && let Err(error) = engine.port.join(group)
         {
-            engine.hca.detach(self.id, group)?;
+            engine.adapter.detach(self.id, group)?;
             return Err(net_error(error));
         }
         super::advice::check_group(&engine.port.link(), group);
@@ -217,7 +219,7 @@ impl Qp {
     /// Undoes [`Self::attach`].
     pub fn detach(&self, group: IpAddr) -> Result<()> {
         let (engine, group) = (self.context.engine()?, group.to_canonical());
-        engine.hca.detach(self.id, group).map(|()| engine.port.leave(group))
+        engine.adapter.detach(self.id, group).map(|()| engine.port.leave(group))
     }
 }
 
@@ -225,11 +227,9 @@ impl Drop for Qp {
     fn drop(&mut self) {
         if let Ok(engine) = self.context.engine() {
             self.record(What::Destroyed);
-            engine
-                .hca
-                .destroy_qp(self.id, engine.now())
-                .into_iter()
-                .for_each(|group| engine.port.leave(group));
+            for group in engine.adapter.destroy_qp(self.id, engine.now()) {
+                engine.port.leave(group);
+            }
             engine.wake_if_due();
             engine.tap.lock().injector.qp_destroyed(self.qpn());
             self.context.withdraw_events(self.source);

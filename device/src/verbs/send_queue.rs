@@ -7,8 +7,8 @@ use crate::Result;
 
 /// A chain of sends for one QP. They enter its queue when this is dropped, with no other request between them.
 ///
-/// It holds no lock, so any number of chains may be open, and any verb may be called meanwhile. A request
-/// that the chain has taken has a slot reserved for it.
+/// A chain holds no lock, so any number of them may be open, and any verb may be called meanwhile. Each
+/// request in a chain has a send slot reserved.
 pub struct SendQueue<'a> {
     qp: &'a Qp,
     requests: Vec<(SendWr<'static>, Copied)>,
@@ -26,7 +26,7 @@ impl<'a> SendQueue<'a> {
         Self { qp, requests: Vec::new(), reserved: 0 }
     }
 
-    /// Adds a request. A full queue gives `ENOMEM`.
+    /// Adds a request. Fails with `ENOMEM` if the queue is full.
     pub fn post(&mut self, wr: SendWr<'_>) -> Result<()> {
         self.check(&wr, 0)?;
         let SendWr { wr_id, operation, payload, flags, target } = wr;
@@ -39,12 +39,12 @@ impl<'a> SendQueue<'a> {
         Ok(())
     }
 
-    /// Whether [`Self::post`] would take `wr` after `ahead` other requests: for chains that are all or nothing.
-    /// If so, their slots are reserved.
+    /// Checks that [`Self::post`] would accept `wr` after `ahead` more requests, and reserves the slots for
+    /// all of them. For chains that are all or nothing.
     pub fn check(&mut self, wr: &SendWr<'_>, ahead: u32) -> Result<()> {
         let Self { qp, requests, reserved } = self;
         let own = requests.len() as u32 + ahead.min(qp.context().limits().work_requests);
-        let mut posting = qp.context().engine()?.hca.posting(qp.id);
+        let mut posting = qp.context().engine()?.adapter.posting(qp.id);
         let others = qp.reserved_slots.load(Relaxed) - *reserved;
         posting.check(wr, others + own)?;
         *reserved = (own + 1).max(*reserved);

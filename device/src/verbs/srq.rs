@@ -35,7 +35,7 @@ pub struct Xrcd {
 impl Context {
     /// Makes an XRC domain.
     pub fn create_xrcd(&self) -> Result<Xrcd> {
-        Ok(Xrcd { core: self.engine()?.hca.create_xrcd(), context: self.clone() })
+        Ok(Xrcd { core: self.engine()?.adapter.create_xrcd(), context: self.clone() })
     }
 }
 
@@ -55,7 +55,7 @@ impl Pd {
         let (context, source) = (self.context(), SourceId::unique());
         let ticket = context.present()?.quotas.srqs.take(1)?;
         let cq = xrc.map(|(_, cq)| cq.core_for(context)).transpose()?;
-        let core = context.engine()?.hca.create_srq(
+        let core = context.engine()?.adapter.create_srq(
             self.id(),
             attr,
             cq,
@@ -104,7 +104,7 @@ impl Srq {
 impl Drop for Inner {
     fn drop(&mut self) {
         if let Ok(engine) = self.pd.context().engine() {
-            engine.hca.destroy_srq(&self.core);
+            engine.adapter.destroy_srq(&self.core);
             if let Some((xrcd, number, _)) = &self.xrc {
                 xrcd.core.remove(*number);
             }

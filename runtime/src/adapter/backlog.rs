@@ -1,4 +1,4 @@
-//! What other threads leave for a lane without taking its lock.
+//! Packets and wake-ups that other threads queue for a lane without taking the lane's lock.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -9,7 +9,7 @@ use rxe_core::{PathId, Qpn, SocketState};
 
 use crate::os::sync::{Mutex, MutexGuard};
 
-/// Past these, whoever receives works the backlog off instead of adding to it.
+/// Once a backlog reaches either limit, the receiving thread processes it instead of adding to it.
 const MOST_BYTES: usize = 512 << 10;
 const MOST_RUNS: usize = 2048;
 
@@ -24,7 +24,7 @@ struct Run {
 
 #[derive(Default)]
 pub(super) struct Backlog {
-    /// Packets that have been taken from the socket, and not looked at yet.
+    /// Packets that have been read from the socket and not yet processed.
     runs: Vec<Run>,
     bytes: Vec<u8>,
     /// Paths for which another lane has made room in a peer's window.
@@ -32,7 +32,7 @@ pub(super) struct Backlog {
 }
 
 impl Backlog {
-    /// Gives false if it is full.
+    /// Queues a run of packets. Returns false if the backlog is full.
     #[inline]
     pub fn push(&mut self, qpn: Qpn, envelope: &Envelope, run: &Segments<'_>, socket: SocketState) -> bool {
         let &Segments { bytes, size, identification } = run;
@@ -66,7 +66,7 @@ impl SharedBacklog {
         self.is_filled.load(SeqCst)
     }
 
-    /// For adding to it, which makes its lane due.
+    /// Locks the backlog in order to add to it, and marks its lane as having work.
     #[inline]
     pub fn fill(&self) -> MutexGuard<'_, Backlog> {
         let backlog = self.backlog.lock();
@@ -74,7 +74,7 @@ impl SharedBacklog {
         backlog
     }
 
-    /// Takes all that it holds, in exchange for an empty one.
+    /// Takes the backlog's contents by swapping them with `empty`.
     #[inline]
     pub fn swap(&self, empty: &mut Backlog) {
         let mut backlog = self.backlog.lock();

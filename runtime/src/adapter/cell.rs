@@ -1,4 +1,4 @@
-//! A lane, with what other threads may know of it and leave for it without its lock.
+//! A lane behind its lock, with the state that other threads can read or add to without that lock.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
@@ -14,9 +14,9 @@ use super::backlog::{Backlog, SharedBacklog};
 use crate::observe::journal::Slot;
 use crate::os::sync::{Mutex, MutexGuard};
 
-/// The most packets that one run sends, so that the lock is soon free and answers are soon read.
+/// [`Locked::run`] stops after this many packets, so that the lock is released and answers are read soon.
 const RUN_PACKETS: u32 = 256;
-/// How soon a full send buffer is tried again.
+/// The delay before retrying when the kernel's send buffer is full.
 const SEND_BUFFER_RETRY: Interval = Interval::from_micros(100);
 
 struct Inside {
@@ -24,7 +24,7 @@ struct Inside {
     link: Box<dyn Link>,
     /// Set while the link holds packets that the kernel had no room for.
     flush_at: Option<Instant>,
-    /// Empty, to swap for a full one.
+    /// An empty backlog to swap for the full one, which reuses their allocations.
     spare: Backlog,
     /// Where a copy of the counters is kept, for another process to read.
     journal: Option<Slot>,
@@ -34,13 +34,13 @@ pub(super) struct LaneCell {
     inside: CachePadded<Mutex<Inside>>,
     /// The lane's deadline when it was last unlocked.
     deadline: AtomicU64,
-    /// The same of its earliest timer.
+    /// The lane's earliest timer when it was last unlocked.
     timer: AtomicU64,
-    /// Those of all lanes, and which is its own.
+    /// The backlogs of all lanes. This lane's is at index `number`.
     backlogs: Arc<[SharedBacklog]>,
     number: usize,
     /// The thread that last polled a CQ of the lane's, and when.
-    attendant: CachePadded<(AtomicU64, AtomicU64)>,
+    last_poller: CachePadded<(AtomicU64, AtomicU64)>,
 }
 
 impl LaneCell {
@@ -49,7 +49,7 @@ impl LaneCell {
             Mutex::new(Inside { lane, link, flush_at: None, spare: Backlog::default(), journal: None })
                 .into();
         let [deadline, timer] = [(); 2].map(|()| Instant::NEVER.as_nanos().into());
-        Self { inside, deadline, timer, backlogs, number, attendant: CachePadded::default() }
+        Self { inside, deadline, timer, backlogs, number, last_poller: CachePadded::default() }
     }
 
     #[inline]
@@ -77,13 +77,13 @@ impl LaneCell {
         self.backlogs[self.number].is_filled()
     }
 
-    /// For adding to it, which makes the lane due.
+    /// Locks this lane's backlog in order to add to it, and marks the lane as having work.
     pub fn backlog(&self) -> MutexGuard<'_, Backlog> {
         self.backlogs[self.number].fill()
     }
 
-    /// Does all that is due, with timers up to `read_until`, unless another thread is in the lane.
-    /// Gives what [`Locked::receive_backlog`] does.
+    /// Does all the lane's due work, with timers up to `read_until`, unless another thread holds its lock.
+    /// Returns the result of [`Locked::receive_backlog`].
     pub fn serve(&self, now: Instant, read_until: Instant) -> bool {
         let Some(mut lane) = self.try_lock() else { return false };
         lane.set_time(now);
@@ -103,20 +103,20 @@ impl LaneCell {
     }
 
     #[inline]
-    pub fn attend(&self, thread: u64, now: Instant) {
-        self.attendant.0.store(thread, Relaxed);
-        self.attendant.1.store(now.as_nanos(), Relaxed);
+    pub fn note_poller(&self, thread: u64, now: Instant) {
+        self.last_poller.0.store(thread, Relaxed);
+        self.last_poller.1.store(now.as_nanos(), Relaxed);
     }
 
-    /// Whether a thread other than `thread` has attended to it within `period`.
+    /// Returns true if the lane's last poller is not `thread`, and polled within `period`.
     #[inline]
-    pub fn is_anothers(&self, thread: u64, now: Instant, period: Interval) -> bool {
-        let (attendant, at) = (self.attendant.0.load(Relaxed), self.attendant.1.load(Relaxed));
-        attendant != 0 && attendant != thread && now < Instant::from_nanos(at) + period
+    pub fn is_polled_by_other(&self, thread: u64, now: Instant, period: Interval) -> bool {
+        let (last_poller, at) = (self.last_poller.0.load(Relaxed), self.last_poller.1.load(Relaxed));
+        last_poller != 0 && last_poller != thread && now < Instant::from_nanos(at) + period
     }
 }
 
-/// A locked lane, which shows its deadline as it is unlocked.
+/// A locked lane. Dropping it publishes the lane's deadline for other threads.
 pub(super) struct Locked<'a> {
     guard: MutexGuard<'a, Inside>,
     cell: &'a LaneCell,
@@ -142,13 +142,14 @@ impl Locked<'_> {
         }
     }
 
-    /// As [`Self::run`], for a caller who cannot wait for a full send buffer.
+    /// Like [`Self::run`], but publishes completions even if the send buffer is full.
     pub fn run_now(&mut self) {
         self.run();
         self.publish();
     }
 
-    /// The journal comes first, since a program may be killed as soon as it has seen a completion.
+    /// Publishes completions and events. The journal is updated first, since a program may be killed as soon
+    /// as it has seen a completion.
     #[inline]
     fn publish(&mut self) {
         let Inside { lane, journal, .. } = &mut *self.guard;
@@ -165,13 +166,14 @@ impl Locked<'_> {
         self.guard.journal = Some(slot);
     }
 
-    /// For counts that have changed outside [`Self::run`].
+    /// Copies the counters to the journal, after a change outside [`Self::run`].
     pub fn update_journal(&mut self) {
         let Inside { lane, journal, .. } = &mut *self.guard;
         journal.inspect(|journal| journal.store(lane.counters().words()));
     }
 
-    /// For a process that is ending. It publishes nothing, since a CQ may be locked for ever.
+    /// Sends all delayed ACKs and posts as the process exits. Nothing is published, since the exit may have
+    /// interrupted a thread that holds a CQ's lock.
     pub fn send_last(&mut self) {
         self.with_link(|lane, link| {
             lane.stop_delaying_acks(link);
@@ -180,7 +182,7 @@ impl Locked<'_> {
         self.flush();
     }
 
-    /// Returns whether all has gone to the kernel.
+    /// Hands the queued packets to the kernel. Returns true if it took them all.
     #[inline]
     fn flush(&mut self) -> bool {
         let Inside { lane, link, flush_at, .. } = &mut *self.guard;
@@ -205,7 +207,7 @@ impl Locked<'_> {
         self.guard.link = link;
     }
 
-    /// Receives the backlog, and gives whether [`Lane::receive`] said so of any packet.
+    /// Processes the backlog. Returns true if that finished an RDMA WRITE that raises no completion.
     #[inline]
     pub fn receive_backlog(&mut self) -> bool {
         if !self.cell.has_backlog() {

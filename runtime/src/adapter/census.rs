@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rxe_core::inspect::Snapshot;
 use rxe_core::{Counters, Cq, Instant, PdId, Srq, WeakMap};
 
-use super::Hca;
+use super::Adapter;
 use crate::os::sync::Mutex;
 
 /// The objects of one kind, numbered from 1 in the order in which they were made.
@@ -18,7 +18,7 @@ impl<T> Default for Numbered<T> {
 }
 
 impl<T> Numbered<T> {
-    /// Returns its number.
+    /// Adds an object, and returns its number.
     pub fn add(&self, object: &Arc<T>) -> u64 {
         let (count, objects) = &mut *self.0.lock();
         *count += 1;
@@ -31,7 +31,7 @@ impl<T> Numbered<T> {
     }
 }
 
-/// The PDs, CQs and SRQs of a device, which its QPs need not know of.
+/// A list of the device's PDs, CQs and SRQs, including those that no QP refers to.
 #[derive(Default)]
 pub struct Census {
     pub pds: Numbered<PdId>,
@@ -39,9 +39,9 @@ pub struct Census {
     pub srqs: Numbered<Srq>,
 }
 
-impl Hca {
-    /// A program may hang with a lane locked. So `wait` is called whenever one is, and if it gives
-    /// false that lane is left out.
+impl Adapter {
+    /// Takes a snapshot. A program may hang while it holds a lane's lock, so this only tries locks. After
+    /// each failed try it calls `wait`, and skips the lane if that returns false.
     pub fn inspect(&self, census: &Census, now: Instant, mut wait: impl FnMut() -> bool) -> Snapshot {
         Snapshot::take(&census.cqs.living(), &census.srqs.living(), now, |snapshot, ids| {
             let mut counters = Counters::default();

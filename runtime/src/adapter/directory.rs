@@ -1,4 +1,4 @@
-//! Which QP numbers are in use and in which lane, and who is in which multicast group.
+//! Maps QP numbers to lanes, and multicast groups to their QPs.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -8,8 +8,8 @@ use std::ops::Range;
 use super::QpId;
 use rxe_core::{Limits, NumberMap, Qpn, Result, Secrets, ensure};
 
-/// How many QPs are destroyed before the number of one is used again. Its peer may still send to
-/// it, and a connection manager refuses it as stale for some seconds.
+/// A destroyed QP's number is reused only after this many more have been destroyed. Its peer may still send
+/// to it, and a connection manager rejects it as stale for some seconds.
 const QUARANTINE: usize = 8192;
 
 #[derive(Default)]
@@ -17,16 +17,16 @@ pub(super) struct Directory {
     ranges: Vec<Range<u32>>,
     /// How many numbers the ranges hold.
     numbers: usize,
-    /// Numbers in quarantine are still here.
+    /// The lane of each QP number. Numbers in quarantine stay in this map.
     lanes: NumberMap<Qpn, u8>,
     quarantine: VecDeque<Qpn>,
     groups: HashMap<IpAddr, Vec<QpId>>,
-    /// The same, by QP.
+    /// The contents of `groups`, ordered by QP.
     memberships: BTreeSet<(Qpn, IpAddr)>,
 }
 
 impl Directory {
-    /// Draws a free QP number.
+    /// Allocates a random free QP number.
     pub fn add(
         &mut self,
         lane: usize,
@@ -39,7 +39,7 @@ impl Directory {
             ENOMEM,
             "the device has its {most} QPs; destroy some"
         );
-        // A quarter stays free, so that a free number is soon drawn.
+        // Keep a quarter of the numbers free, so that a random draw soon finds one.
         if self.lanes.len() >= self.numbers * 3 / 4 {
             let range = more()?;
             self.numbers += range.len();
@@ -55,7 +55,7 @@ impl Directory {
         }
     }
 
-    /// Gives the groups that it was in.
+    /// Quarantines a QP's number, and returns the multicast groups that the QP was in.
     pub fn remove(&mut self, qpn: Qpn) -> Vec<IpAddr> {
         if self.quarantine.len() == QUARANTINE
             && let Some(oldest) = self.quarantine.pop_front()

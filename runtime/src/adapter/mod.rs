@@ -29,9 +29,9 @@ pub use receiving::{Mad, Receiving};
 
 use rxe_core::worst_case::Delay;
 use rxe_core::{
-    Adapter, Counters, Cq, EventHandler, Instant, Interval, IsStopped, Keys, Lane, Ledger, Limits, Lkey,
-    Mapping, PdId, Peers, PortView, QpAttr, QpChange, QpParts, QpState, QpType, Qpn, Result, Route, Secrets,
-    Srq, SrqAttr, Xrcd, ensure,
+    Counters, Cq, EventHandler, Instant, Interval, IsStopped, Keys, Lane, LaneResources, Ledger, Limits,
+    Lkey, Mapping, PdId, Peers, PortView, QpAttr, QpChange, QpParts, QpState, QpType, Qpn, Result, Route,
+    Secrets, Srq, SrqAttr, Xrcd, ensure,
 };
 
 use crate::observe::journal::Slot;
@@ -62,7 +62,7 @@ impl Settings {
     }
 }
 
-/// A QP of an [`Hca`].
+/// A QP of an [`Adapter`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QpId {
     qpn: Qpn,
@@ -75,7 +75,7 @@ impl QpId {
     }
 }
 
-pub struct Hca {
+pub struct Adapter {
     lanes: Box<[LaneCell]>,
     /// How many CQs have been given a lane.
     lanes_given: AtomicUsize,
@@ -91,7 +91,7 @@ pub struct Hca {
     overflowed_until: AtomicU64,
 }
 
-impl Hca {
+impl Adapter {
     /// Creates an adapter, calling `link` once for each lane.
     pub fn new(
         Settings { seed, window, lanes, limits }: Settings,
@@ -100,12 +100,14 @@ impl Hca {
         let ledger = Ledger::new(&limits, checkers::present(), sleep, Mutex::share);
         let keys = Arc::new(Keys::new(!seed, ledger, RwLock::share));
         let peers = Mutex::share(Peers::new(window, Mutex::share)).into();
-        let adapter = Adapter { keys: keys.clone(), peers, limits };
+        let resources = LaneResources { keys: keys.clone(), peers, limits };
         // Strict mode uses one lane, since its checks need to see all QPs at once.
         let numbers = 0..=if limits.strict { 1 } else { lanes.clamp(1, 31) };
         let backlogs: Arc<[_]> = numbers.clone().map(|_| SharedBacklog::default()).collect();
         let lanes = numbers
-            .map(|number| LaneCell::new(Lane::new(number, adapter.clone()), link(), number, backlogs.clone()))
+            .map(|number| {
+                LaneCell::new(Lane::new(number, resources.clone()), link(), number, backlogs.clone())
+            })
             .collect();
         Self {
             lanes,

@@ -2,18 +2,18 @@
 
 use rxe_core::{Instant, Qpn, RecvWr, Result, SendWr, Urgency};
 
-use super::{Hca, Locked, QpId};
+use super::{Adapter, Locked, QpId};
 
-/// A QP's queues, locked. Unless [`Self::ring`] is called, the sends wait for the next
-/// [`Hca::progress`], which is then due.
+/// A QP's queues, locked for posting. Unless [`Self::ring_doorbell`] is called, the sends wait for the next
+/// [`Adapter::progress`], which becomes due at once.
 pub struct Posting<'a> {
     lane: Locked<'a>,
     qpn: Qpn,
-    /// Of the newest post.
+    /// The urgency of the newest post.
     urgency: Urgency,
 }
 
-impl Hca {
+impl Adapter {
     #[inline]
     pub fn posting(&self, id: QpId) -> Posting<'_> {
         Posting { lane: self.lock(id.lane), qpn: id.qpn, urgency: Urgency::Due }
@@ -21,7 +21,7 @@ impl Hca {
 }
 
 impl Posting<'_> {
-    /// Whether [`Self::send`] would take `wr` after `ahead` others.
+    /// Checks that [`Self::send`] would accept `wr` after `ahead` other requests.
     #[inline]
     pub fn check(&mut self, wr: &SendWr<'_>, ahead: u32) -> Result<()> {
         self.lane.check_send(self.qpn, wr, ahead)
@@ -37,7 +37,7 @@ impl Posting<'_> {
         self.lane.post_recv(self.qpn, wr).map(|urgency| self.urgency = urgency)
     }
 
-    /// Has the send just posted fail, if `chooses` says so of its QP.
+    /// Makes the newest send fail, if `chooses` returns true for its QP.
     #[cold]
     pub fn inject_failure(&mut self, chooses: impl FnOnce(Qpn) -> bool) {
         if chooses(self.qpn) {
@@ -46,15 +46,15 @@ impl Posting<'_> {
         }
     }
 
-    /// Whether the newest post had better wait for more, to share a system call with them.
+    /// Returns true if the newest post should wait for later ones, to share a system call with them.
     #[inline]
     pub fn may_wait(&self) -> bool {
         self.urgency == Urgency::MayWait
     }
 
-    /// Rings the doorbell: has the sends leave.
+    /// Sends what has been posted. This is the equivalent of ringing a card's doorbell.
     #[inline]
-    pub fn ring(&mut self, now: Instant) {
+    pub fn ring_doorbell(&mut self, now: Instant) {
         self.lane.set_time(now);
         self.lane.run();
     }

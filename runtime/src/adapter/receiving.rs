@@ -1,15 +1,15 @@
-//! Taking a batch of packets to their QPs.
+//! Dispatches a batch of received packets to their QPs.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::backlog::Backlog;
-use super::{FIRST_LANE, GSI_LANE, Hca, LaneCell, Locked, Poller};
+use super::{Adapter, FIRST_LANE, GSI_LANE, LaneCell, Locked, Poller};
 use crate::os::sync::MutexGuard;
 use rxe_core::wire::{Body, Envelope, GSI_QKEY, Segments, Service};
 use rxe_core::{Instant, Interval, Packet, Qpn, Route, SocketState, TransportMad};
 
-/// For this long after the socket has overflowed, that is taken to be the cause of any gap. A QP finds
-/// its gap only with its next packet, and reports it after the reorder window.
+/// For this long after the socket has overflowed, any gap is blamed on the overflow. A QP finds its gap only
+/// with its next packet, and reports it after the reorder window.
 const OVERFLOW_MEMORY: Interval = Interval::from_millis(10);
 
 /// A management datagram that came to QP 1.
@@ -19,29 +19,29 @@ pub struct Mad<'a> {
     pub bytes: &'a [u8],
 }
 
-/// A batch of arrivals. When it is dropped, each QP answers all of its share at once.
+/// A batch of received packets. When it is dropped, each QP sends one answer for all its packets.
 ///
-/// Batches must be given their packets in the order of arrival, so one at a time.
+/// Only one batch may be fed at a time, so that packets stay in their order of arrival.
 pub struct Receiving<'a> {
-    hca: &'a Hca,
+    adapter: &'a Adapter,
     now: Instant,
-    /// Whether packets only go into their lanes' backlogs.
+    /// If set, packets are only queued in their lanes' backlogs, and not processed.
     is_sorting: bool,
-    /// The QP of the last packet, which is likely that of the next, and its lane.
+    /// Caches the last packet's QP and lane, since the next packet is likely to have the same.
     last: Option<(Qpn, usize)>,
-    /// One lane's backlog while it is sorting, and one lane otherwise.
+    /// The lock that is held: on one lane's backlog while sorting, and otherwise on one lane (`current`).
     backlog: Option<(usize, MutexGuard<'a, Backlog>)>,
     current: Option<(usize, Locked<'a>)>,
-    /// A bit for each other lane that has had a packet.
+    /// A bit for each other lane that has received a packet in this batch.
     visited: u32,
     has_write: bool,
     socket: SocketState,
-    /// A ping speaks of all that came before it, so these are seen to last.
+    /// Pings and hellos. These are handled last, since a ping's answer covers every packet before it.
     transport_mads: Vec<(Route, TransportMad)>,
 }
 
-impl Hca {
-    /// A batch whose packets are executed as they come.
+impl Adapter {
+    /// Starts a batch whose packets are processed at once.
     #[inline]
     pub fn receiving(&self, now: Instant) -> Receiving<'_> {
         let mut batch = self.sorting(now);
@@ -49,18 +49,19 @@ impl Hca {
         batch
     }
 
-    /// While other threads poll too, a batch that only sorts its packets by lane. Then the socket is
-    /// soon free, and each thread executes its own in [`Self::progress_for`].
+    /// Starts a batch for a polling thread. If other threads poll too, the batch only sorts packets by lane.
+    /// That frees the socket sooner, and each thread processes its own lanes in [`Self::progress_for`].
     #[inline]
     pub fn receiving_for(&self, poller: Poller, now: Instant) -> Receiving<'_> {
-        if self.has_company(poller, now) { self.sorting(now) } else { self.receiving(now) }
+        if self.has_other_pollers(poller, now) { self.sorting(now) } else { self.receiving(now) }
     }
 
-    /// A batch that only sorts, as far as it can.
+    /// Starts a batch that only sorts packets into backlogs, until one is full or a packet belongs to no
+    /// lane.
     #[inline]
     pub fn sorting(&self, now: Instant) -> Receiving<'_> {
         Receiving {
-            hca: self,
+            adapter: self,
             now,
             is_sorting: true,
             last: None,
@@ -73,7 +74,8 @@ impl Hca {
         }
     }
 
-    /// A ping or a hello for a process that is gone may come to any other on its port, which must not answer for it.
+    /// Handles a ping or a hello, if it is for this process. One for a dead process may be steered to any
+    /// other on the same port, which must not answer in its place.
     #[cold]
     fn on_transport_mad(&self, route: &Route, mad: TransportMad, now: Instant) {
         let directory = self.directory.read();
@@ -90,11 +92,12 @@ impl Hca {
 }
 
 impl<'a> Receiving<'a> {
-    /// The next packets are read `now`, after `wait` in the socket, and may be the first since it dropped some.
+    /// Records that the next packets were read at `now` after `wait` in the socket. `follows_overflow` is
+    /// true if they are the first since the socket dropped packets.
     #[inline]
     pub fn note_socket(&mut self, now: Instant, wait: Interval, follows_overflow: bool) {
         self.now = now;
-        let overflowed_until = &self.hca.overflowed_until;
+        let overflowed_until = &self.adapter.overflowed_until;
         if follows_overflow {
             overflowed_until.store((self.now + OVERFLOW_MEMORY).as_nanos(), Relaxed);
         }
@@ -102,7 +105,8 @@ impl<'a> Receiving<'a> {
             SocketState { wait, has_overflowed: self.now.as_nanos() < overflowed_until.load(Relaxed) };
     }
 
-    /// Management datagrams are given to `keep`, for the caller to handle once this batch has been dropped.
+    /// Dispatches packets. Management datagrams are passed to `keep`, for the caller to handle after dropping
+    /// this batch.
     #[inline]
     pub fn packets(&mut self, envelope: &Envelope, mut packets: Segments<'_>, mut keep: impl FnMut(Mad<'_>)) {
         let socket = self.socket;
@@ -121,7 +125,7 @@ impl<'a> Receiving<'a> {
         }
     }
 
-    /// Whether it has executed the end of an RDMA WRITE that no completion will tell of.
+    /// Returns true if the batch has finished an RDMA WRITE that raises no completion.
     pub fn has_write(&self) -> bool {
         self.has_write
     }
@@ -132,7 +136,7 @@ impl<'a> Receiving<'a> {
             let here = self.current.as_mut().and_then(|(index, lane)| lane.kind_of(qpn).map(|_| *index));
             let lane = here.or_else(|| {
                 self.leave();
-                self.hca.directory.read().lane(qpn)
+                self.adapter.directory.read().lane(qpn)
             });
             self.last = Some((qpn, lane?));
         }
@@ -142,13 +146,15 @@ impl<'a> Receiving<'a> {
     #[inline]
     fn backlog(&mut self, lane: usize) -> &mut Backlog {
         self.backlog.take_if(|(index, _)| *index != lane);
-        &mut self.backlog.get_or_insert_with(|| (lane, self.hca.lanes[lane].backlog())).1
+        &mut self.backlog.get_or_insert_with(|| (lane, self.adapter.lanes[lane].backlog())).1
     }
 
-    /// What has been sorted came first, so it is executed first.
+    /// Switches to processing packets at once. The backlogs are processed first, to keep the order.
     #[inline]
     fn stop_sorting(&mut self) {
-        if std::mem::take(&mut self.is_sorting) && self.hca.lanes_in_use().iter().any(LaneCell::has_backlog) {
+        if std::mem::take(&mut self.is_sorting)
+            && self.adapter.lanes_in_use().iter().any(LaneCell::has_backlog)
+        {
             self.receive_backlogs();
         }
     }
@@ -156,12 +162,12 @@ impl<'a> Receiving<'a> {
     #[inline(never)]
     fn receive_backlogs(&mut self) {
         self.backlog = None;
-        for (index, _) in self.hca.lanes.iter().enumerate().filter(|(_, cell)| cell.has_backlog()) {
+        for (index, _) in self.adapter.lanes.iter().enumerate().filter(|(_, cell)| cell.has_backlog()) {
             self.has_write |= self.enter(index).receive_backlog();
         }
     }
 
-    /// One for QP 1, for a group or for nobody.
+    /// Handles a packet for QP 1, for a multicast group or for an unknown QP.
     #[inline(never)]
     fn other_packet<'p>(
         &mut self,
@@ -190,7 +196,7 @@ impl<'a> Receiving<'a> {
 
     fn deliver_to_group(&mut self, packet: &Packet<'_>) {
         self.leave();
-        for member in self.hca.directory.read().members(packet.route.destination) {
+        for member in self.adapter.directory.read().members(packet.route.destination) {
             self.enter(member.lane).with_link(|lane, link| lane.deliver(member.qpn, packet, link));
         }
     }
@@ -204,12 +210,12 @@ impl<'a> Receiving<'a> {
         if self.current.as_ref().is_some_and(|(current, _)| *current != index) {
             self.leave();
         }
-        let (_, lane) = self.current.get_or_insert_with(|| (index, self.hca.lock(index)));
+        let (_, lane) = self.current.get_or_insert_with(|| (index, self.adapter.lock(index)));
         lane.set_time(self.now);
         lane
     }
 
-    /// Comes before the lock of the directory or of another lane is taken.
+    /// Releases the current lock. Call this before locking the directory or another lane.
     fn leave(&mut self) {
         self.backlog = None;
         if let Some((index, _)) = self.current.take() {
@@ -226,9 +232,11 @@ impl Drop for Receiving<'_> {
             self.visited &= !(1 << index);
         }
         while self.visited != 0 {
-            self.hca.lock(self.visited.trailing_zeros() as usize).run();
+            self.adapter.lock(self.visited.trailing_zeros() as usize).run();
             self.visited &= self.visited - 1;
         }
-        self.transport_mads.iter().for_each(|(route, mad)| self.hca.on_transport_mad(route, *mad, self.now));
+        self.transport_mads
+            .iter()
+            .for_each(|(route, mad)| self.adapter.on_transport_mad(route, *mad, self.now));
     }
 }

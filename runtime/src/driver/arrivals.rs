@@ -52,8 +52,12 @@ impl<'a> Arrivals<'a> {
     #[inline]
     fn batch(&mut self) -> &mut (Instant, Receiving<'a>) {
         self.batch.get_or_insert_with(|| {
-            let (hca, now) = (&self.engine.hca, self.engine.now());
-            (now, self.poller.map_or_else(|| hca.receiving(now), |poller| hca.receiving_for(poller, now)))
+            let (adapter, now) = (&self.engine.adapter, self.engine.now());
+            (
+                now,
+                self.poller
+                    .map_or_else(|| adapter.receiving(now), |poller| adapter.receiving_for(poller, now)),
+            )
         })
     }
 

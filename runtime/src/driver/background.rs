@@ -1,4 +1,4 @@
-//! The background thread. It serves the sockets unless callers do, and keeps the slow timers.
+//! The background thread. It serves the sockets when the program's threads do not, and runs the slow timers.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -17,7 +17,7 @@ pub(super) enum Command {
 
 impl Engine {
     pub(super) fn command(&self, command: Command) {
-        // It fails only if the thread has ended.
+        // This fails only if the thread has ended.
         let _ = self.commands.send(command);
         self.port.wake();
     }
@@ -28,7 +28,7 @@ pub(super) struct Background<'a> {
     waiter: Waiter,
     spin: Spin,
     now: Instant,
-    /// How soon the port has timed work of its own, as of the last round.
+    /// The time until the port's own next timer, as of the last round.
     port_timeout: Option<Duration>,
 }
 
@@ -63,7 +63,7 @@ impl<'a> Background<'a> {
         }
         self.spin.note(self.now, received > 0);
         engine.catch_up(self.now, || Some(engine.receiver.lock()));
-        engine.hca.progress(self.now);
+        engine.adapter.progress(self.now);
         deferral.end_in_background();
     }
 
@@ -72,7 +72,7 @@ impl<'a> Background<'a> {
         if self.spin.should_yield() || engine.is_held_up(self.now) {
             std::thread::yield_now();
         }
-        if !self.spin.is_on() && engine.timer.begin_sleep(|| engine.hca.deadline(), self.now, engine) {
+        if !self.spin.is_on() && engine.timer.begin_sleep(|| engine.adapter.deadline(), self.now, engine) {
             self.waiter.sleep(self.until_housekeeping());
         } else {
             self.waiter.peek();
@@ -102,7 +102,7 @@ impl<'a> Background<'a> {
         let engine = self.engine;
         self.port_timeout = engine.port.run_timers();
         while let Some(notice) = self.waiter.next_notice() {
-            // A dead neighbour's last packets come before the news of its death.
+            // Process a dead process's last packets before the news of its death.
             engine.drain(engine.receiver.lock());
             self.work_off_backlogs();
             engine.on_notice(&notice);
@@ -117,7 +117,7 @@ impl<'a> Background<'a> {
 
     fn work_off_backlogs(&self) {
         let _alone = self.engine.receiver.lock();
-        // A batch begins with them.
-        drop(self.engine.hca.receiving(self.now));
+        // An empty batch is enough, since every batch starts by processing the backlogs.
+        drop(self.engine.adapter.receiving(self.now));
     }
 }

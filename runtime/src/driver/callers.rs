@@ -1,4 +1,4 @@
-//! Where the policy's state is kept: each thread's part with the thread, and the lease under a lock.
+//! Stores the policy's state: each thread's part in thread-local storage, and the lease under a lock.
 
 use std::cell::{Cell, RefCell};
 use std::num::NonZero;
@@ -12,23 +12,24 @@ use super::Engine;
 use crate::os::sync::Mutex;
 use crate::policy::{Caller, CqId, Duty, Holder, Idling, Lease, Role, ThreadId};
 
-/// A thread remembers its calls on this many devices. With more, the background threads do the work.
+/// A thread keeps call history for this many devices. Devices that collide reset each other's history, and
+/// their background threads then do the work.
 const DEVICES: usize = 4;
-/// The low bit of a thread's number, which is an address, is free for its role.
+/// A thread's id is an aligned address, so its low bit is free to mark the waiter role.
 const WAITER: u64 = 1;
 
 thread_local! {
-    /// Each with the number of its device.
+    /// This thread's state for each device, tagged with the device's number.
     static CALLERS: RefCell<[(u64, Caller); DEVICES]> = const { RefCell::new([(0, Caller::NEW); DEVICES]) };
     static IDLING: Cell<Idling> = const { Cell::new(Idling::NEW) };
 }
 
 pub(super) struct Callers {
-    /// No other device of the process ever has it.
+    /// Identifies the device. The process never reuses it.
     number: u64,
     lease: Mutex<Lease>,
-    /// A copy of the lease's holder, or zero, that each call can read without the lock. One that is out of date
-    /// only makes a post wait for the background thread, or leave alone.
+    /// A copy of the lease's holder, or zero, that calls read without the lock. A stale value is harmless: a
+    /// post then waits for the background thread, or is sent without batching.
     holder: AtomicU64,
 }
 
@@ -38,7 +39,7 @@ impl Callers {
         Self { number: NEXT.fetch_add(1, Relaxed), lease: Mutex::default(), holder: AtomicU64::new(0) }
     }
 
-    /// `work` must not call a verb.
+    /// Calls `work` with this thread's state for the device. `work` must not call a verb.
     #[inline]
     pub fn with_own<T>(&self, work: impl FnOnce(&mut Caller) -> T) -> T {
         CALLERS.with_borrow_mut(|callers| {
@@ -57,7 +58,7 @@ impl Callers {
         Some(Holder { thread: NonZero::new(word & !WAITER)?, role })
     }
 
-    /// The role in which this thread holds the lease.
+    /// Returns the role in which this thread holds the lease, if it does.
     #[inline]
     pub fn own_role(&self) -> Option<Role> {
         self.holder().filter(|holder| holder.thread == this_thread()).map(|holder| holder.role)
@@ -76,7 +77,8 @@ impl Engine {
     pub(super) fn renew_lease(&self, role: Role, now: Instant) {
         let renewal = self.callers.with_lease(|lease| {
             let renewal = lease.renew(Holder { thread: this_thread(), role }, now);
-            // Under the lock, so that the timer is never put off once the background thread serves again.
+            // Set the timer under the lock, so that it is never postponed after the background thread has
+            // resumed.
             if let Some(at) = renewal.timer {
                 self.timer.set(at, self);
             }
@@ -85,7 +87,7 @@ impl Engine {
         self.callers.with_own(|caller| caller.note_renewal(renewal));
     }
 
-    /// This thread is about to sleep where it does no rounds.
+    /// Called when this thread is about to sleep without serving the sockets.
     pub(super) fn release_lease(&self) {
         let Some(holder) = self.callers.holder() else { return };
         if holder.thread == this_thread() {
@@ -96,7 +98,7 @@ impl Engine {
         }
     }
 
-    /// What the background thread is to do after `last`.
+    /// Returns the background thread's next duty, given its `last` one.
     pub(super) fn next_duty(&self, last: Duty, now: Instant) -> Duty {
         if last == Duty::Serve && self.callers.holder().is_none() {
             return Duty::Serve;
@@ -110,7 +112,7 @@ impl Engine {
         })
     }
 
-    /// Ends a poll, and offers the CPU to others if the thread does nothing else.
+    /// Ends a poll, and yields the CPU if the thread does nothing but poll.
     #[inline]
     pub(super) fn yield_if_idle(&self, cq: CqId, has_found: bool, time: Range<Instant>) {
         let absolute = |at: Instant| Instant::from_nanos(self.clock.absolute(at.as_nanos()));

@@ -1,7 +1,8 @@
 //! Completion channels.
 //!
-//! A thread that is in a round puts off ringing their doorbells until its end. A thread that was woken at once
-//! would run into the lane's lock, and one that serves its own wait needs no doorbell at all.
+//! During a round, a thread defers signalling the channels' descriptors until the round ends. A thread that
+//! was woken at once would only block on the lane's lock, and a thread that serves its own wait needs no
+//! signal at all.
 
 use std::cell::{Cell, RefCell};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -14,7 +15,7 @@ use crate::Result;
 use crate::os::{EventChannel, EventQueue, SourceId};
 
 thread_local! {
-    /// How many rings are put off, while there is a [`Deferral`].
+    /// The number of deferred doorbell rings, or `None` outside a [`Deferral`].
     static DEFERRING: Cell<Option<usize>> = const { Cell::new(None) };
     static DEFERRED: RefCell<Vec<Arc<Waiters>>> = const { RefCell::new(Vec::new()) };
 }
@@ -27,13 +28,13 @@ struct Waiters {
     sleeping_threads: AtomicUsize,
 }
 
-/// Carries the tags of CQs.
+/// A completion channel. Each event is the tag of the CQ that raised it.
 pub struct CompletionChannel {
     pub(super) events: EventChannel<u64>,
     waiters: Arc<Waiters>,
     /// The device's count of the events in all its channels.
     unread: Arc<AtomicUsize>,
-    /// Whether the descriptor lacked `O_NONBLOCK` when the channel was last found empty.
+    /// True if the descriptor lacked `O_NONBLOCK` when the channel was last found empty.
     pub(super) was_blocking: AtomicBool,
 }
 
@@ -70,7 +71,7 @@ impl CompletionChannel {
         self.unread.fetch_add(1, Relaxed);
         queue.push_quietly(source, tag);
         match DEFERRING.get() {
-            // A thread that is exiting may have lost its list.
+            // An exiting thread's thread-local list may already be destroyed.
             Some(count)
                 if DEFERRED.try_with(|deferred| deferred.borrow_mut().push(self.waiters.clone())).is_ok() =>
             {
@@ -80,7 +81,7 @@ impl CompletionChannel {
         }
     }
 
-    /// Takes back the events of a CQ that is being destroyed.
+    /// Removes the events of a CQ that is being destroyed.
     pub fn withdraw(&self, source: SourceId) {
         self.unread.fetch_sub(self.events.queue.withdraw(source).len(), Relaxed);
     }
@@ -101,7 +102,7 @@ impl AsFd for CompletionChannel {
     }
 }
 
-/// While it lives, this thread's rings are collected. They are made when it is dropped.
+/// Defers this thread's doorbell rings until it is dropped.
 pub(super) struct Deferral(());
 
 impl Deferral {
@@ -111,7 +112,7 @@ impl Deferral {
         Self(())
     }
 
-    /// Rings all but `own`, whose events this thread is about to take.
+    /// Rings every deferred doorbell except that of `own`, whose events this thread is about to take.
     pub fn end_but_for(self, own: Option<&CompletionChannel>) {
         ring_deferred(own);
     }

@@ -1,6 +1,7 @@
 //! Serving the sockets in the `epoll_wait` or `poll` of a thread that reads completion events.
 //!
-//! The caller makes the wait from these steps, as [`CompletionChannel`](super::CompletionChannel) does its own.
+//! The interposed `epoll_wait` builds its wait from these steps, as
+//! [`CompletionChannel`](super::CompletionChannel) does for its own.
 
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -15,11 +16,12 @@ use crate::policy::{Role, WaitKind};
 /// This many waits after a thread has read an event are taken to wait for the next.
 const WAITS_AFTER_EVENT: u32 = 8;
 
-/// Until it is set, nothing touches thread-local storage, whose first use may allocate.
+/// Set by the process's first event. Until then nothing touches thread-local storage, whose first use may
+/// allocate.
 static HAS_EVENTS: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    /// Where this thread's last event came from.
+    /// The device of this thread's last event.
     static DEVICE: RefCell<Option<(Weak<Engine>, Generation)>> = const { RefCell::new(None) };
     static WAITS_LEFT: Cell<u32> = const { Cell::new(0) };
 }
@@ -28,11 +30,11 @@ fn device() -> Option<Arc<Engine>> {
     let current = |(engine, generation): &(Weak<Engine>, Generation)| {
         generation.is_current().then(|| engine.upgrade())?
     };
-    // A thread that is exiting may have lost it.
+    // An exiting thread's thread-local storage may already be destroyed.
     DEVICE.try_with(|device| device.borrow().as_ref().and_then(current)).ok()?
 }
 
-/// This thread has read an event of `engine`.
+/// Records that this thread has read an event of `engine`.
 pub(super) fn note_event(engine: &Arc<Engine>) {
     if WAITS_LEFT.replace(WAITS_AFTER_EVENT) == 0 {
         HAS_EVENTS.store(true, Relaxed);
@@ -52,12 +54,13 @@ pub fn reads_events() -> bool {
     HAS_EVENTS.load(Relaxed) && WAITS_LEFT.get() > 0 && !calls::is_inside()
 }
 
-/// The thread is about to wait, or only to look if it `may_sleep` not. Returns whether it is to [`serve`].
+/// Called at the start of `epoll_wait`. `may_sleep` is false for a zero timeout. Returns true if the thread
+/// should call [`serve`].
 pub fn begin_wait(may_sleep: bool) -> bool {
     let left = WAITS_LEFT.get().saturating_sub(1);
     WAITS_LEFT.set(left);
     match device() {
-        // A look does not show where the thread sleeps, so it claims nothing.
+        // A zero timeout does not show where the thread really sleeps, so it cannot acquire the lease.
         Some(engine) if left > 0 && (may_sleep || engine.callers.own_role() == Some(Role::Waiter)) => {
             engine.begin_wait(WaitKind::EventLoop)
         }
@@ -73,7 +76,7 @@ pub fn serve(is_ready: impl FnMut() -> bool) -> Served {
     device().map_or(Served::Over, |engine| engine.serve(None, is_ready))
 }
 
-/// The thread is about to wait where it serves no sockets.
+/// Releases the lease, because the thread is about to wait without serving the sockets.
 pub fn leave() {
     if let Some(engine) = device().filter(|engine| engine.callers.own_role() == Some(Role::Waiter)) {
         engine.release_lease();

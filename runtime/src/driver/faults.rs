@@ -1,7 +1,7 @@
 //! Turning faults on and off, and carrying out those that are due.
 
 use rxe_core::EventKind;
-use rxe_core::fault::Happening;
+use rxe_core::fault::FaultAction;
 
 use super::{Arrivals, Engine};
 use crate::Faults;
@@ -13,8 +13,8 @@ impl Engine {
             tracing::warn!("injecting {faults}; repeat with URXE_SEED={}", self.tap.seed);
         }
         self.tap.set(faults);
-        self.hca.rewire(|| self.tap.wire());
-        self.show_happenings();
+        self.adapter.rewire(|| self.tap.wire());
+        self.show_actions();
     }
 
     /// Called on the background thread once the tap's deadline has passed.
@@ -25,42 +25,43 @@ impl Engine {
         arrivals.deliver_tapped(std::iter::empty());
         drop(receiver);
         arrivals.finish();
-        self.show_happenings();
+        self.show_actions();
     }
 
-    fn show_happenings(&self) {
+    fn show_actions(&self) {
         let _in_order = self.tap.plugging.lock();
         let (mut downs, mut pluggings) = (0, Vec::new());
-        self.tap.show_happenings(|happening| {
-            tracing::info!("injected: {happening:?}");
-            downs += u64::from(happening == Happening::LinkDown);
-            match happening {
-                Happening::LinkDown => self.raise_port_event(EventKind::PortError),
-                Happening::LinkUp => self.raise_port_event(EventKind::PortActive),
-                Happening::Event(kind) => self.raise_port_event(kind),
-                Happening::Removal | Happening::Plugging => pluggings.push(happening),
-                Happening::Partition => {}
+        self.tap.show_actions(|action| {
+            tracing::info!("injected: {action:?}");
+            downs += u64::from(action == FaultAction::LinkDown);
+            match action {
+                FaultAction::LinkDown => self.raise_port_event(EventKind::PortError),
+                FaultAction::LinkUp => self.raise_port_event(EventKind::PortActive),
+                FaultAction::Event(kind) => self.raise_port_event(kind),
+                FaultAction::Removal | FaultAction::Plugging => pluggings.push(action),
+                FaultAction::Partition => {}
             }
         });
         if downs > 0 {
-            self.hca.count(|counters| counters.link_downed += downs);
+            self.adapter.count(|counters| counters.link_downed += downs);
         }
-        for happening in pluggings {
-            if happening == Happening::Removal { self.remove() } else { self.plug() }
+        for action in pluggings {
+            if action == FaultAction::Removal { self.remove() } else { self.plug() }
         }
     }
 
-    /// A hot unplug. Whoever gets one of its events finds the device gone, and its work flushed.
+    /// Simulates a hot unplug. The events come last, so that their readers find the device gone and its work
+    /// flushed.
     fn remove(&self) {
         self.identity.set_removed(true);
         self.port.unplug();
-        self.hca.fail_all_qps(self.now());
+        self.adapter.fail_all_qps(self.now());
         self.wake_if_due();
         self.raise_port_event(EventKind::DeviceFatal);
         self.with_agent(|agent, _| agent.device_removed());
     }
 
-    /// Whoever finds the device back can use it. The QPs that its removal has failed stay failed.
+    /// Brings a removed device back. It is usable before it becomes visible. QPs that failed stay failed.
     fn plug(&self) {
         self.port.plug();
         self.identity.set_removed(false);

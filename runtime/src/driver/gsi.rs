@@ -1,4 +1,4 @@
-//! QP 1: where the engine meets the connection manager.
+//! Connects the engine to the connection manager, through QP 1 (the general services interface).
 
 use std::any::Any;
 use std::hash::{BuildHasher, RandomState};
@@ -10,14 +10,14 @@ use rxe_core::{Instant, Mtu, Route};
 use urxe_net::{Notice, Port, QP_RANGE};
 
 use super::Engine;
-use super::port_probes::Probes;
+use super::port_checks::PortChecks;
 use crate::observe::stat::IdSnapshot;
 use crate::os::sync::Mutex;
 use crate::os::{AtomicInstant, checkers};
 
 /// The program's ids on one device, which the connection manager serves.
 pub trait Ids: Any + Send {
-    /// Takes the manager's events to their channels.
+    /// Delivers the manager's events to their channels.
     fn deliver_events(&mut self, manager: &mut Manager);
 
     /// Releases every connection.
@@ -33,14 +33,14 @@ pub struct Agent {
     pub manager: Manager,
     /// Set by the program's first id. Until then, the manager rejects every request.
     pub ids: Option<Box<dyn Ids>>,
-    probes: Probes,
-    /// In the worst case: an RTU that messages of its connection may overtake, and until when.
+    port_checks: PortChecks,
+    /// With `--worst-case`, an RTU that is held back until the given time so that data can overtake it.
     late: Option<(Instant, Route, Mad)>,
 }
 
-/// The engine calls all of these with none of its locks held.
+/// The device's QP 1. The engine must hold none of its locks when it calls these methods.
 pub struct Gsi {
-    /// Made by the first id or the first MAD.
+    /// Created by the first id or the first MAD.
     agent: Mutex<Option<Agent>>,
     deadline: AtomicInstant,
 }
@@ -52,12 +52,12 @@ impl Default for Gsi {
 }
 
 impl Gsi {
-    /// A management datagram has come, on whichever thread was receiving.
+    /// Handles a management datagram, on whichever thread received it.
     pub(super) fn receive(&self, engine: &Engine, route: Route, mad: &[u8]) {
         let Ok(mad) = <&Mad>::try_from(mad) else {
             return tracing::debug!("a management datagram from {} has {} bytes", route.source, mad.len());
         };
-        let delay = is_ready_to_use(mad).then(|| engine.hca.delay(Delay::Establishment)).flatten();
+        let delay = is_ready_to_use(mad).then(|| engine.adapter.delay(Delay::Establishment)).flatten();
         engine.with_agent(|agent, now| {
             agent.take_late_mad(now);
             match delay {
@@ -67,13 +67,13 @@ impl Gsi {
         });
     }
 
-    /// None while another thread is in the connection manager.
+    /// Lists the program's ids. Returns `None` while another thread holds the connection manager's lock.
     pub(super) fn inspect(&self) -> Option<Vec<IdSnapshot>> {
         let inspect = |agent: &Agent| Some(agent.ids.as_ref()?.inspect(&agent.manager));
         Some(self.agent.try_lock()?.as_ref().and_then(inspect).unwrap_or_default())
     }
 
-    /// When [`Self::expire`] is next needed.
+    /// Returns when [`Self::expire`] is next needed.
     pub(super) fn deadline(&self) -> Instant {
         self.deadline.load(SeqCst)
     }
@@ -84,14 +84,14 @@ impl Gsi {
             if agent.late.is_some_and(|(until, ..)| until <= now) {
                 agent.take_late_mad(now);
             }
-            let Agent { manager, probes, .. } = agent;
+            let Agent { manager, port_checks, .. } = agent;
             manager.handle_timeout(now);
             manager.keep_alive(now);
-            probes.handle_timeout(now, &engine.port, manager);
+            port_checks.handle_timeout(now, &engine.port, manager);
         });
     }
 
-    /// A neighbour has died or the link has changed. Called on the background thread.
+    /// Handles the death of a process on this host, or a change of the link. Called on the background thread.
     pub(super) fn notice(&self, engine: &Engine, notice: &Notice) {
         engine.with_agent(|agent, now| match notice {
             Notice::NeighbourGone { qp_range } => {
@@ -111,17 +111,17 @@ impl Agent {
         let (link, qps) = (port.link(), port.first_qp_range());
         let manager =
             Manager::new(link.guid(), Mtu::for_link(link.mtu), qps..qps + QP_RANGE, half() << 64 | half());
-        Self { manager, ids: None, probes: Probes::default(), late: None }
+        Self { manager, ids: None, port_checks: PortChecks::default(), late: None }
     }
 
-    /// Nothing else of the connection manager's overtakes it.
+    /// Handles the held-back RTU, if there is one. Call this first, so that no other CM message overtakes it.
     fn take_late_mad(&mut self, now: Instant) {
         if let Some((_, route, mad)) = self.late.take() {
             self.manager.handle_mad(now, route.destination, route.source, &mad);
         }
     }
 
-    /// Tells every peer that this side has gone, and turns new ones away.
+    /// Disconnects every peer, and rejects new requests.
     pub(super) fn leave(&mut self, now: Instant) {
         self.manager.stop_all_listening();
         if let Some(ids) = &mut self.ids {
@@ -135,39 +135,39 @@ impl Agent {
         }
     }
 
-    /// Has the death of a peer on this host reported, and another host that stays silent probed for whether any
-    /// device runs there.
+    /// Watches new local peers for their death, and starts checking that a device runs on each silent host.
     fn watch_peers(&mut self, now: Instant, port: &Port) {
         while let Some((address, qp_range)) = self.manager.poll_new_peer() {
             port.watch_neighbour(address, qp_range);
         }
-        while let Some(connection) = self.manager.poll_asker() {
-            self.probes.watch(now, connection, &self.manager, port);
+        while let Some(connection) = self.manager.poll_awaiting_answer() {
+            self.port_checks.watch(now, connection, &self.manager, port);
         }
     }
 }
 
 impl Engine {
-    /// Lets `work` at the connection manager, and then carries out what follows from it.
+    /// Calls `work` on the connection manager, and then sends its MADs, delivers its events and sets its
+    /// timer.
     pub fn with_agent<T>(&self, work: impl FnOnce(&mut Agent, Instant) -> T) -> T {
         checkers::thread::release();
         let mut agent = self.gsi.agent.lock();
         let (agent, now) = (agent.get_or_insert_with(|| Agent::new(&self.port)), self.now());
         let outcome = work(agent, now);
         agent.watch_peers(now, &self.port);
-        let Agent { manager, ids, probes, late } = agent;
-        // MADs go before events, so that a program may exit on any event.
+        let Agent { manager, ids, port_checks, late } = agent;
+        // Send MADs before delivering events, since a program may exit as soon as it sees one.
         while let Some(transmit) = manager.poll_transmit() {
             let route = Route {
                 traffic_class: transmit.traffic_class,
                 ..Route::new(transmit.local, transmit.remote)
             };
-            self.hca.send_mad(&route, &transmit.mad);
+            self.adapter.send_mad(&route, &transmit.mad);
         }
         if let Some(ids) = ids {
             ids.deliver_events(manager);
         }
-        let deadline = manager.deadline().min(manager.keepalive_deadline()).min(probes.deadline);
+        let deadline = manager.deadline().min(manager.keepalive_deadline()).min(port_checks.deadline);
         let deadline = late.map_or(deadline, |(until, ..)| until.min(deadline));
         if deadline < self.gsi.deadline.swap(deadline, SeqCst) {
             self.port.wake();

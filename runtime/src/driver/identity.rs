@@ -10,7 +10,7 @@ use crate::os::checkers::valgrind;
 use crate::os::net_error;
 use crate::{Config, Result};
 
-/// With its final zero, a name fills the field of libibverbs and of the kernel.
+/// libibverbs and the kernel have 64 bytes for a name, including its terminating zero.
 const LONGEST_NAME: usize = 63;
 
 pub struct Identity {
@@ -75,7 +75,7 @@ impl Identity {
 }
 
 fn netdevs(config: &Config) -> Result<Vec<Option<String>>> {
-    // A device stays on its interface when the default route moves.
+    // Resolve `auto` now, so that a device stays on its interface if the default route moves.
     let resolve = |name: &String| match Link::is_auto(name) {
         true => Link::query(Some(name)).map(|link| link.name).map_err(net_error),
         false => Ok(name.clone()),
@@ -109,7 +109,7 @@ fn names(config: &Config, count: usize) -> Result<Vec<String>> {
     let default = (config.names.len()..count).map(|index| format!("rxe{index}"));
     let names: Vec<_> = config.names.iter().cloned().chain(default).collect();
     for (index, name) in names.iter().enumerate() {
-        // It becomes part of paths and of lists.
+        // Names are used in paths and in comma-separated lists.
         let is_plain = name.starts_with(|c: char| c.is_ascii_alphanumeric())
             && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
         ensure!(

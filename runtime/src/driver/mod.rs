@@ -7,14 +7,14 @@ mod arrivals;
 mod background;
 mod callers;
 mod channel;
-mod dawdling;
+mod delays;
 pub mod event_loop;
 pub mod exit;
 mod faults;
 pub mod gsi;
 mod identity;
 mod polling;
-mod port_probes;
+mod port_checks;
 mod posting;
 mod quota;
 mod rounds;
@@ -43,11 +43,11 @@ pub use quota::{Quota, Ticket};
 pub use running::Running;
 use rxe_core::{EventKind, Instant, Mtu, PortView};
 use tap::Tap;
-use timer::{Kernel, Timer};
+use timer::{Kernel, WakeTimer};
 use urxe_net::{Clock, Notice, Port, QP_RANGE, Receiver};
 pub use waiting::{Enter, Served};
 
-use crate::adapter::{Census, Hca, Settings};
+use crate::adapter::{Adapter, Census, Settings};
 use crate::observe::journal::Journal;
 use crate::os::sync::Mutex;
 use crate::os::{AsyncEvent, AtomicInstant, EventQueue, RestartWatches, SourceId, net_error, os_error};
@@ -55,7 +55,7 @@ use crate::{Config, Result};
 
 pub struct Engine {
     pub identity: Arc<Identity>,
-    pub hca: Hca,
+    pub adapter: Adapter,
     pub port: Arc<Port>,
     pub config: Config,
     pub quotas: Quotas,
@@ -70,7 +70,7 @@ pub struct Engine {
     /// Only the holder of this lock reads the sockets, which keeps packets in order.
     receiver: CachePadded<Mutex<Receiver>>,
     callers: Callers,
-    timer: Timer,
+    timer: WakeTimer,
     /// When an RDMA WRITE that raises no completion last finished. The next field counts only those that the
     /// background thread placed.
     written_at: CachePadded<AtomicInstant>,
@@ -103,16 +103,16 @@ impl Engine {
             lanes: std::thread::available_parallelism().map_or(1, usize::from).saturating_mul(2).min(16),
             limits,
         };
-        let hca = Hca::new(settings, || tap.wire());
+        let adapter = Adapter::new(settings, || tap.wire());
         let journal =
             config.journal.as_deref().and_then(|directory| Journal::open(directory, &identity.name));
         if let Some(journal) = &journal {
-            hca.set_journal(journal.lanes());
+            adapter.set_journal(journal.lanes());
             tap.set_journal(journal.faults());
         }
         Ok(Self {
             identity: identity.clone(),
-            hca,
+            adapter,
             journal,
             recorded_as: crate::observe::recorder::start(config.recorder(), &identity.name),
             tap,
@@ -123,7 +123,7 @@ impl Engine {
             atomics: Arc::default(),
             receiver: Mutex::new(receiver).into(),
             callers: Callers::new(),
-            timer: Timer::new(),
+            timer: WakeTimer::new(),
             written_at: CachePadded::default(),
             written_in_background_at: AtomicInstant::default(),
             unread_events: Arc::default(),
@@ -159,13 +159,13 @@ impl Engine {
     /// protocol's deadline closer.
     #[inline]
     pub fn wake_if_due(&self) {
-        self.timer.note_change(|| self.hca.deadline(), self);
+        self.timer.note_change(|| self.adapter.deadline(), self);
     }
 
     /// Sends the posts that are held for batching. A verb calls this before it removes something that they
     /// may need.
     pub fn send_held(&self) {
-        self.hca.run_all(self.now());
+        self.adapter.run_all(self.now());
         self.wake_if_due();
     }
 
@@ -197,7 +197,7 @@ impl Engine {
                 self.raise_port_event(EventKind::LidChange);
             }
             if before.up != after.up {
-                self.hca.count(|counters| counters.link_downed += u64::from(before.up));
+                self.adapter.count(|counters| counters.link_downed += u64::from(before.up));
                 self.raise_port_event(if after.up { EventKind::PortActive } else { EventKind::PortError });
             }
         }

@@ -16,7 +16,8 @@ pub(super) fn id_of(cq: &Cq) -> CqId {
 }
 
 impl Engine {
-    /// Returns what `take` does, which takes completions from `cq` and counts them. It may call any verb.
+    /// Polls `cq`, serving the sockets if that is due. `take` takes completions and returns their count, and
+    /// may call any verb.
     #[inline]
     pub fn poll(&self, cq: &Cq, take: impl FnMut() -> usize) -> usize {
         self.poll_for(id_of(cq), Some(Poller::new(this_thread(), cq)), take)
@@ -41,10 +42,10 @@ impl Engine {
             if count == 0 {
                 count = take();
             }
-        } else if count == 0 && self.hca.deadline() <= start {
+        } else if count == 0 && self.adapter.deadline() <= start {
             let (holder, unread) = (self.callers.holder(), self.unread_events.load(Relaxed));
             if self.callers.with_own(|caller| caller.sends_held(holder, unread)) {
-                self.hca.progress(start);
+                self.adapter.progress(start);
                 self.wake_if_due();
             }
         }
@@ -52,7 +53,8 @@ impl Engine {
         count
     }
 
-    /// For a poll of `cq` that has found completions, and that may [stay](crate::policy::Linger) for an RDMA WRITE.
+    /// Called when a poll of `cq` has found completions. May [keep serving](crate::policy::Linger) the
+    /// sockets until an expected RDMA WRITE arrives.
     #[inline]
     pub fn linger(&self, cq: &Cq) {
         let stay = self.callers.with_own(|caller| {
@@ -69,7 +71,7 @@ impl Engine {
         }
     }
 
-    /// A CQ is being armed, so its thread is about to sleep.
+    /// Called when a CQ is armed, which means that this thread is about to sleep.
     pub fn note_arm(&self) {
         let role = self.callers.own_role();
         if self.callers.with_own(|caller| caller.arm(role)) {

@@ -19,21 +19,21 @@ pub struct LockedSendQueue<'a> {
     posting: Posting<'a>,
     qpn: Qpn,
     send_cq: Option<&'a Cq>,
-    /// After `posting`, so that it is dropped once the lock is free.
+    /// Declared after `posting`, so that it is dropped once the lock is free.
     wake: WakeIfDue<'a>,
 }
 
 impl Engine {
-    /// Until the result is dropped, the thread must call no other verb.
+    /// Locks a QP's send queue. The thread must call no other verb until the result is dropped.
     #[inline]
     pub fn lock_send_queue<'a>(&'a self, qp: QpId, send_cq: Option<&'a Cq>) -> LockedSendQueue<'a> {
-        LockedSendQueue { posting: self.hca.posting(qp), qpn: qp.qpn(), send_cq, wake: WakeIfDue(self) }
+        LockedSendQueue { posting: self.adapter.posting(qp), qpn: qp.qpn(), send_cq, wake: WakeIfDue(self) }
     }
 
     #[inline]
     pub fn post_recv(&self, qp: QpId, wr: RecvWr<'_>) -> Result<()> {
-        self.dawdle_before_receive(qp);
-        let mut posting = self.hca.posting(qp);
+        self.delay_receive(qp);
+        let mut posting = self.adapter.posting(qp);
         let posted = posting.receive(wr);
         match &posted {
             Ok(()) => note_receive(qp.qpn(), 0, wr),
@@ -46,7 +46,7 @@ impl Engine {
 }
 
 impl LockedSendQueue<'_> {
-    /// Adds a request. A full queue gives `ENOMEM`.
+    /// Posts a request. Fails with `ENOMEM` if the queue is full.
     #[inline]
     pub fn post(&mut self, wr: SendWr<'_>) -> Result<()> {
         let wr_id = wr.wr_id;
@@ -57,7 +57,7 @@ impl LockedSendQueue<'_> {
         Ok(())
     }
 
-    /// Whether [`Self::post`] would take `wr` after `ahead` other requests: for chains that are all or nothing.
+    /// Checks that [`Self::post`] would accept `wr` after `ahead` other requests, for all-or-nothing chains.
     #[inline]
     pub fn check(&mut self, wr: &SendWr<'_>, ahead: u32) -> Result<()> {
         self.posting
@@ -78,7 +78,7 @@ impl Drop for LockedSendQueue<'_> {
             return;
         }
         let start = engine.now();
-        self.posting.ring(start);
+        self.posting.ring_doorbell(start);
         engine.callers.with_own(|caller| {
             if caller.is_polling() {
                 let written_at = engine.written_in_background_at.load(Relaxed);

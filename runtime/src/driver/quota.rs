@@ -15,7 +15,7 @@ pub struct Quota {
     used: Arc<AtomicU64>,
 }
 
-/// A share of a quota, given back when dropped.
+/// A share of a quota, which is returned when this is dropped.
 pub struct Ticket {
     amount: u64,
     used: Arc<AtomicU64>,
@@ -44,7 +44,8 @@ impl Drop for Ticket {
 
 pub struct Quotas {
     pub pds: Quota,
-    /// Those that librdmacm makes for its ids, which are not the program's to destroy.
+    /// The PDs that librdmacm creates for its ids. They are counted apart, since the program need not destroy
+    /// them.
     pub default_pds: Quota,
     pub cqs: Quota,
     pub srqs: Quota,
@@ -55,7 +56,7 @@ pub struct Quotas {
 }
 
 impl Quotas {
-    /// How much the program has of each kind of which it has any.
+    /// Returns each kind of object that the program still holds, with its count.
     pub fn in_use(&self) -> impl Iterator<Item = (&'static str, u64)> {
         let Self { pds, cqs, srqs, regions, windows, address_handles, device_memory, .. } = self;
         let all = [cqs, srqs, regions, windows, address_handles, pds, device_memory];

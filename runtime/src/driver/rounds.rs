@@ -16,7 +16,7 @@ pub(super) struct Outcome {
 }
 
 impl Engine {
-    /// Without a `poller`, it works in every lane.
+    /// Does one round. Without a `poller`, it serves every lane.
     #[inline]
     pub(super) fn round(&self, round: Round, poller: Option<Poller>) -> Outcome {
         let receiver =
@@ -36,14 +36,14 @@ impl Engine {
             }
         };
         self.catch_up(now, receiver);
-        let is_due = self.hca.deadline() <= now;
+        let is_due = self.adapter.deadline() <= now;
         match poller {
-            Some(poller) if self.hca.progress_for(poller, now) => self.written_at.store(now, Relaxed),
+            Some(poller) if self.adapter.progress_for(poller, now) => self.written_at.store(now, Relaxed),
             Some(_) => {}
-            None => self.hca.progress(now),
+            None => self.adapter.progress(now),
         }
         if round.takes_locks {
-            self.hca.run_all(now);
+            self.adapter.run_all(now);
         }
         if is_due || has_received || round.takes_locks {
             now = self.now();
@@ -56,18 +56,19 @@ impl Engine {
         Outcome { ended_at: now, has_received }
     }
 
-    /// If a timer is due, first reads all that had arrived by `now`: its answer may be among that.
+    /// If a timer is due, first reads every packet that had arrived by `now`, since its answer may be among
+    /// them.
     #[inline]
     pub(super) fn catch_up<'a>(
         &self,
         now: Instant,
         receiver: impl FnOnce() -> Option<MutexGuard<'a, Receiver>>,
     ) {
-        if self.hca.needs_catch_up(now)
+        if self.adapter.needs_catch_up(now)
             && let Some(receiver) = receiver()
         {
             self.drain(receiver);
-            self.hca.caught_up(now);
+            self.adapter.caught_up(now);
             self.wake_if_due();
         }
     }
@@ -79,8 +80,9 @@ impl Engine {
         arrivals.finish();
     }
 
-    /// Whether work is due that another thread may be keeping this one from, perhaps for want of its CPU.
+    /// Returns true if work is due while another thread holds a lane's lock. That thread may be waiting for
+    /// this one's CPU.
     pub(super) fn is_held_up(&self, now: Instant) -> bool {
-        self.hca.deadline() <= now && self.hca.is_busy()
+        self.adapter.deadline() <= now && self.adapter.is_busy()
     }
 }

@@ -26,11 +26,13 @@ impl Running {
         let (sender, commands) = crossbeam_channel::unbounded();
         let engine = Arc::new(Engine::new(identity, config, sender)?);
         let stopped = StoppedNeighbours::new(engine.port.clone());
-        engine.hca.wait_for_stopped_peers(Arc::new(move |address, qpn| stopped.contains(address, qpn.get())));
+        engine
+            .adapter
+            .wait_for_stopped_peers(Arc::new(move |address, qpn| stopped.contains(address, qpn.get())));
         let (report, started) = crossbeam_channel::bounded(1);
         let theirs = engine.clone();
         let thread = spawn("urxe", move || {
-            // An io_uring belongs to the thread that makes it.
+            // Create the io_uring here, since it belongs to the thread that creates it.
             let waiter = Waiter::new(theirs.port.clone()).map_err(net_error);
             let _ = report.send(waiter.as_ref().map(Waiter::io).map_err(Error::clone));
             let Ok(waiter) = waiter else { return };
@@ -53,7 +55,8 @@ impl Drop for Running {
     fn drop(&mut self) {
         let Some(thread) = self.thread.take() else { return };
         self.engine.command(Command::Stop);
-        // It may hold the last reference itself, in the course of handling an event.
+        // The background thread itself may drop the last reference while it handles an event, and must not
+        // join itself.
         if thread.thread().id() != std::thread::current().id() {
             let _ = thread.join();
         }

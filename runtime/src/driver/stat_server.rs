@@ -1,4 +1,4 @@
-//! The device's side of `urxe stat`: a thread of its own, so that it answers whatever the others are stuck in.
+//! The device's side of `urxe stat`. It has its own thread, so that it answers even if the others are stuck.
 
 use std::io::{self, BufWriter, Write};
 use std::iter;
@@ -21,16 +21,16 @@ use crate::observe::stat::{
 use crate::os::spawn;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-/// Holds the longest spec of faults.
+/// Large enough for the longest fault spec.
 const LONGEST_REQUEST: usize = 64 << 10;
 const BACKLOG: i32 = 32;
-/// How long a reader may leave its report unread, and how long a lack of descriptors is sat out.
+/// How long to wait for a slow client, and before retrying an `accept` that failed for lack of descriptors.
 const READER_WAIT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 /// How long to try for locks that the program holds.
 const LOCK_WAIT: Duration = Duration::from_millis(500);
 const LOCK_INTERVAL: Duration = Duration::from_micros(20);
 
-/// Answers until it is dropped.
+/// Answers requests until it is dropped.
 pub struct Server {
     stop: Arc<Private<OwnedFd>>,
     thread: Option<JoinHandle<()>>,
@@ -38,7 +38,7 @@ pub struct Server {
 
 struct Service {
     engine: Arc<Engine>,
-    /// The user that opened the device. The process may have become another since.
+    /// The user that opened the device. The process may have changed its user id since.
     user: u32,
     io: Io,
     listener: Private<OwnedFd>,
@@ -48,7 +48,7 @@ struct Service {
 impl Server {
     pub fn start(engine: &Arc<Engine>, io: Io) -> io::Result<Self> {
         let (user, pid) = (own_uid(), std::process::id());
-        // An address has 107 bytes, and a device's name up to 63.
+        // This fits: a socket address has 107 bytes, and a device's name at most 63.
         let address = format!("{NAME_PREFIX}{user}/{pid}/{}/{:x}", engine.identity.name, fastrand::u32(..));
         let listener =
             Private::open(|| net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None))?;
@@ -86,7 +86,7 @@ impl Service {
         }
     }
 
-    /// Gives whether `socket` became ready in time, and an error once the device is closed.
+    /// Returns true if `socket` became ready in time. Fails once the device is closed.
     fn wait(&self, socket: &OwnedFd, event: PollFlags, timeout: Option<&Timespec>) -> io::Result<bool> {
         let mut fds = [PollFd::new(socket, event), PollFd::new(&*self.stop, PollFlags::IN)];
         rustix::io::retry_on_intr(|| poll(&mut fds, timeout))?;
@@ -101,7 +101,7 @@ impl Service {
             return Err(io::Error::other("another user asked"));
         }
         let request = self.read_request(socket)?;
-        // Readers that gave up while this process was stopped are still in the backlog.
+        // Skip a client that has hung up, as those do that gave up while this process was stopped.
         if self.wait(socket, PollFlags::empty(), Some(&Timespec::default()))? {
             return Ok(());
         }
@@ -126,24 +126,24 @@ impl Service {
     }
 
     fn resources(&self, mut wait: impl FnMut() -> bool) -> Resources {
-        let Engine { hca, census, gsi, .. } = &*self.engine;
+        let Engine { adapter, census, gsi, .. } = &*self.engine;
         let mut tries = iter::once(true).chain(iter::repeat_with(&mut wait)).take_while(|&again| again);
         Resources {
             contexts: self.engine.contexts(),
             pds: census.pds.living().iter().map(|(_, id)| id.0).collect(),
-            regions: hca.keys().regions().into_iter().map(|(pd, len)| (pd.0, len)).collect(),
+            regions: adapter.keys().regions().into_iter().map(|(pd, len)| (pd.0, len)).collect(),
             ids: tries.find_map(|_| gsi.inspect()).unwrap_or_default(),
         }
     }
 
     fn report(&self, request: Option<&Request>) -> Report {
-        let Engine { identity, hca, census, port, config, tap, .. } = &*self.engine;
+        let Engine { identity, adapter, census, port, config, tap, .. } = &*self.engine;
         let start = Instant::now();
         let wait = || {
             std::thread::sleep(LOCK_INTERVAL);
             start.elapsed() < LOCK_WAIT
         };
-        let snapshot = hca.inspect(census, self.engine.now(), wait);
+        let snapshot = adapter.inspect(census, self.engine.now(), wait);
         let resources = matches!(request, Some(Request::Resources)).then(|| self.resources(wait));
         let recording = matches!(request, Some(Request::History)).then(Recording::take).flatten();
         let blocked = Blocked::all();

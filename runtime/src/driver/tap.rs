@@ -1,4 +1,4 @@
-//! Shows each packet to the faults and the capture, while either is on.
+//! Passes each packet through fault injection and packet capture, while either is on.
 //!
 //! The capture is next to the sockets, so it shows what is on the wire: sent packets after their
 //! faults, and received ones before.
@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use crate::os::sync::{Mutex, MutexGuard};
-use rxe_core::fault::{Direction, Happening, Injector, Parcel};
+use rxe_core::fault::{Direction, FaultAction, Injector, Parcel};
 use rxe_core::wire::{Envelope, Header, Room, Wire};
 use rxe_core::{Instant, Qpn, Route};
 use urxe_net::{Addressee, Clock, Port};
@@ -21,19 +21,19 @@ use crate::observe::pcap::Capture;
 use crate::os::AtomicInstant;
 use crate::{Config, Faults, Result, streams};
 
-/// Its lock is taken after a lane's, and nothing that it calls takes one.
+/// The tap's state is locked after a lane, and nothing under that lock takes a lane's lock.
 pub struct Tap {
     state: Mutex<State>,
-    /// The run's seed, which repeats it.
+    /// The run's seed, which the user passes to reproduce it.
     pub seed: u64,
-    /// What this opening of the device draws its decisions from.
+    /// The seed of this opening of the device, derived from the run's.
     pub stream: u64,
-    /// Held while a removal or a plugging is carried out, so that two threads cannot swap them. Taken first.
+    /// Held during a removal or a re-plugging, so that two threads cannot reorder them. Lock this first.
     pub plugging: Mutex<()>,
     is_on: AtomicBool,
     sees_arrivals: AtomicBool,
     link_is_cut: AtomicBool,
-    /// No later than the injector's. Written under the lock.
+    /// Never later than the injector's deadline. Written only while `state` is locked.
     deadline: AtomicInstant,
     port: Arc<Port>,
     clock: Clock,
@@ -42,13 +42,13 @@ pub struct Tap {
 pub struct State {
     pub injector: Injector,
     capture: Option<Capture>,
-    /// For packets that were held back. All lanes share it, so that those keep their order.
+    /// Sends the delayed packets. All lanes share it, so that those packets keep their order.
     wire: SocketWire,
     journal: Option<Slot>,
 }
 
 impl Tap {
-    /// Off, until [`Self::set`]. `clock` is the engine's.
+    /// Creates a tap, which is off until [`Self::set`] is called. `clock` is the engine's.
     pub fn new(config: &Config, device: &str, port: &Arc<Port>, clock: Clock) -> Result<Arc<Self>> {
         let seed = config.seed.unwrap_or_else(|| fastrand::u32(..).into());
         let stream = config.streams.as_deref().map_or(seed, |file| streams::draw(file, seed, device));
@@ -83,10 +83,10 @@ impl Tap {
         self.link_is_cut.load(SeqCst)
     }
 
-    /// When the background thread must next release packets, or ask what has happened.
+    /// Returns when the background thread must next release delayed packets or apply a scheduled fault.
     ///
-    /// A deadline is put off only once it has passed. Most reordered packets are overtaken at once,
-    /// and each would otherwise wake that thread.
+    /// The deadline moves later only once it has passed. Most reordered packets are overtaken at once, and
+    /// each would otherwise wake the background thread.
     #[inline]
     pub fn deadline(&self, now: Instant) -> Instant {
         if self.deadline.load(SeqCst) <= now {
@@ -100,7 +100,8 @@ impl Tap {
         self.state.lock()
     }
 
-    /// For what may move the deadline. The clock is read under the lock, so that time never goes back.
+    /// Locks the state for `work` that may move the deadline. The clock is read under the lock, so that time
+    /// never goes back.
     fn with<R>(&self, work: impl FnOnce(&mut State, Instant) -> R) -> R {
         let mut state = self.lock();
         let result = work(&mut state, Instant::from_nanos(self.clock.nanos()));
@@ -117,7 +118,7 @@ impl Tap {
         self.lock().journal = Some(slot);
     }
 
-    /// Counts a send request, and gives whether it is to fail.
+    /// Counts a send request, and returns true if a fault makes it fail.
     pub fn posted(&self, qpn: Qpn) -> bool {
         let mut state = self.lock();
         let fails = state.injector.posted(qpn);
@@ -125,7 +126,7 @@ impl Tap {
         fails
     }
 
-    /// Afterwards each lane must be given a new [`Self::wire`].
+    /// Replaces the faults. Afterwards each lane must be given a new [`Self::wire`].
     pub fn set(&self, faults: &Faults) {
         self.with(|state, now| {
             state.injector.set(faults, now);
@@ -135,7 +136,7 @@ impl Tap {
         });
     }
 
-    /// A wire for a lane. While the tap is off, that is the sockets' own.
+    /// Returns a link for a lane. While the tap is off, the link goes straight to the sockets.
     pub fn wire(self: &Arc<Self>) -> Box<dyn Link> {
         match self.is_on() {
             true => {
@@ -145,7 +146,7 @@ impl Tap {
         }
     }
 
-    /// Takes packets that have arrived, and gives all that is now to be delivered.
+    /// Applies the faults to received packets, and returns every packet that is now due for delivery.
     pub fn receive<'a>(&self, parcels: impl Iterator<Item = Parcel<&'a [u8]>>) -> Vec<Parcel<Cow<'a, [u8]>>> {
         let owned = |mut parcel: Parcel| {
             parcel.finish(parcel.envelope.source_port, parcel.identification);
@@ -154,7 +155,9 @@ impl Tap {
         self.with(|State { injector, capture, .. }, now| {
             let (mut delivered, mut behind) = (Vec::with_capacity(parcels.size_hint().0), Vec::new());
             for parcel in parcels {
-                capture.iter_mut().for_each(|capture| capture.received(&parcel));
+                if let Some(capture) = capture {
+                    capture.received(&parcel);
+                }
                 if injector.admit(Direction::In, &parcel, now, &mut behind) {
                     let Parcel { envelope, identification, sender, bytes, .. } = parcel;
                     delivered.push(Parcel::new(envelope, identification, sender, bytes.into()));
@@ -166,29 +169,31 @@ impl Tap {
         })
     }
 
-    /// Sends the packets that are due, and gives whether the kernel had room for them.
+    /// Sends the delayed packets that are due. Returns true if the kernel had room for them.
     pub fn flush(&self) -> bool {
         self.with(|state, now| state.flush(now))
     }
 
-    /// Sends all packets that are held back: they are on their way, even if the device closes.
+    /// Sends all delayed packets at once. They count as on the wire, so closing the device must not lose
+    /// them.
     pub fn drain(&self) {
         while !self.lock().flush(Instant::NEVER) {
             std::thread::yield_now();
         }
     }
 
-    /// Gives `show` what has befallen the port, under the lock, so that two threads cannot mix up the order.
-    pub fn show_happenings(&self, mut show: impl FnMut(Happening)) {
+    /// Calls `show` for each port-wide fault that is due. The lock is held so that threads cannot reorder
+    /// them.
+    pub fn show_actions(&self, mut show: impl FnMut(FaultAction)) {
         self.with(|state, now| {
-            while let Some(happening) = state.injector.next_happening(now) {
+            while let Some(action) = state.injector.next_action(now) {
                 state.update_journal();
-                match happening {
-                    Happening::LinkDown | Happening::Removal => self.link_is_cut.store(true, SeqCst),
-                    Happening::LinkUp | Happening::Plugging => self.link_is_cut.store(false, SeqCst),
-                    Happening::Partition | Happening::Event(_) => {}
+                match action {
+                    FaultAction::LinkDown | FaultAction::Removal => self.link_is_cut.store(true, SeqCst),
+                    FaultAction::LinkUp | FaultAction::Plugging => self.link_is_cut.store(false, SeqCst),
+                    FaultAction::Partition | FaultAction::Event(_) => {}
                 }
-                show(happening);
+                show(action);
             }
         });
     }
@@ -212,16 +217,19 @@ fn send(mut parcel: Parcel, wire: &mut SocketWire, capture: &mut Option<Capture>
     let addressee = Qpn::new(Addressee::of(&parcel.bytes).qp());
     let room = wire.reserve(&parcel.envelope.route, addressee, parcel.bytes.len(), parcel.sender);
     room.bytes.copy_from_slice(parcel.finish(room.source_port, room.identification));
-    // Before it can arrive, so that its receiver finds it in the file.
-    capture.iter_mut().for_each(|capture| capture.sent(&parcel.borrowed()));
+    // Record the packet before sending it, so that its receiver finds it in the file.
+    if let Some(capture) = capture {
+        capture.sent(&parcel.borrowed());
+    }
     wire.commit();
 }
 
-/// A packet is written where it would be without the tap, and copied only if a fault befalls it.
+/// A link that applies the faults. Packets are built in the socket's own buffer, and copied only if a fault
+/// affects them.
 struct TappedWire {
     tap: Arc<Tap>,
     wire: SocketWire,
-    /// A packet that the faults have yet to see.
+    /// The addressing of the reserved packet, if the faults must see it at `commit`.
     reserved: Option<(Envelope, u16, Qpn)>,
 }
 
@@ -256,10 +264,14 @@ impl Wire for TappedWire {
             let (parcel, mut behind) =
                 (Parcel::new(envelope, identification, sender, self.wire.reserved()), Vec::new());
             if injector.admit(Direction::Out, &parcel, now, &mut behind) {
-                capture.iter_mut().for_each(|capture| capture.sent(&parcel));
+                if let Some(capture) = capture {
+                    capture.sent(&parcel);
+                }
                 self.wire.commit();
             }
-            behind.into_iter().for_each(|parcel| send(parcel, &mut self.wire, capture));
+            for parcel in behind {
+                send(parcel, &mut self.wire, capture);
+            }
         });
     }
 }

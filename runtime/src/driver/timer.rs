@@ -1,13 +1,13 @@
-//! When the background thread next wakes by itself.
+//! The timer that wakes the background thread.
 //!
-//! It has one kernel timer, which any thread may set. So a new deadline costs at most one system call
-//! and no wake-up, and its sleeps need no timeouts of their own.
+//! There is one kernel timer, which any thread may set. So a new deadline costs at most one system call and
+//! no wake-up, and the background thread's sleeps need no timeouts of their own.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rxe_core::{Instant, Interval};
 
-// `tests/loom.rs` includes this file, and puts loom's types in their place.
+// `tests/loom.rs` includes this file, and substitutes loom's types for these.
 use super::{AtomicBool, AtomicU64, Mutex};
 
 /// The protocol's timers wake the background thread no more often than this.
@@ -17,20 +17,20 @@ pub trait Kernel {
     /// Ends the background thread's current or next sleep.
     fn wake(&self);
 
-    /// Sets its timer, in place of what was last asked for.
+    /// Sets the background thread's timer, replacing any earlier setting.
     fn wake_at(&self, at: Instant);
 }
 
-pub struct Timer {
-    /// Whether the thread sleeps while the protocol's deadlines are its to keep.
+pub struct WakeTimer {
+    /// True while the background thread sleeps and is responsible for the protocol's deadlines.
     is_asleep: AtomicBool,
-    /// Changed only under `setting`, together with the kernel's timer.
+    /// When the timer fires. Changed only under `setting`, together with the kernel's timer.
     at: AtomicU64,
     setting: Mutex<()>,
     fired_at: AtomicU64,
 }
 
-impl Timer {
+impl WakeTimer {
     pub fn new() -> Self {
         Self {
             is_asleep: AtomicBool::new(false),
@@ -45,14 +45,15 @@ impl Timer {
         self.is_asleep.load(SeqCst)
     }
 
-    /// For the background thread. Returns whether it may sleep, and has the timer end that by `deadline`.
+    /// Called by the background thread. Returns true if it may sleep, and then sets the timer for `deadline`.
     pub fn begin_sleep(
         &self,
         deadline: impl FnOnce() -> Instant,
         now: Instant,
         kernel: &impl Kernel,
     ) -> bool {
-        // Set first, so that either this thread sees a caller's new deadline or the caller sees this.
+        // Set the flag first, so that either this thread sees a caller's new deadline or the caller sees the
+        // flag.
         self.is_asleep.store(true, SeqCst);
         let deadline = deadline();
         if now < deadline {
@@ -61,7 +62,7 @@ impl Timer {
         now < deadline
     }
 
-    /// For the background thread, after each sleep or look that may have taken the kernel timer's expiry.
+    /// Called by the background thread after each sleep or poll that may have consumed the timer's expiry.
     pub fn end_sleep(&self, now: Instant, kernel: &impl Kernel) {
         self.is_asleep.store(false, SeqCst);
         if self.at.load(SeqCst) <= now.as_nanos() {
@@ -70,7 +71,7 @@ impl Timer {
         }
     }
 
-    /// For a caller that may have brought the deadline closer.
+    /// Called by a program's thread that may have brought the deadline closer.
     #[inline]
     pub fn note_change(&self, deadline: impl FnOnce() -> Instant, kernel: &impl Kernel) {
         if self.is_asleep() {
@@ -81,12 +82,12 @@ impl Timer {
         }
     }
 
-    /// Has it fire at the end of a lease, whatever it was set to.
+    /// Sets the timer to the end of a lease, even if that is later than its current setting.
     pub fn set(&self, at: Instant, kernel: &impl Kernel) {
         self.change(|_| at, kernel);
     }
 
-    /// Has it fire by `deadline`, or as soon after that as its spacing allows.
+    /// Makes the timer fire by `deadline`, or as soon after that as [`SPACING`] allows.
     #[inline]
     fn advance(&self, deadline: Instant, kernel: &impl Kernel) {
         let at = deadline.max(Instant::from_nanos(self.fired_at.load(Relaxed)) + SPACING);

@@ -1,10 +1,10 @@
-//! Programs that sleep on completion events.
+//! Waiting for completion events.
 //!
 //! A thread that blocks on a channel, or in `epoll_wait`, serves the sockets itself. That saves a wake-up for
 //! each message, and keeps the QPs in one CPU's cache.
 //!
-//! A wait is a series of steps, which take locks, and of sleeps between them, which hold nothing. A signal handler
-//! or `pthread_cancel` may leave it in any sleep, so the frames around those have nothing to drop.
+//! A wait alternates between steps, which take locks, and sleeps, which hold none. A signal handler or
+//! `pthread_cancel` may jump out of any sleep, so the frames around a sleep must have nothing to drop.
 
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
@@ -21,21 +21,21 @@ use crate::policy::{Role, WaitKind, WaitStep};
 /// How a step of a wait has ended.
 #[derive(Clone, Copy, Debug)]
 pub enum Served {
-    /// What is waited for may be there.
+    /// The awaited event may have arrived.
     Ready,
-    /// The thread is to sleep on `sockets` too, and then to serve again.
+    /// The thread should sleep on `sockets` as well as its own descriptor, and then serve again.
     Sleep { sockets: RawFd, timeout: Duration },
     /// The background thread serves from now on.
     Over,
 }
 
-/// Runs one step of a wait, behind whatever guards the caller's verbs have. It fails if the device is gone.
+/// Runs one step of a wait inside the caller's usual guards for a verb. Fails if the device is gone.
 pub trait Enter: Copy {
     fn enter<T: Copy>(self, step: impl FnOnce(&Arc<Engine>) -> T) -> Result<T, Errno>;
 }
 
 impl Engine {
-    /// This thread is about to sleep until an event. Returns whether it is to [`Self::serve`] meanwhile.
+    /// Called before this thread sleeps until an event. Returns true if it should [`Self::serve`] meanwhile.
     pub(super) fn begin_wait(&self, kind: WaitKind) -> bool {
         let now = self.now();
         if self.callers.with_own(|caller| caller.begin_wait(kind, now)) {
@@ -48,8 +48,8 @@ impl Engine {
         serves
     }
 
-    /// Does rounds until `is_ready`, or until the thread is to sleep. The doorbell of `own` is never rung,
-    /// so the caller must take its events or ring it.
+    /// Does rounds until `is_ready` returns true or the thread should sleep. The doorbell of `own` is not
+    /// rung, so the caller must take its events or ring it.
     pub(super) fn serve(
         &self,
         own: Option<&CompletionChannel>,
@@ -57,8 +57,8 @@ impl Engine {
     ) -> Served {
         loop {
             let (deferral, now) = (Deferral::begin(), self.now());
-            // Held posts go first: the peer can work on them while this thread reads.
-            self.hca.progress(now);
+            // Send held posts first, so that the peer can work on them while this thread reads.
+            self.adapter.progress(now);
             let outcome = self.round(self.callers.with_own(|caller| caller.round_in_wait(now)), None);
             let now = outcome.ended_at;
             self.callers.with_own(|caller| caller.note_look(outcome.has_received, now));
@@ -68,7 +68,7 @@ impl Engine {
                 return Served::Ready;
             }
             let (role, deadline, is_held_up) =
-                (self.callers.own_role(), self.hca.deadline(), self.is_held_up(now));
+                (self.callers.own_role(), self.adapter.deadline(), self.is_held_up(now));
             match self.callers.with_own(|caller| caller.next_in_wait(role, deadline, is_held_up, now)) {
                 WaitStep::Spin => {}
                 WaitStep::YieldAndSpin => std::thread::yield_now(),
@@ -96,12 +96,13 @@ impl From<Interrupted> for Errno {
 }
 
 impl CompletionChannel {
-    /// Returns the next tag that `accept` takes, and otherwise behaves as a `read` of the descriptor would.
+    /// Returns the next tag for which `accept` returns true. Blocking and signals behave as for a `read` of
+    /// the descriptor.
     pub fn next_event(&self, device: impl Enter, accept: impl Fn(u64) -> bool + Copy) -> Result<u64, Errno> {
         let take =
             move |engine: &Arc<Engine>| std::iter::from_fn(|| self.take(engine)).find(|&tag| accept(tag));
         if !self.was_blocking.load(Relaxed) {
-            // Such a call is a poll, and not a wait.
+            // A read of a non-blocking channel counts as a poll, not as a wait.
             let look = |engine: &Arc<Engine>| {
                 let mut tag = take(engine);
                 if tag.is_none() && !self.is_blocking() {
@@ -154,8 +155,9 @@ impl CompletionChannel {
         }
         loop {
             signals.check_read()?;
-            // A signal between the mask and the `read` is lost to it. At the start of the call, that is one which
-            // came just before the call. Later, the program could tell.
+            // A signal that arrives between unmasking and the `read` would not interrupt it. At the start of
+            // the call that is harmless, since it might as well have come just before the call. Later the
+            // program could notice, so a `ppoll` is used.
             let last_sleep = match std::mem::take(&mut has_just_begun) {
                 true => None,
                 false => device.enter(|engine| signals.last_sleep(&engine.restart_watches))?,
@@ -179,7 +181,7 @@ impl CompletionChannel {
         is_blocking
     }
 
-    /// Sleeps until an event waits or has been taken, or for `timeout` at most. It may end early.
+    /// Sleeps until an event is queued or has been taken, for at most `timeout`. It may return early.
     pub fn wait(&self, engine: &Arc<Engine>, timeout: Duration) {
         self.with_doorbell(|| self.serve_or_sleep(engine, timeout));
     }

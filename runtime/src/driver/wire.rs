@@ -1,4 +1,4 @@
-//! From the protocol to the sockets.
+//! Passes a lane's outgoing packets to the sockets.
 
 use std::sync::Arc;
 

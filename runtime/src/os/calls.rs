@@ -1,4 +1,4 @@
-//! Which threads are inside a verb, so that the device's descriptors are not closed under them.
+//! Tracks which threads are inside a verb, so that the device's descriptors are not closed under them.
 //!
 //! A descriptor's number is free for the program's next file as soon as it is closed. A verb that was under way
 //! would then send its packets there.
@@ -13,7 +13,8 @@ use urxe_net::ProcessStatic;
 
 /// Threads share this many counters, so that few of them write to one cache line.
 const COUNTERS: usize = 16;
-/// A verb that takes longer is asleep on something other than a descriptor, as a destroy is on an acknowledgement.
+/// How long to wait for running verbs. A slower one is blocked on something other than a descriptor, such as
+/// a destroy that awaits an acknowledgement.
 const LONGEST_CALL: Duration = Duration::from_secs(1);
 const STEP: Duration = Duration::from_micros(100);
 
@@ -34,7 +35,7 @@ pub fn is_inside() -> bool {
     IS_INSIDE.get()
 }
 
-/// While it lives, its thread is inside a verb.
+/// Marks the current thread as inside a verb until it is dropped.
 pub struct Call(Option<&'static AtomicU32>);
 
 impl Call {
@@ -44,7 +45,8 @@ impl Call {
         if is_nested {
             return Self(None);
         }
-        // Threads' storage lies a whole number of pages apart, and most often the same number.
+        // Threads' storage is spaced by a whole number of pages, often a multiple of `COUNTERS`. Dividing by
+        // 17 first spreads them.
         let calls = CALLS.get();
         let count = &*calls.counts[(address >> 12) % (COUNTERS + 1) % COUNTERS];
         count.fetch_add(1, SeqCst);
@@ -67,7 +69,7 @@ impl Drop for Call {
     }
 }
 
-/// Does `work` once the verbs of other threads have returned. New ones wait until it is done.
+/// Runs `work` once other threads' verbs have returned. New verbs wait until it is done.
 pub fn pause(work: impl FnOnce()) {
     let calls = CALLS.get();
     while calls.is_paused.swap(true, SeqCst) {

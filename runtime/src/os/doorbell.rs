@@ -1,7 +1,7 @@
 //! The descriptor that a program polls for events.
 //!
-//! It is a timerfd, which like the kernel's channels is never writable. An eventfd always is, and a pipe would take
-//! two descriptors. A timerfd can also be cleared without a `read`, which might block.
+//! The descriptor is a timerfd, which like the kernel's channels is never writable. An eventfd always is, and
+//! a pipe would take two descriptors. A timerfd can also be cleared without a `read`, which might block.
 
 #![allow(unsafe_code)]
 
@@ -17,12 +17,13 @@ use rustix::ioctl::{Setter, ioctl, opcode};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use urxe_net::Exposed;
 
-/// `TFD_IOC_SET_TICKS` makes a timerfd readable at once. An expiry takes an interrupt, some microseconds later.
+/// `TFD_IOC_SET_TICKS` makes a timerfd readable at once. Letting it expire takes an interrupt, some
+/// microseconds later.
 const SET_TICKS: rustix::ioctl::Opcode = opcode::write::<u64>(b'T', 0);
-/// Only a kernel that is built for checkpoint and restore has it.
+/// Cleared if the ioctl fails. Only a kernel built with checkpoint and restore support has it.
 static HAS_SET_TICKS: AtomicBool = AtomicBool::new(true);
 
-/// It stays open across `fork`.
+/// A descriptor that is readable while events are pending. It stays open across `fork`.
 #[derive(Debug)]
 pub struct Doorbell(Exposed);
 
@@ -31,7 +32,7 @@ impl Doorbell {
         Ok(Self(time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?.into()))
     }
 
-    /// Makes it readable, and wakes edge-triggered polls even if it was so already.
+    /// Makes the descriptor readable. Edge-triggered polls wake even if it was readable already.
     pub fn ring(&self) {
         if HAS_SET_TICKS.load(Relaxed) {
             // SAFETY: the request reads one `u64`.
@@ -48,21 +49,21 @@ impl Doorbell {
         self.ring_at(Duration::ZERO);
     }
 
-    /// Clears it, and has it become readable at this time of the monotonic clock. Zero is never.
+    /// Clears the descriptor, and makes it readable at `time` on the monotonic clock. Zero means never.
     fn ring_at(&self, time: Duration) {
         let it_value = Timespec::try_from(time).unwrap_or_default();
         let setting = Itimerspec { it_interval: Timespec::default(), it_value };
         let _ = time::timerfd_settime(&self.0, TimerfdTimerFlags::ABSTIME, &setting);
     }
 
-    /// Whether [`Self::wait`] would sleep.
+    /// Returns true unless the descriptor has `O_NONBLOCK`.
     pub fn is_blocking(&self) -> bool {
         fcntl_getfl(&self.0).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK))
     }
 
     /// Sleeps until the doorbell `fd` rings, and clears it.
     ///
-    /// It is the C library's `read`. So the kernel decides what `O_NONBLOCK` and `SA_RESTART` mean, and
+    /// This calls the C library's `read`. So `O_NONBLOCK` and `SA_RESTART` have their usual effect, and
     /// `pthread_cancel` may unwind through it, as in libibverbs.
     pub fn wait(fd: RawFd) -> Result<(), Errno> {
         unsafe extern "C-unwind" {

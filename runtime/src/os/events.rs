@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use rxe_core::EventKind;
-use urxe_cq::{Line, Ticket};
+use urxe_cq::{Ticket, TicketQueue};
 
 use super::sync::Mutex;
 use super::{Doorbell, is_readable, os_error};
@@ -16,7 +16,7 @@ use crate::Result;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct AsyncEvent {
-    /// What happened. It also tells what kind of object it happened to.
+    /// What happened, which also implies the kind of object.
     pub kind: EventKind,
     /// The tag that the object was made with. The port and the device have none.
     pub tag: Option<u64>,
@@ -29,7 +29,7 @@ impl AsyncEvent {
     }
 }
 
-/// Tells apart the objects that raise events, whose tags need not differ.
+/// Identifies an object that raises events. Tags cannot do that, since they need not be unique.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SourceId(pub u64);
 
@@ -37,7 +37,7 @@ impl SourceId {
     /// For events that are never withdrawn.
     pub const NONE: Self = Self(0);
 
-    /// One that no other object of the process ever has.
+    /// Returns an id that the process has never used.
     pub fn unique() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         Self(NEXT.fetch_add(1, Relaxed))
@@ -55,7 +55,8 @@ impl<T> EventChannel<T> {
         rxe_core::allocation::ensure_room(0)?;
         let doorbell =
             Arc::new(Doorbell::new().map_err(|error| os_error("make an event descriptor", error))?);
-        let state = State { events: Line::default(), by_source: BTreeSet::new(), next: 0, has_rung: false };
+        let state =
+            State { events: TicketQueue::default(), by_source: BTreeSet::new(), next: 0, has_rung: false };
         let queue = EventQueue {
             state: Mutex::new(state),
             doorbell: Arc::downgrade(&doorbell),
@@ -71,18 +72,18 @@ impl<T> AsFd for EventChannel<T> {
     }
 }
 
-/// Its doorbell is never readable while it is empty.
+/// A queue of events. Its doorbell is never readable while the queue is empty.
 pub struct EventQueue<T> {
     state: Mutex<State<T>>,
     doorbell: Weak<Doorbell>,
-    /// Held while a clear doorbell is being rung. That alone happens outside the state's lock, because the thread that
-    /// it wakes often takes the ringer's CPU at once.
+    /// Held while a clear doorbell is being rung. Only that happens outside the state's lock, because the
+    /// woken thread often preempts the one that rings.
     ringing: Mutex<()>,
 }
 
 struct State<T> {
-    events: Line<(SourceId, T)>,
-    /// Withdrawing one source's events does not visit the others.
+    events: TicketQueue<(SourceId, T)>,
+    /// An index, so that withdrawing one source's events need not visit the others.
     by_source: BTreeSet<(SourceId, Ticket)>,
     next: Ticket,
     has_rung: bool,
@@ -94,7 +95,7 @@ impl<T> EventQueue<T> {
         self.ring();
     }
 
-    /// The caller must then [`Self::ring`], or [`Self::pop`].
+    /// Queues an event without ringing. The caller must then call [`Self::ring`] or [`Self::pop`].
     pub fn push_quietly(&self, source: SourceId, event: T) {
         let state = &mut *self.state.lock();
         state.events.push(state.next, (source, event));
@@ -121,7 +122,8 @@ impl<T> EventQueue<T> {
         self.state.lock().events.is_empty()
     }
 
-    /// The oldest event. The doorbell is rung again for any others, since a [`Doorbell::wait`] clears it.
+    /// Takes the oldest event. The doorbell is rung again if others remain, since [`Doorbell::wait`] clears
+    /// it.
     pub fn pop(&self) -> Option<T> {
         let state = &mut *self.state.lock();
         let (ticket, (source, event)) = state.events.pop()?;
@@ -131,7 +133,7 @@ impl<T> EventQueue<T> {
         Some(event)
     }
 
-    /// Takes back the events of `source`.
+    /// Removes and returns the events of `source`.
     pub fn withdraw(&self, source: SourceId) -> Vec<T> {
         let state = &mut *self.state.lock();
         let tickets = state.by_source.extract_if((source, 0)..=(source, Ticket::MAX), |_| true);
@@ -148,7 +150,8 @@ impl<T> EventQueue<T> {
         if (std::mem::replace(&mut state.has_rung, has_events) || has_events)
             && let Some(doorbell) = self.doorbell.upgrade()
         {
-            // A ring that is under way must not land after this change. It has landed if the doorbell is readable.
+            // Wait for a concurrent ring, which must not take effect after this change. If the doorbell is
+            // readable, it has already taken effect.
             if self.ringing.try_lock().is_none() && !is_readable(doorbell.as_raw_fd()) {
                 drop(self.ringing.lock());
             }

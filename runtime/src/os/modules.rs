@@ -1,4 +1,4 @@
-//! The executable and the libraries that a process has loaded, for turning its addresses into those of files.
+//! Lists a process's loaded executable and libraries, to translate its addresses into file addresses.
 
 #![allow(unsafe_code)]
 
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Module {
     pub path: String,
-    /// Where its code lies in the process.
+    /// The module's executable segment in the process.
     pub code: Range<u64>,
     /// What the loader has added to the file's addresses.
     pub bias: u64,
@@ -29,13 +29,13 @@ impl Module {
         self.path.rsplit('/').next().unwrap_or_default()
     }
 
-    /// Returns those that are loaded now.
+    /// Returns the modules that are loaded now.
     pub fn loaded() -> Vec<Self> {
         let mut modules = Vec::<Self>::new();
         // SAFETY: `add` is given the list that it expects.
         unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut modules).cast()) };
         for module in &mut modules {
-            // The executable has no name there, and a library may have a relative one.
+            // The loader reports no name for the executable, and may report a relative one for a library.
             let path = match &*module.path {
                 "" => fs::read_link("/proc/self/exe"),
                 path if path.starts_with('/') => continue,

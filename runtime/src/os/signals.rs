@@ -1,11 +1,12 @@
-//! Making a wait that serves the sockets behave as the one system call that it stands for.
+//! Makes a wait that serves the sockets handle signals like the single system call that it replaces.
 //!
-//! While the wait works, its thread's signals are blocked. So a handler never runs with a lock of ours held, and
-//! may jump out. A signal that came meanwhile is still pending, and can be asked whether it would have given `EINTR`.
-//! While the wait sleeps, `ppoll` opens the mask in the same step, so that no signal slips in before the sleep.
+//! While the wait does work, its thread's signals are blocked. So a handler never runs with one of our locks
+//! held, and may safely jump out. A signal that arrives meanwhile stays pending, and is checked to see if it
+//! would have caused `EINTR`. To sleep, `ppoll` unblocks the signals atomically, so that none is missed.
 //!
-//! `epoll_wait` is interrupted by every handler, as `ppoll` is. A `read` is not by those with `SA_RESTART`, and `ppoll`
-//! does not tell which signal came. So for a `read`, those stay blocked in the sleep.
+//! Every handler interrupts `epoll_wait`, as it does `ppoll`. But handlers with `SA_RESTART` do not interrupt
+//! a `read`, and `ppoll` does not report which signal arrived. So when the wait replaces a `read`, those
+//! signals stay blocked during the sleep.
 
 #![allow(unsafe_code)]
 
@@ -20,9 +21,9 @@ use urxe_net::Private;
 
 use super::sync::Mutex;
 
-/// Raised by an instruction or a system call of the thread itself, and fatal if they are blocked.
+/// Signals that the thread's own instructions or system calls raise. Blocking them would make them fatal.
 const SYNCHRONOUS: [c_int; 4] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGTRAP, libc::SIGSYS];
-/// Asking for all handlers takes 60 system calls, so short sleeps go by an answer up to this old.
+/// Querying all handlers takes 60 system calls, so short sleeps use a cached result up to this old.
 const HANDLERS_LIFETIME: Duration = Duration::from_millis(100);
 
 /// A handler has run, or is about to, that ends the wait with `EINTR`.
@@ -53,7 +54,7 @@ impl Set {
     }
 }
 
-/// The signals that have handlers, by what those do to a `read`.
+/// The signals that have handlers, split by whether they interrupt or restart a `read`.
 #[derive(Clone, Copy, Default)]
 struct Handlers {
     interrupting: Set,
@@ -102,7 +103,7 @@ impl BlockedSignals {
         Self { before: Set::of(&before) }
     }
 
-    /// The handlers of pending signals run in here.
+    /// Restores the program's mask, which runs the handlers of pending signals.
     pub fn restore(self) {
         // SAFETY: the call reads only the set.
         unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before.to_c(), ptr::null_mut()) };
@@ -140,7 +141,8 @@ impl BlockedSignals {
         if outcome == -libc::EINTR { Err(Interrupted) } else { Ok(()) }
     }
 
-    /// Sleeps until one of `fds` is readable, for a short part of a `read`. Restarting handlers run after it.
+    /// Sleeps briefly until one of `fds` is readable, as part of a `read`. `SA_RESTART` handlers run
+    /// afterwards.
     pub fn sleep_in_read(self, fds: [RawFd; 2], timeout: Duration) -> Result<(), Interrupted> {
         let known = Handlers::no_older_than(HANDLERS_LIFETIME);
         if known.interrupting.0 & !self.before.0 == 0 {
@@ -149,13 +151,14 @@ impl BlockedSignals {
         }
         let mask = Set(self.before.0 | known.restarting.0);
         sleep(fds, timeout, mask).or_else(|interrupted| {
-            // A restarting handler that is newer than the mask may have been the one.
+            // The interruption may have come from an `SA_RESTART` handler that was installed after the mask
+            // was cached.
             let is_mask_outdated = Handlers::no_older_than(Duration::ZERO).restarting.0 & !mask.0 != 0;
             if is_mask_outdated { Ok(()) } else { Err(interrupted) }
         })
     }
 
-    /// Prepares the last part of a `read`, which has no timeout. Returns `None` if a plain `read` loses nothing.
+    /// Prepares the final sleep of a `read`, which has no timeout. Returns `None` if a plain `read` will do.
     pub fn last_sleep(self, watches: &RestartWatches) -> Option<LastSleep> {
         let Handlers { interrupting, restarting } = Handlers::no_older_than(Duration::ZERO);
         let restarting = Set(restarting.0 & !self.before.0);
@@ -171,7 +174,7 @@ impl BlockedSignals {
 pub struct LastSleep {
     signals: BlockedSignals,
     mask: Set,
-    /// Readable while a signal is pending whose handler restarts.
+    /// A signalfd that is readable while a signal with an `SA_RESTART` handler is pending.
     watch: RawFd,
 }
 
@@ -200,7 +203,8 @@ impl LastSleep {
     }
 }
 
-/// A signalfd for each set of restarting handlers that a [`LastSleep`] has had. It is never read.
+/// A signalfd for each set of `SA_RESTART` signals that a [`LastSleep`] has needed. They are only polled,
+/// never read.
 #[derive(Default)]
 pub struct RestartWatches(Mutex<Vec<(Set, Private<OwnedFd>)>>);
 

@@ -16,7 +16,7 @@ const STACK_BYTES: usize = 2 << 20;
 
 static THREADS: ProcessStatic<AtomicUsize> = ProcessStatic::new();
 
-/// How many threads of the process are ours. One that is starting or ending may be left out.
+/// Returns how many of the process's threads are ours. One that is starting or ending may be left out.
 pub fn own_threads() -> usize {
     THREADS.get().load(SeqCst)
 }

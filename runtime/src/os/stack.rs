@@ -1,8 +1,9 @@
-//! Who has called: the return addresses on a thread's stack.
+//! Captures the return addresses on a thread's stack.
 //!
-//! The unwinder finds them all, in about a microsecond each. That is too slow for a post. So the C library passes
-//! on a post's return address, and frame pointers lead on from there where the unwinder has once confirmed them.
-//! They matter because `ibv_post_send` is a function of the program's own when that is built without optimisation.
+//! The unwinder finds them all, at about a microsecond each, which is too slow for a post. So the C ABI
+//! passes in a post's return address, and further frames are found through frame pointers, in functions where
+//! the unwinder has once confirmed that there is one. Those frames matter because in an unoptimised program
+//! the inline `ibv_post_send` is itself a frame.
 
 #![allow(unsafe_code)]
 
@@ -17,7 +18,7 @@ use super::modules::Module;
 /// Return addresses, the innermost first. Zeros fill the rest.
 pub type Callers = [u64; 3];
 
-/// The registers of a function at the moment that it calls.
+/// The registers of a function at the moment that it makes a call.
 #[derive(Clone, Copy)]
 pub struct Return {
     pub address: usize,
@@ -33,11 +34,13 @@ thread_local! {
     static CALL: Cell<Return> = const { Cell::new(Return::NONE) };
 }
 
-/// For return addresses that have been seen, the address doubled, plus 1 if its function keeps a frame pointer.
+/// A cache of return addresses. Each slot holds 2 × the address, plus 1 if its function keeps a frame
+/// pointer.
 static KNOWN: [AtomicU64; 4096] = [const { AtomicU64::new(0) }; _];
 static IS_IN_LIBRARY: AtomicBool = AtomicBool::new(false);
 
-/// Says that urxe is a library of its own in this process, so that the program's frames can be told from ours.
+/// Records that urxe is a separate shared library in this process, so that its frames can be told from the
+/// program's.
 pub fn note_library() {
     IS_IN_LIBRARY.store(true, Relaxed);
 }
@@ -46,7 +49,7 @@ pub fn is_in_library() -> bool {
     IS_IN_LIBRARY.load(Relaxed)
 }
 
-/// Where the library's code lies, or nowhere.
+/// Returns the address range of urxe's library, or an empty range if urxe is linked in.
 fn library() -> Range<u64> {
     static CODE: OnceLock<Range<u64>> = OnceLock::new();
     let own = (note_library as fn()) as usize as u64;
@@ -54,8 +57,8 @@ fn library() -> Range<u64> {
     if is_in_library() { CODE.get_or_init(find).clone() } else { 0..0 }
 }
 
-/// Fills `addresses` with the program's return addresses, the innermost first, and counts them. In a Rust program
-/// urxe's own are among them.
+/// Fills `addresses` with the program's return addresses, innermost first, and returns their number. In a
+/// Rust program they include urxe's own.
 pub fn unwind(addresses: &mut [u64]) -> usize {
     let (library, mut count) = (library(), 0);
     walk(&mut |address, _| {
@@ -71,8 +74,8 @@ pub fn unwind(addresses: &mut [u64]) -> usize {
 impl Return {
     const NONE: Self = Self { address: 0, frame: std::ptr::null(), stack: 0 };
 
-    /// Has [`callers`] start from here. It is no guard, and is not inlined, since a thread may be cancelled at any
-    /// instruction and so must be in no frame that has anything to drop.
+    /// Makes [`callers`] start from this call. This is not a drop guard, and is not inlined, because a thread
+    /// may be cancelled at any instruction, and so must never be in a frame that has something to drop.
     ///
     /// # Safety
     /// These must be the registers of a call on this thread, and [`Self::leave`] must follow before that returns.
@@ -107,8 +110,8 @@ impl Return {
     }
 }
 
-/// Returns the callers of the verb that this thread is in, if [`Return::enter`] was told of it. `on_new` hears of an address
-/// when that is first seen.
+/// Returns the callers of the verb that this thread is in, as passed to [`Return::enter`]. Calls `on_new` for
+/// each address that is not in the cache.
 #[inline]
 pub fn callers(on_new: fn(u64)) -> Callers {
     let (mut call, mut found) = (CALL.get(), Callers::default());
@@ -125,7 +128,8 @@ pub fn callers(on_new: fn(u64)) -> Callers {
             slot.store(known, Relaxed);
             on_new(address);
         }
-        // A library that has been unloaded may have left its address to other code. No frame is larger than this.
+        // The cache may be stale if a library was unloaded and its address reused, so reject a frame over 1
+        // MiB.
         let is_near = call.frame.addr().wrapping_sub(call.stack) < 1 << 20;
         if known & 1 == 0 || !is_near || depth + 1 == Callers::default().len() {
             break;
@@ -140,7 +144,7 @@ pub fn callers(on_new: fn(u64)) -> Callers {
 
 type Visitor<'a> = &'a mut dyn FnMut(usize, usize) -> bool;
 
-/// Shows `visit` each frame's return address and the lowest address of the frame, for as long as it returns true.
+/// Calls `visit` with each frame's return address and lowest stack address, until it returns false.
 fn walk(mut visit: Visitor<'_>) {
     const GO_ON: c_int = 0;
     const STOP: c_int = 4;

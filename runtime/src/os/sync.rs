@@ -45,7 +45,7 @@ impl<T> RwLock<T> {
     }
 }
 
-/// These are how lanes take turns at the protocol's shared state.
+/// Lets the protocol's state that lanes share be protected by one of these locks.
 macro_rules! shared {
     ($lock:ident, $read:ident, $write:ident) => {
         impl<T: Send + Sync + 'static> $lock<T> {

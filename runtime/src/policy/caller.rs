@@ -1,34 +1,36 @@
-//! What one thread of the program has lately done on one device, and what its next call does in turn.
+//! Tracks one program thread's recent calls on one device, and decides how much work its next call does.
 
 use rxe_core::{Instant, Interval};
 
 use super::unread::Unread;
 use super::{Holder, Linger, Renewal, Role, Spin, ThreadId};
 
-/// A poll does a round if its thread's last one is this old, whatever it has found.
+/// A poll does a round if its thread has not read all sockets for this long, even if it found completions.
 const LONGEST_WITHOUT_ROUND: Interval = Interval::from_micros(200);
-/// A thread that sleeps on events and leaves the rounds to the background thread would only get in its way. It does
-/// one this rarely, in case that thread gets no CPU.
+/// The same limit for a thread that sleeps on events and leaves rounds to the background thread. Its rounds
+/// would only compete with that thread, so they are a rare fallback in case that thread gets no CPU.
 const LONGEST_WITHOUT_ROUND_IF_SERVED: Interval = Interval::from_micros(1900);
-/// Between such *sweeps* of all sockets, a spinning thread reads only the one that last had traffic. Not asking
-/// the kernel first takes 17% off UCX's latency.
+/// How often a spinning thread *sweeps*, which is to check all sockets. In between it reads only the socket
+/// that last had traffic, without asking the kernel which are ready. That takes 17% off UCX's latency.
 const SWEEP_INTERVAL: Interval = Interval::from_micros(10);
 /// A thread is steady while each of its polls begins within this time of the end of its last call.
 const STEADY_GAP: Interval = Interval::from_micros(100);
 /// This many steady polls in a row claim the lease.
 const POLLS_TO_CLAIM: u32 = 32;
-/// So do this many waits in a row that each begin within [`LONGEST_WAIT`] of the last wait or event.
+/// This many consecutive waits also claim the lease, if each begins within [`LONGEST_WAIT`] of the last wait
+/// or event.
 const WAITS_TO_CLAIM: u32 = 3;
 /// How long a wait serves the sockets before it leaves that to the background thread.
 const LONGEST_WAIT: Interval = Interval::from_micros(2000);
-/// Between two waits a program drains its CQs, arms them and drains them again. More empty polls in a row than
-/// this are no longer that.
+/// Between two waits a program drains its CQs, arms them and drains them again. After more consecutive empty
+/// polls than this, it is taken to be spinning instead.
 const DRAINING_POLLS: u32 = 8;
-/// A round reads on for this many times as long as its thread was away, up to [`LONGEST_WITHOUT_ROUND`]. A thread that
-/// works between its polls would otherwise fall behind a bulk sender.
+/// A round keeps reading for up to this multiple of the time since the thread's last call, and at most
+/// [`LONGEST_WITHOUT_ROUND`]. A thread that works between its polls would otherwise fall behind a bulk
+/// sender.
 const READING_PER_GAP: u32 = 4;
-/// After polls have brought nothing for this long, one takes the locks instead of trying them. A thread that holds
-/// one may have lost its CPU to this very poller, which at a real-time priority would never give it back.
+/// After polls have found nothing for this long, one of them blocks on the locks instead of trying them. The
+/// holder may have been preempted by this very poller, which at a real-time priority would never let it run.
 const LONGEST_LOCK_OUT: Interval = Interval::from_micros(2000);
 
 #[derive(Clone, Copy)]
@@ -39,20 +41,20 @@ enum Activity {
     Events { empty_polls: u32, has_read_event: bool },
 }
 
-/// A round that a poll is to do.
+/// The parameters of a round that a poll or a wait is to do.
 #[derive(Clone, Copy, Debug)]
 pub struct Round {
-    /// Until when it reads one batch after another, if more are waiting.
+    /// While more packets are waiting, the round keeps reading until this time.
     pub read_until: Instant,
     pub is_sweep: bool,
     pub takes_locks: bool,
 }
 
-/// When the requests of a post leave.
+/// When the requests of a post are sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Departure {
     Now,
-    /// With the next round, if they are small and follow others that are still in flight.
+    /// With the next round if they are small and follow others that are still in flight, and otherwise now.
     Gathered,
     /// With the next round.
     Held,
@@ -64,28 +66,28 @@ pub enum WaitKind {
     EventLoop,
 }
 
-/// What a wait does after a round that has not ended it.
+/// A wait's next step, after a round that did not produce its event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WaitStep {
     Spin,
     YieldAndSpin,
-    /// Until a packet, an event or this time.
+    /// Sleep until a packet or an event arrives, or until this time.
     Sleep(Instant),
-    /// Release the lease, and sleep as the bare call would.
+    /// Release the lease, and sleep as the plain system call would.
     Stop,
 }
 
 #[derive(Clone, Copy)]
 pub struct Caller {
     activity: Activity,
-    /// When its last poll, round or sending post ended, and whether its latest poll was steady.
+    /// When the thread's last poll or round ended, moved later by the time that it has since spent sending.
     left_at: Instant,
     is_steady: bool,
     swept_at: Instant,
-    /// When it last found a completion or a packet, or took the locks.
+    /// When the thread last found a completion or a packet, or blocked on the locks.
     progress_at: Instant,
     renew_at: Instant,
-    /// When it last began a wait or read an event, and how many quick waits it has made in a row.
+    /// When the thread last began a wait or read an event.
     waited_at: Instant,
     quick_waits: u32,
     wait_kind: WaitKind,
@@ -110,8 +112,8 @@ impl Caller {
         linger: Linger::NEW,
     };
 
-    /// The thread has looked at a CQ or a non-blocking channel. Returns the round that it is to do, if any.
-    /// `role` is the one in which it holds the lease.
+    /// Records a poll of a CQ or a non-blocking channel, and returns the round to do, if any. `role` is the
+    /// role in which the thread holds the lease, if it does.
     #[inline]
     pub fn poll(&mut self, has_found: bool, role: Option<Role>, now: Instant) -> Option<Round> {
         let gap = now.since(std::mem::replace(&mut self.left_at, now));
@@ -147,7 +149,7 @@ impl Caller {
         holder.is_none() && !self.unread.has_any(unread)
     }
 
-    /// The round that a wait does next.
+    /// Returns the parameters of a wait's next round.
     #[inline]
     pub fn round_in_wait(&mut self, now: Instant) -> Round {
         Round { read_until: now, is_sweep: self.begin_sweep(now), takes_locks: false }
@@ -162,8 +164,8 @@ impl Caller {
         is_due
     }
 
-    /// A round of this thread's has ended. Returns the role in which it is to ask for the lease, if it is time to.
-    /// `role` is the one in which it holds the lease now.
+    /// Records the end of a round. Returns the role in which the thread should ask for the lease, if it is
+    /// time to. `role` is the role in which it holds the lease now.
     #[inline]
     pub fn end_round(&mut self, has_received: bool, role: Option<Role>, now: Instant) -> Option<Role> {
         self.left_at = now;
@@ -181,15 +183,16 @@ impl Caller {
         self.renew_at = renewal.next_at;
     }
 
-    /// The thread has given the lease up, and may ask for it again at any time.
+    /// Records that the thread has released the lease, and so may ask for it again at any time.
     pub fn note_release(&mut self) {
         self.renew_at = Instant::default();
     }
 
-    /// A post has sent packets until `now`.
+    /// Records that a post spent the time from `started_at` to `now` sending.
     #[inline]
     pub fn note_sent(&mut self, started_at: Instant, now: Instant) {
-        // The time in the call is no absence, and the time before it stays one.
+        // Time spent inside the post does not count towards the gap between polls, but the time before it
+        // does.
         self.left_at = self.left_at + now.since(started_at);
     }
 
@@ -197,23 +200,24 @@ impl Caller {
         matches!(self.activity, Activity::Polling { .. })
     }
 
-    /// The thread is arming a CQ, and so about to sleep. Returns whether it is to release the lease.
+    /// Records that the thread is arming a CQ, and so is about to sleep. Returns true if it should release
+    /// the lease.
     pub fn arm(&mut self, role: Option<Role>) -> bool {
         let has_read_event = matches!(self.activity, Activity::Events { has_read_event: true, .. });
         self.activity = Activity::Events { empty_polls: 0, has_read_event };
         role != Some(Role::Waiter)
     }
 
-    /// The thread has read a completion event, and the device has `unread` more.
+    /// Records that the thread has read a completion event, and that the device has `unread` more.
     pub fn read_event(&mut self, unread: usize, now: Instant) {
         self.activity = Activity::Events { empty_polls: 0, has_read_event: true };
-        // One wait may bring so many events that they take long to work through.
+        // Restart the clock, since one wait may return so many events that handling them takes long.
         self.waited_at = now;
         self.unread.note(unread, now);
     }
 
-    /// Returns when the requests that `thread` is posting leave. `unread` counts the device's completion events, and
-    /// `is_served` is whether the background thread is awake or standing by.
+    /// Decides when the requests that `thread` is posting are sent. `unread` counts the device's unread
+    /// completion events, and `is_served` is true if the background thread is awake or standing by.
     #[inline]
     pub fn post(
         &mut self,
@@ -222,7 +226,7 @@ impl Caller {
         unread: usize,
         is_served: bool,
     ) -> Departure {
-        // A program may look for completions before each post, and is not spinning then.
+        // A program may poll before each post, and that does not mean that it is spinning.
         if let Activity::Events { empty_polls, .. } = &mut self.activity {
             *empty_polls = 0;
         }
@@ -231,9 +235,10 @@ impl Caller {
         match (holder, self.activity) {
             (Some(Holder { role: Role::Poller, .. }), _)
             | (_, Activity::Polling { steady: POLLS_TO_CLAIM.. }) => Departure::Gathered,
-            // The holder may be asleep.
+            // Another thread holds the lease as a waiter, and may be asleep.
             (Some(holder), _) if holder.thread != thread => Departure::Now,
-            // The replies to one wait's events then share a GSO send. Valkey with 50 clients gains over 20% by it.
+            // The replies to one wait's events then share a GSO send, which gains over 20% for Valkey with 50
+            // clients.
             (Some(_), Activity::Events { .. }) if self.wait_kind == WaitKind::EventLoop => Departure::Held,
             _ if has_more_events => Departure::Held,
             (Some(_), _) => Departure::Gathered,
@@ -242,7 +247,7 @@ impl Caller {
         }
     }
 
-    /// The thread is about to sleep until an event. Returns whether it is to ask for the lease.
+    /// Records that the thread is about to sleep until an event. Returns true if it should ask for the lease.
     pub fn begin_wait(&mut self, kind: WaitKind, now: Instant) -> bool {
         let is_quick = now.since(std::mem::replace(&mut self.waited_at, now)) < LONGEST_WAIT;
         self.quick_waits = if is_quick { self.quick_waits.saturating_add(1) } else { 1 };
@@ -252,8 +257,8 @@ impl Caller {
         self.quick_waits >= WAITS_TO_CLAIM && now >= self.renew_at
     }
 
-    /// What a wait does after a round. `deadline` is the protocol's. `is_held_up` is whether work is due that
-    /// another thread is in the way of, perhaps for want of this CPU.
+    /// Decides a wait's next step after a round. `deadline` is the protocol's. `is_held_up` is true if due
+    /// work is blocked by another thread, which may need this CPU.
     pub fn next_in_wait(
         &self,
         role: Option<Role>,
@@ -274,7 +279,7 @@ impl Caller {
         }
     }
 
-    /// A round within a wait has ended.
+    /// Records the outcome of a round within a wait.
     pub fn note_look(&mut self, has_received: bool, now: Instant) {
         self.spin.note(now, has_received);
     }

@@ -1,4 +1,4 @@
-//! The time for which the background thread leaves the sockets to the program's threads.
+//! The lease: a period for which the background thread leaves the sockets to the program's threads.
 //!
 //! Callers may read the sockets at any time. The lease only keeps the background thread from waking for each packet
 //! that they are about to take themselves, and brings it back if they stop without notice.
@@ -7,15 +7,17 @@ use std::num::NonZero;
 
 use rxe_core::{Instant, Interval};
 
-/// A lease runs for as long as it has been held, within these bounds, and is renewed halfway. Each renewal moves a
-/// kernel timer, so a steady caller gets long terms, and one that may soon leave gets short ones.
+/// Each term is as long as the lease has been held so far, within these bounds, and is renewed halfway
+/// through. A renewal moves a kernel timer, so a steady caller gets long terms, and one that may soon leave
+/// gets short ones.
 const SHORTEST_LEASE: Interval = Interval::from_micros(400);
 pub const LONGEST_LEASE: Interval = Interval::from_micros(2000);
-/// A lease that runs out has kept packets waiting for up to a term. The next one starts no sooner than this many terms
-/// after it began, so a thread that keeps leaving costs an eighth of the time at most.
+/// A lease that expires has kept packets waiting for up to one term. The next one may start only this many
+/// terms after the expired one began, so a thread that keeps leaving stalls the device an eighth of the time
+/// at most.
 const TERMS_BETWEEN_EXPIRIES: u32 = 8;
-/// Once two threads have waited for events at a time, neither gets the lease for this long. The holder's event
-/// handlers would hold up the other's packets.
+/// If a second thread waits for events while a waiter holds the lease, no waiter gets it for this long. The
+/// holder's event handlers would otherwise delay the other thread's packets.
 const PAUSE_FOR_RIVALS: Interval = Interval::from_millis(16);
 
 /// A number that no other living thread has.
@@ -25,7 +27,7 @@ pub type ThreadId = NonZero<u64>;
 pub enum Role {
     /// The thread polls CQs. Any number of pollers share the lease.
     Poller,
-    /// The thread sleeps on a completion channel or in `epoll_wait`, again and again.
+    /// The thread repeatedly sleeps on a completion channel or in `epoll_wait`.
     Waiter,
 }
 
@@ -38,7 +40,7 @@ pub struct Holder {
 #[derive(Clone, Copy)]
 struct Term {
     holder: Holder,
-    /// When the lease was first taken, and last renewed.
+    /// When the lease was first taken.
     since: Instant,
     renewed_at: Instant,
     until: Instant,
@@ -57,7 +59,7 @@ impl Term {
 /// The answer to a caller that asks for the lease.
 #[derive(Clone, Copy, Debug)]
 pub struct Renewal {
-    /// When to ask again, whether it was granted or not.
+    /// When to ask again, whether or not the lease was granted.
     pub next_at: Instant,
     /// The background thread's timer is to be moved to this time.
     pub timer: Option<Instant>,
@@ -74,7 +76,8 @@ pub enum Duty {
 pub struct Lease {
     term: Option<Term>,
     is_standing_by: bool,
-    /// From when anyone may take it again, and from when a waiter may.
+    /// The earliest time at which any thread may take the lease again. The next field applies to waiters
+    /// only.
     not_before: Instant,
     no_waiter_before: Instant,
 }
@@ -84,7 +87,7 @@ impl Lease {
         self.term.map(|term| term.holder)
     }
 
-    /// Grants or renews it for a caller that is doing a round.
+    /// Grants or renews the lease for a caller that is doing a round.
     pub fn renew(&mut self, holder: Holder, now: Instant) -> Renewal {
         let current = self.term.filter(|term| now < term.until);
         let not_before = match (holder.role, current) {
@@ -104,7 +107,8 @@ impl Lease {
         Renewal { next_at: term.halfway(), timer: self.is_standing_by.then_some(until) }
     }
 
-    /// `thread` is about to sleep where it does no rounds. Returns whether the background thread must be woken.
+    /// Called when `thread` is about to sleep without serving the sockets. Returns true if the background
+    /// thread must be woken.
     pub fn release(&mut self, thread: ThreadId, now: Instant) -> bool {
         match self.holder() {
             Some(holder) if holder.thread == thread => {}
@@ -115,7 +119,8 @@ impl Lease {
         self.is_standing_by
     }
 
-    /// For the background thread, each time that it wakes.
+    /// Expires the lease if it is due, and returns the background thread's duty. Called each time that thread
+    /// wakes.
     pub fn duty(&mut self, now: Instant) -> Duty {
         if let Some(term) = self.term.take_if(|term| term.until <= now)
             && self.is_standing_by

@@ -1,30 +1,31 @@
-//! Programs that wait by spinning on memory.
+//! Speeds up programs that wait for an RDMA WRITE by spinning on memory.
 //!
-//! Such a thread posts, polls for its completion, and then calls nothing until the peer's RDMA WRITE has landed.
-//! The background thread would have to take a CPU from it for each write. So once a thread has shown that
-//! pattern, the poll that finds its completion stays to receive the write. That takes `ib_write_lat` from 49 µs to 14.
+//! Such a thread posts, polls for its completion, and then calls nothing until the peer's RDMA WRITE has
+//! landed. The background thread would have to preempt it for each write. So once a thread has shown that
+//! pattern, the poll that finds its completion lingers to receive the write. That takes `ib_write_lat` from
+//! 49 µs to 14.
 
 use rxe_core::{Instant, Interval};
 
 use super::CqId;
 
-/// A poll stays until this many round trips after the post, within these bounds.
+/// A poll lingers until this many round trips after the post, within the bounds below.
 const ROUND_TRIPS: u32 = 8;
 const SHORTEST: Interval = Interval::from_micros(250);
 const LONGEST: Interval = Interval::from_micros(4000);
-/// How many polls in a row may stay in vain.
+/// How many consecutive polls may linger without seeing a write, before lingering stops.
 const MISSES: u8 = 2;
 
 #[derive(Clone, Copy)]
 pub struct Linger {
-    /// The send CQ of the thread's last post, and whether no poll of it has found a completion since.
+    /// The send CQ of the thread's last post. `is_pending` is true until a poll of it finds a completion.
     cq: CqId,
     is_pending: bool,
     posted_at: Instant,
     completed_at: Instant,
-    /// From a post to its completion, smoothed.
+    /// The smoothed time from a post to its completion.
     round_trip: Interval,
-    /// How many more polls may stay in vain.
+    /// How many more polls may linger without seeing a write.
     credit: u8,
 }
 
@@ -42,8 +43,8 @@ impl Linger {
         (self.round_trip * ROUND_TRIPS).clamp(SHORTEST, LONGEST)
     }
 
-    /// The pattern is a post that promptly follows a write, which came after the last post's completion.
-    /// `written_at` is when the background thread last placed one.
+    /// Records a post, and detects the pattern: the last post's completion, then a write, then promptly this
+    /// post. `written_at` is when the background thread last placed a write.
     #[inline]
     pub fn post(&mut self, cq: CqId, written_at: Instant, now: Instant) {
         if cq != self.cq {
@@ -59,7 +60,8 @@ impl Linger {
         self.is_pending
     }
 
-    /// A poll has found completions. Returns the time of the post, and until when to stay for a write after it.
+    /// Records a poll that found completions. If it should linger, returns the range from the post to the end
+    /// of the lingering.
     #[inline]
     pub fn complete(&mut self, cq: CqId, now: Instant) -> Option<std::ops::Range<Instant>> {
         if !self.is_pending || cq != self.cq {
@@ -83,8 +85,8 @@ mod tests {
         Instant::from_nanos(micros * 1000)
     }
 
-    /// How long after its post each of 100 polls would stay, if a write comes as its completion is polled
-    /// and the next post `pause` µs later.
+    /// Returns how long after its post each of 100 polls would linger, if a write arrives just after each
+    /// completion and the next post follows `pause` µs later.
     fn stays(round_trip: u64, pause: u64, cq: impl Fn(u64) -> CqId) -> Vec<Option<u128>> {
         let (mut linger, period) = (Linger::NEW, round_trip + 1 + pause);
         let stay = |round: u64| {

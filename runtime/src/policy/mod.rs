@@ -26,5 +26,5 @@ pub use lease::{Duty, Holder, LONGEST_LEASE, Lease, Renewal, Role, ThreadId};
 pub use linger::Linger;
 pub use spin::Spin;
 
-/// Tells the CQs of a process apart.
+/// Identifies a CQ within the process.
 pub type CqId = usize;

@@ -1,18 +1,19 @@
-//! Whether a thread that waits for a packet spins or sleeps.
+//! Decides whether a thread that waits for a packet spins or sleeps.
 //!
-//! Waking a sleeping CPU takes about as long as a message's whole way, so in dense traffic a thread
-//! spins briefly. Spins that do not pay are held to a small share of the time.
+//! Waking a sleeping CPU takes about as long as a message's whole trip, so in dense traffic a thread spins
+//! briefly. Spins that find nothing are limited to a small share of the time.
 
 use rxe_core::{Instant, Interval};
 
 /// After a packet that came within this time of the last, a thread spins for the next instead of sleeping.
 const DENSE_TRAFFIC: Interval = Interval::from_micros(2000);
-/// The spin lasts for both of these. The count decides on a slow machine, where a sleep costs more too.
+/// A spin lasts at least this long and at least `SPIN_LOOKS` reads. The count decides on a slow machine,
+/// where a sleep costs more too.
 const SPIN: Interval = Interval::from_micros(100);
 const SPIN_LOOKS: u32 = 64;
 /// A spin that loses its CPU for this long is sharing it with a thread that does not sleep.
 const PREEMPTED: Interval = Interval::from_micros(1000);
-/// After a spin that was in vain or preempted, there is none for this many times the time lost.
+/// After a spin that found nothing or was preempted, spinning stops for this multiple of the time lost.
 const SPIN_BACKOFF: u32 = 16;
 const LONGEST_SPIN_BACKOFF: Interval = Interval::from_millis(100);
 const LOOKS_BEFORE_YIELD: u32 = 4;
@@ -38,23 +39,23 @@ impl Spin {
         self.current.is_some()
     }
 
-    /// Whether the thread should offer its CPU before its next look. The thread that it waits for, or
-    /// has just woken, may need that very CPU.
+    /// Returns true if the thread should yield before its next read. The thread that it waits for, or has
+    /// just woken, may need the same CPU.
     pub fn should_yield(&self) -> bool {
         self.current.is_some_and(|current| current.looks % LOOKS_BEFORE_YIELD == 1)
     }
 
-    /// Leaves out of account the time for which the thread has been doing other things.
+    /// Restarts the current spin, so that time spent on other work does not count as preemption.
     pub fn resume(&mut self, now: Instant) {
         self.current = self.current.map(|_| Current { began: now, last_look: now, looks: 0 });
     }
 
-    /// Another thread takes the packets from now on. A back-off stays in force.
+    /// Stops spinning, because another thread takes over the sockets. Any back-off stays in force.
     pub fn stop(&mut self) {
         (self.current, self.last_packet) = (None, None);
     }
 
-    /// Takes the outcome of a look at the sockets.
+    /// Records the outcome of one read of the sockets.
     pub fn note(&mut self, now: Instant, has_received: bool) {
         if let Some(Current { began, last_look, looks }) = self.current {
             self.current = Some(Current { began, last_look: now, looks: looks + 1 });
@@ -81,7 +82,8 @@ impl Spin {
 mod tests {
     use super::*;
 
-    /// The share of 10 s that is spent spinning, if a packet comes every `gap` µs and a look takes 1 µs.
+    /// Returns the share of 10 s that is spent spinning, if a packet arrives every `gap` µs and a read takes
+    /// 1 µs.
     fn share_spent(gap: u64) -> f64 {
         let (mut spin, mut spent) = (Spin::NEW, 0);
         for time in 1..=10_000_000 {

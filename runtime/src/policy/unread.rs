@@ -1,4 +1,4 @@
-//! Whether a thread that has read a completion event is likely to read more before it sleeps.
+//! Predicts whether a thread that has read a completion event will read more before it sleeps.
 //!
 //! If so, its posts are replies with more to follow, and wait to share a GSO send. That serves the loops whose waits
 //! we do not see, such as those in tokio or on several threads, and gains them 40 to 50% with 50 clients. A program need
@@ -6,12 +6,12 @@
 
 use rxe_core::{Instant, Interval};
 
-/// The fewest is taken over one to two periods of this length.
+/// The minimum is taken over one to two periods of this length.
 const PERIOD: Interval = Interval::from_millis(20);
 
 #[derive(Clone, Copy)]
 pub(super) struct Unread {
-    /// The fewest in the last period and in this one.
+    /// The minimum of unread events in the last period and in this one.
     fewest: [usize; 2],
     period_end: Instant,
 }

@@ -38,7 +38,7 @@ pub struct Manager {
     time_wait: VecDeque<(Instant, CommId)>,
     events: VecDeque<(CommId, Event)>,
     /// Connections that have just sent a message which needs an answer.
-    askers: Vec<CommId>,
+    awaiting_answer: Vec<CommId>,
     /// Remote processes that have just gone from no connection to one.
     pub(super) new_peers: Vec<RemoteProcess>,
     pub(super) next_keepalive: Instant,
@@ -61,7 +61,7 @@ impl Manager {
             outbox: Outbox::default(),
             time_wait: VecDeque::new(),
             events: VecDeque::new(),
-            askers: Vec::new(),
+            awaiting_answer: Vec::new(),
             new_peers: Vec::new(),
             next_keepalive: Instant::NEVER,
             suspects: HashSet::new(),
@@ -232,8 +232,8 @@ impl Manager {
     }
 
     /// Returns a connection that has just sent a new message which needs an answer.
-    pub fn poll_asker(&mut self) -> Option<CommId> {
-        self.askers.pop()
+    pub fn poll_awaiting_answer(&mut self) -> Option<CommId> {
+        self.awaiting_answer.pop()
     }
 
     /// Returns the message that `id` is retransmitting, if it has had no answer at all, not even an MRA.
@@ -376,7 +376,7 @@ impl Manager {
     /// Enters `state`, and retransmits `mad` until it is answered.
     pub(super) fn ask(&mut self, now: Instant, id: CommId, state: State, mad: Mad) {
         if self.unheard(id).is_none() || state != State::Established {
-            self.askers.push(id);
+            self.awaiting_answer.push(id);
         }
         self.enter(now, id, state);
         if let Some(connection) = self.table.by_id.get(&id) {

@@ -7,7 +7,7 @@ use super::line::DelayLine;
 use super::schedule::Schedule;
 use super::spec::{Chance, Failure};
 use super::stream::{Place, Streams};
-use super::{Direction, Faults, Happening, Injected, Parcel};
+use super::{Direction, FaultAction, Faults, Injected, Parcel};
 use crate::wire::Header;
 use crate::{Instant, QpChange, Qpn, history};
 
@@ -202,12 +202,12 @@ impl Injector {
     }
 
     /// Returns the next port-wide fault that is due.
-    pub fn next_happening(&mut self, now: Instant) -> Option<Happening> {
-        self.schedule.next(now).inspect(|happening| match happening {
-            Happening::LinkDown | Happening::Partition => self.injected.cuts += 1,
-            Happening::Removal => self.injected.removals += 1,
-            Happening::Event(_) => self.injected.events += 1,
-            Happening::LinkUp | Happening::Plugging => {}
+    pub fn next_action(&mut self, now: Instant) -> Option<FaultAction> {
+        self.schedule.next(now).inspect(|action| match action {
+            FaultAction::LinkDown | FaultAction::Partition => self.injected.cuts += 1,
+            FaultAction::Removal => self.injected.removals += 1,
+            FaultAction::Event(_) => self.injected.events += 1,
+            FaultAction::LinkUp | FaultAction::Plugging => {}
         })
     }
 

@@ -16,7 +16,7 @@ mod tests;
 pub use injected::Injected;
 pub use injector::Injector;
 pub use line::Parcel;
-pub use schedule::Happening;
+pub use schedule::FaultAction;
 pub use spec::Faults;
 
 /// Which way a packet goes, as its device sees it.

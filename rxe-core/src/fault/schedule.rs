@@ -6,7 +6,7 @@ use crate::{EventKind, Instant};
 
 /// A port-wide fault that the device must now show to its program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Happening {
+pub enum FaultAction {
     LinkDown,
     LinkUp,
     /// Some peers have become unreachable. The port's state does not change.
@@ -75,32 +75,32 @@ impl Schedule {
         self.timed.iter().map(|&(at, _)| at).chain(repair).min().unwrap_or(Instant::NEVER)
     }
 
-    pub fn next(&mut self, now: Instant) -> Option<Happening> {
+    pub fn next(&mut self, now: Instant) -> Option<FaultAction> {
         loop {
             let due = Some(self.deadline()).filter(|&due| due <= now)?;
             let Some(index) = self.timed.iter().position(|&(at, _)| at == due) else {
                 self.shown_down = false;
-                return Some(Happening::LinkUp);
+                return Some(FaultAction::LinkUp);
             };
             match self.timed.remove(index).1 {
                 Incident::Plugging if self.is_removed => {
                     self.is_removed = false;
-                    return Some(Happening::Plugging);
+                    return Some(FaultAction::Plugging);
                 }
                 Incident::Plugging => continue,
                 _ if self.is_removed => continue,
-                Incident::Event(kind) => return Some(Happening::Event(kind)),
+                Incident::Event(kind) => return Some(FaultAction::Event(kind)),
                 Incident::Cut(length) => self.cut_until = self.cut_until.max(due + length),
                 Incident::Removal => {
                     (self.is_removed, self.shown_down, self.cut_until) = (true, false, Instant::default());
-                    return Some(Happening::Removal);
+                    return Some(FaultAction::Removal);
                 }
             }
             if self.is_partial {
-                return Some(Happening::Partition);
+                return Some(FaultAction::Partition);
             }
             if !std::mem::replace(&mut self.shown_down, true) {
-                return Some(Happening::LinkDown);
+                return Some(FaultAction::LinkDown);
             }
         }
     }

@@ -65,8 +65,8 @@ impl Rig {
         self
     }
 
-    fn happenings(&mut self) -> Vec<Happening> {
-        std::iter::from_fn(|| self.injector.next_happening(self.now)).collect()
+    fn actions(&mut self) -> Vec<FaultAction> {
+        std::iter::from_fn(|| self.injector.next_action(self.now)).collect()
     }
 }
 
@@ -187,18 +187,18 @@ fn faults_act_in_the_chosen_direction() {
 fn a_cut_stops_both_ways_from_its_packet_until_its_end() {
     let mut rig = Rig::new("cut=10ms@2packets, cut=10ms@5ms, event=gid-change@30ms");
     assert_eq!((rig.send(0..4), rig.pass(In, SEND, 0..1)), (vec![0, 1], vec![]));
-    assert_eq!(rig.happenings(), [Happening::LinkDown]);
-    assert_eq!((rig.at(14).send(2..4), rig.happenings()), (vec![], vec![]));
+    assert_eq!(rig.actions(), [FaultAction::LinkDown]);
+    assert_eq!((rig.at(14).send(2..4), rig.actions()), (vec![], vec![]));
     assert_eq!(rig.at(15).send(2..4), [2, 3]);
-    assert_eq!(rig.at(30).happenings(), [Happening::LinkUp, Happening::Event(EventKind::GidChange)]);
+    assert_eq!(rig.at(30).actions(), [FaultAction::LinkUp, FaultAction::Event(EventKind::GidChange)]);
 }
 
 #[test]
 fn new_faults_end_a_cut() {
     let mut rig = Rig::new("cut=100s");
-    assert_eq!(rig.happenings(), [Happening::LinkDown]);
+    assert_eq!(rig.actions(), [FaultAction::LinkDown]);
     rig.injector.set(&Faults::default(), rig.now);
-    assert_eq!((rig.happenings(), rig.send(0..1)), (vec![Happening::LinkUp], vec![0]));
+    assert_eq!((rig.actions(), rig.send(0..1)), (vec![FaultAction::LinkUp], vec![0]));
 }
 
 #[test]
@@ -235,10 +235,10 @@ fn a_device_passes_packets_again_from_the_moment_of_its_plugging() {
         (rig.at(9).send(0..1), rig.at(19).send(1..2), rig.at(20).send(2..3)),
         (vec![0], vec![], vec![2])
     );
-    assert_eq!(rig.at(30).happenings(), [Happening::Removal, Happening::Plugging, Happening::Removal]);
+    assert_eq!(rig.at(30).actions(), [FaultAction::Removal, FaultAction::Plugging, FaultAction::Removal]);
     rig.injector.set(&"plug@5ms".parse().unwrap(), rig.now);
     assert_eq!(
-        (rig.send(3..4), rig.at(35).happenings(), rig.send(4..5)),
-        (vec![], vec![Happening::Plugging], vec![4])
+        (rig.send(3..4), rig.at(35).actions(), rig.send(4..5)),
+        (vec![], vec![FaultAction::Plugging], vec![4])
     );
 }

@@ -1,7 +1,7 @@
 //! A lane is a group of QPs that one thread at a time works in, with one set of timers.
 //!
-//! Its caller gives it posts, packets and the time. It then calls [`Lane::transmit`], sends what
-//! that has put on the wire, and only then calls [`Lane::publish`].
+//! The caller passes in posts, packets and the time. It then calls [`Lane::transmit`], sends the packets that
+//! this produced, and only then calls [`Lane::publish`].
 
 mod late;
 mod paths;
@@ -20,7 +20,7 @@ use paths::Paths;
 pub use post::Urgency;
 use schedule::Place;
 pub use schedule::Transmitted;
-use timers::{Timer, Timers};
+use timers::{TimerId, Timers};
 use uses::Uses;
 
 use crate::inspect::{Ids, PeerSnapshot, QpSnapshot};
@@ -39,7 +39,7 @@ use crate::{
 
 /// What all lanes of a device have in common.
 #[derive(Clone)]
-pub struct Adapter {
+pub struct LaneResources {
     pub keys: Arc<Keys>,
     pub peers: Arc<dyn Shared<Peers>>,
     pub limits: Limits,
@@ -51,61 +51,60 @@ pub struct Lane {
     limits: Limits,
     icrc: Icrc,
     out: Outbox,
-    /// The latest time that the caller has given.
+    /// The latest time that the caller has passed in.
     now: Instant,
     paths: Paths,
-    /// QPs that have had posts or packets. Each is scheduled once, after the last of them.
-    unsettled: Vec<Qpn>,
+    /// QPs that have had posts or packets since the last transmit. Each is scheduled once for all of them.
+    dirty: Vec<Qpn>,
     /// QPs with answers to send or local requests to carry out, which no window holds back.
     to_serve: VecDeque<Qpn>,
     timers: Timers,
-    /// CQs whose event is held back by moderation, by the end of that and their addresses.
+    /// CQs whose event is delayed by moderation, keyed by the end of the delay and the CQ's address.
     moderated: BTreeMap<(Instant, usize), Arc<Cq>>,
-    /// In strict mode: what its QPs use, and those whose CQ has overrun.
+    /// In strict mode only: which objects each QP uses. `overrun` lists the QPs whose CQ has overrun.
     uses: Option<Uses>,
     overrun: Vec<Qpn>,
-    /// In the worst case.
+    /// With `--worst-case` only: the delayed completions.
     late: Option<Box<LateOutcomes>>,
 }
 
 impl Lane {
-    /// `number` tells it from the device's other lanes.
-    pub fn new(number: usize, Adapter { keys, peers, limits }: Adapter) -> Self {
-        let (qps, icrc, now, unsettled, to_serve, timers, moderated, overrun) = Default::default();
+    /// Creates a lane. `number` is its index in the device.
+    pub fn new(number: usize, LaneResources { keys, peers, limits }: LaneResources) -> Self {
         let mut out = Outbox::default();
         out.features.receive_window = peers.read(|peers| peers.receive_window).try_into().unwrap_or(u32::MAX);
         out.worst_case = limits.worst_case.map(|seed| Box::new(WorstCase::new(seed)));
         let (keys, paths) = (KeyCache::new(keys), Paths::new(number, peers));
         let uses = limits.strict.then(Uses::default);
         Self {
-            qps,
+            qps: NumberMap::default(),
             keys,
             limits,
-            icrc,
+            icrc: Icrc::default(),
             out,
-            now,
+            now: Instant::default(),
             paths,
-            unsettled,
-            to_serve,
-            timers,
-            moderated,
+            dirty: Vec::new(),
+            to_serve: VecDeque::new(),
+            timers: Timers::default(),
+            moderated: BTreeMap::new(),
             uses,
-            overrun,
+            overrun: Vec::new(),
             late: limits.worst_case.map(|_| Box::new(LateOutcomes::new())),
         }
     }
 
-    /// From now on, a QP does not give up on a peer of which `is_stopped` says so.
+    /// From now on, no QP gives up on a peer for which `is_stopped` returns true.
     pub fn wait_for_stopped_peers(&mut self, is_stopped: IsStopped) {
         self.out.is_stopped = Some(is_stopped);
     }
 
-    /// For how long the caller is to put off the next thing of this kind. Only the worst case has delays.
+    /// Returns how long the caller must delay its next action of this kind. Only `--worst-case` has delays.
     pub fn delay(&mut self, kind: Delay) -> Option<Interval> {
         self.out.delay(kind)
     }
 
-    /// Whether a message could come for the QP now, and would find no receive.
+    /// Returns true if a message could arrive for the QP now and would find no receive.
     pub fn lacks_receives(&self, qpn: Qpn) -> bool {
         self.qp(qpn).is_some_and(Qp::lacks_receives)
     }
@@ -128,7 +127,9 @@ impl Lane {
 
     pub fn create_qp(&mut self, qpn: Qpn, parts: QpParts) -> Result<()> {
         let qp = parts.assemble(qpn, &self.limits, &self.keys)?;
-        self.uses.iter_mut().for_each(|uses| uses.add(&qp));
+        if let Some(uses) = &mut self.uses {
+            uses.add(&qp);
+        }
         self.qps.insert(qpn, Box::new((qp, Place::default())));
         self.out.counters.totals.qps += 1;
         Ok(())
@@ -149,9 +150,11 @@ impl Lane {
 
     /// Removes a QP that is in reset, and whose outcomes have been published.
     pub fn remove_qp(&mut self, qpn: Qpn) {
-        self.uses.iter_mut().for_each(|uses| uses.remove(qpn));
+        if let Some(uses) = &mut self.uses {
+            uses.remove(qpn);
+        }
         if let Some(entry) = self.qps.remove(&qpn) {
-            self.timers.remove(entry.1.timer, Timer::Qp(qpn));
+            self.timers.remove(entry.1.timer, TimerId::Qp(qpn));
         }
     }
 
@@ -185,13 +188,13 @@ impl Lane {
         &mut self.out.counters
     }
 
-    /// Forgets a region that has changed or gone.
+    /// Drops a changed or deregistered region from the lane's cache.
     pub fn evict(&mut self, key: Lkey) {
         self.keys.evict(key.0);
         self.land_late_writes();
     }
 
-    /// In strict mode, reports a work request that still uses a region which is about to go.
+    /// In strict mode, reports a work request that still uses a region which is being deregistered.
     pub fn report_user_of(&mut self, key: Lkey) {
         let suspects = self.uses.as_mut().map(|uses| uses.deregistered(key)).unwrap_or_default();
         let in_use = |qp: &Qp| {
@@ -205,7 +208,7 @@ impl Lane {
         }
     }
 
-    /// Takes a job that the caller is to run outside the lane, and then report to [`Self::persisted`].
+    /// Takes a job that the caller must run without the lane's lock, and then report to [`Self::persisted`].
     #[inline]
     pub fn take_persist(&mut self) -> Option<Persist> {
         self.out.persists.pop()
@@ -215,7 +218,8 @@ impl Lane {
         self.with(job.qpn, wire, |qp, cx| qp.persisted(job.psn, is_done, cx));
     }
 
-    /// Takes a path of another lane for which a window has room. The caller is to [`Self::wake`] it there.
+    /// Takes a path of another lane for which a window now has room. The caller must [`Self::wake`] it in
+    /// that lane.
     #[inline]
     pub fn take_woken(&mut self) -> Option<PathId> {
         self.paths.take_woken()

@@ -8,10 +8,10 @@ use crate::{Error, Payload, Qpn, RecvWr, Result, SendWr};
 /// How soon a post needs [`Lane::transmit`].
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Urgency {
-    /// It had better wait for later ones, to share a system call with them.
+    /// The post should wait for later ones, to share a system call with them.
     MayWait,
     Due,
-    /// Its QP has failed, and the program may poll for the flush as soon as the post returns.
+    /// The QP has failed, and the program may poll for the flush as soon as the post returns.
     Flushed,
 }
 
@@ -21,7 +21,7 @@ fn destroyed() -> Error {
 }
 
 impl Lane {
-    /// Whether [`Self::post_send`] would take `wr` after `ahead` others.
+    /// Checks that [`Self::post_send`] would accept `wr` after `ahead` other requests.
     #[inline]
     pub fn check_send(&mut self, qpn: Qpn, wr: &SendWr<'_>, ahead: u32) -> Result<()> {
         let (qp, _) = &mut **self.qps.get_mut(&qpn).ok_or_else(destroyed)?;
@@ -38,7 +38,7 @@ impl Lane {
         if let Some(worst_case) = &mut self.out.worst_case {
             qp.hold_newest(worst_case);
         }
-        place.unsettle(qpn, &mut self.unsettled);
+        place.mark_dirty(qpn, &mut self.dirty);
         Ok(if qp.has_failed() {
             Urgency::Flushed
         } else if qp.may_gather() {
@@ -51,16 +51,18 @@ impl Lane {
     #[inline]
     pub fn post_recv(&mut self, qpn: Qpn, wr: RecvWr<'_>) -> Result<Urgency> {
         let (qp, place) = &mut **self.qps.get_mut(&qpn).ok_or_else(destroyed)?;
-        self.uses.iter_mut().for_each(|uses| uses.posted(qpn, wr.sges));
+        if let Some(uses) = &mut self.uses {
+            uses.posted(qpn, wr.sges);
+        }
         qp.post_recv(wr)?;
         if !qp.has_failed() {
             return Ok(Urgency::MayWait);
         }
-        place.unsettle(qpn, &mut self.unsettled);
+        place.mark_dirty(qpn, &mut self.dirty);
         Ok(Urgency::Flushed)
     }
 
-    /// Has the send just posted fail, as an injected fault.
+    /// Makes the newest send fail, as an injected fault.
     pub fn fail_newest(&mut self, qpn: Qpn, wire: &mut dyn Wire) {
         self.with(qpn, wire, Qp::fail_newest);
     }

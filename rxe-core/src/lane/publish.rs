@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Lane;
-use super::timers::Timer;
+use super::timers::TimerId;
 use crate::outbox::Outcome;
 use crate::queue::{Attention, WorkQueue};
 
@@ -24,7 +24,7 @@ impl Lane {
     fn publish_outcomes(&mut self) {
         if let Some(late) = &mut self.late {
             let next = late.exchange(&mut self.out, self.now);
-            self.timers.advance(&mut late.timer, next, Timer::LateOutcomes);
+            self.timers.advance(&mut late.timer, next, TimerId::LateOutcomes);
             // A receive's completion promises that the WRITEs before its message have landed.
             if self.out.finished.iter().any(|finished| !matches!(finished.queue, WorkQueue::Send)) {
                 self.land_late_writes();

@@ -12,8 +12,8 @@ use crate::{Counters, Hello, Ping, Qpn, Route, SocketState, TransportMad};
 const CHECKED_TOGETHER: usize = 8;
 
 impl Lane {
-    /// Takes a run of packets for its QP `qpn`, as [`Segments::take_run`] gives it.
-    /// Gives whether one ends an RDMA WRITE that no completion will tell of.
+    /// Processes a run of packets for `qpn`, as returned by [`Segments::take_run`]. Returns true if one of
+    /// them ends an RDMA WRITE that raises no completion.
     pub fn receive(
         &mut self,
         qpn: Qpn,
@@ -44,11 +44,11 @@ impl Lane {
                 }
             }
         }
-        place.unsettle(qpn, &mut self.unsettled);
+        place.mark_dirty(qpn, &mut self.dirty);
         has_write
     }
 
-    /// Gives a QP a packet that [`Self::check`] has passed.
+    /// Passes a packet that [`Self::check`] has accepted to a QP.
     #[inline]
     pub fn deliver(&mut self, qpn: Qpn, packet: &Packet<'_>, wire: &mut dyn Wire) {
         let Some((qp, place)) = self.qps.get_mut(&qpn).map(|entry| &mut **entry) else {
@@ -56,10 +56,10 @@ impl Lane {
         };
         let path = &mut self.paths[place.path].path;
         qp.receive(packet, &mut Cx { now: self.now, keys: &mut self.keys, out: &mut self.out, wire, path });
-        place.unsettle(qpn, &mut self.unsettled);
+        place.mark_dirty(qpn, &mut self.dirty);
     }
 
-    /// Answers a ping or a hello that has come by `route`, or takes the answer to one of its own.
+    /// Handles a ping or a hello, or the reply to one, that arrived by `route`.
     pub fn on_mad(&mut self, route: &Route, mad: TransportMad, wire: &mut dyn Wire) {
         match mad {
             TransportMad::Ping(ping) => self.on_ping(route, ping, wire),
@@ -67,7 +67,8 @@ impl Lane {
         }
     }
 
-    /// A process that has no QP connected to the sender keeps no record of it, and sends its own hello later.
+    /// Handles a hello. If no QP is connected to the sender, nothing is recorded, and we send our own hello
+    /// later.
     fn on_hello(&mut self, route: &Route, hello: Hello, wire: &mut dyn Wire) {
         if !hello.is_reply {
             self.send_mad(
@@ -94,8 +95,8 @@ impl Lane {
         }
     }
 
-    /// Lets a receive complete before its ACK, if its message has asked for none, and tells peers so.
-    /// The caller promises [`Self::stop_delaying_acks`] before the process ends.
+    /// Lets a receive complete before its ACK is sent, if the message requested none, and announces that to
+    /// peers. The caller promises to call [`Self::stop_delaying_acks`] before the process ends.
     pub fn delay_acks(&mut self) {
         self.out.features.delays_acks = true;
     }
@@ -137,7 +138,7 @@ impl Lane {
     }
 }
 
-/// `identification` is what the ICRC check has given.
+/// Parses a packet. `identification` is the result of its ICRC check.
 #[inline(always)]
 fn parse<'p>(
     route: &'p Route,

@@ -2,7 +2,7 @@
 
 use super::Lane;
 use super::paths::NO_PEER;
-use super::timers::Timer;
+use super::timers::TimerId;
 use crate::outbox::Outcome;
 use crate::peer::{Class, Demand, Grant, PeerId};
 use crate::qp::{Cx, Qp};
@@ -22,7 +22,7 @@ pub(super) struct Place {
     /// lane's lists.
     in_class: [bool; Class::ALL.len()],
     is_to_be_served: bool,
-    is_unsettled: bool,
+    is_dirty: bool,
     /// The time of the lane's timer for this QP.
     pub timer: Instant,
 }
@@ -33,7 +33,7 @@ impl Default for Place {
             path: NO_PEER,
             in_class: [false; Class::ALL.len()],
             is_to_be_served: false,
-            is_unsettled: false,
+            is_dirty: false,
             timer: Instant::NEVER,
         }
     }
@@ -42,9 +42,9 @@ impl Default for Place {
 impl Place {
     /// Adds the QP to the lane's list of QPs to reschedule, unless it is there already.
     #[inline]
-    pub fn unsettle(&mut self, qpn: Qpn, unsettled: &mut Vec<Qpn>) {
-        if !std::mem::replace(&mut self.is_unsettled, true) {
-            unsettled.push(qpn);
+    pub fn mark_dirty(&mut self, qpn: Qpn, dirty: &mut Vec<Qpn>) {
+        if !std::mem::replace(&mut self.is_dirty, true) {
+            dirty.push(qpn);
         }
     }
 }
@@ -78,16 +78,16 @@ impl Lane {
         if !self.overrun.is_empty() {
             self.settle(wire);
         }
-        for index in 0..self.unsettled.len() {
+        for index in 0..self.dirty.len() {
             let is_first = tally.has_room() && !self.has_packets();
-            self.with_place(self.unsettled[index], wire, |qp, place, cx| {
-                place.is_unsettled = false;
+            self.with_place(self.dirty[index], wire, |qp, place, cx| {
+                place.is_dirty = false;
                 if is_first {
                     bypass_queues(qp, &mut tally, cx);
                 }
             });
         }
-        self.unsettled.clear();
+        self.dirty.clear();
         if self.has_packets() {
             self.take_turns(&mut tally, wire);
         }
@@ -121,10 +121,10 @@ impl Lane {
     /// Schedules the QPs that have had posts or packets, and fails those whose CQ has overrun.
     #[inline(never)]
     fn settle(&mut self, wire: &mut dyn Wire) {
-        for index in 0..self.unsettled.len() {
-            self.with_place(self.unsettled[index], wire, |_, place, _| place.is_unsettled = false);
+        for index in 0..self.dirty.len() {
+            self.with_place(self.dirty[index], wire, |_, place, _| place.is_dirty = false);
         }
-        self.unsettled.clear();
+        self.dirty.clear();
         while let Some(qpn) = self.overrun.pop() {
             self.with(qpn, wire, Qp::fail_fatally);
         }
@@ -143,7 +143,7 @@ impl Lane {
         }
         let entry = &mut self.paths[index];
         entry.path.leave_unused_lines(self.now);
-        self.timers.advance(&mut entry.timer, until, Timer::Path(index));
+        self.timers.advance(&mut entry.timer, until, TimerId::Path(index));
         if entry.path.has_qps() {
             self.paths.block(index);
         }
@@ -227,7 +227,7 @@ impl Lane {
             // A newly active class may be able to send even if the path's other classes are blocked.
             if path.enqueue(class, qpn) { self.paths.wake(place.path) } else { self.paths.offer(place.path) }
         }
-        self.timers.advance(&mut place.timer, wants.deadline, Timer::Qp(qpn));
+        self.timers.advance(&mut place.timer, wants.deadline, TimerId::Qp(qpn));
         self.paths.pass_on_wake_ups(place.path);
         Some(result)
     }
@@ -248,7 +248,7 @@ impl Lane {
                 .entry(qpn)
                 .and_modify(|entry| (entry.1.path, entry.1.in_class) = (new, Default::default()));
             if let Some(at) = self.paths.detach(old) {
-                self.timers.remove(at, Timer::Path(old));
+                self.timers.remove(at, TimerId::Path(old));
             }
             self.with(qpn, wire, |_, _| ());
         }
@@ -264,17 +264,17 @@ impl Lane {
         self.set_time(until);
         while let Some(timer) = self.timers.pop(until) {
             match timer {
-                Timer::Qp(qpn) => {
+                TimerId::Qp(qpn) => {
                     self.with_place(qpn, wire, |qp, place, cx| {
                         place.timer = Instant::NEVER;
                         qp.expire(until, cx);
                     });
                 }
-                Timer::Path(index) => {
+                TimerId::Path(index) => {
                     self.paths[index].timer = Instant::NEVER;
                     self.paths.wake(index);
                 }
-                Timer::LateOutcomes => {
+                TimerId::LateOutcomes => {
                     if let Some(late) = &mut self.late {
                         late.timer = Instant::NEVER;
                     }
@@ -288,9 +288,7 @@ impl Lane {
     /// Returns true if [`Self::transmit`] or [`Self::publish`] has work to do now.
     #[inline]
     pub fn is_due(&self) -> bool {
-        self.has_packets()
-            || self.has_outcomes()
-            || !(self.unsettled.is_empty() && self.out.persists.is_empty())
+        self.has_packets() || self.has_outcomes() || !(self.dirty.is_empty() && self.out.persists.is_empty())
     }
 
     /// Returns when [`Self::expire`] is next needed.

@@ -1,8 +1,9 @@
-//! The data path's way to registered memory.
+//! The data path's access to registered memory.
 //!
-//! Each lane keeps the regions that it has used of late, as an adapter caches its protection table,
-//! so a copy needs nothing that lanes share. Whoever changes a region then evicts it from every lane.
-//! Windows and fast regions change from within a lane, which cannot do that, so they are not kept.
+//! Each lane caches the regions that it has recently used, as a card caches its protection table, so a copy
+//! touches no state that lanes share. Whoever changes a region must evict it from every lane. Windows and
+//! fast regions are changed by work requests inside a lane, which cannot reach other lanes, so they are never
+//! cached.
 
 use std::ops::{Deref, Range};
 use std::sync::Arc;
@@ -74,7 +75,7 @@ impl KeyCache {
         })
     }
 
-    /// Places a packet's bytes at `offset` bytes into a WRITE, if the peer may write all of that.
+    /// Places a packet's bytes at `offset` bytes into a WRITE, if the peer may write the WRITE's whole range.
     #[inline]
     pub fn write_remote(
         &mut self,
@@ -92,7 +93,7 @@ impl KeyCache {
         })
     }
 
-    /// Lets `touch` at the first of `length` bytes that a peer names, if it may have all of them.
+    /// Checks a peer's access to `length` bytes, and then calls `touch` with the memory and their offset.
     #[inline]
     pub fn remote<R: Default>(
         &mut self,
@@ -132,7 +133,7 @@ impl KeyCache {
         Ok(())
     }
 
-    /// Checks key, protection domain, rights and bounds, and only then lets `touch` at the memory.
+    /// Checks key, protection domain, rights and bounds, and only then calls `touch` on the memory.
     #[inline]
     fn access<R>(
         &mut self,
@@ -160,7 +161,8 @@ impl KeyCache {
     }
 }
 
-/// How many bytes of one entry lie between the last aligned address and `offset` bytes into the list.
+/// Returns how far the byte at `offset` in the list lies past an 8-byte boundary, counting only within its
+/// entry.
 #[inline]
 fn past_alignment(sges: &[Sge], mut offset: u32) -> usize {
     for sge in sges {

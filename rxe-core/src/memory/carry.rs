@@ -1,7 +1,7 @@
 //! Keeping an aligned word whole where it lies across two packets.
 
-/// The end of the last packet, if that was in the middle of an aligned eight-byte word. It lands
-/// together with the start of the next packet, so that nobody sees the word half written.
+/// The trailing bytes of a packet that ended inside an aligned 8-byte word. They are written together with
+/// the start of the next packet, so that the program never sees the word half written.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Carry {
     word: [u8; 8],
@@ -9,8 +9,8 @@ pub(crate) struct Carry {
 }
 
 impl Carry {
-    /// Has `write` place what was carried and then `data`, which lies `offset` bytes into its message.
-    /// The last `keep` bytes, fewer than eight, are carried instead.
+    /// Calls `write` for the carried bytes and then for `data`, which lies `offset` bytes into its message.
+    /// The last `keep` bytes, fewer than eight, are carried over instead.
     #[inline]
     pub(super) fn place<E>(
         &mut self,

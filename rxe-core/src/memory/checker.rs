@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-/// Ranges are of the process's addresses. A checker leaves out what it has no notion of.
+/// A memory or thread checker. Ranges are addresses in the process. Each checker implements only the methods
+/// that apply to it.
 pub trait Checker: Send + Sync {
-    /// Has the checker report a range that the program may not use, such as freed memory. Returns whether it may.
+    /// Returns true if the program may use a range. Otherwise, as for freed memory, the checker reports it.
     fn check(&self, _range: Range<u64>) -> bool {
         true
     }
@@ -14,12 +15,12 @@ pub trait Checker: Send + Sync {
 
     fn unpoison(&self, _range: Range<u64>) {}
 
-    /// Runs an access of the device's own to poisoned memory.
+    /// Runs one of the device's own accesses to poisoned memory, without a report.
     fn excuse(&self, access: &mut dyn FnMut()) {
         access();
     }
 
-    /// Has these bytes count as initialised. A card sends and delivers padding like any other byte.
+    /// Marks these bytes as initialised, since a card sends and delivers padding like any other byte.
     fn define(&self, _range: Range<u64>) {}
 
     /// What this thread has done so far happens before any later [`Self::acquire`].

@@ -1,7 +1,7 @@
 //! The table of memory keys.
 //!
-//! A key is a random 24-bit index and an 8-bit tag. Every copy runs while the table is lent, or
-//! from a lane's [cache](super::KeyCache), so once a key is out of both, its memory is never touched again.
+//! A key is a random 24-bit index and an 8-bit tag. Every copy runs either under the table's lock or from a
+//! lane's [cache](super::KeyCache), so once a key is removed from both, its memory is never touched again.
 
 use std::collections::hash_map::Entry as Slot;
 use std::ops::Range;
@@ -38,7 +38,7 @@ impl Keys {
         }
     }
 
-    /// Has the ledger let go of the memory of the region `key`, which is about to lose that.
+    /// Makes the ledger stop using the memory of the region `key`, which is about to be released.
     fn forget(&self, table: &KeyTable, key: u32) {
         let memory = || table.entries.get(&index(key))?.mapping.as_ref()?.unwatched.as_ref();
         if let Some((ledger, memory)) = self.ledger.as_ref().and_then(|ledger| Some((ledger, memory()?))) {
@@ -46,7 +46,8 @@ impl Keys {
         }
     }
 
-    /// The device's limits keep the table sparse, so a free index is soon found.
+    /// Adds an entry under a random key. The device's limits keep the table sparse, so a free index is soon
+    /// found.
     fn insert(&self, pd: PdId, kind: Kind, mapping: Option<Mapping>) -> u32 {
         self.table.write(|table| {
             loop {
@@ -65,7 +66,7 @@ impl Keys {
         Lkey(self.insert(pd, Kind::Region, Some(self.watched(mapping))))
     }
 
-    /// Makes a region that is invalid until a work request gives it memory.
+    /// Allocates a region for fast registration, which is invalid until a work request gives it memory.
     pub fn allocate_region(&self, pd: PdId) -> Rkey {
         Rkey(self.insert(pd, Kind::FastRegion, None))
     }
@@ -86,7 +87,7 @@ impl Keys {
         })
     }
 
-    /// The PD and the length of each region.
+    /// Returns the PD and the length of each region.
     pub fn regions(&self) -> Vec<(PdId, u64)> {
         let describe = |entry: &Entry| (entry.pd, entry.mapping.as_ref().map_or(0, |mapping| mapping.length));
         let is_region = |entry: &&Entry| !matches!(entry.kind, Kind::Window(_));
@@ -104,12 +105,14 @@ impl Keys {
             self.forget(table, key);
             table.invalidate(index(key));
             let windows: Vec<_> = table.windows_of(key).collect();
-            windows.into_iter().for_each(|window| table.invalidate(window));
+            for window in windows {
+                table.invalidate(window);
+            }
             table.entries.remove(&index(key));
         })
     }
 
-    /// As [`Ledger::lend`]. An entry that is not valid is left out, since its request will fail.
+    /// Like [`Ledger::lend`]. An invalid entry is skipped, since its request will fail.
     pub(crate) fn lend(
         &self,
         ledger: &Arc<Ledger>,
@@ -129,7 +132,8 @@ impl Keys {
         })
     }
 
-    /// Checks that `sge` lies in a region of `pd` with the rights `need`, and gives `touch` its bytes' place.
+    /// Checks that `sge` lies in a region of `pd` with the rights `need`, and calls `touch` with the memory
+    /// and offset.
     pub fn with_range<R>(
         &self,
         pd: PdId,
@@ -200,7 +204,8 @@ impl Keys {
                 Entry { kind: Kind::FastRegion, .. } => return violation(key, "is still valid"),
                 _ => return violation(key, "is not for fast registration"),
             }
-            // A request may invalidate it at any time, so none of its buffers is lent.
+            // A work request may invalidate a fast region at any time, so the ledger does not track buffers
+            // in it.
             table.validate(key, Some(Mapping { unwatched: None, ..self.watched(mapping.clone()) }), None);
             Ok(())
         })
@@ -214,7 +219,8 @@ impl Keys {
                     return violation(key, "cannot be invalidated");
                 }
                 _ if table.windows_of(key).next().is_some() => return violation(key, "has windows bound"),
-                // Storage protocols invalidate a region again when unsure whether the peer has.
+                // Allow a repeated invalidation, which storage protocols send when unsure whether the peer
+                // has done it.
                 Kind::FastRegion if entry.key == key => {}
                 _ => drop(table.valid(key, by)?),
             }
@@ -223,7 +229,7 @@ impl Keys {
         })
     }
 
-    /// Checks a FLUSH, and gives the memory that it is for.
+    /// Checks a FLUSH, and returns the memory and range that it covers.
     pub(crate) fn flushed_range(
         &self,
         by: Accessor,

@@ -24,7 +24,7 @@ pub(crate) use table::{Accessor, Violation};
 use crate::{Access, Result, ensure};
 
 impl Access {
-    /// WRITEs to the region may land in any order. It is a hint and no right, and only the worst case takes it.
+    /// WRITEs to the region may land in any order. This is a hint, which only `--worst-case` acts on.
     pub const RELAXED_ORDERING: Self = Self::from_bits_retain(1 << 20);
 }
 
@@ -40,22 +40,22 @@ pub struct Fault;
 pub trait Memory: Send + Sync {
     fn size(&self) -> u64;
 
-    /// The address of its first byte in this process, if it has one. Regions may share bytes.
+    /// Returns the address of the first byte in this process, if it has one. Regions may overlap.
     fn address(&self) -> Option<u64> {
         None
     }
 
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault>;
 
-    /// The last byte must land last, since programs spin on it.
+    /// Writes `from` at `offset`. The last byte must land last, since programs spin on it.
     fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault>;
 
-    /// As [`Self::write`], for a peer's WRITE. In a region with relaxed ordering, that need keep no order.
+    /// Like [`Self::write`], for a peer's WRITE, which need keep no order in a region with relaxed ordering.
     fn write_for_peer(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
         self.write(offset, from)
     }
 
-    /// Atomically replaces eight bytes by what `change` makes of them, and gives their old value.
+    /// Atomically replaces eight bytes with the result of `change`, and returns their old value.
     fn update(&self, offset: u64, change: &dyn Fn(u64) -> u64) -> Result<u64, Fault>;
 
     /// Writes a range back to the file behind it, if there is one.
@@ -63,7 +63,7 @@ pub trait Memory: Send + Sync {
         Ok(())
     }
 
-    /// Makes a range present, if it is paged.
+    /// Faults a range in, if it is paged.
     fn prefetch(&self, _offset: u64, _length: u64, _for_writing: bool) -> Result<(), Fault> {
         Ok(())
     }
@@ -73,9 +73,9 @@ pub trait Memory: Send + Sync {
 #[derive(Clone)]
 pub struct Mapping {
     memory: Arc<dyn Memory>,
-    /// Of a region whose `memory` passes through a ledger: the memory itself.
+    /// The underlying memory, if `memory` is a wrapper that passes accesses through a ledger.
     unwatched: Option<Arc<dyn Memory>>,
-    /// Where in `memory` it starts.
+    /// Where in `memory` the mapping starts.
     offset: u64,
     iova: u64,
     length: u64,
@@ -83,7 +83,7 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// All of `memory`, at the addresses from `iova` on.
+    /// Maps all of `memory` at the addresses from `iova` on.
     #[doc(hidden)]
     pub fn new(memory: Arc<dyn Memory>, iova: u64, access: Access) -> Result<Self> {
         let (iova, length) = (if access.contains(Access::ZERO_BASED) { 0 } else { iova }, memory.size());
@@ -101,13 +101,13 @@ impl Mapping {
         Ok(Self { memory, unwatched: None, offset: 0, iova, length, access })
     }
 
-    /// The address of its first byte.
+    /// Returns the address of the mapping's first byte.
     #[doc(hidden)]
     pub fn iova(&self) -> u64 {
         self.iova
     }
 
-    /// Where in the memory `length` bytes at `addr` start, if they all lie within the mapping.
+    /// Returns the offset in the memory of `length` bytes at `addr`, if they all lie within the mapping.
     fn locate(&self, addr: u64, length: u64) -> Option<u64> {
         let start = addr.checked_sub(self.iova)?;
         (start.checked_add(length)? <= self.length).then(|| self.offset + start)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Memory;
 use crate::{Psn, Qpn};
 
-/// A job for a lane's caller, since it may take as long as the disk does.
+/// A job that the lane's caller runs without the lane's lock, since it waits for the disk.
 pub struct Persist {
     pub(crate) qpn: Qpn,
     pub(crate) psn: Psn,
@@ -19,7 +19,7 @@ impl Persist {
         Self { qpn, psn, memory, range }
     }
 
-    /// Gives whether it succeeded.
+    /// Writes the range back, and returns true on success.
     pub fn run(&self) -> bool {
         self.memory.persist(self.range.start, self.range.end - self.range.start).is_ok()
     }

@@ -53,7 +53,7 @@ pub(super) struct Entry {
     pub kind: Kind,
     /// None while the key is invalid.
     pub mapping: Option<Mapping>,
-    /// Of a bound window: its region's index, and the QP that bound it.
+    /// For a bound window: its region's index, and the QP that bound it.
     pub bound: Option<(u32, Qpn)>,
 }
 
@@ -70,7 +70,8 @@ impl Entry {
         }
     }
 
-    /// Checks key, rights and bounds for a QP of its PD, and gives the memory and the offset in it.
+    /// Checks key, rights and bounds for a QP in the entry's PD, and returns the mapping and the offset in
+    /// its memory.
     #[inline]
     pub fn resolve(
         &self,
@@ -101,12 +102,12 @@ pub(super) const fn index(key: u32) -> u32 {
 #[derive(Default)]
 pub struct KeyTable {
     pub(super) entries: NumberMap<u32, Entry>,
-    /// The indexes of a region and of a window that is bound to it.
+    /// Pairs of a region's index and the index of a window that is bound to it.
     bindings: BTreeSet<(u32, u32)>,
 }
 
 impl KeyTable {
-    /// The entry with the index of `key`, whatever its tag.
+    /// Returns the entry with the index of `key`, whatever its tag.
     pub(super) fn indexed(&self, key: u32, pd: PdId) -> Result<&Entry, Violation> {
         match self.entries.get(&index(key)) {
             Some(entry) if entry.pd == pd => Ok(entry),

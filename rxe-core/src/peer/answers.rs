@@ -1,4 +1,4 @@
-//! What a peer's answers, and their absence, tell of the path to it.
+//! Updates congestion and flow control from a peer's answers, or from their absence.
 
 use super::response_pacer::ResponsePacer;
 use super::{Features, Feedback, FlightId, Load, Peer, Sample, Size};
@@ -17,7 +17,7 @@ impl Peer {
         self.hello_timer.heard();
     }
 
-    /// Takes in `feedback`, and leaves it empty.
+    /// Applies `feedback`, and leaves it empty.
     #[inline]
     pub(crate) fn update(&mut self, feedback: &mut Feedback, now: Instant) {
         if let Some(sample) = feedback.sample.take() {
@@ -42,9 +42,10 @@ impl Peer {
             if let Some((size, flight)) = feedback.delivered[load].take()
                 && direction.delivered(size, flight, &self.round_trip, now)
             {
-                // CUBIC would fill any queue, and a deep one outlasts the QPs' timeouts. With another stack, a longer
-                // round trip may also be its own backlog, which in kernel rxe has no bound. On one host it is only
-                // the wait for a CPU, and all that is in flight lies in the peer's socket.
+                // Bound the queueing that the flow window allows for: CUBIC would fill any queue, and a deep
+                // one outlasts the QPs' timeouts. Allow none for another stack, where a longer round trip may
+                // be its own backlog (unbounded in kernel rxe), nor on this host, where everything in flight
+                // lies in the peer's socket.
                 let has_link_queue = self.features.get().is_some() && !self.is_on_this_host;
                 let most_queueing = if has_link_queue { self.timeout / 3 } else { Interval::ZERO };
                 let least = self.round_trip.least();
@@ -60,11 +61,13 @@ impl Peer {
     #[inline]
     fn sample(&mut self, Sample { load, round_trip, peer_wait, own_wait }: Sample, now: Instant) {
         let direction = &self.directions[load];
-        // On a route that has grown longer, the old least round trip holds the flow window near its share.
+        // If the route has grown longer, the old minimum round trip pins the flow window near its buffer
+        // share. Let the minimum rise when that is what limits the sender.
         let may_rise =
             direction.is_flow_limited() && self.flights.size(load).buffer <= 2 * direction.flow.share(1);
         self.round_trip.sample(round_trip, may_rise, now);
-        // No wait that a peer reports makes the path shorter than half of the best that was ever measured.
+        // Whatever wait the peer reports, the path is never taken to be shorter than half the minimum round
+        // trip.
         let path = (round_trip - peer_wait - own_wait).max(self.least_path().min(round_trip) / 2);
         self.directions[load].sample(path, [peer_wait, own_wait][load]);
     }
@@ -76,7 +79,7 @@ impl Peer {
         if self.is_on_this_host { least.min(LONGEST_LOCAL_PATH) } else { least }
     }
 
-    /// A switch has marked a packet that went this way.
+    /// Handles an ECN mark on a packet in the direction `load`.
     pub(crate) fn marked(&mut self, load: Load) {
         self.directions[load].marked(self.flights.next(), &self.round_trip);
     }
@@ -87,26 +90,28 @@ impl Peer {
 
     pub(crate) fn ping_answered(&mut self, ping: FlightId, now: Instant) {
         self.answered(now);
-        // Other pings go to a silent peer, whose answer may be late for any reason.
+        // Only the response pacer's pings yield a sample. Others go to a silent peer, which may answer late
+        // for any reason.
         if let Some((_, sent_at)) = self.ping.take_if(|(flight, _)| *flight == ping)
             && self.response_pacer.is_some()
         {
             self.round_trip.sample(now.since(sent_at), true, now);
         }
-        // What the peer has read and left unanswered is no sign of congestion, but more of the kind may follow.
+        // Flights that the peer read and left unanswered are no sign of congestion, but more may follow, so
+        // probe sooner.
         if self.flights.remove_through(ping) > 1 {
             self.round_trip.note_loss(now);
         }
     }
 
-    /// The peer has sent a hello, or answered ours.
+    /// Records the features in the peer's hello, or in its reply to ours.
     pub(crate) fn agree(&mut self, features: Features) {
         if self.features.set(features).is_ok() {
             self.directions[Load::Requests].flow.set_buffer(features.receive_window.into());
         }
     }
 
-    /// Returns whether a responder that has just heard from the peer is to send it a hello.
+    /// Returns true if a responder that has just heard from the peer should send it a hello.
     pub(crate) fn take_hello(&mut self, now: Instant) -> bool {
         self.hello_timer.heard();
         self.hello_timer.take(now)
@@ -119,7 +124,7 @@ impl Peer {
 
 /// The responses to another stack's READs.
 impl Peer {
-    /// The peer has lost a response, or one was marked. Returns a ping to send, which measures the round trip.
+    /// Handles a lost or ECN-marked response. Returns a ping to send if the round trip needs measuring.
     pub(crate) fn responses_congested(&mut self, now: Instant) -> Option<FlightId> {
         match &mut self.response_pacer {
             Some(pacer) => pacer.congested(&self.round_trip, now),

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 /// How many peers have packets in flight towards one buffer.
 pub(super) type Sharers = AtomicU32;
 
-/// One peer's part in that count.
+/// Counts one peer among a buffer's [`Sharers`] while it has packets in flight.
 pub(super) struct BufferShare {
     sharers: Arc<Sharers>,
     is_counted: bool,
@@ -26,7 +26,7 @@ impl BufferShare {
         }
     }
 
-    /// The number of sharers, this peer included.
+    /// Returns the number of sharers, always counting this peer.
     #[inline]
     pub fn sharers(&self) -> u32 {
         self.sharers.load(Relaxed) + u32::from(!self.is_counted)

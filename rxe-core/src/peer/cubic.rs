@@ -4,21 +4,21 @@ use crate::{Instant, Interval, Mtu};
 
 /// RFC 9438's C, in segments for each cubed second.
 const C: f64 = 0.4;
-/// What a congestion event leaves of the window.
+/// The fraction of the window that remains after a congestion event.
 pub(super) const BETA: f64 = 0.7;
 /// The Reno-friendly increase that goes with [`BETA`], in segments for each round trip.
 const ALPHA: f64 = 3.0 * (1.0 - BETA) / (1.0 + BETA);
-/// In segments (RFC 6928).
+/// The initial window in segments (RFC 6928).
 const INITIAL_WINDOW: f64 = 10.0;
-/// In segments. Below one packet the pacer leaves whole round trips empty, as Swift does. That lets
-/// more senders share a queue than it holds packets.
+/// The smallest window in segments. Below one packet the pacer skips whole round trips, as Swift does. That
+/// lets more senders share a queue than it holds packets.
 const LEAST_WINDOW: f64 = 1.0 / 16.0;
 /// The most that the Reno-friendly increase adds in a round trip, as a share of the window. Half a
 /// segment more on a window of one would keep a crowded queue at a loss rate that fails QPs.
 const MOST_INCREASE: f64 = 1.0 / 32.0;
 
-/// The frame that a TCP flow would send on a link which gives QPs this MTU. Growing in that unit
-/// makes the two equally aggressive.
+/// Returns the size of a TCP flow's frames on a link that gives QPs this MTU. Growing in that unit makes urxe
+/// as aggressive as TCP.
 pub(super) fn segment(mtu: Mtu) -> u64 {
     match mtu {
         Mtu::Mtu4096 => 9000,
@@ -29,7 +29,7 @@ pub(super) fn segment(mtu: Mtu) -> u64 {
 
 /// The time since a congestion event, in which the window follows one cubic curve.
 struct Epoch {
-    /// In seconds, without the time in which the window was not in use (section 5.8).
+    /// The epoch's age in seconds, not counting time in which the window was not in use (section 5.8).
     age: f64,
     last_growth: Instant,
     /// The age at which the curve reaches `w_max`.
@@ -61,7 +61,7 @@ impl Cubic {
         self.cwnd as u64
     }
 
-    /// Whether the window has been cut to a few packets.
+    /// Returns true if the window has been cut to a few packets.
     #[inline]
     pub fn is_small(&self) -> bool {
         self.cwnd < INITIAL_WINDOW / 2.0 * self.segment
@@ -72,7 +72,8 @@ impl Cubic {
         self.cwnd < self.ssthresh
     }
 
-    /// Whether the window has at least doubled. A loss before that shows a link that is crowded already.
+    /// Returns true if the window has at least doubled. A loss before that means that the link is already
+    /// crowded.
     pub fn is_past_initial_window(&self) -> bool {
         self.cwnd >= 2.0 * INITIAL_WINDOW * self.segment
     }
@@ -86,7 +87,7 @@ impl Cubic {
         (self.ssthresh, self.w_max, self.cwnd_prior) = (self.cwnd, self.cwnd, self.cwnd);
     }
 
-    /// `acked` bytes have arrived while the window was in use.
+    /// Grows the window for `acked` bytes that arrived while it was in use.
     pub fn grow(&mut self, acked: u64, round_trip: Interval, now: Instant) {
         let Self { segment, cwnd, w_max, .. } = *self;
         let acked = acked as f64;
@@ -102,8 +103,9 @@ impl Cubic {
         });
         epoch.age += now.since(epoch.last_growth).min(round_trip * 2).as_seconds();
         epoch.last_growth = now;
-        // A window below one packet has several acknowledged at once. Counting them all would keep the loss
-        // rate high, and counting one would let senders drift apart, since each would grow by its own size.
+        // With a window below one packet, one ACK covers several windows. Counting them all would keep the
+        // loss rate high, and counting one would let senders diverge, since each would grow by its own size.
+        // So take the square root.
         let windows = if acked > cwnd { (acked / cwnd).sqrt() } else { acked / cwnd };
         epoch.w_est += (ALPHA * segment).min(MOST_INCREASE * cwnd) * windows;
         let w_cubic = w_max + C * segment * (epoch.age + round_trip.as_seconds() - epoch.k).powi(3);
@@ -111,8 +113,8 @@ impl Cubic {
         self.cwnd = epoch.w_est.max(cwnd + (target - cwnd) * windows.min(1.0));
     }
 
-    /// A congestion event, with at most `flight_size` bytes in flight lately. A window that was not in
-    /// full use is cut from what was, by no more than half (RFC 7661).
+    /// Handles a congestion event. `flight_size` is the most that was recently in flight. A window that was
+    /// not fully used is cut from that size instead, but from no less than half of itself (RFC 7661).
     pub fn cut(&mut self, beta: f64, flight_size: u64) {
         let prior = (flight_size as f64).clamp(self.cwnd / 2.0, self.cwnd);
         // Fast convergence: a flow whose plateau is falling leaves room for newcomers.
@@ -121,7 +123,7 @@ impl Cubic {
         self.cut_again(beta);
     }
 
-    /// Makes the latest cut one by `beta`.
+    /// Redoes the latest cut with the factor `beta`.
     pub fn cut_again(&mut self, beta: f64) {
         self.cwnd = (self.cwnd_prior * beta).max(LEAST_WINDOW * self.segment);
         (self.ssthresh, self.epoch) = (self.cwnd, None);
@@ -132,7 +134,7 @@ impl Cubic {
 mod tests {
     use super::*;
 
-    /// The window in segments after each of `count` round trips in which all of it arrived.
+    /// Returns the window in segments after each of `count` round trips in which all of it arrived.
     fn rounds(cubic: &mut Cubic, count: u32, round_trip: Interval) -> Vec<f64> {
         let round = |number| {
             cubic.grow(cubic.window(), round_trip, Instant::default() + round_trip * number);

@@ -1,7 +1,7 @@
 //! One direction of the path to a peer: how much may be in flight there, and how fast it may leave.
 //!
-//! Requests load the way out. The responses to our READs load the way back, and since we ask for
-//! them piece by piece, we control that direction too.
+//! Requests load the direction to the peer. The responses to our READs load the direction back, and since we
+//! request them piece by piece, we control that direction too.
 
 use std::ops::Range;
 
@@ -17,18 +17,18 @@ use super::{FlightId, RoundTrip, Size};
 use crate::inspect::{DirectionSnapshot, Limit};
 use crate::{Instant, Interval};
 
-/// What the loss of a lone packet leaves of the window if nothing is queued on the path. As TCP Veno
-/// reasons, that loss is more likely the link's own than congestion.
+/// The gentler cut for a single lost packet when the path has no queue. As TCP Veno reasons, such a loss is
+/// more likely a link error than congestion.
 const BETA_WITHOUT_QUEUE: f64 = 0.875;
 /// A window has room for at least this many bursts, so that ACKs keep coming while it is refilled.
 const BURSTS_IN_A_WINDOW: u64 = 3;
-/// How long a snapshot goes on naming what last held a QP back, beyond two round trips.
+/// A snapshot reports the last limit for this long, plus two round trips.
 const LIMIT_MEMORY: Interval = Interval::from_millis(100);
 
 /// The latest congestion event. Signs of congestion within one round trip count as one.
 #[derive(Clone, Copy, Default)]
 struct Recovery {
-    /// The first flight that left after the event. Its arrival ends the recovery.
+    /// The first flight that was sent after the event. Its arrival ends the recovery.
     first_flight: FlightId,
     is_under_way: bool,
     is_mild: bool,
@@ -39,7 +39,8 @@ pub(super) struct Direction {
     slow_start: SlowStart,
     recovery: Recovery,
     pub flow: FlowWindow,
-    /// The first flight that left after the latest overflow.
+    /// The first flight that was sent after the latest overflow. Losses in earlier flights belong to that
+    /// overflow.
     after_overflow: FlightId,
     pub pacer: Pacer,
     round: Round,
@@ -72,17 +73,17 @@ impl Direction {
         }
     }
 
-    /// The congestion window and the flow window, while `sharers` windows fill the receiver's buffer.
+    /// Returns the congestion window and the flow window, while `sharers` windows fill the receiver's buffer.
     ///
-    /// A small congestion window is kept to by the pacer alone. A packet that an ACK sets off finds the
-    /// place in a full queue that the last one left. So senders that have a place would keep it, and the
-    /// probes of all others would be dropped until their QPs fail.
+    /// A small congestion window is doubled here, so that the pacer alone enforces it. A packet that an ACK
+    /// triggers takes the slot in a full queue that the acknowledged one has just left. So senders with a
+    /// slot would keep it, and all others' probes would be dropped until their QPs fail.
     #[inline]
     pub fn window(&self, sharers: u32) -> Size {
         Size { wire: self.cubic.window() << u8::from(self.cubic.is_small()), buffer: self.flow.size(sharers) }
     }
 
-    /// How much a QP may send in one go, if a GSO send of its packets has the size `gso_send`.
+    /// Returns how much a QP may send in one turn, if a GSO send of its packets has the size `gso_send`.
     #[inline]
     pub fn turn(&self, sharers: u32, gso_send: Size) -> Size {
         let burst = self.pacer.burst(gso_send.wire).min(self.cubic.window() / BURSTS_IN_A_WINDOW).max(1);
@@ -99,7 +100,7 @@ impl Direction {
         (self.round.was_limited, self.limit) = (true, (limit, now));
     }
 
-    /// A flight of `size` has left behind `in_flight`.
+    /// Records a new flight of `size`, with `in_flight` already outstanding.
     #[inline]
     pub fn sent(&mut self, size: Size, in_flight: Size, now: Instant) {
         // Idle time is no part of a round.
@@ -107,12 +108,13 @@ impl Direction {
             self.round.start = now;
         }
         self.round.peak = self.round.peak.max(in_flight + size);
-        // Paced packets would fall into step with a full queue too, if their gaps were all the same.
+        // With a small window, add jitter: evenly paced packets would also synchronise with a full queue.
         let jitter = |bytes: u64| Rng::with_seed(now.as_nanos()).u64(bytes - bytes / 4..=bytes + bytes / 4);
         self.pacer.sent(if self.cubic.is_small() { jitter(size.wire) } else { size.wire }, now);
     }
 
-    /// The latest flight was `counted` as other than its `actual` size, or had `resent` packets.
+    /// Corrects the latest flight from its `counted` size to its `actual` one, and counts its `resent`
+    /// packets.
     pub fn correct(&mut self, counted: Size, actual: Size, in_flight: Size, resent: u64) {
         self.round.peak = self.round.peak.max(in_flight);
         self.pacer.correct(counted.wire, actual.wire);
@@ -122,7 +124,8 @@ impl Direction {
 
 /// Answers.
 impl Direction {
-    /// `path` is a round trip without its waits in sockets, and `wait` the one at this direction's receiver.
+    /// Records a sample. `path` is the round trip less its waits in sockets, and `wait` is the wait at this
+    /// direction's receiver.
     #[inline]
     pub fn sample(&mut self, path: Interval, wait: Interval) {
         self.recent.sample(path);
@@ -132,7 +135,7 @@ impl Direction {
         }
     }
 
-    /// `size` has arrived, up to a part of `flight`. Returns whether that ends a round.
+    /// Records that `size` has arrived, the latest of it from `flight`. Returns true if that ends a round.
     #[inline]
     pub fn delivered(&mut self, size: Size, flight: FlightId, round_trip: &RoundTrip, now: Instant) -> bool {
         self.round.delivered += size;
@@ -166,7 +169,7 @@ impl Direction {
         );
     }
 
-    /// `next` is the next flight to leave.
+    /// Reacts to a loss. `next` is the next flight to be sent.
     pub fn lost(&mut self, Loss { flight, cause }: Loss, next: FlightId, round_trip: &RoundTrip) {
         if cause == Cause::Overflow {
             if flight >= self.after_overflow {
@@ -188,7 +191,7 @@ impl Direction {
         self.set_pace(round_trip);
     }
 
-    /// A switch has marked a packet (RFC 3168).
+    /// Reacts to an ECN mark (RFC 3168).
     pub fn marked(&mut self, next: FlightId, round_trip: &RoundTrip) {
         if !self.recovery.is_under_way {
             self.cut(false, next);
@@ -202,13 +205,14 @@ impl Direction {
         self.congestion_events += 1;
     }
 
-    /// The most bytes that were in flight lately.
+    /// Returns the most bytes that were in flight in this round or the last.
     #[inline]
     fn flight_size(&self) -> u64 {
         self.round.peak.wire.max(self.last_round.peak.wire)
     }
 
-    /// The pacer runs ahead of the window, by RFC 9002's quarter and in slow start by as much as that doubles it.
+    /// Sets the pacing rate above the window's: by a quarter as in RFC 9002, or in slow start by the window's
+    /// growth.
     #[inline]
     fn set_pace(&mut self, round_trip: &RoundTrip) {
         if let Some(recent) = self.recent.get() {
@@ -229,7 +233,7 @@ impl Direction {
         let is_recent = |at: Instant| now.since(at) <= LIMIT_MEMORY + round_trip.smoothed() * 2;
         let (Round { start, delivered, .. }, end) = (self.last_round, self.round.start);
         let rate = delivered.wire as f64 / end.since(start).max(round_trip.least()).as_seconds();
-        // The flow window counts a socket's memory, and is shown as the bytes that such packets have.
+        // The flow window counts socket memory. Convert it to bytes on the link.
         let scale = if delivered.buffer > 0 { delivered.wire as f64 / delivered.buffer as f64 } else { 1.0 };
         DirectionSnapshot {
             congestion_window: self.cubic.window(),

@@ -1,4 +1,5 @@
-//! What a batch of answers tells of a peer. A QP collects it, and hands it over under one lock.
+//! What a batch of answers reveals about the path. A QP collects this, and passes it to the peer under one
+//! lock.
 
 use super::{FlightId, Load, Size};
 use crate::Interval;
@@ -7,19 +8,19 @@ use crate::Interval;
 pub(crate) struct Sample {
     pub load: Load,
     pub round_trip: Interval,
-    /// How much of it the request lay in the peer's socket, as far as the peer has said.
+    /// The part of the round trip that the request waited in the peer's socket, if the peer reported it.
     pub peer_wait: Interval,
-    /// How much of it the answer lay in our own.
+    /// The part that the answer waited in our own socket.
     pub own_wait: Interval,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Cause {
-    /// The receiver's socket buffer was full, which is no fault of the path's.
+    /// The receiver's socket buffer was full, which says nothing about congestion on the path.
     Overflow,
     /// One packet is missing between others that arrived.
     LonePacket,
-    /// More are missing, or it is not known how many.
+    /// Several packets are missing, or an unknown number.
     Packets,
 }
 
@@ -30,22 +31,23 @@ pub(crate) struct Loss {
     pub cause: Cause,
 }
 
-/// Each pair has one for each [`Load`].
+/// The feedback from one batch. Each array has an entry for each [`Load`].
 #[derive(Default)]
 pub(crate) struct Feedback {
-    /// What has arrived, and the latest flight that has a part in it.
+    /// How much has arrived, and the latest flight that any of it belongs to.
     pub delivered: [Option<(Size, FlightId)>; 2],
     pub losses: [Option<Loss>; 2],
     /// The peer has read this flight, and so all before it.
     pub read: Option<FlightId>,
-    /// These flights need their room no longer, which says nothing of others.
+    /// Flights that no longer need room in the window. Unlike `read`, this implies nothing about earlier
+    /// ones.
     pub released: Vec<FlightId>,
     pub sample: Option<Sample>,
-    /// In place of a sample: see [`RoundTrip::estimate`](super::RoundTrip).
+    /// A bound on the round trip when there is no sample: see [`RoundTrip::estimate`](super::RoundTrip).
     pub estimate: Option<Interval>,
-    /// A probe was answered so soon that a packet or its answer must have been lost.
+    /// True if a probe was answered so promptly that the original packet or its answer must have been lost.
     pub needed_probe: bool,
-    /// A switch has marked an answer.
+    /// True if an answer carried an ECN mark.
     pub is_marked: bool,
 }
 

@@ -1,8 +1,8 @@
-//! What has been sent to a peer or asked of it, and may still be on its way or unread in a socket.
+//! Tracks the data that is in flight to or from a peer, or still unread in a socket.
 //!
-//! A *flight* is the packets of one turn. A socket is read in order, so the answer to a flight shows
-//! that all earlier ones are out of it too, whichever QPs they were for. That is how packets that will
-//! never be answered leave the window.
+//! A *flight* is the packets of one turn. A socket is read in order, so the answer to a flight shows that all
+//! earlier ones have left the socket too, whichever QPs they were for. That is how packets that will never be
+//! answered leave the window.
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
@@ -47,7 +47,7 @@ struct Flight {
     id: FlightId,
     size: Size,
     load: Load,
-    /// Whether a QP awaits its answer.
+    /// True while a QP awaits the flight's answer.
     is_awaited: bool,
 }
 
@@ -90,7 +90,7 @@ impl Flights {
         id
     }
 
-    /// Returns the flight's load and its size so far.
+    /// Changes a flight's size, and returns its load and its previous size.
     pub fn resize(&mut self, id: FlightId, size: Size) -> Option<(Load, Size)> {
         let flight = self.find(id).map(|place| &mut self.flights[place])?;
         let old = std::mem::replace(&mut flight.size, size);
@@ -98,21 +98,22 @@ impl Flights {
         Some((flight.load, old))
     }
 
-    /// No QP awaits the flight's answer. The flight keeps its room, since its packets are no less in a socket.
+    /// Records that no QP awaits the flight's answer. It keeps its room in the window, since its packets may
+    /// still be in a socket.
     pub fn disown(&mut self, id: FlightId) {
         if let Some(flight) = self.find(id).map(|place| &mut self.flights[place]) {
             self.awaited[flight.load] -= u32::from(std::mem::take(&mut flight.is_awaited));
         }
     }
 
-    /// Takes out one flight alone.
+    /// Removes just this flight.
     pub fn remove(&mut self, id: FlightId) {
         if let Some(flight) = self.find(id).and_then(|place| self.flights.remove(place)) {
             self.forget(flight);
         }
     }
 
-    /// Takes out a flight and all before it, and counts them.
+    /// Removes a flight and all earlier ones, and returns how many there were.
     #[inline]
     pub fn remove_through(&mut self, id: FlightId) -> u32 {
         let mut count = 0;

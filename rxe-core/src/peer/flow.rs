@@ -10,29 +10,30 @@ use std::ops::Range;
 use super::size::GSO_PAYLOAD;
 use crate::Interval;
 
-/// The least that a receiver's buffer is taken to allow, and the least share of it.
+/// Lower bounds on a receiver's buffer, and on one sender's share of it.
 const LEAST_BUFFER: u64 = 32 << 10;
 const LEAST_SHARE: u64 = 16 << 10;
 /// The delivery rate is the highest of this many rounds, as in BBR, so that one stall does not lower it.
 const RATE_ROUNDS: usize = 8;
-/// The window allows for a path that holds up to this much more than was measured. Otherwise it would
-/// hold slow start back to one share for each round trip.
+/// The window allows for a path that holds up to this multiple of what was measured. Otherwise it would limit
+/// slow start to growing by one buffer share in each round trip.
 const MOST_HEADROOM: f64 = 2.0;
-/// What a round adds to the headroom if the receiver kept up, and takes from it if not. Giving all of it up
-/// at each hiccup of the receiver cost READs a third of their rate at 5 Gb/s and 2 ms.
+/// How much a round raises the headroom if the receiver kept up, and lowers it if not. Dropping all headroom
+/// at each pause of the receiver cost READs a third of their rate at 5 Gb/s and 2 ms.
 const HEADROOM_INCREASE: f64 = 1.0 / 8.0;
 const HEADROOM_DECREASE: f64 = 1.0 / 4.0;
-/// What a round in which the receiver kept up adds to the fraction of the buffer.
+/// How much `FlowWindow::fraction` recovers in each round in which the receiver kept up.
 const RECOVERY: f64 = 1.0 / 16.0;
 const LEAST_FRACTION: f64 = 1.0 / 16.0;
-/// About how much of a round trip goes into making and reading a GSO send. It adds nothing to the path.
+/// The approximate part of a round trip spent building and reading a GSO send, during which it is not on the
+/// path.
 const PROCESSING: Interval = Interval::from_micros(150);
 
 /// What flow control needs to know of a round trip that has ended.
 pub(super) struct Delivery {
     pub bytes: u64,
     pub duration: Interval,
-    /// Whether the sender had more to send than it could.
+    /// True if the sender had more to send than it was allowed to.
     pub was_limited: bool,
     /// The least time that a packet waited in the receiver's socket.
     pub least_wait: Interval,
@@ -41,10 +42,11 @@ pub(super) struct Delivery {
 pub(super) struct FlowWindow {
     /// What the receiver's buffer allows all senders together.
     buffer: u64,
-    /// Senders on other hosts fill that buffer too. Only its overflows tell of them, and each halves this.
+    /// The fraction of `buffer` that we use. Other hosts' senders fill it too, which only overflows reveal,
+    /// so each overflow halves this.
     fraction: f64,
     headroom: f64,
-    /// In bytes a nanosecond, the newest first.
+    /// The delivery rates of recent rounds in bytes a nanosecond, newest first.
     rates: [f64; RATE_ROUNDS],
     on_path: u64,
 }
@@ -59,7 +61,7 @@ impl FlowWindow {
         self.buffer = buffer.max(LEAST_BUFFER);
     }
 
-    /// What may lie unread while `sharers` windows of this process fill one buffer.
+    /// Returns how much may lie unread while `sharers` windows of this process fill one buffer.
     #[inline]
     pub fn share(&self, sharers: u32) -> u64 {
         let share = (self.buffer as f64 * self.fraction) as u64;
@@ -71,15 +73,16 @@ impl FlowWindow {
         self.share(sharers) + self.on_path
     }
 
-    /// The most that a QP sends before the next one has a go: about half the window, in whole GSO
-    /// sends of `gso_send` bytes, so that the receiver reads one half while the other is made.
+    /// Returns the most that a QP sends in one turn: about half the window, in whole GSO sends of `gso_send`
+    /// bytes, so that the receiver reads one half while the other is built.
     #[inline]
     pub fn turn(&self, sharers: u32, gso_send: u64) -> u64 {
         let half = (self.size(sharers) / 2).min(4 * GSO_PAYLOAD);
         if half < GSO_PAYLOAD { half } else { (half / gso_send).max(1) * gso_send }
     }
 
-    /// `path` is the recent round trip without waits in sockets. The window allows for one within `bounds`.
+    /// Updates the window at the end of a round. `path` is the recent round trip without waits in sockets,
+    /// and the delay that the window allows for is clamped to `bounds`.
     pub fn end_round(&mut self, delivery: Delivery, path: Interval, bounds: Range<Interval>) {
         let rate = delivery.bytes as f64 / delivery.duration.as_nanos().max(1) as f64;
         // A program that had little to send says nothing of what the path can carry.
@@ -99,7 +102,7 @@ impl FlowWindow {
         self.on_path = (self.rate() * path) as u64;
     }
 
-    /// The receiver's socket has overflowed.
+    /// Shrinks the window because the receiver's socket has overflowed.
     pub fn overflowed(&mut self) {
         self.fraction = (self.fraction / 2.0).max(LEAST_FRACTION);
         self.lower_headroom();
@@ -122,7 +125,7 @@ mod tests {
 
     const SHARE: u64 = 100_000;
 
-    /// The window after a round at one byte a nanosecond.
+    /// Returns the window after a round at one byte a nanosecond.
     fn after_a_round(window: &mut FlowWindow, path_micros: u64, wait_micros: u64) -> u64 {
         let (path, least_wait) = (Interval::from_micros(path_micros), Interval::from_micros(wait_micros));
         let duration = path + least_wait;

@@ -1,4 +1,4 @@
-//! How two urxe processes find each other out, and agree on more than the standard has.
+//! How two urxe processes recognise each other, and agree on extensions to the standard.
 //!
 //! A *hello* is a management datagram of a vendor's class. Another stack has no agent for that class
 //! and drops it, and so is only ever sent standard packets. A urxe answers with a hello of its own.
@@ -13,12 +13,12 @@ use crate::{Instant, Interval, Qpn};
 
 /// Base version 1, the class, its version 1, and the method Send, which asks no stack for a response.
 const VENDOR_SEND: [u8; 4] = [1, VENDOR_CLASS, 1, 0x03];
-/// Tells a hello from another vendor's use of the class. A later format takes another number.
+/// Distinguishes a hello from another vendor's use of the class. A new format must change the last byte.
 const SIGNATURE: [u8; 8] = *b"urxe\0\0\0\x01";
 const IS_REPLY: u32 = 1;
 const DELAYS_ACKS: u32 = 2;
-/// A hello may be lost, so it is sent this often before the peer counts as another stack. The
-/// wait between two starts at this, and is four times as long each time.
+/// A hello may be lost, so it is sent this many times before the peer counts as another stack. The wait
+/// starts at `FIRST_WAIT` and quadruples each time.
 const TRIES: u32 = 6;
 const FIRST_WAIT: Interval = Interval::from_millis(10);
 
@@ -26,19 +26,20 @@ const FIRST_WAIT: Interval = Interval::from_millis(10);
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 struct Start {
-    /// Its ids are a QP number of each side, which takes it to the right process on a shared port.
+    /// The communication ids hold a QP number of each side, which steers the hello to the right process on a
+    /// shared port.
     head: Head,
     signature: [u8; 8],
     flags: U32,
     receive_window: U32,
 }
 
-/// What a urxe process says of itself.
+/// The features that a urxe process announces.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Features {
-    /// Whether it acknowledges, a little later, messages that do not ask for it.
+    /// True if the process acknowledges, after a short delay, messages that request no ACK.
     pub delays_acks: bool,
-    /// How much of its socket buffer may be filled.
+    /// How many bytes of the process's socket buffer peers may fill.
     pub receive_window: u32,
 }
 
@@ -89,7 +90,7 @@ impl Hello {
 pub(super) struct HelloTimer {
     tries: u32,
     next: Instant,
-    /// Whether the peer has been silent since the last try. Trying again would only use up the tries.
+    /// True if the peer has been silent since the last try. Retrying then would only use up the tries.
     is_unheard: bool,
 }
 
@@ -99,7 +100,7 @@ impl HelloTimer {
         self.is_unheard = false;
     }
 
-    /// Returns whether a hello is to leave now.
+    /// Returns true if a hello should be sent now, and counts it as sent.
     #[inline]
     pub fn take(&mut self, now: Instant) -> bool {
         let is_due = self.tries < TRIES && !self.is_unheard && self.next <= now;

@@ -1,14 +1,14 @@
 //! A peer is one receiving process. All QPs to it, in every lane, share its windows and its round trip.
 //!
-//! Plain Ethernet has no flow control, so every request needs leave from three parts first, be it
-//! new, a probe or a retry:
+//! Plain Ethernet has no flow control, so every request, including a probe or a retry, must first pass three
+//! limits:
 //!
 //! - congestion control ([`cubic`], [`slow_start`]) bounds what is in flight by what the path carries;
 //! - flow control ([`flow`]) bounds what may lie unread in the receiver's socket buffer;
 //! - the [`pacer`] spreads the window over its round trip.
 //!
-//! Each [`direction`] has a set of its own. There are two exceptions: one small message at a time, and a
-//! single packet now and then while a window is full and nothing is answered.
+//! Each [`direction`] has its own set of these. Two things are exempt: one small message at a time, and an
+//! occasional single packet while a window is full and nothing is answered.
 
 mod answers;
 mod buffer;
@@ -18,7 +18,6 @@ mod feedback;
 mod flights;
 mod flow;
 mod hello;
-mod line;
 mod pacer;
 mod path;
 mod ping;
@@ -30,6 +29,7 @@ mod silence;
 mod size;
 mod slow_start;
 mod turns;
+mod wait_queue;
 
 use std::net::IpAddr;
 use std::sync::atomic::AtomicUsize;
@@ -43,7 +43,6 @@ pub(crate) use flights::{FlightId, Load};
 pub(crate) use hello::Features;
 pub use hello::Hello;
 use hello::HelloTimer;
-use line::Line;
 pub use path::PathId;
 pub(crate) use path::{Class, Path};
 pub use ping::Ping;
@@ -53,11 +52,12 @@ use silence::Silence;
 pub(crate) use size::Size;
 pub(crate) use turns::{Demand, Grant};
 use urxe_route::QP_RANGE;
+use wait_queue::WaitQueue;
 
 use crate::inspect::PeerSnapshot;
 use crate::{Instant, Interval, Mtu, Qpn, Share, Shared, WeakMap};
 
-/// Tells peers apart: an address, and a range of QP numbers there.
+/// Identifies a peer by its address and its range of QP numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct PeerId(IpAddr, u32);
 
@@ -79,7 +79,7 @@ impl TransportMad {
         Ping::parse(mad).map(Self::Ping).or_else(|| Hello::parse(mad).map(Self::Hello))
     }
 
-    /// A QP of the process that it is for.
+    /// Returns a QP number of the process that the datagram is for.
     pub fn receiver(&self) -> Qpn {
         let (Self::Ping(Ping { receiver, .. }) | Self::Hello(Hello { receiver, .. })) = self;
         *receiver
@@ -91,15 +91,15 @@ pub struct Peers {
     peers: WeakMap<PeerId, dyn Shared<Peer>>,
     hosts: WeakMap<IpAddr, Sharers>,
     own_socket: Arc<Sharers>,
-    /// The memory that early packets from all peers take.
+    /// The memory used by buffered out-of-order packets from all peers.
     pub(crate) early_bytes: Arc<AtomicUsize>,
     pub(crate) receive_window: u64,
     share: Share<Peer>,
 }
 
 impl Peers {
-    /// `receive_window` is how much of the device's socket buffer peers may fill. A peer's own is taken
-    /// to be the same until it says otherwise.
+    /// `receive_window` is how much of the device's socket buffer peers may fill. Each peer's own window is
+    /// assumed to be the same until its hello says otherwise.
     pub fn new(receive_window: u64, share: Share<Peer>) -> Self {
         Self {
             peers: WeakMap::default(),
@@ -111,7 +111,7 @@ impl Peers {
         }
     }
 
-    /// `mtu` is the path MTU of the QP that asks.
+    /// Returns a peer, creating it if needed. `mtu` is the path MTU of the QP that asks.
     pub(crate) fn get(&mut self, id: PeerId, mtu: Mtu) -> Arc<dyn Shared<Peer>> {
         let new = || {
             let (host, ()) = self.hosts.get_or_insert(id.0, Arc::default);
@@ -121,28 +121,28 @@ impl Peers {
     }
 }
 
-/// Each pair has one for each [`Load`].
+/// The congestion and flow state for one peer process. Each array has an entry for each [`Load`].
 pub struct Peer {
     directions: [Direction; 2],
-    lines: [Line; 2],
-    /// A process with very many QPs has several ranges, and nothing on the wire tells which. So the peers at
-    /// one address divide a buffer's worth among those in use. Likewise, the responses from all peers
-    /// come to our one socket.
+    lines: [WaitQueue; 2],
+    /// This peer's share of the two socket buffers. A process with very many QPs has several ranges, and so
+    /// looks like several peers. Therefore the active peers at one address divide one buffer between them.
+    /// Likewise, all peers' responses share our one socket.
     buffers: [BufferShare; 2],
     flights: Flights,
-    /// The latest flight that has gone ahead of the windows and the pacer.
+    /// The latest small message that was sent ahead of the windows and the pacer.
     expedited: [Option<FlightId>; 2],
     round_trip: RoundTrip,
     silence: Silence,
     /// The shortest timeout of the QPs in the lane that sent last.
     timeout: Interval,
-    /// Set once the peer has shown itself to be a urxe. Lanes read it without the peer's lock.
+    /// Set once the peer has proved to be urxe. Lanes read this without the peer's lock.
     features: Arc<OnceLock<Features>>,
     hello_timer: HelloTimer,
     /// The latest ping, and when it left.
     ping: Option<(FlightId, Instant)>,
     segment: u64,
-    /// Whether packets to it pass no link.
+    /// True if packets to the peer cross no network link.
     pub(crate) is_on_this_host: bool,
     response_pacer: Option<Box<ResponsePacer>>,
     next_retry_burst: Instant,

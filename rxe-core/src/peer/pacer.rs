@@ -2,23 +2,25 @@
 
 use crate::{Instant, Interval};
 
-/// A burst may leave this much early, since setting a timer for less costs more than it gains.
+/// A burst may be sent this much early, since setting a timer for less costs more than it gains.
 const SLACK: Interval = Interval::from_micros(100);
 /// How much of a timer's lateness the next bursts make up for.
 const MOST_CATCH_UP: Interval = Interval::from_millis(1);
-/// A burst lasts an eighth of the path's round trip, within these bounds. TCP's last 1 ms, which overflows
-/// a queue that was sized for a short path. Below the lower bound the system calls would use up a core.
+/// A burst lasts an eighth of the path's round trip, within these bounds. TCP's bursts last 1 ms, which
+/// overflows a queue that was sized for a short path. Below the lower bound, system calls would use up a
+/// core.
 const SHORTEST_BURST: Interval = Interval::from_micros(250);
 const LONGEST_BURST: Interval = Interval::from_millis(1);
 
 #[derive(Default)]
 pub(super) struct Pacer {
-    /// Zero while the round trip is unknown, and nothing is held back.
+    /// Zero while the round trip is unknown, and then nothing is delayed.
     nanos_per_byte: f64,
     burst: u64,
     /// When the next burst is due.
     next: Instant,
-    /// Whether the sender has been waiting for the pacer alone, so that any time since `next` was lost to a late timer.
+    /// True if only the pacer has been holding the sender back, so that any time since `next` was lost to a
+    /// late timer.
     is_limiting: bool,
 }
 
@@ -30,13 +32,13 @@ impl Pacer {
         self.burst = self.bytes_in((least_round_trip / 8).clamp(SHORTEST_BURST, LONGEST_BURST));
     }
 
-    /// In bytes a second.
+    /// Returns the rate in bytes a second.
     pub fn rate(&self) -> Option<u64> {
         (self.nanos_per_byte > 0.0).then(|| self.bytes_in(Interval::from_millis(1000)))
     }
 
-    /// The bytes of one burst. Several GSO sends, of `gso_send` bytes each, make one only at a rate
-    /// at which they would leave within the shortest burst anyway.
+    /// Returns the size of a burst. It exceeds one GSO send of `gso_send` bytes only at rates where several
+    /// would be sent within [`SHORTEST_BURST`] anyway.
     #[inline]
     pub fn burst(&self, gso_send: u64) -> u64 {
         match self.burst {
@@ -46,7 +48,8 @@ impl Pacer {
         }
     }
 
-    /// When a burst may leave that has `ahead` bytes of others before it, unless it may leave `now`.
+    /// Returns when a burst may be sent that has `ahead` bytes queued before it, or `None` if it may be sent
+    /// `now`.
     #[inline]
     pub fn delay(&mut self, ahead: u64, now: Instant) -> Option<Instant> {
         let at = self.next + self.time_for(ahead);
@@ -61,12 +64,13 @@ impl Pacer {
         self.next = self.next.max(now.before(catch_up)) + self.time_for(bytes);
     }
 
-    /// The latest burst was counted as `counted` bytes, and had `actual`.
+    /// Corrects the latest burst from `counted` bytes to `actual`.
     pub fn correct(&mut self, counted: u64, actual: u64) {
         self.next = (self.next + self.time_for(actual)).before(self.time_for(counted));
     }
 
-    /// The sender has run out of data or of window, so the time until its next burst is not made up for.
+    /// Called when the sender runs out of data or window. It may not catch up for the time until its next
+    /// burst.
     #[inline]
     pub fn pause(&mut self) {
         self.is_limiting = false;

@@ -1,4 +1,5 @@
-//! A path is one lane's way to one peer: the QPs there that want to send, and whose turn it is.
+//! A path is one lane's view of one peer: the lane's QPs that want to send to it, in the order of their
+//! turns.
 
 use std::collections::VecDeque;
 use std::sync::atomic::AtomicUsize;
@@ -11,13 +12,14 @@ use super::{Demand, Features, Grant, Load, Peer, PeerId, RoundTrip, Size};
 use crate::inspect::PeerSnapshot;
 use crate::{Instant, Interval, Qpn, Shared};
 
-/// The longest timeout that a peer's silence is measured with, so that even QPs which wait for ever go on asking.
+/// Caps the timeout by which a peer's silence is judged, so that even QPs with no timeout keep asking.
 const LONGEST_TIMEOUT: Interval = Interval::from_millis(2000);
-/// A retry that gets through pays for this many more, so that a crowd is soon served once the peer is ready.
+/// Each successful retry earns this many more, so that many waiting QPs are soon served once the peer is
+/// ready.
 const RETRIES_PER_SUCCESS: u32 = 2;
-/// A QP with no more than this many bytes to send has small messages.
+/// A QP with at most this many bytes to send is in a small-message class.
 const SMALL: u64 = 8 << 10;
-/// How much of a socket buffer the QPs with small messages may fill in a row: as much as one bulk turn.
+/// How much socket buffer the small-message QPs may fill before other classes go: as much as one bulk turn.
 const SMALL_QUANTUM: u64 = 2 * GSO_PAYLOAD;
 
 /// Names a path within its device.
@@ -33,13 +35,13 @@ pub struct PathId {
 pub(crate) enum Class {
     SmallRequests,
     SmallReads,
-    /// One of its first probes or RNR retries is due.
+    /// One of the QP's first probes or RNR retries is due.
     FirstRetries,
     Requests,
     Reads,
-    /// Its first probes have gone unanswered.
+    /// A further probe is due, after the first ones went unanswered.
     LaterProbes,
-    /// Its first RNR retries have been refused.
+    /// A further RNR retry is due, after the first ones were refused.
     LaterRnrRetries,
 }
 
@@ -54,7 +56,7 @@ impl Class {
         Self::LaterRnrRetries,
     ];
 
-    /// The class of a QP that has `size` to send, or to ask for.
+    /// Returns the class of a QP that has `size` to send or to read.
     #[inline]
     pub fn of(load: Load, size: Size) -> Self {
         if size.wire <= SMALL {
@@ -64,7 +66,8 @@ impl Class {
         }
     }
 
-    /// The direction whose windows its turns count against. A probe is one packet to the peer, whatever it repeats.
+    /// Returns the direction whose windows the class uses. A probe is one packet to the peer, even if it
+    /// repeats a READ.
     #[inline]
     pub fn load(self) -> Load {
         if matches!(self, Self::SmallReads | Self::Reads) { Load::Responses } else { Load::Requests }
@@ -75,7 +78,7 @@ impl Class {
         matches!(self, Self::SmallRequests | Self::SmallReads)
     }
 
-    /// Whether its rate is limited too, so that a crowd of such QPs leaves the CPUs to healthy ones.
+    /// Returns true if the class is also rate-limited, so that many stuck QPs leave the CPUs to healthy ones.
     #[inline]
     pub fn is_paced(self) -> bool {
         matches!(self, Self::LaterProbes | Self::LaterRnrRetries)
@@ -84,30 +87,30 @@ impl Class {
 
 pub(crate) struct Path {
     id: PathId,
-    /// None for QPs that get no answers, which no window holds back.
+    /// `None` for unreliable or unconnected QPs, which no window holds back.
     peer: Option<Arc<dyn Shared<Peer>>>,
     features: Arc<OnceLock<Features>>,
-    /// The peer's, as of the last call to it.
+    /// A copy of the peer's round trip, as of the last call to it.
     round_trip: RoundTrip,
-    /// The shortest that any of its QPs has had.
+    /// The shortest timeout that any of the path's QPs has had.
     timeout: Interval,
     queues: [VecDeque<Qpn>; Class::ALL.len()],
-    /// How many entries those have in all.
+    /// The total number of entries in `queues`.
     queued: usize,
     /// The class that has waited longest comes first.
     order: [Class; Class::ALL.len()],
     /// How much of [`SMALL_QUANTUM`] has been used in each direction.
     small_used: [u64; 2],
-    /// How many paced packets it may send, and from when.
+    /// How many paced retries the path may send, and from when.
     retry_credits: (u32, Instant),
-    /// Whether the peer may be keeping a place in line or room for it, in each direction.
+    /// For each direction, true if the path may be queued at the peer or hold a reservation there.
     is_in_line: [bool; 2],
     pub reorder_window: ReorderWindow,
-    /// The memory that all early packets of the device take.
+    /// The memory used by all of the device's buffered out-of-order packets.
     pub early_bytes: Arc<AtomicUsize>,
-    /// Whether the peer has lost responses to its READs here.
+    /// True once the peer has lost a response to one of its READs on this path.
     has_lost_responses: bool,
-    /// Paths of any lane that calls to the peer have found room for.
+    /// Paths, of any lane, for which the peer has found room and which must be woken.
     pub woken: Vec<PathId>,
 }
 
@@ -135,7 +138,8 @@ impl Path {
         }
     }
 
-    /// Every call to the peer goes through here.
+    /// Calls `work` on the peer under its lock, and then hands out any room that it freed. Every change goes
+    /// through here.
     #[inline]
     pub fn with_peer<R>(&mut self, work: impl FnOnce(&mut Peer) -> R) -> Option<R> {
         Some(self.peer.as_ref()?.write(|peer| {
@@ -151,13 +155,13 @@ impl Path {
         &self.round_trip
     }
 
-    /// Whether the peer is a urxe, and has agreed to resend only what was lost.
+    /// Returns true if the peer is a urxe process that has agreed to selective resending.
     #[inline]
     pub fn is_selective(&self) -> bool {
         self.features.get().is_some()
     }
 
-    /// Whether the peer has said that it acknowledges messages which do not ask for it.
+    /// Returns true if the peer has announced that it acknowledges messages which request no ACK.
     #[inline]
     pub fn delays_acks(&self) -> bool {
         self.features.get().is_some_and(|features| features.delays_acks)
@@ -167,7 +171,7 @@ impl Path {
         self.has_lost_responses = true;
     }
 
-    /// Whether responses have to be booked with the peer. A urxe paces them itself, by how it asks.
+    /// Returns true if READ responses must go through the response pacer. A urxe requester paces them itself.
     #[inline]
     pub fn paces_responses(&self) -> bool {
         self.has_lost_responses && !self.is_selective()
@@ -185,7 +189,7 @@ impl Path {
         self.with_peer(|peer| peer.qps = peer.qps.saturating_add_signed(count));
     }
 
-    /// Returns whether it is the shortest yet.
+    /// Records a QP's timeout, and returns true if it is the shortest yet.
     pub fn note_timeout(&mut self, timeout: Interval) -> bool {
         let is_shortest = timeout < self.timeout;
         self.timeout = self.timeout.min(timeout);
@@ -201,7 +205,7 @@ impl Path {
         }
     }
 
-    /// Returns whether the QP is the only one in its class.
+    /// Queues a QP for a turn. Returns true if it is the only one in its class.
     #[inline]
     pub fn enqueue(&mut self, class: Class, qpn: Qpn) -> bool {
         self.queues[class as usize].push_back(qpn);
@@ -225,13 +229,13 @@ impl Path {
         self.queues[class as usize].front().copied()
     }
 
-    /// Takes out the QP at the front, which has had its turn or no longer wants it.
+    /// Removes the QP at the front, which has had its turn or no longer wants one.
     #[inline]
     pub fn pop(&mut self, class: Class) {
         self.queued -= usize::from(self.queues[class as usize].pop_front().is_some());
     }
 
-    /// Asks the peer for a turn. If the QP has to wait, returns until when at the latest.
+    /// Asks the peer for a turn. If the QP must wait, returns the latest time to ask again.
     #[inline]
     pub fn take(&mut self, class: Class, demand: Demand, now: Instant) -> Result<Grant, Instant> {
         if class.is_paced() && now < self.retries_from(now) {
@@ -271,7 +275,7 @@ impl Path {
         self.retry_credits.1
     }
 
-    /// Gives up its place in each direction's line where no QP would use it `now`.
+    /// Leaves the peer's queue in each direction in which no QP could send `now`.
     #[inline]
     pub fn leave_unused_lines(&mut self, now: Instant) {
         for load in Load::ALL {

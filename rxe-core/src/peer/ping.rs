@@ -1,9 +1,9 @@
-//! Asking a peer process whether it lives, without any of its QPs.
+//! Checks that a peer process is alive, without involving any of its QPs.
 //!
-//! When nothing is answered, either the process does not run, or all that was sent was for QPs that
-//! are gone. A *ping* tells which. It is a disconnect request for a connection that does not exist,
-//! which every connection manager answers with a disconnect reply, changing nothing. Its communication
-//! ids hold a QP number of each side, which takes it to the right process on a shared port.
+//! When nothing is answered, either the process is not running, or everything sent was for QPs that no longer
+//! exist. A *ping* tells which. It is a DREQ for a connection that does not exist, which every connection
+//! manager answers with a DREP, changing nothing. Its communication ids hold a QP number of each side, which
+//! steers it to the right process on a shared port.
 //!
 //! In strict mode a ping also tells a responder how many READs and atomics its requester has in flight.
 
@@ -15,8 +15,8 @@ use crate::Qpn;
 use crate::cm::attribute::{DREP, DREQ};
 use crate::cm::{CM_SEND, CommId, Head, Ids, Mad, mad_from};
 
-/// The top of both ids, and of the transaction id, whose rest is the ping's flight. A read depth is
-/// subtracted from the transaction's mark.
+/// These high bits mark both communication ids and the transaction id as a ping's. The transaction id's low
+/// bits hold the ping's flight, and a read depth is subtracted from its mark.
 const ID_MARK: u32 = 0xff00_0000;
 const TRANSACTION_MARK: u64 = 0xffff << 48;
 
@@ -35,7 +35,7 @@ pub struct Ping {
     pub sender: Qpn,
     pub receiver: Qpn,
     pub(crate) flight: FlightId,
-    /// Unless it is zero, the ping is sent for this alone.
+    /// If nonzero, the ping only announces this read depth, and needs no reply.
     pub(crate) read_depth: u8,
 }
 
@@ -48,7 +48,7 @@ impl Ping {
         Self { read_depth, ..Self::new(sender, receiver, FlightId(0)) }
     }
 
-    /// None for any other management datagram.
+    /// Returns `None` for any other management datagram.
     pub fn parse(mad: &[u8]) -> Option<Self> {
         let (start, _) = Start::ref_from_prefix(mad).ok()?;
         let ids = start.head.ids();

@@ -23,17 +23,18 @@ impl ReorderWindow {
         self.0
     }
 
-    /// A packet has filled a gap that was open for `lateness`.
+    /// Widens the window after a packet has filled a gap that was open for `lateness`.
     pub fn cover(&mut self, lateness: Interval) {
         self.0 = self.0.max((lateness * 2).min(LONGEST));
     }
 
-    /// A gap has outlasted the window.
+    /// Halves the window after a gap has outlasted it.
     pub fn narrow(&mut self) {
         self.0 = self.0 / 2;
     }
 
-    /// A packet that was reported as lost has come twice, so it was only late, by at least `lateness`.
+    /// Widens the window after a packet that was reported lost has arrived twice. It was only late, by at
+    /// least `lateness`.
     pub fn undo(&mut self, lateness: Interval) {
         self.cover(lateness.max(self.0 * 2).max(INITIAL));
     }

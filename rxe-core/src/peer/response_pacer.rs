@@ -1,8 +1,8 @@
 //! Pacing the responses to another stack's READs.
 //!
-//! Kernel rxe and cards ask for a whole READ at once, and nothing acknowledges a response. The only
-//! signs of congestion are a READ that is asked for again and a CNP. From the first such sign on, the
-//! responses leave at CUBIC's window for each round trip, and count as delivered unless another follows.
+//! Kernel rxe and cards request a whole READ at once, and nothing acknowledges a response. The only signs of
+//! congestion are a repeated READ request and a CNP. From the first such sign on, responses are paced at one
+//! CUBIC window for each round trip, and count as delivered unless another sign follows.
 
 use super::cubic::{BETA, Cubic};
 use super::pacer::Pacer;
@@ -12,14 +12,15 @@ use crate::{Instant, Interval};
 
 /// Stands in for the round trip until a ping has measured it.
 const ASSUMED_ROUND_TRIP: Interval = Interval::from_millis(1);
-/// In segments. A requester that waits too long for its responses asks again, which is no reason to go slower still.
+/// The window, in segments, below which it is not cut. A requester that waits too long for its responses asks
+/// again, which must not slow them further.
 const LEAST_WINDOW: u64 = 4;
 
 pub(super) struct ResponsePacer {
     segment: u64,
     cubic: Cubic,
     pacer: Pacer,
-    /// Until then, signs of congestion belong to the latest one.
+    /// Until this time, signs of congestion belong to the latest event.
     recovery_end: Instant,
 }
 
@@ -40,8 +41,8 @@ impl ResponsePacer {
         }
     }
 
-    /// Books a burst of at most `most` responses of the size `packet`. Returns how many it has, and when
-    /// it may leave unless that is `now`. QPs get their bursts in the order in which they book.
+    /// Books a burst of at most `most` responses of the size `packet`. Returns their number, and when they
+    /// may be sent unless that is `now`. QPs get their bursts in the order in which they book.
     pub fn book(
         &mut self,
         packet: Size,

@@ -3,12 +3,12 @@
 use crate::{Instant, Interval};
 
 const LEAST_RTO: Interval = Interval::from_micros(200);
-/// The wait before a probe where nothing has been lost. Silence there more likely means that the
-/// peer is not running just now.
+/// The least wait before a probe on a path with no recent loss. Silence there more likely means that the peer
+/// is off its CPU.
 const CLEAN_PROBE_DELAY: Interval = Interval::from_millis(30);
 /// How long a path counts as lossy after a loss.
 const LOSS_MEMORY: Interval = Interval::from_millis(5000);
-/// How long the least round trip is believed, as in BBR. The route may have changed since.
+/// How long the minimum round trip is trusted, as in BBR. The route may have changed since.
 const LEAST_LIFETIME: Interval = Interval::from_millis(10_000);
 
 #[derive(Clone, Copy, Default)]
@@ -23,7 +23,7 @@ pub(crate) struct RoundTrip {
 }
 
 impl RoundTrip {
-    /// `may_rise` lets the sample replace a least round trip that has grown old.
+    /// Records a sample. With `may_rise`, it can replace a minimum that is older than [`LEAST_LIFETIME`].
     #[inline]
     pub(super) fn sample(&mut self, sample: Interval, may_rise: bool, now: Instant) {
         let sample = sample.max(Interval::from_nanos(1));
@@ -36,8 +36,8 @@ impl RoundTrip {
         }
     }
 
-    /// Takes a time that only bounds the round trip, because its packet was sent twice. Without such
-    /// estimates, a path that is slower than the probes would never give a sample.
+    /// Records a time that only bounds the round trip, because its packet was sent twice. Without such
+    /// estimates, a path that is slower than the probe delay would never yield a sample.
     #[inline]
     pub(super) fn estimate(&mut self, time: Interval) {
         let time = time.as_nanos();
@@ -52,7 +52,7 @@ impl RoundTrip {
         self.lossy_until = now + LOSS_MEMORY;
     }
 
-    /// Whether there has been a sample.
+    /// Returns true once there has been a sample.
     #[inline]
     pub fn is_known(&self) -> bool {
         self.min_rtt > Interval::ZERO
@@ -80,8 +80,8 @@ impl RoundTrip {
         Interval::from_nanos(self.srtt + self.srtt.max(4 * self.rttvar)).max(LEAST_RTO)
     }
 
-    /// How long a silence makes a probe worthwhile, for a QP with this `timeout`. The probe comes well
-    /// before the timeout, whose retry mends only one packet, but never before an answer is due.
+    /// Returns how long a QP with this `timeout` waits in silence before it probes. That is well before the
+    /// timeout, whose retry repairs only one packet, but never before an answer is due.
     #[inline]
     pub fn probe_delay(&self, now: Instant, timeout: Interval) -> Interval {
         let least = if self.is_lossy(now) { Interval::ZERO } else { CLEAN_PROBE_DELAY };

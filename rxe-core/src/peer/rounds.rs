@@ -3,12 +3,12 @@
 use super::{FlightId, Size};
 use crate::{Instant, Interval};
 
-/// The recent round trip is the least of at least this many samples, over at least this long. A
-/// thread that loses its CPU between reading a packet and answering it spoils the samples in between.
+/// The recent round trip is the minimum of at least this many samples, over at least this long. A thread that
+/// is preempted between reading a packet and answering it spoils all samples in between.
 const RECENT_SAMPLES: u32 = 8;
 const RECENT_TIME: Interval = Interval::from_millis(1);
 
-/// A round ends when a flight that left after its start has arrived.
+/// One round trip's measurements. A round ends when a flight that was sent after its start has arrived.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Round {
     pub start: Instant,
@@ -16,7 +16,7 @@ pub(super) struct Round {
     pub delivered: Size,
     /// The most that was in flight.
     pub peak: Size,
-    /// Whether a turn was refused.
+    /// True if a turn was refused during the round.
     pub was_limited: bool,
     /// The least time that a packet waited in the receiver's socket.
     pub least_wait: Option<Interval>,
@@ -25,7 +25,7 @@ pub(super) struct Round {
 /// The round trip as it is now: with the queues on the path, and without the waits in sockets.
 #[derive(Default)]
 pub(super) struct RecentRoundTrip {
-    /// The least samples of the last period and of this one.
+    /// The smallest sample of the last period. `current` is that of this one.
     last: Option<Interval>,
     current: Option<Interval>,
     samples: u32,

@@ -1,4 +1,4 @@
-//! For how long a peer has answered nothing at all, and when to ask it again.
+//! Measures how long a peer has answered nothing at all, and decides when to try it again.
 //!
 //! Time counts only while a packet awaits its answer, and for no longer than that packet's timeout.
 //! So a peer is not blamed for the time in which this process was stopped.
@@ -7,11 +7,11 @@ use crate::{Instant, Interval};
 
 #[derive(Default)]
 pub(super) struct Silence {
-    /// The latest packet since the last answer: when it left, and its timeout.
+    /// The send time and timeout of the latest packet since the last answer.
     unanswered: Option<(Instant, Interval)>,
-    /// What had been counted when that packet left.
+    /// The silence that had been counted when that packet was sent.
     counted: Interval,
-    /// From when the wait for the next probe counts.
+    /// The start of the wait for the next probe.
     probe_from: Instant,
 }
 
@@ -38,7 +38,8 @@ impl Silence {
         *self = Self { probe_from: now, ..Self::default() };
     }
 
-    /// Probes start `delay` apart and back off, but stay close enough for all the time to count.
+    /// Returns when the next probe is due. Probes start `delay` apart and back off, but stay within one
+    /// timeout of each other so that all the silence is counted.
     pub fn next_probe(&self, delay: Interval, timeout: Interval) -> Instant {
         self.probe_from + delay.max((self.counted / 2).min(timeout / 2))
     }

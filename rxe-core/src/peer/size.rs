@@ -7,10 +7,10 @@ use crate::Mtu;
 
 /// The Ethernet, IPv4, UDP and base transport headers, and the ICRC.
 const HEADERS: u32 = 14 + 20 + 8 + 12 + 4;
-/// The payload of a full GSO send.
+/// The approximate payload of a full GSO send, whose limit is 64 KiB with headers.
 pub(super) const GSO_PAYLOAD: u64 = 60 << 10;
 
-/// The size of some packets. Its subtraction saturates.
+/// The size of some packets, by both measures. Subtraction saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Size {
     /// Bytes on the link, which congestion control counts.
@@ -21,23 +21,24 @@ pub(crate) struct Size {
 
 impl Size {
     pub const ZERO: Self = Self::both(0);
-    /// As a limit, it lets one packet through.
+    /// As a limit, this lets exactly one packet through.
     pub const LEAST: Self = Self::both(1);
 
     pub const fn both(bytes: u64) -> Self {
         Self { wire: bytes, buffer: bytes }
     }
 
-    /// The size of the average packet of a message with `length` bytes.
+    /// Returns the size of the average packet of a message with `length` bytes.
     #[inline]
     pub fn of_packet(mtu: Mtu, length: u32) -> Self {
         let payload = if length <= mtu.bytes() { length } else { length / mtu.packets(length) };
-        // The kernel's allocations come in powers of two, and hold its own records too.
+        // The kernel's allocations come in powers of two, and include its own metadata.
         let buffer = (length.min(mtu.bytes()) + 512).next_power_of_two().clamp(1024, mtu.bytes().max(2048));
         Self { wire: (payload + HEADERS).into(), buffer: buffer.into() }
     }
 
-    /// The size of a full GSO send of such packets. Small packets count as filling one with their bytes.
+    /// Returns the size of a full GSO send of packets of this size, and at least [`GSO_PAYLOAD`] for small
+    /// ones.
     #[inline]
     pub(super) fn gso_send(self, mtu: Mtu) -> Self {
         let Self { wire, buffer } = self * (GSO_PAYLOAD >> mtu.bytes().max(1024).ilog2());
@@ -54,19 +55,19 @@ impl Size {
         Self { wire: self.wire.max(other.wire), buffer: self.buffer.max(other.buffer) }
     }
 
-    /// Whether it leaves room under `limit` by both measures.
+    /// Returns true if this is less than `limit` by both measures.
     #[inline]
     pub fn is_below(self, limit: Self) -> bool {
         self.wire < limit.wire && self.buffer < limit.buffer
     }
 
-    /// Whether it exceeds `limit` by neither measure.
+    /// Returns true if this is at most `limit` by both measures.
     #[inline]
     pub fn is_within(self, limit: Self) -> bool {
         self.wire <= limit.wire && self.buffer <= limit.buffer
     }
 
-    /// How many packets of the size `packet` use it up. The last may overshoot.
+    /// Returns how many packets of the size `packet` use this up. The last may overshoot.
     #[inline]
     pub fn in_packets(self, packet: Self) -> u64 {
         self.wire.div_ceil(packet.wire).min(self.buffer.div_ceil(packet.buffer))

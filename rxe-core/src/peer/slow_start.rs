@@ -1,24 +1,25 @@
 //! How fast slow start grows, and when it ends.
 //!
-//! By HyStart++ (RFC 9406), it turns conservative when a queue builds up, and need not overflow it.
+//! As in HyStart++ (RFC 9406), slow start turns conservative when a queue builds up, and so need not overflow
+//! it.
 //!
-//! A loss ends it only if the window has stopped rising from one loss to the next. The first loss says
-//! little: a flow that joins a busy link meets it with a tiny window, and CUBIC would then take a minute
-//! to reach its share. Going on conservatively takes up the room that the others leave as they back off.
+//! A loss ends slow start only if the window has stopped rising from one loss to the next. The first loss
+//! says little: a flow that joins a busy link meets it with a tiny window, and CUBIC would then take a minute
+//! to reach its share. Continuing conservatively takes up the room that other flows free as they back off.
 
 use crate::Interval;
 
 /// The bounds of the rise in the round trip that counts as a queue.
 const LEAST_RISE: Interval = Interval::from_millis(4);
 const MOST_RISE: Interval = Interval::from_millis(16);
-/// How many samples a round needs before its least one is believed.
+/// How many samples a round needs before its minimum is trusted.
 const SAMPLES: u32 = 8;
-/// Conservative slow start grows by this share of slow start, for this many rounds.
+/// Conservative slow start divides the growth by this, and lasts for `CONSERVATIVE_ROUNDS`.
 const CONSERVATIVE_DIVISOR: u64 = 4;
 const CONSERVATIVE_ROUNDS: u8 = 5;
 
-/// Slow start goes on after a loss at this many times the window of the last one. Beside one other flow,
-/// the rise falls below that when the two have about equal shares.
+/// Slow start survives a loss if the window is at least this multiple of that at the previous loss. Beside
+/// one other flow, the ratio falls below this when the two have about equal shares.
 const RISE_BETWEEN_LOSSES: f64 = 1.6;
 
 struct Conservative {
@@ -29,7 +30,7 @@ struct Conservative {
 
 #[derive(Default)]
 pub(super) struct SlowStart {
-    /// The least round trips of the last round and of this one.
+    /// The minimum round trip of the last round. `current` is that of this one.
     last: Option<Interval>,
     current: Option<Interval>,
     samples: u32,
@@ -50,7 +51,7 @@ impl SlowStart {
         }
     }
 
-    /// How much of `acked` bytes slow start may add to the window.
+    /// Returns how much slow start may add to the window for `acked` bytes.
     #[inline]
     pub fn growth(&self, acked: u64) -> u64 {
         if self.conservative.is_some() || self.lost_at.is_some() {
@@ -60,13 +61,13 @@ impl SlowStart {
         }
     }
 
-    /// A window of `bytes` has met loss. Returns whether slow start goes on from what is left of it.
+    /// Records a loss at a window of `bytes`. Returns true if slow start continues from the reduced window.
     pub fn survives_loss(&mut self, bytes: u64) -> bool {
         self.conservative = None;
         self.lost_at.replace(bytes).is_none_or(|last| bytes as f64 >= RISE_BETWEEN_LOSSES * last as f64)
     }
 
-    /// Returns whether slow start is over.
+    /// Ends a round. Returns true if slow start is over.
     #[inline]
     pub fn end_round(&mut self) -> bool {
         (self.last, self.samples) = (self.current.take(), 0);

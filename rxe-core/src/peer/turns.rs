@@ -4,11 +4,12 @@ use super::{Class, FlightId, Load, PathId, Peer, Size};
 use crate::inspect::Limit;
 use crate::{Instant, Interval, Mtu};
 
-/// Retries that have failed before go in bursts of this many, this far apart: 10,000 a second.
+/// Retries that have already failed are sent in bursts of this many, `RETRY_BURST_INTERVAL` apart: 10,000 a
+/// second.
 pub(super) const RETRY_BURST: u32 = 8;
 const RETRY_BURST_INTERVAL: Interval = Interval::from_micros(800);
-/// One flight of up to this size, and up to an eighth of the congestion window, may be under way beyond the
-/// windows. So a lone small message leaves at once.
+/// One flight of up to this size, and up to an eighth of the congestion window, may bypass the windows and
+/// the pacer. So a lone small message is sent at once.
 const EXPEDITED_BYTES: u64 = 1500;
 const PING_SIZE: Size = Size { wire: 322, buffer: 1024 };
 
@@ -16,31 +17,31 @@ const PING_SIZE: Size = Size { wire: 322, buffer: 1024 };
 #[derive(Clone, Copy)]
 pub(crate) struct Demand {
     pub size: Size,
-    /// The size of its first packet.
+    /// The size of the first packet.
     pub packet: Size,
     pub mtu: Mtu,
 }
 
-/// Leave to send one flight.
+/// Permission to send one flight.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Grant {
     pub flight: FlightId,
-    /// What the flight has been charged.
+    /// The size that has been charged to the window for the flight.
     pub size: Size,
-    /// How much it may send. It may overshoot to end a message, and always gets one packet.
+    /// How much the QP may send. It may overshoot to finish a message, and can always send one packet.
     pub turn: Size,
     pub window: Size,
-    /// Whether the window is so full that an ACK is needed soon.
+    /// True if the window is so full that an ACK is needed soon.
     pub is_crowded: bool,
-    /// A ping is to follow it.
+    /// A ping to send after the flight.
     pub ping: Option<FlightId>,
-    /// A hello is to follow it.
+    /// True if a hello must be sent after the flight.
     pub hello: bool,
 }
 
 impl Peer {
-    /// Gives `path` a turn. Without one it is woken when there is room, or may ask again at the time given.
-    /// `timeout` is the shortest of its QPs'.
+    /// Grants `path` a turn, or returns the time at which it may ask again. A refused path is also woken when
+    /// there is room. `timeout` is the shortest of its QPs' timeouts.
     #[inline]
     pub(super) fn take(
         &mut self,
@@ -104,14 +105,14 @@ impl Peer {
         })
     }
 
-    /// The latest flight has turned out to have `size`, of which `resent` packets had been sent before.
+    /// Corrects a flight to the `size` that was really sent, of which `resent` packets were retransmissions.
     pub(crate) fn correct(&mut self, flight: FlightId, size: Size, resent: u64) {
         if let Some((load, counted)) = self.flights.resize(flight, size) {
             self.directions[load].correct(counted, size, self.flights.size(load), resent);
         }
     }
 
-    /// `path` has no more to send in one direction.
+    /// Called when `path` has no more to send in the direction `load`.
     pub(super) fn leave(&mut self, path: PathId, load: Load) {
         self.lines[load].leave(path);
         self.directions[load].pacer.pause();
@@ -131,7 +132,7 @@ impl Peer {
         start
     }
 
-    /// Follows every change: hands what room there is to the paths that wait, and adds them to `woken`.
+    /// Reserves any free room for the waiting paths, and adds them to `woken`. Called after every change.
     #[inline]
     pub(super) fn hand_out(&mut self, woken: &mut Vec<PathId>) {
         for load in Load::ALL {

@@ -1,7 +1,7 @@
 //! A snapshot of a queue pair.
 
 use super::{Qp, QpState, QpType, ReceiveSource};
-use crate::inspect::{Ids, Peer, QpSnapshot, Stall, Use};
+use crate::inspect::{Ids, QpSnapshot, RemoteQp, Stall, Use};
 use crate::peer::Path;
 use crate::{Instant, Interval, Psn};
 
@@ -23,7 +23,7 @@ impl Qp {
             kind: type_name(self.context.kind).into(),
             state: state_name(attr.state).into(),
             pd: self.context.pd.0,
-            peer: (!address.is_unspecified()).then_some(Peer { address, qpn: attr.dest_qpn.get() }),
+            peer: (!address.is_unspecified()).then_some(RemoteQp { address, qpn: attr.dest_qpn.get() }),
             path_mtu: attr.path_mtu.bytes(),
             sq_psn: attr.sq_psn.get(),
             unacked_psn: Psn::new(self.completer.unacked() as u32).get(),
@@ -39,7 +39,8 @@ impl Qp {
     }
 
     fn stalls(&self, path: &Path, now: Instant) -> Vec<Stall> {
-        let ((probes, rnr_naks), is_held_up) = (self.completer.setbacks(), self.reporter.waits_for_room());
+        let ((probes, rnr_naks), is_held_up) =
+            (self.completer.retry_counts(), self.reporter.waits_for_room());
         let is_silent =
             probes >= PROBES_OF_SILENCE || self.class().is_some() && path.silent_for(now) >= SILENCE;
         let is_refused = rnr_naks > 0 && !is_silent;

@@ -24,7 +24,7 @@ impl OwnMulticast {
         }
     }
 
-    /// Whether `packet` is a multicast that the QP, whose number is `qpn`, has sent itself.
+    /// Returns true if `packet` is a multicast that the QP, whose number is `qpn`, has sent itself.
     pub fn includes(&self, Packet { header, route, .. }: &Packet<'_>, qpn: Qpn) -> bool {
         route.destination.is_multicast()
             && matches!(header.service, Service::Ud { source_qp, .. } if source_qp == qpn)

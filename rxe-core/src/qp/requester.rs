@@ -12,59 +12,60 @@ use crate::peer::{Grant, Load, Size};
 use crate::queue::{SendQueue, SendWqe};
 use crate::{Access, Instant, Interval, Operation, Psn, SendFlags, Status};
 
-/// How much a program may post before it is sent without waiting for the next poll.
+/// A post is sent at once, without waiting for the next poll, when this much has gathered.
 const GATHER_BYTES: u32 = 32 << 10;
 const GATHER_REQUESTS: u64 = 64;
 
-/// From this many messages in a row, with none from the peer between them, a QP is streaming and
-/// not exchanging requests and replies. A longer pause than this ends the row too.
+/// After this many consecutive messages with none from the peer, a QP counts as streaming instead of
+/// exchanging requests and replies. A pause longer than `BURST_PAUSE` restarts the count.
 const BURST: u32 = 4;
 const BURST_PAUSE: Interval = Interval::from_millis(1);
 
 #[derive(Clone, Copy)]
 pub(super) struct Turn {
-    /// About how much it may send.
+    /// The approximate amount that the QP may send.
     pub size: Size,
     pub window: Size,
-    /// Whether it must end by asking for an ACK, even if no request is signaled.
+    /// True if the turn must end with an ACK request, even if no request is signaled.
     needs_ack: bool,
 }
 
 impl Turn {
-    /// Only local requests are carried out.
+    /// A turn that carries out only local requests.
     pub const LOCAL: Self = Self { size: Size::ZERO, window: Size::ZERO, needs_ack: true };
     pub const ONE_PACKET: Self = Self { size: Size::LEAST, ..Self::LOCAL };
 
-    /// An ACK costs the peer a system call, so none is asked for if a delayed one will do.
+    /// An ACK costs the peer a system call, so none is requested if a delayed one will do.
     #[inline]
     pub fn new(grant: &Grant, qp: &QpContext, sq: &SendQueue, cx: &Cx<'_>) -> Self {
         let needs_ack = !cx.path.delays_acks()
             || grant.is_crowded
             || cx.path.round_trip().is_lossy(cx.now)
             || 2 * sq.slots.used() >= qp.attr.capacity.max_send_wr
-            // Such a request has no packet of its own to ask with, and completes behind those before it.
+            // A local request has no packet in which to request an ACK, but completes only after earlier
+            // requests.
             || sq.has_had_local_requests();
         Self { size: grant.turn, window: grant.window, needs_ack }
     }
 }
 
-/// What one turn has sent: PSNs in a row that have one load, and are all new or all sent before.
+/// What one turn has sent: consecutive PSNs with one load, which are either all new or all resent.
 #[derive(Default)]
 pub(super) struct Sent {
-    /// Packets, or for a READ the responses that it asks for. A local request counts as one.
+    /// The number of packets, or for a READ of requested responses. A local request counts as one.
     pub steps: u32,
     pub psns: Range<u64>,
     pub load: Load,
     pub size: Size,
     pub is_repeat: bool,
-    /// Whether its last packet asks for an answer.
+    /// True if the last packet requests an answer.
     pub asks: bool,
 }
 
-/// What the completer has learnt.
+/// The completer's state, from which the requester decides what to send.
 pub(super) struct Progress {
     pub unacked: u64,
-    /// The end of the requests that the responder is known to have executed.
+    /// The PSN after the last request that the responder is known to have executed.
     pub executed: u64,
     /// The PSNs to send again before any new ones.
     pub lost: Option<Range<u64>>,
@@ -73,28 +74,28 @@ pub(super) struct Progress {
 
 #[derive(Default)]
 pub(super) struct Requester {
-    /// The PSN to send next, and the number of its request. Both go back for what is lost.
+    /// The PSN to send next. `cursor` is the number of its request. Both move back to resend lost packets.
     next: u64,
     cursor: u64,
-    /// While they have gone back: the end of the lost PSNs, and the cursor to return to.
+    /// While resending: the end of the lost PSNs, and the cursor to return to.
     resend: Option<(u64, u64)>,
-    /// The oldest PSN that has not been acknowledged, and the first that has never been sent.
+    /// The oldest unacknowledged PSN. `unsent` is the first that has never been sent.
     unacked: u64,
     unsent: u64,
     /// The number of the first request that has not been begun.
     begun: u64,
-    /// The end of the PSNs for which an answer has been asked.
+    /// The PSN after the last packet that requested an answer.
     asked: u64,
-    /// Whether a signaled request has been sent since then.
+    /// True if a signaled request has been sent since then.
     owes_ask: bool,
-    /// How many messages it has sent in a row, and when the last.
+    /// The number of consecutive messages sent, and the time of the last.
     burst: (u32, Instant),
     pieces: ReadPieces,
 }
 
-/// Where it stands.
+/// Queries.
 impl Requester {
-    /// It starts with the next request to be posted.
+    /// Creates a requester that starts with the next request to be posted.
     pub fn new(sq: &SendQueue) -> Self {
         let (psn, number) = (sq.end_psn(), sq.numbers().end);
         Self {
@@ -122,19 +123,19 @@ impl Requester {
         number < self.begun
     }
 
-    /// The first PSN from `unacked` on that only a response of its own can acknowledge.
+    /// Returns the first PSN from `unacked` on that only its own response can acknowledge.
     #[inline]
     pub fn first_awaited(&self, unacked: u64) -> Option<u64> {
         self.pieces.first_from(unacked).map(|psns| psns.start.max(unacked))
     }
 
-    /// The end of the responses that were asked for together with the one at `psn`.
+    /// Returns the end of the piece that contains `psn`.
     #[inline]
     pub fn end_of_awaited(&self, psn: u64) -> Option<u64> {
         self.pieces.first_from(psn).filter(|psns| psns.start <= psn).map(|psns| psns.end)
     }
 
-    /// Goes to the lowest PSN that is lost, or else to the first new one.
+    /// Moves to the lowest lost PSN, or else to the first unsent one.
     #[inline]
     pub fn follow(&mut self, progress: Progress, sq: &SendQueue) {
         self.unacked = progress.unacked;
@@ -148,7 +149,7 @@ impl Requester {
         }
     }
 
-    /// The request to go on with, unless it has to wait for something other than the window.
+    /// Returns the next request to send, unless it must wait for something other than the window.
     #[inline]
     pub fn ready<'a>(&self, qp: &QpContext, sq: &'a SendQueue) -> Option<&'a SendWqe> {
         let wqe = sq.get(self.cursor).filter(|wqe| wqe.error.is_none())?;
@@ -170,27 +171,28 @@ impl Requester {
             }
     }
 
-    /// A request has come from the peer.
+    /// Restarts the streaming count, because a request has arrived from the peer.
     #[inline]
     pub fn end_burst(&mut self) {
         self.burst.0 = 0;
     }
 
-    /// The size of all that is to be sent in a row, starting with `wqe`, which is ready.
+    /// Returns the size of everything that is queued to be sent, starting with `wqe`, which must be ready.
     #[inline]
     pub fn demand(&self, wqe: &SendWqe, sq: &SendQueue) -> Size {
         self.resend.map_or_else(|| sq.size_from(wqe, self.next), |(end, _)| wqe.packet * (end - self.next))
     }
 
-    /// Whether the newest request may wait for later ones, to share a system call with them: it is
-    /// small, and an answer is on its way. UD and UC get no answers, and gather while they stream.
+    /// Returns true if the newest request may wait for later ones, to share a system call with them. It must
+    /// be small, and an answer must be on its way. UD and UC get no answers, and gather while they stream.
     #[inline]
     pub fn may_gather(&self, qp: &QpContext, sq: &SendQueue) -> bool {
         let unsent = sq.numbers().end - self.cursor;
         let length = sq.newest().map_or(0, |wqe| wqe.length);
         let is_streaming =
             if qp.kind.is_reliable() { self.unacked < self.asked } else { self.burst.0 >= BURST };
-        // A program that signals rarely will soon wait for this one, and can post more while it travels.
+        // Do not delay the signaled request of a program that signals rarely. It will soon wait for that one,
+        // and can post more while it travels.
         let is_awaited = qp.kind.is_reliable() && sq.covered_by_newest() >= GATHER_REQUESTS / 2;
         is_streaming
             && !is_awaited
@@ -219,16 +221,17 @@ impl Requester {
             sent.psns.end = self.next;
             if let Err((status, violation)) = result {
                 sq.fail(self.cursor, status, qp.qpn, &violation);
-                // The failure is reported after the requests before it, whose ACK was left to this one to ask for.
-                if qp.kind.is_reliable() && self.asked.max(self.unacked) < sq.sound_end(self.next) {
-                    self.repeat(sq.sound_end(self.next) - 1, qp, sq, cx);
+                // The failure is reported only after the earlier requests complete. They relied on this one
+                // to request their ACK, so request it with a resend.
+                if qp.kind.is_reliable() && self.asked.max(self.unacked) < sq.end_before_failure(self.next) {
+                    self.repeat(sq.end_before_failure(self.next) - 1, qp, sq, cx);
                 }
             }
         }
         Sent { asks: sent.is_repeat || self.asked == self.next, ..sent }
     }
 
-    /// Goes on with the request at the cursor, with `left` of a turn to go.
+    /// Continues the request at the cursor. `left` is what remains of the turn.
     #[inline]
     fn step(
         &mut self,
@@ -255,8 +258,9 @@ impl Requester {
         Ok(())
     }
 
-    /// Sends the start of a series as one run, if there is one. The last message of the series or of the turn
-    /// is left to [`Self::send_data`], which decides whether to ask for an ACK of them all.
+    /// Sends the start of a series as one run, and returns false if there is none. The last message of the
+    /// series or of the turn is left to [`Self::send_data`], which decides whether to request an ACK for them
+    /// all.
     #[inline]
     fn send_series(
         &mut self,
@@ -315,7 +319,8 @@ impl Requester {
         let follows = sq.get(self.cursor + 1).is_some_and(|next| follows_at_once(next, qp))
             && self.resend.is_none_or(|(lost_end, _)| end < lost_end);
         let size = wqe.packet * (end - self.next);
-        // Cutting a message takes one more GSO send, unless its rest can join the next message's packets.
+        // Splitting a message across turns costs an extra GSO send, unless its rest can join the next
+        // message's packets.
         let joins = (wqe.is_split || matches!(wqe.operation, Operation::Send(_))) && follows;
         let is_whole = size.is_within(if joins { left } else { left + turn.size / 2 });
         let stop = if is_whole { end } else { self.next + left.in_packets(wqe.packet) };
@@ -339,7 +344,7 @@ impl Requester {
         }
     }
 
-    /// Sends the one packet for `psn` again, asking for an answer. It does not go back.
+    /// Resends the one packet for `psn` with an ACK request, without moving the cursor.
     pub fn repeat(&mut self, psn: u64, qp: &QpContext, sq: &mut SendQueue, cx: &mut Cx<'_>) -> Sent {
         let Some((number, wqe)) = sq.find(psn) else { return Sent::default() };
         let (mut psns, packet) = (psn..psn + 1, wqe.packet);
@@ -363,7 +368,7 @@ impl Requester {
     }
 }
 
-/// Whether `wqe` will send a packet as soon as the requests before it have.
+/// Returns true if `wqe` will send a packet as soon as the requests before it have.
 #[inline]
 fn follows_at_once(wqe: &SendWqe, qp: &QpContext) -> bool {
     matches!(wqe.operation, Operation::Send(_) | Operation::Write(..))
@@ -372,7 +377,7 @@ fn follows_at_once(wqe: &SendWqe, qp: &QpContext) -> bool {
         && qp.attr.state == QpState::Rts
 }
 
-/// Does what is done once for a request, however often it is sent.
+/// Does the work that a request needs only once, however often it is sent.
 #[inline]
 fn begin(wqe: &SendWqe, qp: &QpContext, sq: &SendQueue, cx: &mut Cx<'_>) -> Result<(), (Status, Violation)> {
     let by = qp.accessor();

@@ -1,4 +1,4 @@
-//! Strict mode's watch over the slots of one send queue.
+//! Strict mode's accounting of the slots of one send queue.
 
 use super::read_depth::ReadDepth;
 use crate::qp_context::QpContext;
@@ -12,7 +12,8 @@ pub(super) struct Audit {
 }
 
 impl Audit {
-    /// The oldest request has ended with a completion. Returns how many slots polling that will free.
+    /// Records that the oldest request has ended with a completion. Returns how many slots polling that will
+    /// free.
     pub fn reported(&mut self) -> u32 {
         std::mem::take(&mut self.uncovered) + 1
     }
@@ -22,7 +23,8 @@ impl Audit {
         self.uncovered += 1;
     }
 
-    /// The queue is full, and starts with `unsignaled` requests.
+    /// Called when the queue is full and starts with `unsignaled` requests. Reports a queue that can never
+    /// drain.
     pub fn refused(&self, unsignaled: usize, wr_id: u64, qp: &QpContext) {
         let (qpn, depth) = (qp.qpn, qp.attr.capacity.max_send_wr);
         if self.uncovered as usize + unsignaled >= depth.max(1) as usize {
@@ -32,7 +34,7 @@ impl Audit {
         }
     }
 
-    /// Returns how many slots it was keeping.
+    /// Resets the audit, and returns how many slots it was holding.
     pub fn clear(&mut self) -> u32 {
         std::mem::take(self).uncovered
     }

@@ -18,12 +18,13 @@ use crate::{Completion, Error, EventHandler, EventKind, Limits, Result, Status, 
 
 type Entries<'i, 'a> = &'i mut dyn Iterator<Item = &'a Completion>;
 
-/// What a full CQ does, and when a work request gives its slot back.
+/// What a full CQ does, and when a work request frees its slot.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Policy {
-    /// A completion waits for room, and the slot is free once it is in.
+    /// A completion waits for room, and its slot is freed when it enters the CQ.
     PushBack,
-    /// As hardware: the CQ overruns and takes nothing more, and the slot is free once it is polled.
+    /// Like hardware: the CQ overruns and accepts nothing more, and a slot is freed when its completion is
+    /// polled.
     Strict,
 }
 
@@ -36,24 +37,24 @@ pub struct Cq {
     events: OnceLock<EventHandler>,
     moderation_nanos: AtomicU64,
     has_been_full: AtomicBool,
-    /// Whether a poll has found it empty since the last inspection.
+    /// True if a poll has found the CQ empty since the last inspection.
     was_polled_in_vain: AtomicBool,
     latest_timestamp: AtomicU64,
-    /// The lane of the QPs that send through it.
+    /// The lane of the QPs that use this as their send CQ.
     pub lane: OnceLock<usize>,
-    /// A bit for each lane that has had a QP which completes on it.
+    /// A bit for each lane that has had a QP which completes on this CQ.
     pub lanes: AtomicU32,
 }
 
 /// What a lane has to do for a CQ.
 pub(crate) enum Attention {
-    /// Call [`Cq::expire`] then.
+    /// Call [`Cq::expire`] after this time.
     ExpireAfter(Duration),
-    /// Fail its QPs.
+    /// Fail the CQ's QPs.
     Overrun,
 }
 
-/// What came of showing the program an outcome.
+/// The result of publishing an outcome.
 #[derive(Default)]
 pub(crate) struct Published {
     /// How many completions have to wait for room.
@@ -62,12 +63,12 @@ pub(crate) struct Published {
     pub attention: Option<(Arc<Cq>, Attention)>,
 }
 
-/// Where a run of completions is in its CQ.
+/// The tickets that a run of completions got in its CQ.
 #[derive(Default)]
 pub(crate) struct Entered {
     pub waiting: Range<Ticket>,
     pub failed: Vec<Ticket>,
-    /// No entry of the CQ, and none that waits, is before these.
+    /// Lower bounds on the tickets of all entries in the CQ, and of those that wait for room.
     pub first: Ticket,
     pub first_waiting: Ticket,
 }
@@ -82,23 +83,22 @@ impl Cq {
     pub fn new(capacity: u32, limits: &Limits, notify: Box<dyn Fn() + Send + Sync>) -> Result<Arc<Self>> {
         check_capacity(capacity, limits)?;
         let queue = urxe_cq::Cq::new(granted(capacity, limits.cq_entries, limits) as usize);
-        let (events, moderation_nanos, has_been_full, latest_timestamp, lane, lanes) = Default::default();
         let policy = if limits.strict { Policy::Strict } else { Policy::PushBack };
         Ok(Arc::new(Self {
             queue,
             policy,
             notify,
-            events,
-            moderation_nanos,
-            has_been_full,
-            was_polled_in_vain: false.into(),
-            latest_timestamp,
-            lane,
-            lanes,
+            events: OnceLock::new(),
+            moderation_nanos: AtomicU64::new(0),
+            has_been_full: AtomicBool::new(false),
+            was_polled_in_vain: AtomicBool::new(false),
+            latest_timestamp: AtomicU64::new(0),
+            lane: OnceLock::new(),
+            lanes: AtomicU32::new(0),
         }))
     }
 
-    /// Takes its asynchronous events, which only a strict CQ has.
+    /// Sets the handler for asynchronous events, which only a strict CQ raises.
     pub fn set_event_handler(&self, events: EventHandler) {
         self.events.get_or_init(|| events);
     }
@@ -107,16 +107,18 @@ impl Cq {
         self.queue.capacity() as u32
     }
 
-    /// Whether a poll would find nothing. Unlike a poll, this does not count as waiting for a completion.
+    /// Returns true if a poll would find nothing. Unlike a poll, this does not count as waiting for a
+    /// completion.
     pub fn is_empty(&self) -> bool {
         self.queue.inspect(|ready, _| ready.next().is_none())
     }
 
-    /// Gives up to `most` completions to `take`, oldest first, and counts them.
+    /// Passes up to `most` completions to `take`, oldest first, and returns their number.
     #[inline]
     pub fn poll(&self, most: usize, mut take: impl FnMut(Completion)) -> usize {
         let (count, wake) = self.queue.poll(most, |(completion, receipt)| {
-            // The receipt goes first: whoever gets a completion may count on its slot.
+            // Drop the receipt first, which frees the slot: the program may post again as soon as it has the
+            // completion.
             take(receipt.map_or(completion, |receipt| receipt.polled(completion)));
         });
         self.wake(wake);
@@ -126,7 +128,8 @@ impl Cq {
         count
     }
 
-    /// Whether the program waits for a completion: it has armed the CQ, or polled in vain since the last call.
+    /// Returns true if the program is waiting for a completion: the CQ is armed, or was polled while empty
+    /// since the last call.
     pub(crate) fn take_awaited(&self) -> bool {
         self.was_polled_in_vain.swap(false, Relaxed) | self.queue.is_armed()
     }
@@ -156,7 +159,7 @@ impl Cq {
         self.queue.moderate(if period.is_zero() { 0 } else { count });
     }
 
-    /// Shows `look` the completions that can be polled and then those that wait, oldest first.
+    /// Calls `look` with the completions that are ready and with those that wait for room, each oldest first.
     pub(crate) fn inspect<R>(&self, look: impl FnOnce(Entries<'_, '_>, Entries<'_, '_>) -> R) -> R {
         self.queue.inspect(|ready, waiting| {
             look(&mut ready.map(|entry| &entry.0), &mut waiting.map(|entry| &entry.0))
@@ -167,7 +170,8 @@ impl Cq {
         self.wake(self.queue.expire());
     }
 
-    /// Gives how long moderation may hold the event back, if it has just begun to.
+    /// Raises the completion event if it is due. If moderation has just begun to delay it, returns the
+    /// longest delay.
     fn wake(&self, wake: Wake) -> Option<Duration> {
         if wake == Wake::Now {
             (self.notify)();
@@ -175,7 +179,7 @@ impl Cq {
         (wake == Wake::Soon).then(|| Duration::from_nanos(self.moderation_nanos.load(Relaxed)))
     }
 
-    /// The one way in: adds completions of the work queue that has `slots`.
+    /// Adds completions of the work queue that owns `slots`. This is the only way into the CQ.
     #[inline]
     pub(crate) fn publish(
         self: &Arc<Self>,
@@ -185,7 +189,8 @@ impl Cq {
     ) -> (Published, Entered) {
         let (mut entered, mut wake, mut freed, mut without_room) = (Entered::default(), Wake::No, 0, None);
         let mut producer = self.queue.producer();
-        // Lanes read the clock apart, and a receive may have waited for its ACK.
+        // Keep timestamps monotonic: lanes read the clock separately, and a receive may have waited for its
+        // ACK.
         let mut timestamp = self.latest_timestamp.load(Relaxed);
         for &mut Finished { mut completion, solicited, ref mut receipt, ref queue } in run {
             let mut receipt = receipt.take();
@@ -221,7 +226,7 @@ impl Cq {
         }
         self.latest_timestamp.store(timestamp, Relaxed);
         (entered.first, entered.first_waiting) = producer.fronts();
-        // Before anyone can poll them: whoever gets a completion may count on its slot.
+        // Free the slots before anyone can poll: the program may post again as soon as it has a completion.
         slots.free(freed);
         drop(producer);
 
@@ -250,14 +255,14 @@ impl Cq {
         (self.policy == Policy::Strict).then_some(Attention::Overrun)
     }
 
-    /// Takes out those of these completions that could be polled, and counts them.
+    /// Removes those of `tickets` that are ready to be polled, and returns how many there were.
     pub(crate) fn discard(&self, tickets: &mut dyn Iterator<Item = Ticket>) -> usize {
         let (count, wake) = self.queue.discard(tickets);
         self.wake(wake);
         count
     }
 
-    /// Takes out those of these completions that wait for room, and counts them.
+    /// Removes those of `tickets` that wait for room, and returns how many there were.
     pub(crate) fn withdraw(&self, tickets: &mut dyn Iterator<Item = Ticket>) -> usize {
         self.queue.withdraw(tickets)
     }

@@ -42,7 +42,8 @@ impl<T: Copy> Fifo<T> {
         &self.items[(span.start - self.base) as usize..][..span.len as usize]
     }
 
-    /// Frees `span` and all before it. The rest moves down only once it is the smaller part.
+    /// Frees `span` and all earlier slices. The rest is moved down only once it is at most half of the
+    /// storage.
     pub fn free(&mut self, span: Span) {
         let dead = (span.start - self.base) as usize + span.len as usize;
         if 2 * dead >= self.items.len() {

@@ -8,7 +8,7 @@ use crate::Completion;
 #[derive(Clone)]
 pub(crate) enum WorkQueue {
     Send,
-    /// The QP's own, or its SRQ.
+    /// The QP's own receive queue, or its SRQ.
     Receive,
     Xrc(Arc<Srq>),
 }
@@ -29,6 +29,6 @@ pub(crate) struct Finished {
     pub completion: Completion,
     pub solicited: bool,
     pub queue: WorkQueue,
-    /// In strict mode, or under a checker.
+    /// Present only in strict mode, or under a checker.
     pub receipt: Option<Box<Receipt>>,
 }

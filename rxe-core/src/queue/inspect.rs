@@ -11,7 +11,7 @@ use crate::{Completion, CompletionKind, Instant, Qpn, Status};
 const WR_IDS: usize = 16;
 
 impl Snapshot {
-    /// A snapshot of these CQs and SRQs, each with its number, which `add_qps` completes.
+    /// Takes a snapshot of these numbered CQs and SRQs. `add_qps` adds the QPs and peers to it.
     pub fn take(
         cqs: &[(u64, Arc<Cq>)],
         srqs: &[(u64, Arc<Srq>)],
@@ -27,7 +27,7 @@ impl Snapshot {
         };
         add_qps(&mut snapshot, &ids);
         snapshot.qps.sort_unstable_by_key(|qp| qp.qpn);
-        // Each lane names the peers that it has QPs to.
+        // Remove duplicates, since each lane lists every peer that it has QPs to.
         snapshot.peers.sort_by_key(|peer| (peer.address, peer.first_qpn));
         snapshot.peers.dedup_by_key(|peer| (peer.address, peer.first_qpn));
         if !snapshot.incomplete {
@@ -60,7 +60,7 @@ impl CqSnapshot {
 }
 
 impl Completions {
-    /// The queue with the oldest completion comes first.
+    /// Groups completions by work queue. The queue with the oldest completion comes first.
     fn by_queue<'a>(completions: impl Iterator<Item = &'a Completion>, now: Instant) -> Vec<Self> {
         let (mut groups, mut places) = (Vec::new(), HashMap::<(Qpn, Queue), usize>::new());
         for &Completion { qpn, kind, wr_id, status, timestamp, .. } in completions {

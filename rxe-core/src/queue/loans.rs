@@ -1,4 +1,4 @@
-//! The loans of a work queue's requests, and the misuse of buffers that they show.
+//! Tracks the buffers that a work queue's requests have lent to the device, and reports their misuse.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -12,7 +12,7 @@ use crate::{Operation, Payload, Qpn, RecvWr, SendFlags, Status};
 pub(crate) struct Returned {
     /// The buffers of a SEND or WRITE.
     sent: Option<Arc<Loan>>,
-    /// Those that have been filled, for this request or for unsignaled ones before it.
+    /// The buffers that were filled, for this request or for unsignaled ones before it.
     filled: Vec<Arc<Loan>>,
 }
 
@@ -82,9 +82,9 @@ pub(crate) struct SendLoans {
     ledger: Arc<Ledger>,
     /// One for each request in the send queue.
     queued: VecDeque<(Purpose, Arc<Loan>)>,
-    /// Those of finished unsignaled READs and atomics that no completion covers yet.
+    /// The loans of finished unsignaled READs and atomics that no completion covers yet.
     uncovered: Vec<Arc<Loan>>,
-    /// Those of the READs and atomics since the last fence.
+    /// The loans of the READs and atomics since the last fence.
     unfenced: Unpolled,
 }
 
@@ -100,7 +100,7 @@ impl SendLoans {
         }))
     }
 
-    /// `payload` is the send queue's own copy.
+    /// Records a posted request. `payload` must be the send queue's own copy.
     #[cold]
     pub fn posted(
         &mut self,
@@ -110,7 +110,8 @@ impl SendLoans {
         payload: Payload<'_>,
         by: Accessor,
     ) {
-        // Whatever follows from a fenced request shows that the READs before it have landed.
+        // Any effect of a fenced request proves that the READs before it have landed, so the program may look
+        // at them.
         if flags.contains(SendFlags::FENCE) {
             self.unfenced.disclose();
         }
@@ -152,7 +153,7 @@ impl SendLoans {
     pub fn unreported(&mut self, qpn: Qpn, wr_id: u64) {
         match self.queued.pop_front() {
             Some((Purpose::Send, loan)) => verify_sent(&loan, qpn, wr_id),
-            // Only a strict queue has a bound on its unsignaled requests.
+            // Keep the loan only in strict mode, where the number of unsignaled requests is bounded.
             Some((_, loan)) if self.ledger.is_strict() => {
                 loan.finish();
                 self.uncovered.push(loan);
@@ -167,11 +168,11 @@ impl SendLoans {
     }
 }
 
-/// What a receive queue has seen of receives whose buffer is posted already.
+/// Tracks receives that are posted with a buffer which is already posted.
 #[derive(Clone, Copy)]
 enum Twins {
     None,
-    /// There is one, with the same `wr_id` as all other receives. It is a slip unless more follow at once.
+    /// One such receive, with the same `wr_id` as all others. This is a mistake unless more follow at once.
     One(u64),
     /// Many with one `wr_id`: the program discards its messages, as `ibv_rc_pingpong` and perftest do.
     Deliberate,
@@ -187,7 +188,7 @@ pub(crate) struct RecvLoans {
     /// One for each receive that no message has taken.
     queued: VecDeque<Loan>,
     first_wr_id: Option<u64>,
-    /// Whether the queue has had more than one `wr_id`, by which the program could tell its receives apart.
+    /// True if the queue has had more than one `wr_id`, by which the program could tell its receives apart.
     tells_apart: bool,
     twins: Twins,
 }

@@ -1,8 +1,7 @@
 //! Work queues and completion queues.
 //!
-//! A work request takes a slot of its queue when it is posted, and gives it back when its
-//! completion can be polled (or, if it has none, when it is done). That one rule is how a full CQ
-//! pushes back.
+//! A work request takes a slot of its queue when it is posted, and frees it when its completion can be polled
+//! (or, if it has none, when it is done). That one rule is how a full CQ pushes back.
 
 mod audit;
 mod cq;

@@ -28,7 +28,8 @@ impl ReadCount {
         self.finished += u64::from(wants_response);
     }
 
-    /// The unfinished READs and atomics that no fence behind the request `number` holds back.
+    /// Returns the number of unfinished READs and atomics before the first fence that follows the request
+    /// `number`.
     #[inline]
     pub fn unfenced(&self, number: u64) -> u64 {
         let fence = self.fences.get(self.fences.partition_point(|&(fence, _)| fence <= number));

@@ -1,7 +1,7 @@
-//! How many READs and atomics a program has in flight on one QP.
+//! Tracks, for strict mode, how many READs and atomics a program has in flight on one QP.
 //!
-//! A responder in software answers each at once, so it cannot see that. The requester tells it, in a
-//! [`Ping`](crate::Ping), whenever the number is higher than before.
+//! A software responder answers each at once, so it cannot observe that number. The requester announces it in
+//! a [`Ping`](crate::Ping) whenever it reaches a new maximum.
 
 use std::collections::VecDeque;
 
@@ -17,8 +17,8 @@ pub(crate) struct ReadDepth {
 }
 
 impl ReadDepth {
-    /// The program has seen no completion for the latest `unpolled` requests before `wr`. On a card
-    /// they may all be in flight, however soon they end here.
+    /// Records a post. The program has seen no completion for the `unpolled` requests before `wr`, so on a
+    /// card they could all be in flight, however soon they finish here.
     pub fn posted(&mut self, wr: &SendWr<'_>, unpolled: u32, max_rd_atomic: u8) {
         let is_fenced = wr.flags.contains(SendFlags::FENCE);
         let oldest = self.posted.saturating_sub(if is_fenced { 0 } else { unpolled.into() });
@@ -31,7 +31,8 @@ impl ReadDepth {
         self.highest = self.highest.max(self.reads.len() as u8);
     }
 
-    /// The depth, if the peer has yet to hear of it. A responder that allows none refuses the first.
+    /// Returns the depth if it is a new maximum. A depth of 1 is not announced, since a responder that allows
+    /// none refuses the first request anyway.
     pub fn take_news(&mut self) -> Option<u8> {
         (self.highest > self.announced.max(1)).then(|| {
             self.announced = self.highest;

@@ -9,12 +9,13 @@ use crate::{Completion, CompletionKind, Extra, Qpn};
 
 #[derive(Default)]
 pub(crate) struct Receipt {
-    /// In strict mode: the slots of the request and of the unsignaled ones before it, which stay taken until then.
+    /// In strict mode: the slots of the request and of the unsignaled ones before it, which are freed by the
+    /// poll.
     pub(super) slots: Option<(Arc<Slots>, u32)>,
     pub buffers: Returned,
-    /// In strict mode: the QP whose destruction would take the completion out of a card's CQ.
+    /// In strict mode: the QP, whose destruction would remove the completion from a card's CQ.
     pub(super) qp: Option<Arc<QpEvents>>,
-    /// For a failure in the worst case: what its undefined fields are to be made of.
+    /// For a failure with `--worst-case`: the random value from which its undefined fields are filled.
     pub garbage: Option<u32>,
 }
 
@@ -39,7 +40,7 @@ impl Receipt {
 
 /// `ibv_poll_cq(3)` defines only `wr_id`, `status`, `qp_num` and `vendor_err` of a failed completion.
 fn garbled(completion: Completion, garbage: u32) -> Completion {
-    // Always of the other queue, since that is what programs go by.
+    // Always use an opcode of the other queue, since programs wrongly tell sends from receives by it.
     let kinds = match completion.kind {
         CompletionKind::Receive | CompletionKind::ReceiveWrite => {
             [CompletionKind::Send, CompletionKind::Write]

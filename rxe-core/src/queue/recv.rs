@@ -64,12 +64,12 @@ impl RecvQueue {
         Ok(())
     }
 
-    /// The `wr_id` of the oldest receive whose scatter list `matches`.
+    /// Returns the `wr_id` of the oldest receive whose scatter list `matches`.
     pub fn find(&self, matches: impl Fn(&[Sge]) -> bool) -> Option<u64> {
         self.wqes.iter().find(|&&(_, span)| matches(self.sges.get(span))).map(|&(wr_id, _)| wr_id)
     }
 
-    /// Takes out the oldest receive, which still has its slot, and puts its buffers in `taken`.
+    /// Removes the oldest receive, which keeps its slot, and puts its buffers in `taken`.
     pub fn pop(&mut self, taken: &mut Taken) -> Option<RecvWqe> {
         let (wr_id, span) = self.wqes.pop_front()?;
         if let Some(loans) = &mut self.loans {

@@ -29,17 +29,18 @@ pub(crate) struct SendWqe {
     pub flags: SendFlags,
     pub target: Target,
     pub length: u32,
-    /// Its PSNs, extended to 64 bits so that they never wrap.
+    /// The request's PSNs, extended to 64 bits so that they never wrap.
     pub psns: Range<u64>,
-    /// Whether it is a WRITE whose every packet is a message of its own.
+    /// True for a WRITE whose every packet is sent as a message of its own.
     pub is_split: bool,
-    /// The size of its average packet, or for a READ of its responses.
+    /// The average size of the request's packets, or for a READ of its responses.
     pub packet: Size,
     /// The size of all packets of earlier requests.
     size_before: Size,
-    /// The number of the first of a *series*: one-packet messages in a row that differ in no size, opcode or route.
+    /// The number of the first request of this one's *series*: consecutive one-packet messages with the same
+    /// size, opcode and route.
     series: u64,
-    /// An error that is reported once all before it have completed.
+    /// An error that is reported once all earlier requests have completed.
     pub error: Option<Status>,
     stored: Stored,
 }
@@ -50,13 +51,14 @@ impl SendWqe {
         if self.operation.wants_response() { Load::Responses } else { Load::Requests }
     }
 
-    /// One ACK can serve many requests, but the peer's receive waits for it only if its own message asks.
+    /// Returns true if the request's last packet must request an ACK. One ACK can serve many requests, but
+    /// the peer's receive waits for it to be sent only if its own message asked.
     #[inline]
     pub fn needs_own_ack(&self) -> bool {
         self.flags.contains(SendFlags::SIGNALED) && self.operation.takes_receive()
     }
 
-    /// Whether `wr`, with `length` bytes, may follow it in a series.
+    /// Returns true if `wr`, with `length` bytes, may follow this request in a series.
     #[inline]
     fn is_like(&self, wr: &SendWr<'_>, length: u32) -> bool {
         let has_same_opcode = match (&self.operation, &wr.operation) {
@@ -77,10 +79,10 @@ enum Stored {
     Inline(Span),
 }
 
-/// The worst case keeps the requests that have not begun from beginning.
+/// A `--worst-case` delay of the requests that have not begun.
 #[derive(Clone, Copy)]
 enum Hold {
-    /// A post does not tell the time, so the hold starts when the queue is next looked at.
+    /// A post has no timestamp, so the delay starts when the QP is next scheduled.
     For(Interval),
     Until(Instant),
 }
@@ -89,7 +91,7 @@ enum Hold {
 #[derive(Default)]
 pub(crate) struct SendQueue {
     wqes: VecDeque<SendWqe>,
-    /// The number of the oldest.
+    /// The number of the oldest request.
     first: u64,
     pub slots: Arc<Slots>,
     /// Finished unsignaled requests whose slots are yet to be freed.
@@ -107,7 +109,7 @@ pub(crate) struct SendQueue {
     read_count: ReadCount,
     has_had_local_requests: bool,
     always: SendFlags,
-    /// In strict mode.
+    /// Present only in strict mode.
     audit: Option<Box<Audit>>,
     loans: Option<Box<SendLoans>>,
     hold: Option<Hold>,
@@ -124,12 +126,12 @@ impl SendQueue {
         }
     }
 
-    /// Sets the PSN of the next request. The queue is empty.
+    /// Sets the PSN of the next request. The queue must be empty.
     pub fn set_psn(&mut self, psn: u64) {
         (self.end_psn, self.failed_psn) = (psn, None);
     }
 
-    /// Checks a request that would come behind `ahead` others not yet posted, and gives its length.
+    /// Checks a request as if `ahead` others were posted before it, and returns its length.
     #[inline]
     fn check(&self, wr: &SendWr<'_>, ahead: u32, qp: &QpContext, limits: &Limits) -> Result<u32> {
         let length = checked_length(wr, qp, limits)?;
@@ -255,7 +257,7 @@ impl SendQueue {
     }
 }
 
-/// Looking.
+/// Queries.
 impl SendQueue {
     #[inline]
     pub fn numbers(&self) -> Range<u64> {
@@ -272,13 +274,14 @@ impl SendQueue {
         self.failed_psn.is_some()
     }
 
-    /// In strict mode, a number of READs and atomics in flight that the peer has yet to hear of.
+    /// In strict mode, returns a new maximum of READs and atomics in flight that the peer must be told of.
     #[inline]
     pub fn take_read_depth(&mut self) -> Option<u8> {
         self.audit.as_mut()?.read_depth.take_news()
     }
 
-    /// How many read slots the program's own requests would take while the request `number` is being sent.
+    /// Returns how many responder slots the program's own requests would take while the request `number` is
+    /// being sent.
     #[inline]
     pub fn read_slots(&self, number: u64, max_rd_atomic: u8) -> usize {
         self.read_count.unfenced(number).min(max_rd_atomic.into()).max(1) as usize
@@ -303,22 +306,24 @@ impl SendQueue {
         self.wqes.back()
     }
 
-    /// How many unsignaled requests the newest one's completion will stand for, if it is to have one.
+    /// Returns how many unsignaled requests the newest one's completion will cover, or 0 if it is unsignaled.
     #[inline]
     pub fn covered_by_newest(&self) -> u64 {
         self.covered_by_newest
     }
 
-    /// How many requests follow the request `number` in its series, short of any that has an error.
+    /// Returns how many requests follow the request `number` in its series, up to the first that has an
+    /// error.
     #[inline]
     pub fn rest_of_series(&self, number: u64) -> u64 {
         let Some(next) = self.get(number + 1).filter(|next| next.series <= number) else { return 0 };
-        let sound_end = self.sound_end(u64::MAX);
-        let end = self.wqes.partition_point(|wqe| wqe.series <= next.series && wqe.psns.end <= sound_end);
+        let end_before_failure = self.end_before_failure(u64::MAX);
+        let end =
+            self.wqes.partition_point(|wqe| wqe.series <= next.series && wqe.psns.end <= end_before_failure);
         (self.first + end as u64).saturating_sub(number + 1)
     }
 
-    /// The request that has `psn`, with its number.
+    /// Returns the request that contains `psn`, with its number.
     pub fn find(&self, psn: u64) -> Option<(u64, &SendWqe)> {
         let index = self.wqes.partition_point(|wqe| wqe.psns.end <= psn);
         Some((self.first + index as u64, self.wqes.get(index)?))
@@ -328,17 +333,17 @@ impl SendQueue {
         self.wqes.iter().map(|wqe| wqe.wr_id)
     }
 
-    /// The `wr_id` of the oldest request whose scatter/gather list `matches`.
+    /// Returns the `wr_id` of the oldest request whose scatter/gather list `matches`.
     pub fn find_wr_id(&self, matches: impl Fn(&[Sge]) -> bool) -> Option<u64> {
         self.wqes.iter().find(|wqe| matches(self.sges(wqe))).map(|wqe| wqe.wr_id)
     }
 
-    /// The end of the PSNs before `end` that come before every request with an error.
-    pub fn sound_end(&self, end: u64) -> u64 {
+    /// Returns `end`, or the first PSN of the first failed request if that is lower.
+    pub fn end_before_failure(&self, end: u64) -> u64 {
         self.failed_psn.map_or(end, |failed| failed.min(end))
     }
 
-    /// The size of all packets from `psn` on, which is in `wqe`.
+    /// Returns the size of all packets from `psn` on. `psn` must be in `wqe`.
     #[inline]
     pub fn size_from(&self, wqe: &SendWqe, psn: u64) -> Size {
         self.total_size - (wqe.size_before + wqe.packet * (psn - wqe.psns.start))
@@ -352,7 +357,7 @@ impl SendQueue {
         }
     }
 
-    /// Its scatter/gather list, which is empty if it is inline.
+    /// Returns a request's scatter/gather list, which is empty if its data is inline.
     #[inline]
     pub fn sges(&self, wqe: &SendWqe) -> &[Sge] {
         match self.data(wqe) {
@@ -374,7 +379,7 @@ impl SendQueue {
         }
     }
 
-    /// Takes out the oldest request, and gives its completion if it is signaled or has failed.
+    /// Removes the oldest request, and returns its completion if it is signaled or has failed.
     #[inline]
     pub fn finish_oldest(&mut self, status: Status, qpn: Qpn, now: Instant) -> Option<Finished> {
         let &SendWqe { wr_id, ref operation, flags, length, .. } = self.oldest()?;
@@ -406,13 +411,13 @@ impl SendQueue {
         })
     }
 
-    /// Follows a run of [`Self::finish_oldest`].
+    /// Frees the slots of finished unsignaled requests. Call this after a run of [`Self::finish_oldest`].
     #[inline]
     pub fn free_unsignaled(&mut self) {
         self.slots.free(std::mem::take(&mut self.unfreed));
     }
 
-    /// Empties it with no completions, and counts the requests.
+    /// Empties the queue with no completions, and returns the number of requests.
     pub fn discard(&mut self) -> u64 {
         let count = self.wqes.len() as u32;
         (0..count).for_each(|_| self.remove_oldest());

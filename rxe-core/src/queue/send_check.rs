@@ -4,7 +4,7 @@ use crate::operands::total_length;
 use crate::qp_context::QpContext;
 use crate::{Extra, Limits, Operation, Payload, QpState, QpType, Result, SendWr, Target, ensure};
 
-/// Gives the length of its message.
+/// Validates a request, and returns the length of its message.
 #[inline]
 pub(super) fn checked_length(wr: &SendWr<'_>, qp: &QpContext, limits: &Limits) -> Result<u32> {
     let (qpn, kind, state, capacity) = (qp.qpn, qp.kind, qp.attr.state, &qp.attr.capacity);

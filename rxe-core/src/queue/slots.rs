@@ -9,7 +9,7 @@ use crate::{EventHandler, EventKind};
 /// The count of a work queue's slots in use. One poster at a time takes them, and anyone frees them.
 #[derive(Default)]
 pub(crate) struct Slots {
-    /// Apart, so that a post needs no atomic addition. Both wrap.
+    /// Counted apart from `freed`, so that a post needs no atomic addition. Both counts wrap.
     taken: AtomicU32,
     freed: AtomicU32,
 }
@@ -31,7 +31,8 @@ impl Slots {
     }
 }
 
-/// Raises a QP's asynchronous events. Last WQE Reached has to wait for its completions to get into their CQs.
+/// Raises a QP's asynchronous events. Last WQE Reached is delayed until all the QP's completions have entered
+/// their CQs.
 pub(crate) struct QpEvents {
     waiting: AtomicU32,
     owes_last_wqe: AtomicBool,
@@ -41,8 +42,12 @@ pub(crate) struct QpEvents {
 
 impl QpEvents {
     pub fn new(events: EventHandler) -> Arc<Self> {
-        let (waiting, owes_last_wqe, is_destroyed) = Default::default();
-        Arc::new(Self { waiting, owes_last_wqe, is_destroyed, events })
+        Arc::new(Self {
+            waiting: AtomicU32::new(0),
+            owes_last_wqe: AtomicBool::new(false),
+            is_destroyed: AtomicBool::new(false),
+            events,
+        })
     }
 
     pub fn note_destroyed(&self) {

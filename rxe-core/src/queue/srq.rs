@@ -16,9 +16,9 @@ use crate::{EventHandler, EventKind, Limits, Lkey, RecvWr, Result, Share, Shared
 /// The size and limit of a shared receive queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SrqAttr {
-    /// How many receives it holds.
+    /// How many receives the SRQ can hold.
     pub max_wr: u32,
-    /// How many scatter entries each may have.
+    /// How many scatter entries each receive may have.
     pub max_sge: u32,
     /// An event is raised, once, when fewer receives than this are left. Zero is off.
     pub limit: u32,
@@ -36,7 +36,7 @@ pub struct Srq {
 /// The part of an SRQ that changes.
 pub struct SrqState {
     queue: RecvQueue,
-    /// Of its completions that wait for room in a CQ.
+    /// The CQ tickets of the SRQ's completions that wait for room.
     waiting: Tickets,
     limit: u32,
 }
@@ -48,7 +48,7 @@ fn check_depth(max_wr: u32, limits: &Limits) -> Result<()> {
 }
 
 impl Srq {
-    /// As in libibverbs, the limit starts off whatever `attr` says.
+    /// Creates an SRQ. As in libibverbs, the limit in `attr` is ignored and starts at zero.
     pub fn new(
         pd: PdId,
         attr: SrqAttr,
@@ -95,7 +95,7 @@ impl Srq {
         self.state.read(|state| state.queue.len())
     }
 
-    /// Changes both or, on an error, neither.
+    /// Changes the size and the limit, or on an error neither.
     pub fn modify(&self, max_wr: Option<u32>, limit: Option<u32>, limits: &Limits) -> Result<()> {
         self.state.write(|state| {
             let (max_wr, limit) = (max_wr.unwrap_or(state.queue.max_wr), limit.unwrap_or(state.limit));
@@ -112,7 +112,8 @@ impl Srq {
         })
     }
 
-    /// It is being destroyed. Discards its completions that still wait for room, and counts them.
+    /// Called when the SRQ is destroyed. Discards its completions that still wait for room, and returns their
+    /// number.
     pub fn withdraw_waiting(&self) -> u64 {
         self.state.write(|state| std::mem::take(&mut state.waiting)).take_back(Cq::withdraw)
     }
@@ -124,7 +125,7 @@ impl Srq {
         }
     }
 
-    /// The `wr_id` of a receive that no message has taken, and that uses the region `key`.
+    /// Returns the `wr_id` of a receive that no message has taken, and that uses the region `key`.
     pub(crate) fn request_using(&self, key: Lkey) -> Option<u64> {
         self.state.read(|state| state.queue.find(|sges| key.is_used_by(sges)))
     }
@@ -157,7 +158,7 @@ impl Xrcd {
         Self { srqs: share(XrcSrqs::default()), secrets: Secrets::new(seed) }
     }
 
-    /// Gives `srq` a number in this domain.
+    /// Assigns `srq` a random number in this domain.
     pub fn add(&self, srq: &Arc<Srq>) -> u32 {
         self.srqs.write(|XrcSrqs(srqs)| {
             loop {

@@ -1,4 +1,4 @@
-//! Remembering where a work queue's completions are, so that taking them back costs no search.
+//! Remembers the CQ tickets of a work queue's completions, so that removing them needs no search.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -9,7 +9,7 @@ use urxe_cq::Ticket;
 use super::Cq;
 use crate::WeakMap;
 
-/// Runs of entries, for each CQ that has had some.
+/// Ranges of tickets for each CQ.
 #[derive(Default)]
 pub(crate) struct Tickets(WeakMap<usize, Cq, VecDeque<Range<Ticket>>>);
 
@@ -25,7 +25,7 @@ impl Tickets {
         runs.push_back(tickets);
     }
 
-    /// Gives each CQ's tickets to `remove`, and adds up what it counts.
+    /// Passes each CQ's tickets to `remove`, and returns the sum of its results.
     pub fn take_back(&mut self, remove: fn(&Cq, &mut dyn Iterator<Item = Ticket>) -> usize) -> u64 {
         let cqs = std::mem::take(&mut self.0);
         cqs.iter().map(|(_, cq, runs)| remove(&cq, &mut runs.iter().cloned().flatten()) as u64).sum()

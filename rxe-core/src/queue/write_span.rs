@@ -1,10 +1,10 @@
-//! Which RDMA WRITEs may go as one WRITE Only for each packet.
+//! Decides which RDMA WRITEs may be split into one WRITE Only message for each packet.
 //!
-//! A First packet is longer than the rest and so ends a GSO send, while WRITE Only packets are all
-//! alike. But the peer then checks bounds packet by packet, and a WRITE that it refuses must place no
-//! byte. So a WRITE is split only within the span of unfinished WRITEs ahead of it that have the same
-//! key. A region has no holes, so if it were out of bounds, one of those would fail the QP first.
-//! A finished WRITE proves nothing: the peer may have given the key other bounds since.
+//! A First packet is longer than the rest and so ends a GSO send, while WRITE Only packets all have one size.
+//! But the peer then checks bounds packet by packet, and a WRITE that it refuses must place no byte. So a
+//! WRITE is split only if it lies within the span of earlier unfinished WRITEs with the same key. A region
+//! has no holes, so if it were out of bounds, one of those would fail the QP first. A finished WRITE proves
+//! nothing: the peer may have changed the key's bounds since.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -23,7 +23,7 @@ pub(super) struct WriteSpan {
 }
 
 impl WriteSpan {
-    /// Adds a WRITE behind the unfinished `requests`, and returns whether it may be split.
+    /// Adds a WRITE after the unfinished `requests`, and returns true if it may be split.
     #[inline]
     pub fn add(
         &mut self,
@@ -36,18 +36,19 @@ impl WriteSpan {
             if std::mem::replace(&mut self.rkey, rkey) == rkey { requests.start } else { requests.end };
         let starts_within = self.lowest_start.add(Reverse(addr), first..requests.end);
         let ends_within = self.highest_end.add(end, first..requests.end);
-        // At any other address, an aligned word could lie across two of the parts.
+        // At an unaligned address, an aligned word could be split between two of the messages.
         starts_within && ends_within && length <= LONGEST && addr.is_multiple_of(8)
     }
 }
 
-/// The greatest value among a moving range of requests: those values that no later one reaches,
-/// each with its request's number.
+/// A sliding-window maximum over requests. It keeps each value that no later one equals or exceeds, with its
+/// request's number.
 #[derive(Default)]
 struct SlidingMax<T>(VecDeque<(u64, T)>);
 
 impl<T: Ord> SlidingMax<T> {
-    /// Adds the value of the request behind `requests`. Returns whether one of theirs is as great.
+    /// Adds the value of the request that follows `requests`. Returns true if one of their values is at least
+    /// as great.
     #[inline]
     fn add(&mut self, value: T, requests: Range<u64>) -> bool {
         while self.0.pop_front_if(|(number, _)| *number < requests.start).is_some() {}

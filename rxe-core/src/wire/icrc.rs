@@ -1,9 +1,9 @@
 //! The invariant CRC: a CRC-32 over the IP, UDP and transport headers, with ones in every field
 //! that a router may change, and the payload.
 //!
-//! It covers the IPv4 identification, which a UDP socket does not show. A CRC is linear, so the
-//! receiver can work out which identification would explain a mismatch, and accepts the packet if
-//! there is one. That leaves 16 bits of check on IPv4; IPv6 has all 32.
+//! The ICRC covers the IPv4 identification, which a UDP socket does not report. A CRC is linear, so the
+//! receiver can work out which identification would explain a mismatch, and accepts the packet if there is
+//! one. That leaves 16 bits of check on IPv4; IPv6 has all 32.
 
 use std::net::IpAddr;
 
@@ -40,7 +40,7 @@ impl Icrc {
     }
 }
 
-/// The CRC of the IP and UDP headers of packets of one length, but for their identifications.
+/// The CRC of the IP and UDP headers of packets of one length, with an identification of zero.
 #[derive(Clone, Copy)]
 pub(crate) struct Prefix {
     crc: u32,
@@ -53,7 +53,7 @@ impl Prefix {
         Self { crc: prefix(envelope, len), len, has_identification: envelope.route.source.is_ipv4() }
     }
 
-    /// The ICRC that `packet` should end with. None if it is too short to have one.
+    /// Returns the ICRC that `packet` should end with, or `None` if it is too short to have one.
     #[inline(always)]
     fn compute(self, identification: u16, packet: &[u8]) -> Option<u32> {
         static HIGH: [u32; 256] = moved(0, powers(ON_A_BYTE)[FROM_IDENTIFICATION]);
@@ -62,7 +62,8 @@ impl Prefix {
 
         let (covered, _) = packet.split_last_chunk::<ICRC_LEN>()?;
         let variant = covered.first_chunk::<BTH_LEN>()?[BTH_VARIANT_BYTE];
-        // Changing a byte is the same as changing the initial value, so one pass does for the packet.
+        // A CRC is linear, so changing a header byte is equivalent to changing the initial value. The packet
+        // then needs one pass and no masked copy.
         let [high, low] = if self.has_identification { identification.to_be_bytes() } else { [0; 2] };
         let changes = HIGH[usize::from(high)] ^ LOW[usize::from(low)] ^ MASK[usize::from(!variant)];
         let mut hasher = crc32fast::Hasher::new_with_initial(self.crc ^ changes);
@@ -77,7 +78,7 @@ impl Prefix {
         }
     }
 
-    /// As [`check`].
+    /// See [`check`].
     #[inline(always)]
     pub fn check(self, guess: u16, packet: &[u8]) -> Option<u16> {
         match self.compute(guess, packet)? ^ u32::from_le_bytes(*packet.last_chunk()?) {
@@ -86,7 +87,8 @@ impl Prefix {
         }
     }
 
-    /// Runs a mismatch back to the identification: it must then lie within those two bytes.
+    /// Rewinds a mismatch to the position of the identification. Returns the difference if it fits those two
+    /// bytes.
     fn explain(self, mismatch: u32) -> Option<u16> {
         let error = rewind(mismatch, FROM_IDENTIFICATION + self.len - ICRC_LEN);
         u16::try_from(error).ok().filter(|_| self.has_identification).map(u16::swap_bytes)
@@ -98,7 +100,7 @@ pub fn seal(envelope: &Envelope, identification: u16, packet: &mut [u8]) {
     Prefix::new(envelope, packet.len()).seal(identification, packet);
 }
 
-/// Changes the ICRC of `packet` from one envelope's to another's. One that was wrong stays wrong.
+/// Adjusts the ICRC of `packet` from one envelope to another. An ICRC that was wrong stays wrong.
 pub fn reseal(from: &Envelope, to: &Envelope, packet: &mut [u8]) {
     let [old, new] =
         [from, to].map(|envelope| Prefix::new(envelope, packet.len()).compute(0, packet).unwrap_or(0));
@@ -107,8 +109,8 @@ pub fn reseal(from: &Envelope, to: &Envelope, packet: &mut [u8]) {
     }
 }
 
-/// Checks the ICRC of `packet`, and gives the IPv4 identification that it travelled with.
-/// A right `guess` saves a little time.
+/// Checks the ICRC of `packet`, and returns the IPv4 identification that it was sent with. A right `guess`
+/// saves a little time.
 pub fn check(envelope: &Envelope, guess: u16, packet: &[u8]) -> Option<u16> {
     Prefix::new(envelope, packet.len()).check(guess, packet)
 }
@@ -146,7 +148,7 @@ fn prefix(envelope: &Envelope, len: usize) -> u32 {
 /// CRC-32's polynomial. Here as in the CRC itself, the top bit stands for x⁰.
 const POLYNOMIAL: u32 = 0xedb8_8320;
 const ONE: u32 = 1 << 31;
-/// Factors that move a CRC state past a zero byte, and back.
+/// The factors that advance a CRC state by one zero byte, and that rewind it.
 const ON_A_BYTE: u32 = ONE >> 8;
 const BACK_A_BYTE: u32 = powers(POLYNOMIAL << 1 | 1)[8];
 
@@ -170,7 +172,8 @@ const fn powers(base: u32) -> [u32; 256] {
     powers
 }
 
-/// What each byte, `shift` bits into a CRC state, becomes when the state is moved by `factor`.
+/// Builds a table of what each byte value, `shift` bits into a CRC state, becomes when the state is
+/// multiplied by `factor`.
 const fn moved(shift: u32, factor: u32) -> [u32; 256] {
     let mut table = [0; 256];
     let mut byte = 1;
@@ -181,7 +184,7 @@ const fn moved(shift: u32, factor: u32) -> [u32; 256] {
     table
 }
 
-/// The CRC state that `bytes` zero bytes would turn into `state`.
+/// Returns the CRC state that `bytes` zero bytes would turn into `state`.
 fn rewind(state: u32, bytes: usize) -> u32 {
     static LOW: [u32; 256] = powers(BACK_A_BYTE);
     static HIGH: [u32; 256] = powers(multiply(LOW[255], LOW[1]));
@@ -193,7 +196,7 @@ mod tests {
     use super::*;
     use crate::Route;
 
-    /// The definition, with no short cut.
+    /// Computes the ICRC by its definition, with no short cut.
     fn plain(source: [u8; 4], identification: u16, packet: &[u8]) -> [u8; 4] {
         let length = |headers: usize| ((headers + packet.len()) as u16).to_be_bytes();
         let ip = [[0x45, 0xff], length(28), identification.to_be_bytes(), [0x40, 0], [0xff, 17], [0xff; 2]];

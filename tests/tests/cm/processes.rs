@@ -6,7 +6,7 @@ use urxe_tests::{Host, Process, Signal};
 
 use crate::Site;
 
-/// In a thousand. The filter takes no more.
+/// Per mille. The filter accepts no higher value.
 const LOSE_ALL: u32 = 999;
 
 fn sites() -> [Site; 2] {

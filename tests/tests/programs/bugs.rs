@@ -1,4 +1,4 @@
-//! The planted bugs of `clients/bugs.c`, held against their table in `docs/finding-bugs.md`.
+//! Checks the planted bugs of `clients/bugs.c` against their table in `docs/finding-bugs.md`.
 
 use std::collections::BTreeSet;
 use std::fs;

@@ -73,7 +73,7 @@ fn assert_one_line(output: &Output, parts: [&str; 2]) {
     assert!(matches!(lines[..], [line] if parts.iter().all(|part| line.contains(part))), "{output}");
 }
 
-/// Gives what the server of two `ibv_rc_pingpong`s has printed, once it has failed to connect.
+/// Returns what the server of two `ibv_rc_pingpong`s has printed, once it has failed to connect.
 fn failing_server(server: Program, at: &Host, client: Program) -> Output {
     let mut server = server.spawn();
     server.wait_until(|| at.listens_on(18515));

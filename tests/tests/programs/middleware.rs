@@ -35,7 +35,7 @@ impl Setting<'_> {
         server
     }
 
-    /// Runs `line` as a server, and with the server's address as its client, whose output this gives.
+    /// Runs `line` as a server, and with the server's address as its client. Returns the client's output.
     fn converse(&self, line: &str, port: u16) -> Output {
         let server = self.serve(line, port);
         let output = self.on(self.client, line).arg(self.address()).succeeds();
@@ -73,7 +73,7 @@ fn qperf_runs_its_rdma_tests() {
 
 #[test]
 fn fio_sends_writes_and_reads() {
-    // It allows no retry after an RNR NAK, so the depth covers every message.
+    // fio allows no retry after an RNR NAK, so the depth covers every message.
     let fio = "stdbuf -oL fio --name=job --ioengine=rdma --port=8765 --bs=16k --size=1m --iodepth=64";
     in_both_settings(|setting| {
         for verb in ["send", "write", "read"] {
@@ -105,7 +105,7 @@ fn libfabric_runs_on_connected_endpoints() {
 
 #[test]
 fn libfabric_runs_on_reliable_datagram_endpoints() {
-    // Over RC and over UD. Left to itself, it takes whichever works.
+    // Over RC and over UD. Unless told, libfabric takes whichever provider works.
     for provider in ["verbs;ofi_rxm", "verbs;ofi_rxd"] {
         fi_pingpong(provider, "rdm", [64, 1 << 18]);
     }
@@ -203,7 +203,7 @@ fn open_mpi_runs_four_ranks_over_ucx_on_infiniband() {
     mpi_job("infiniband", &over_ucx("rc_verbs,ud_verbs,self"));
 }
 
-/// Its `udcm` sets connections up over UD, and by LID alone.
+/// openib's `udcm` sets connections up over UD, and by LID alone.
 #[test]
 fn open_mpi_runs_four_ranks_over_openib() {
     mpi_job(

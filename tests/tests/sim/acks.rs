@@ -17,7 +17,7 @@ const EXCHANGES: u32 = 17;
 /// Returns a pair in which both ends know that the other may delay its ACKs.
 fn delaying(setup: Setup) -> (Net, End, End) {
     let (net, a, b) = pair(setup);
-    [&a, &b].iter().for_each(|end| end.host.hca.allow_delayed_acks());
+    [&a, &b].iter().for_each(|end| end.host.adapter.allow_delayed_acks());
     play_ping_pong(&a, &b);
     (net, a, b)
 }
@@ -82,7 +82,7 @@ fn a_delayed_ack_leaves_by_itself_and_before_its_qp_or_its_process_ends() {
         |_| None,
         |b| (b.move_to(QpState::Error), Some(b)).1,
         |b| (b.move_to(QpState::Reset), Some(b)).1,
-        |b| b.host.hca.send_owed_acks().then_some(b),
+        |b| b.host.adapter.send_owed_acks().then_some(b),
     ];
     for end in endings {
         let (net, a, b) = delaying(DEEP);
@@ -152,7 +152,7 @@ fn a_program_that_never_signals_gets_its_slots_back_without_waiting_for_a_delaye
 #[test]
 fn a_peer_that_does_not_say_that_it_delays_acks_is_always_asked() {
     let (net, a, b) = pair(DEEP);
-    a.host.hca.allow_delayed_acks();
+    a.host.adapter.allow_delayed_acks();
     (0..20)
         .for_each(|_| [(&a, &b), (&b, &a)].into_iter().for_each(|(from, to)| deliver(from, to, UNSIGNALED)));
     net.run(Duration::from_secs(1));

@@ -56,7 +56,7 @@ fn a_refused_write_places_no_byte_after_its_key_has_got_smaller_bounds() {
     assert_eq!(a.sent(2), all(0..2, Success));
     let smaller = b.host.region(2048, ALL_RIGHTS);
     b.host
-        .hca
+        .adapter
         .reregister(b.memory.key, PD, Mapping::new(smaller.bytes.clone(), IOVA, ALL_RIGHTS).unwrap())
         .unwrap();
     a.memory.write(0, &[1; 3000]);
@@ -73,7 +73,7 @@ fn a_finished_write_does_not_vouch_for_bounds_while_a_later_one_is_in_flight() {
     let smaller = b.host.region(2048, ALL_RIGHTS);
     net.run(Duration::from_micros(6));
     let mapping = Mapping::new(smaller.bytes.clone(), IOVA, ALL_RIGHTS).unwrap();
-    b.host.hca.reregister(b.memory.key, PD, mapping).unwrap();
+    b.host.adapter.reregister(b.memory.key, PD, mapping).unwrap();
     a.memory.write(0, &[1; 3000]);
     a.post(2, b.write_at(0), 3000);
     assert_eq!(
@@ -178,7 +178,7 @@ fn a_fence_within_a_series_waits_for_the_read_before_it() {
     gather_series(&a, 8, |wr_id, _| {
         (b.write_at(64), if wr_id == 4 { SendFlags::FENCE } else { SendFlags::empty() })
     });
-    a.host.hca.progress(net.now());
+    a.host.adapter.progress(net.now());
     assert_eq!(a.packets().len(), 1 + 4);
     net.settle();
     assert_eq!(positions(&a).len(), 8);

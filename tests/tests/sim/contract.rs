@@ -89,7 +89,7 @@ fn queues_that_wait_for_one_cq_are_served_in_turn() {
 fn a_stalled_device_has_no_deadline_to_spin_on() {
     let (net, a, _b) = stalled();
     net.run(Duration::from_secs(60));
-    assert_eq!(a.host.hca.deadline(), rxe_core::Instant::NEVER);
+    assert_eq!(a.host.adapter.deadline(), rxe_core::Instant::NEVER);
 }
 
 #[test]
@@ -353,7 +353,7 @@ fn the_timestamps_in_a_cq_never_go_back() {
         end.receive(0);
         let port = rxe_core::PortView { gids: &[], mtu: Mtu::Mtu4096, subnet: None };
         let now = rxe_core::Instant::from_nanos(nanos);
-        end.host.hca.modify_qp(end.qp.id, &QpChange::to(QpState::Error), port, now).unwrap();
+        end.host.adapter.modify_qp(end.qp.id, &QpChange::to(QpState::Error), port, now).unwrap();
     }
     assert_eq!(Vec::from_iter(poll(&cq, 2).iter().map(|completion| completion.timestamp)), [2000; 2]);
 }

@@ -63,7 +63,7 @@ fn hostile_packets_touch_only_what_their_keys_open() {
 /// A window with guard bytes of its own region on both sides.
 fn guarded_window(net: &Net) -> (Region, rxe_core::Rkey) {
     let ((_a, b), region) = (pair_on(net, RC), net.host(1).region(OPEN + 2 * GUARD, ALL_RIGHTS));
-    let rkey = b.host.hca.keys().allocate_window(PD, WindowType::One);
+    let rkey = b.host.adapter.keys().allocate_window(PD, WindowType::One);
     let bind =
         Bind { rkey, region: region.key, addr: IOVA + GUARD as u64, length: OPEN as u64, access: ALL_RIGHTS };
     assert_eq!(b.perform(Operation::Bind(bind), 0), Success);

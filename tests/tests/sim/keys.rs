@@ -114,7 +114,7 @@ fn a_stray_duplicate_of_a_read_whose_region_has_gone_does_no_harm() {
 
 /// Binds a new window to bytes 8 to 24 of the end's memory, for reading.
 fn bind(end: &End, kind: WindowType) -> Bind {
-    let rkey = end.host.hca.keys().allocate_window(PD, kind).next();
+    let rkey = end.host.adapter.keys().allocate_window(PD, kind).next();
     let bind = Bind { rkey, region: end.memory.key, addr: IOVA + 8, length: 16, access: Access::REMOTE_READ };
     assert_eq!(end.perform(Operation::Bind(bind), 0), Success);
     bind
@@ -142,10 +142,10 @@ fn binding_a_type_1_window_again_ends_its_old_key_and_frees_its_region() {
     let second = Bind { rkey: first.rkey.next(), ..first };
     b.perform(Operation::Bind(second), 0);
     assert_eq!([first, second].map(|it| try_on(&net, 1, through(it.rkey, 8))), [RemoteAccessError, Success]);
-    assert_eq!(errno(b.host.hca.keys().ensure_no_windows(b.memory.key)), libc::EBUSY);
+    assert_eq!(errno(b.host.adapter.keys().ensure_no_windows(b.memory.key)), libc::EBUSY);
     b.perform(Operation::Bind(Bind { length: 0, ..second }), 0);
     assert_eq!(try_on(&net, 1, through(second.rkey, 8)), RemoteAccessError);
-    assert_eq!(b.host.hca.keys().ensure_no_windows(b.memory.key), Ok(()));
+    assert_eq!(b.host.adapter.keys().ensure_no_windows(b.memory.key), Ok(()));
 }
 
 #[test]
@@ -228,7 +228,10 @@ fn a_region_in_use_answers_with_its_new_memory_and_rights_once_it_is_changed() {
     a.memory.write(0, &[7]);
     assert_eq!(a.perform(b.write_at(0), 1), Success);
     let change = |bytes: &Arc<Bytes>, access| {
-        b.host.hca.reregister(b.memory.key, PD, Mapping::new(bytes.clone(), IOVA, access).unwrap()).unwrap();
+        b.host
+            .adapter
+            .reregister(b.memory.key, PD, Mapping::new(bytes.clone(), IOVA, access).unwrap())
+            .unwrap();
     };
     let new = Bytes::new(vec![0]);
     change(&new, ALL_RIGHTS);

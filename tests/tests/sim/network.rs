@@ -10,7 +10,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use rxe_core::wire::{Envelope, Header, Room, Segments, Wire, icrc};
 use rxe_core::{Instant, Limits, Qpn, Route};
-use urxe_runtime::adapter::{self as hca, Hca, Settings};
+use urxe_runtime::adapter::{self, Adapter, Settings};
 use urxe_runtime::os::sync::Mutex;
 
 use crate::plain::PlainHost;
@@ -91,7 +91,7 @@ impl Wire for Tap {
     }
 }
 
-impl hca::Link for Tap {
+impl adapter::Link for Tap {
     fn flush(&mut self) -> bool {
         self.flushed.lock().append(&mut self.batch);
         true
@@ -360,7 +360,11 @@ impl Net {
         let arrival = self.link().flying.first_key_value().map_or(Instant::NEVER, |((at, _), _)| *at);
         let sockets = &mut *self.0.sockets.borrow_mut();
         let due = |(host, socket): (&Host, &Socket)| {
-            socket.stalled_until.max(if socket.is_empty() { host.hca.deadline() } else { Instant::default() })
+            socket.stalled_until.max(if socket.is_empty() {
+                host.adapter.deadline()
+            } else {
+                Instant::default()
+            })
         };
         let next = self.0.hosts.iter().zip(&*sockets).map(due).fold(arrival, Instant::min);
         let next = next.min(self.0.plain.get().map_or(Instant::NEVER, PlainHost::deadline));
@@ -407,20 +411,20 @@ fn serve(host: &Host, socket: &mut Socket, now: Instant) {
     let ours = socket.read(READ_AT_ONCE);
     // Some go by way of the backlogs, as when several threads poll.
     let (sorted, direct) = ours.split_at((now.as_nanos() / 7) as usize % (ours.len() + 1));
-    for (frames, begin) in [(sorted, Hca::sorting as fn(_, _) -> _), (direct, Hca::receiving)] {
-        let mut batch = begin(&host.hca, now);
+    for (frames, begin) in [(sorted, Adapter::sorting as fn(_, _) -> _), (direct, Adapter::receiving)] {
+        let mut batch = begin(&host.adapter, now);
         let key = |Unread { frame, arrival, .. }: &Unread| (frame.route, frame.bytes.len(), *arrival);
         for run in frames.chunk_by(|a, b| key(a) == key(b) && !b.follows_overflow) {
             let Unread { frame: first, arrival, follows_overflow } = &run[0];
             let bytes = run.iter().map(|unread| &unread.frame.bytes[..]).collect::<Vec<_>>().concat();
             let packets = Segments { bytes: &bytes, ..Segments::one(0, &first.bytes) };
             batch.note_socket(now, now.since(*arrival), *follows_overflow);
-            let keep = |mad: hca::Mad<'_>| host.mads.borrow_mut().push((mad.route, mad.bytes.to_vec()));
+            let keep = |mad: adapter::Mad<'_>| host.mads.borrow_mut().push((mad.route, mad.bytes.to_vec()));
             batch.packets(&envelope(first.route), packets, keep);
         }
     }
     if socket.is_empty() {
-        host.hca.caught_up(now);
+        host.adapter.caught_up(now);
     }
-    host.hca.progress(now);
+    host.adapter.progress(now);
 }

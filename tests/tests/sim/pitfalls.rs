@@ -137,7 +137,7 @@ fn each_qp_in_a_multicast_group_gets_its_own_intact_copy() {
     let (net, group) = (Net::seeded(2, 2, false), "239.1.2.3".parse().unwrap());
     let ((mut a, b), (c, d), (_, outsider)) = (pair_on(&net, UD), pair_on(&net, UD), pair_on(&net, UD));
     for end in [&b, &c, &d, &b] {
-        end.host.hca.attach(end.qp.id, group).unwrap();
+        end.host.adapter.attach(end.qp.id, group).unwrap();
     }
     [&b, &b, &c, &d, &outsider].iter().for_each(|end| end.receive(1));
     a.target = a.host.target(group, Qpn::MULTICAST, QKEY);
@@ -147,7 +147,7 @@ fn each_qp_in_a_multicast_group_gets_its_own_intact_copy() {
     for end in [&b, &c, &d] {
         assert_eq!((drain(&end.recv_cq), end.memory.read(40, 500)), (vec![(1, Success)], noise(1, 500)));
     }
-    b.host.hca.detach(b.qp.id, group).unwrap();
+    b.host.adapter.detach(b.qp.id, group).unwrap();
     a.send(2, 500);
     net.settle();
     assert_eq!([drain(&b.recv_cq), drain(&outsider.recv_cq)], [[], []]);

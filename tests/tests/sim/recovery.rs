@@ -203,7 +203,8 @@ fn a_turn_ends_with_a_write_that_is_near_its_end() {
 #[test]
 fn the_responses_to_a_probe_do_not_time_the_read_that_it_repeats() {
     let (net, a, b) = crate::packets::strange_pair(RC);
-    let round_trip = || a.host.hca.inspect(&Default::default(), net.now(), || false).peers[0].rtt_us.unwrap();
+    let round_trip =
+        || a.host.adapter.inspect(&Default::default(), net.now(), || false).peers[0].rtt_us.unwrap();
     assert_eq!(a.perform(b.read_at(0), 2048), Success);
     let before = round_trip();
     net.lose(2, |header| header.body.is_response());

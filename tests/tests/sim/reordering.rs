@@ -87,7 +87,7 @@ fn an_early_request_is_forgotten_after_a_moment() {
     net.run(Duration::from_millis(20));
     inject(&b, 0, 1);
     net.settle();
-    assert_eq!((b.memory.read(0, 2), b.host.hca.deadline()), (vec![1, 0], rxe_core::Instant::NEVER));
+    assert_eq!((b.memory.read(0, 2), b.host.adapter.deadline()), (vec![1, 0], rxe_core::Instant::NEVER));
 }
 
 #[test]

@@ -12,7 +12,7 @@ use rxe_core::{
     Memory, Mtu, Operation, PdId, PortView, QpAttr, QpCapacity, QpChange, QpParts, QpType, Qpn, RecvWr,
     RemoteAddress, Result, Rkey, Route, SendWr, Sge, SrqAttr, Target, Xrcd,
 };
-use urxe_runtime::adapter::{Hca, QpId, Settings};
+use urxe_runtime::adapter::{Adapter, QpId, Settings};
 use urxe_runtime::os::sync::Mutex;
 
 use crate::memory::Bytes;
@@ -40,7 +40,7 @@ pub struct Host(Rc<Node>);
 
 pub struct Node {
     pub ip: IpAddr,
-    pub hca: Hca,
+    pub adapter: Adapter,
     pub xrcd: Arc<Xrcd>,
     /// The host's first range of QP numbers and, below, how many ranges it has taken.
     pub qp_numbers: Range<u32>,
@@ -68,15 +68,15 @@ impl Host {
         clock: &Rc<Cell<Instant>>,
         flushed: &Flushed,
     ) -> Self {
-        let hca = Hca::new(settings, || Box::new(Tap::new(flushed)));
+        let adapter = Adapter::new(settings, || Box::new(Tap::new(flushed)));
         let (first, (ranges, mads, events)) = (u32::from(number) << 14, Default::default());
-        let (xrcd, qp_numbers) = (hca.create_xrcd(), first..first + (1 << 14));
+        let (xrcd, qp_numbers) = (adapter.create_xrcd(), first..first + (1 << 14));
         let (clock, flushed) = (clock.clone(), flushed.clone());
-        Self(Rc::new(Node { ip, hca, xrcd, qp_numbers, ranges, mads, flushed, clock, events }))
+        Self(Rc::new(Node { ip, adapter, xrcd, qp_numbers, ranges, mads, flushed, clock, events }))
     }
 
     pub fn counters(&self) -> Counters {
-        self.hca.counters()
+        self.adapter.counters()
     }
 
     /// Takes the asynchronous events so far, each with its object's tag.
@@ -100,7 +100,7 @@ impl Host {
             counter.fetch_add(1, Relaxed);
             on_wake_up();
         });
-        Cq { core: rxe_core::Cq::new(entries, self.hca.limits(), notify).unwrap(), wake_ups }
+        Cq { core: rxe_core::Cq::new(entries, self.adapter.limits(), notify).unwrap(), wake_ups }
     }
 
     pub fn srq(&self, max_wr: u32, tag: u64) -> Srq {
@@ -116,7 +116,7 @@ impl Host {
 
     fn srq_with(&self, max_wr: u32, cq: Option<Arc<rxe_core::Cq>>, tag: u64) -> Srq {
         let attr = SrqAttr { max_wr, max_sge: 4, limit: 0 };
-        self.hca.create_srq(PD, attr, cq, self.handler(tag)).unwrap()
+        self.adapter.create_srq(PD, attr, cq, self.handler(tag)).unwrap()
     }
 
     pub fn qp(
@@ -145,7 +145,7 @@ impl Host {
             let offset = self.ranges.replace(self.ranges.get() + 1) << 19;
             Ok(self.qp_numbers.start + offset..self.qp_numbers.end + offset)
         };
-        Ok(Qp { id: self.hca.create_qp(parts, more_numbers)?, host: self.clone() })
+        Ok(Qp { id: self.adapter.create_qp(parts, more_numbers)?, host: self.clone() })
     }
 
     /// Registers a new region of `len` zeros.
@@ -159,7 +159,7 @@ impl Host {
     }
 
     fn register(&self, pd: PdId, memory: Arc<dyn Memory>, access: Access) -> Lkey {
-        self.hca.keys().register(pd, Mapping::new(memory, IOVA, access).unwrap())
+        self.adapter.keys().register(pd, Mapping::new(memory, IOVA, access).unwrap())
     }
 
     /// Registers memory permanently, and returns its remote address.
@@ -168,7 +168,7 @@ impl Host {
     }
 
     pub fn fast_region(&self) -> FastRegion {
-        FastRegion(self.hca.keys().allocate_region(PD))
+        FastRegion(self.adapter.keys().allocate_region(PD))
     }
 
     pub fn target(&self, destination: IpAddr, qpn: Qpn, qkey: u32) -> Target {
@@ -211,42 +211,42 @@ impl Qp {
 
     pub fn modify(&self, change: &QpChange) -> Result<()> {
         let port = PortView { gids: &[self.host.ip; 2], mtu: Mtu::Mtu4096, subnet: None };
-        self.host.hca.modify_qp(self.id, change, port, self.host.clock.get())
+        self.host.adapter.modify_qp(self.id, change, port, self.host.clock.get())
     }
 
     pub fn query(&self) -> Result<QpAttr> {
-        Ok(self.host.hca.query_qp(self.id).unwrap())
+        Ok(self.host.adapter.query_qp(self.id).unwrap())
     }
 
     pub fn post_send(&self, wr: SendWr<'_>) -> Result<()> {
-        let mut posting = self.host.hca.posting(self.id);
-        posting.send(wr).map(|()| posting.ring(self.host.clock.get()))
+        let mut posting = self.host.adapter.posting(self.id);
+        posting.send(wr).map(|()| posting.ring_doorbell(self.host.clock.get()))
     }
 
     /// Posts, and sends at once unless the protocol would rather wait for more.
     pub fn post_or_gather(&self, wr: SendWr<'_>) -> Result<()> {
-        let mut posting = self.host.hca.posting(self.id);
+        let mut posting = self.host.adapter.posting(self.id);
         posting.send(wr)?;
         if !posting.may_wait() {
-            posting.ring(self.host.clock.get());
+            posting.ring_doorbell(self.host.clock.get());
         }
         Ok(())
     }
 
     /// Posts, and leaves the sending to the device.
     pub fn gather(&self, wr: SendWr<'_>) -> Result<()> {
-        self.host.hca.posting(self.id).send(wr)
+        self.host.adapter.posting(self.id).send(wr)
     }
 
     pub fn post_recv(&self, wr: RecvWr<'_>) -> Result<()> {
-        self.host.hca.posting(self.id).receive(wr)
+        self.host.adapter.posting(self.id).receive(wr)
     }
 }
 
 impl Drop for Qp {
     fn drop(&mut self) {
         if !std::thread::panicking() {
-            self.host.hca.destroy_qp(self.id, self.host.clock.get());
+            self.host.adapter.destroy_qp(self.id, self.host.clock.get());
         }
     }
 }
@@ -278,7 +278,7 @@ impl Region {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        self.host.hca.deregister(self.key);
+        self.host.adapter.deregister(self.key);
         self.bytes.take_back();
     }
 }

@@ -80,12 +80,12 @@ fn multicast_groups_windows_and_moderated_cqs() {
             let ((a, _), (member, _)) =
                 (pair_on(&net, SMALL), pair_on(&net, Setup { kind: QpType::Ud, ..SMALL }));
             a.host
-                .hca
+                .adapter
                 .attach(member.qp.id, std::net::Ipv4Addr::from_bits(0xef00_0000 + number).into())
                 .unwrap();
             a.send_cq.core.moderate(100, std::time::Duration::from_secs(1));
             a.send_cq.core.arm(false);
-            let rkey = a.host.hca.keys().allocate_window(PD, WindowType::Two).next();
+            let rkey = a.host.adapter.keys().allocate_window(PD, WindowType::Two).next();
             let bind =
                 Bind { rkey, region: a.memory.key, addr: IOVA, length: 8, access: Access::REMOTE_READ };
             assert_eq!(a.perform(Operation::Bind(bind), 0), Success);

@@ -15,7 +15,7 @@ use crate::socket::STOCK_BUFFER;
 const BULK: Setup = Setup { memory: 1 << 20, depth: 128, cq_entries: 256, rd_atomic: 16, timeout: 14, ..RC };
 
 fn peer(end: &End) -> PeerSnapshot {
-    end.host.hca.inspect(&Default::default(), end.net.now(), || false).peers.remove(0)
+    end.host.adapter.inspect(&Default::default(), end.net.now(), || false).peers.remove(0)
 }
 
 /// Moves a megabyte, checks it, and returns how many packets with data it took.

@@ -146,7 +146,7 @@ fn destroying_an_xrc_srq_discards_its_completions_that_wait_and_so_lets_last_wqe
     (0..3).for_each(|_| _ = a.perform(SEND, 8));
     b.move_to(QpState::Error);
     assert_eq!(b.events(), []);
-    b.host.hca.destroy_srq(&srq);
+    b.host.adapter.destroy_srq(&srq);
     assert_eq!((b.events(), b.host.counters().discarded_wrs), (vec![EventKind::LastWqeReached], 2));
     assert_eq!(drain(&cq), [(0, Success)]);
 }

@@ -1,4 +1,4 @@
-//! The constants that the Rust API does not already give libibverbs' values.
+//! libibverbs' constants, except where a type of the Rust API already has the same values.
 
 c_constants! {
     u32 {

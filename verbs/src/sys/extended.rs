@@ -3,7 +3,7 @@
 use super::Op;
 
 c_types! {
-    /// The members that newer releases put in front are absent, as `sz` tells their inline functions.
+    /// The members that newer releases put in front are absent, which their inline functions learn from `sz`.
     struct verbs_context {
         query_port: Op,
         advise_mr: Op,

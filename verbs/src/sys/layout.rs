@@ -64,7 +64,7 @@ mod check {
 
     #[derive(Clone)]
     pub struct Layout {
-        /// The last is the one that C uses.
+        /// The type's Rust name, then its C spelling if that differs.
         pub names: &'static [&'static str],
         pub size: usize,
         pub members: &'static [Member],

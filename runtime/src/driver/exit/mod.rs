@@ -75,7 +75,7 @@ impl Registered {
         REGISTRY.get().devices.lock().push(device.clone());
         let registered = Self { engine, io, device };
         if SEES_EVERY_EXIT.get().is_some_and(|sees_every_exit| sees_every_exit()) {
-            registered.engine.hca.allow_delayed_acks();
+            registered.engine.adapter.allow_delayed_acks();
         }
         if registered.engine.config.strict {
             registered.start_exit_worker()?;
@@ -150,7 +150,7 @@ fn notify_peers(report_leaks: bool) {
     let Some(devices) = retry(LOCK_WAIT, || registry.devices.try_lock()) else { return };
     // The ACKs go first, since a peer that has been disconnected would flush the requests that they complete.
     retry(LOCK_WAIT, || {
-        let locked_out = devices.iter().filter(|device| !device.engine.hca.send_owed_acks());
+        let locked_out = devices.iter().filter(|device| !device.engine.adapter.send_owed_acks());
         (locked_out.count() == 0).then_some(())
     });
     devices.iter().for_each(|device| device.worker.request_shutdown(report_leaks));

@@ -1,4 +1,5 @@
-//! AddressSanitizer. It sees none of the device's own copies, which call no function that it intercepts.
+//! Support for AddressSanitizer. It cannot see the device's copies, which call no function that it
+//! intercepts.
 
 use std::ffi::c_int;
 use std::ops::Range;
@@ -7,15 +8,16 @@ use rxe_core::Checker;
 
 use super::function;
 
-/// These touch only the sanitizer's own memory, and end the process if the addresses are not the program's.
+/// The sanitizer's functions. They touch only its shadow memory, and abort on an address that is not the
+/// program's.
 pub(super) struct AddressSanitizer {
     poison: extern "C" fn(usize, usize),
     unpoison: extern "C" fn(usize, usize),
     /// Returns the first poisoned address, or zero.
     first_poisoned: extern "C" fn(usize, usize) -> usize,
-    /// Reports a load of so many bytes, with the caller's stack, if they are poisoned.
+    /// Reports a load of the given length, with the caller's stack, if any byte is poisoned.
     load: extern "C" fn(usize, usize),
-    /// Returns the number of frames that it has given of the stack that freed an address.
+    /// Fetches the stack that freed an address, and returns its number of frames.
     free_stack: extern "C" fn(usize, &mut usize, usize, &mut c_int) -> usize,
 }
 
@@ -53,7 +55,7 @@ impl Checker for AddressSanitizer {
         (self.poison)(start, len);
     }
 
-    /// Memory that has been freed meanwhile keeps the poison of that.
+    /// Leaves memory poisoned if the program has freed it meanwhile.
     fn unpoison(&self, range: Range<u64>) {
         let (start, len) = parts(range);
         if (self.free_stack)(start, &mut 0, 1, &mut 0) == 0 {

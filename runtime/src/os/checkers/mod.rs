@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use rxe_core::Checker;
 
-/// No two of them work together, so there is one at most.
+/// Returns the checker that the process runs under. They cannot be combined, so there is at most one.
 pub fn present() -> Option<Arc<dyn Checker>> {
     if valgrind::is_memcheck() {
         return Some(Arc::new(valgrind::Memcheck));
@@ -22,7 +22,7 @@ pub fn present() -> Option<Arc<dyn Checker>> {
     }
 }
 
-/// A function of a sanitizer's runtime, if the process has that.
+/// Looks up a function of a sanitizer's runtime, if that is loaded.
 ///
 /// # Safety
 /// `F` must be a pointer to a function of its type.
@@ -31,7 +31,7 @@ unsafe fn function<F>(name: &CStr) -> Option<F> {
     unsafe {
         let address: *mut c_void = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
         if address.is_null() {
-            // The program must not find our error.
+            // Clear the error, so that the program's own `dlerror` does not see it.
             libc::dlerror();
         }
         (!address.is_null()).then(|| std::mem::transmute_copy(&address))

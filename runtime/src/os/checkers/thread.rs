@@ -1,5 +1,5 @@
-//! ThreadSanitizer. It cannot see the device's locks, so it is told that a post happens before the completions and
-//! events that follow it. A program may then hand its data from one thread to another by a `wr_id`.
+//! Support for ThreadSanitizer. It cannot see the device's locks, so it is told that a post happens before
+//! the completions and events that follow it. A program may then pass data between threads through a `wr_id`.
 
 use std::sync::OnceLock;
 
@@ -10,7 +10,7 @@ use super::function;
 /// Set by the first device. Its address is the one object that all threads synchronise on.
 static FOUND: OnceLock<ThreadSanitizer> = OnceLock::new();
 
-/// These take any address, and do not touch it.
+/// The sanitizer's functions. They accept any address, and do not access it.
 #[derive(Clone, Copy)]
 pub(super) struct ThreadSanitizer {
     acquire: extern "C" fn(usize),
@@ -26,7 +26,7 @@ impl ThreadSanitizer {
     }
 }
 
-/// As [`Checker::acquire`], for a thread that has taken an event.
+/// Like [`Checker::acquire`], for a thread that has taken an event.
 #[inline]
 pub fn acquire() {
     if let Some(sanitizer) = FOUND.get() {
@@ -34,7 +34,7 @@ pub fn acquire() {
     }
 }
 
-/// As [`Checker::release`], for a thread whose call may lead to an event.
+/// Like [`Checker::release`], for a thread whose call may lead to an event.
 #[inline]
 pub fn release() {
     if let Some(sanitizer) = FOUND.get() {

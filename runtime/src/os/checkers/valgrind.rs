@@ -1,6 +1,6 @@
 //! Valgrind's client requests: instructions that do nothing on a processor, and that valgrind takes as a call.
 //!
-//! The crates for them need valgrind's headers and a C compiler at build time.
+//! They are written by hand because the crates for them need valgrind's headers and a C compiler to build.
 
 use std::ops::Range;
 
@@ -48,12 +48,12 @@ fn on_range(kind: Request, range: Range<u64>) -> usize {
     request(kind, range.start as usize, (range.end - range.start) as usize)
 }
 
-/// Whether the process runs under any of valgrind's tools.
+/// Returns true if the process runs under any of valgrind's tools.
 pub fn is_running() -> bool {
     request(Request::IsRunning, 0, 0) != 0
 }
 
-/// Other tools leave memcheck's requests unanswered.
+/// Returns true under memcheck. Other tools leave memcheck's requests unanswered.
 pub(super) fn is_memcheck() -> bool {
     is_running() && on_range(Request::MakeDefined, 0..0) != 0
 }

@@ -57,7 +57,7 @@ pub(super) fn load(ours: &mut [u8], theirs: *mut u8) -> Result<(), Refusal> {
     })
 }
 
-/// Gives `copy` each chunk's place in the buffer, its offset in the whole, and its length.
+/// Calls `copy` with each chunk's address in the staging buffer, its offset in the whole, and its length.
 fn each_chunk(
     theirs: *mut u8,
     len: usize,

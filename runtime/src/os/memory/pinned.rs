@@ -1,4 +1,4 @@
-//! A region in strict mode, each access to which is checked against the pages that were registered.
+//! A region in strict mode, which checks at each access that the registered pages are still mapped.
 
 use std::sync::Arc;
 
@@ -14,7 +14,8 @@ pub struct PinnedMemory {
 }
 
 impl PinnedMemory {
-    /// `memory` starts at `base`, and takes the place of `replaced`.
+    /// Wraps `memory`, which starts at `base`. `replaced` is the old memory of a region that is being
+    /// reregistered.
     pub fn new(memory: Arc<UserMemory>, base: usize, replaced: Option<&Self>) -> Self {
         let pin = Pin::new(base..base + memory.size() as usize, replaced.map(|old| &old.pin));
         Self { memory, base, pin }

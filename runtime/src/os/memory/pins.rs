@@ -1,4 +1,5 @@
-//! What strict mode knows of the pages that a card would pin: how many, and whether they are still there.
+//! Strict mode's model of the pages that a card would pin: how many there are, and whether they are still
+//! mapped.
 //!
 //! The preload sees only the C library's calls that unmap. To find raw system calls and discarded pages too, registered
 //! pages are locked with `mlock`. A mapping that takes their place is not locked, which one system call tells.
@@ -25,7 +26,7 @@ use crate::os::sync::Mutex;
 /// Each locked range may split a mapping in three, and a process has 65,530 mappings.
 const MOST_WATCHED: usize = 8192;
 
-/// An allocator waits for the mutex for 0.1 s at most. Then its advice is refused, as it is for any locked page.
+/// An allocator waits at most 0.1 s for the mutex. After that its `madvise` fails, as for any locked page.
 const LOCK_TRIES: u32 = 1000;
 const LOCK_PAUSE: Interval = Interval::from_micros(100);
 
@@ -33,7 +34,8 @@ static PINS: ProcessStatic<Mutex<Pins>> = ProcessStatic::new();
 
 #[derive(Default)]
 struct Pins {
-    /// As the kernel charges them: each region's whole pages, however regions overlap.
+    /// The pinned bytes as the kernel would charge them: whole pages for each region, even where regions
+    /// overlap.
     bytes: u64,
     has_reported_limit: bool,
     /// The pages of watched regions, by number.
@@ -44,7 +46,7 @@ struct Pins {
 
 struct Page {
     regions: u32,
-    /// The registration that found the present mapping. Earlier ones had another.
+    /// The first registration that saw the page's current mapping. Earlier ones registered a different page.
     since: u64,
     is_locked_by_program: bool,
 }
@@ -52,7 +54,8 @@ struct Page {
 /// The pages of one region, until it is dropped.
 pub struct Pin {
     range: Range<usize>,
-    /// None if it could not be locked. Then only a hole in it is found.
+    /// `None` if the range could not be locked. Unmapped pages are still detected then, but replaced ones are
+    /// not.
     registration: Option<u64>,
     has_been_reported: AtomicBool,
 }
@@ -70,8 +73,8 @@ fn span(pages: &Range<usize>) -> (*mut c_void, usize) {
     (ptr::without_provenance_mut(pages.start * page_size()), pages.len().saturating_mul(page_size()))
 }
 
-/// Whether any of `pages` is locked, or else a fault if any is not mapped. The advice is refused for
-/// locked pages. A kernel that does not know it seems to have all pages locked, and so nothing is reported.
+/// Returns true if any of `pages` is locked, or a fault if any is unmapped. This relies on `MADV_COLD`
+/// failing for locked pages. On a kernel without it all pages seem locked, and so nothing is reported.
 fn is_locked(pages: Range<usize>) -> Result<bool, Fault> {
     let (start, len) = span(&pages);
     // SAFETY: the advice changes no contents.
@@ -88,7 +91,7 @@ fn set_locked(pages: Range<usize>, wanted: bool) -> bool {
     unsafe { if wanted { mlock(start, len) } else { munlock(start, len) } }.is_ok()
 }
 
-/// Joins the neighbours among ascending page numbers.
+/// Merges ascending page numbers into contiguous ranges.
 fn runs(pages: impl Iterator<Item = usize>) -> impl Iterator<Item = Range<usize>> {
     let mut pages = pages.peekable();
     std::iter::from_fn(move || {
@@ -115,7 +118,7 @@ impl Pins {
         }
     }
 
-    /// Locks `pages`, and gives the number of this registration.
+    /// Locks `pages`, and returns the number of this registration.
     fn watch(&mut self, pages: Range<usize>) -> Option<u64> {
         self.registrations += 1;
         let any_is_locked = is_locked(pages.clone()) == Ok(true);
@@ -148,7 +151,8 @@ impl Pins {
 }
 
 impl Pin {
-    /// `range` is mapped. It takes over the charge of `replaced`, the region's pin so far.
+    /// Pins `range`, which must be mapped. `replaced` is the region's previous pin, which does not count
+    /// against the limit.
     pub fn new(range: Range<usize>, replaced: Option<&Pin>) -> Self {
         let (pages, mut pins) = (pages_of(&range), PINS.get().lock());
         let refund = replaced.map_or(0, Self::bytes);
@@ -162,7 +166,7 @@ impl Pin {
         span(&pages_of(&self.range)).1 as u64
     }
 
-    /// Reports an access to pages other than those registered, and fails if there are none at all.
+    /// Reports an access to pages that were replaced since registration. Fails if they are unmapped.
     #[cold]
     pub fn check(&self, access: Range<usize>) -> Result<(), Fault> {
         for number in pages_of(&access) {
@@ -194,8 +198,8 @@ impl Drop for Pin {
     }
 }
 
-/// The kernel has refused to discard the pages of `range`. If our locks may have been the cause, takes them off and
-/// calls `retry`, which returns whether it has succeeded. No page that the program has locked is unlocked.
+/// Called when the kernel has refused to discard the pages of `range`. If our locks may be the cause, removes
+/// them and calls `retry`, which returns true on success. Pages that the program has locked stay locked.
 ///
 /// Allocators call this, perhaps from within [`Pins`] or while another thread there waits for them. So it allocates
 /// nothing, and does not wait long for the mutex.
@@ -212,7 +216,7 @@ pub fn retry_discard(range: Range<usize>, retry: impl FnOnce() -> bool) {
     if pages().next().is_none() || pages().any(|(_, page)| page.is_locked_by_program) {
         return;
     }
-    // A page that is no longer locked has been replaced, and must stay so marked.
+    // A page that is no longer locked has been replaced. Locking it again would hide that.
     let was_whole = pages().all(|(&number, _)| is_locked(number..number + 1) == Ok(true));
     let set_all =
         |wanted| runs(pages().map(|(&number, _)| number)).for_each(|run| _ = set_locked(run, wanted));
@@ -229,7 +233,7 @@ pub fn after_mlock(range: Range<usize>) {
     }
 }
 
-/// The program has unlocked `range`, which does not replace its pages.
+/// The program has unlocked `range`. Locks its registered pages again, so that they do not seem replaced.
 pub fn after_munlock(range: Range<usize>) {
     let Some(mut pins) = PINS.existing().map(Mutex::lock) else { return };
     let watched = pins.pages.range_mut(pages_of(&range)).map(|(&number, page)| {

@@ -29,7 +29,7 @@ impl Region {
     }
 }
 
-/// Runs both side by side for a while. `change` gets the number of its round.
+/// Runs `change` and `check` concurrently for a while. `change` gets the number of its iteration.
 fn race(mut change: impl FnMut(u64) + Send, mut check: impl FnMut()) {
     let (end, is_under_way) = (Instant::now() + Duration::from_millis(40), AtomicBool::new(false));
     thread::scope(|scope| {

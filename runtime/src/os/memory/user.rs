@@ -25,7 +25,7 @@ pub struct UserMemory {
     len: usize,
     /// If set, the kernel does each copy, so a bad address is an error and not a signal.
     guarded: bool,
-    /// Taken for every atomic, since a guarded one is a read and a write. One for each device.
+    /// The device's lock for atomics, which is needed because a guarded atomic is a separate read and write.
     atomics: Option<Arc<Mutex<()>>>,
     pages: Option<MappedPages>,
 }
@@ -76,7 +76,7 @@ impl UserMemory {
         Ok(ptr::with_exposed_provenance_mut(address))
     }
 
-    /// The whole pages that a range lies in.
+    /// Returns the start and length of the whole pages that contain a range.
     fn pages(&self, offset: u64, len: u64) -> Result<(*mut c_void, usize), Fault> {
         let start = self.at(offset, len)?;
         let page = page_of(start);

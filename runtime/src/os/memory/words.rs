@@ -14,10 +14,10 @@ type Block = std::arch::x86_64::__m128i;
 type Block = u64;
 
 const BLOCK: usize = size_of::<Block>();
-/// How many blocks one turn of the loop moves.
+/// How many blocks one iteration of the loop moves.
 const UNROLL: usize = 4;
 
-/// The length of the aligned word that ends a range: 8, 4, 2 or 1, and 0 for an empty range.
+/// Returns the length of the aligned word that ends a range: 8, 4, 2 or 1, and 0 for an empty range.
 #[inline]
 pub(super) fn last_word(address: usize, len: usize) -> usize {
     if len == 0 { 0 } else { 1 << (address.wrapping_add(len).trailing_zeros()).min(len.ilog2()).min(3) }

@@ -49,9 +49,9 @@ fn a_survivor_on_the_peers_host_ends_all_of_its_connections() {
 #[test]
 fn a_closed_port_ends_all_connections_of_the_peer() {
     let (mut net, _) = connected();
-    while net.hosts[CLIENT].poll_asker().is_some() {}
+    while net.hosts[CLIENT].poll_awaiting_answer().is_some() {}
     net.tick(CLIENT);
-    let asker = net.hosts[CLIENT].poll_asker().unwrap();
+    let asker = net.hosts[CLIENT].poll_awaiting_answer().unwrap();
     net.hosts[CLIENT].port_unreachable(net.now, asker);
     assert_eq!(net.events(CLIENT), vec![DISCONNECTED; CONNECTIONS]);
 }

@@ -1,4 +1,4 @@
-//! The buffers in a ledger, and what a post or an access of the device does to those that it overlaps.
+//! The ledger's buffers, and the effect of each post or device access on those that it overlaps.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,13 +12,14 @@ use crate::number_map::NumberMap;
 use crate::worst_case::{Delay, WorstCase};
 use crate::{Interval, Limits};
 
-/// The most memory for the true contents of buffers that hold garbage. Past it, further buffers get none.
+/// The most memory for saving the true contents of buffers that hold garbage. Past it, buffers get no
+/// garbage.
 const MOST_VEILED_BYTES: usize = 256 << 20;
 
 /// The part of a ledger that changes.
 pub struct Book {
     buffers: NumberMap<u64, Buffer>,
-    /// The buffers that send, and those that await data. No two of the latter overlap.
+    /// The buffers that are sent from. `incoming` has those that await data, no two of which overlap.
     outgoing: Index,
     incoming: Index,
     next_id: u64,
@@ -47,7 +48,7 @@ impl Book {
         }
     }
 
-    /// Returns the numbers of the new buffers, and the `wr_id` of a request that they clash with.
+    /// Adds a request's buffers. Returns their ids, and the `wr_id` of any request that they clash with.
     pub(super) fn lend(
         &mut self,
         spans: Vec<Span>,
@@ -72,12 +73,12 @@ impl Book {
             }
             self.buffers.insert(id, buffer);
         }
-        // Receives may well share one entry, as a bin for the GRH or for excess bytes.
+        // Receives may legitimately share one entry, as scratch space for the GRH or for excess bytes.
         let is_clash = purpose == Purpose::Send || clashes.iter().all(Option::is_some);
         (ids, clashes.into_iter().flatten().next().filter(|_| is_clash))
     }
 
-    /// Returns the `wr_id` of a READ or atomic that is to fill the buffer.
+    /// Starts watching a send buffer. Returns the `wr_id` of an unfinished READ or atomic that writes to it.
     fn watch_outgoing(&mut self, buffer: &mut Buffer, place: &Range<u128>) -> Option<u64> {
         let mut raced = None;
         for id in Vec::from_iter(self.incoming.overlapping(place)) {
@@ -92,7 +93,8 @@ impl Book {
         raced
     }
 
-    /// Returns the `wr_id` of an unfinished receive that has the same bytes, if this is a receive too.
+    /// Hides a buffer that awaits data. If it is a receive, returns the `wr_id` of another unfinished receive
+    /// with the same bytes.
     fn hide_incoming(&mut self, buffer: &mut Buffer, place: &Range<u128>) -> Option<u64> {
         let others = Vec::from_iter(self.incoming.overlapping(place));
         let is_twin = |other: &&Buffer| {
@@ -102,12 +104,14 @@ impl Book {
         };
         let twin = others.iter().filter_map(|id| self.buffers.get(id)).find(is_twin).map(|other| other.wr_id);
         let is_shared = !others.is_empty() || self.outgoing.overlapping(place).next().is_some();
-        others.into_iter().for_each(|id| self.disclose(id));
+        for id in others {
+            self.disclose(id);
+        }
         if buffer.check() && !is_shared {
             if let Some(worst_case) =
                 self.worst_case.as_mut().filter(|_| self.veiled_bytes < MOST_VEILED_BYTES)
             {
-                // Neither zero, all ones nor ASCII, which programs use as marks.
+                // Avoid zero, all ones and ASCII, which programs use as markers.
                 buffer.veil(0x80 + (worst_case.garbage() % 0x7f) as u8);
                 self.veiled_bytes += buffer.veiled_bytes();
             }
@@ -119,7 +123,7 @@ impl Book {
         twin
     }
 
-    /// Also has a checker report the buffer if it has been freed.
+    /// Returns true if the program has changed the buffer. A checker also reports it if it has been freed.
     pub(super) fn is_changed(&mut self, id: u64) -> bool {
         self.buffers.get_mut(&id).is_some_and(|buffer| buffer.check() && buffer.is_changed())
     }
@@ -148,7 +152,8 @@ impl Book {
         }
     }
 
-    /// Delivered data is put in place. Any other buffer is left alone, since the program may have freed it.
+    /// Drops the buffers in a region that is being deregistered. Delivered data is put in place. Other
+    /// buffers are not touched, since the program may have freed them.
     pub(super) fn forget(&mut self, memory: &Arc<dyn Memory>) {
         self.land_late_writes();
         let place = Span { memory: memory.clone(), offset: 0, len: memory.size() }.place();
@@ -172,20 +177,26 @@ impl Book {
         self.late_writes.land();
     }
 
-    /// Discloses the buffers at `place` that await data, apart from those that are to `stay` hidden. Returns the rest.
+    /// Discloses the hidden buffers that overlap `place`, except those for which `stay` returns true. Returns
+    /// the latter.
     fn disclose_at(&mut self, place: &Range<u128>, stay: impl Fn(&Buffer) -> bool) -> Vec<u64> {
         let (staying, others): (Vec<_>, Vec<_>) =
             self.incoming.overlapping(place).partition(|id| self.buffers.get(id).is_some_and(&stay));
-        others.into_iter().for_each(|id| self.disclose(id));
+        for id in others {
+            self.disclose(id);
+        }
         staying
     }
 
-    /// The device is about to write at `place`, so a send buffer there no longer shows what the program did.
+    /// Stops watching send buffers at `place`, where the device is about to write. Their checksums would
+    /// blame the program.
     fn forget_outgoing_at(&mut self, place: &Range<u128>) {
-        Vec::from_iter(self.outgoing.overlapping(place)).into_iter().for_each(|id| self.remove(id));
+        for id in Vec::from_iter(self.outgoing.overlapping(place)) {
+            self.remove(id);
+        }
     }
 
-    /// The checker, if it would object to an access to any of these buffers.
+    /// Returns the checker, if any of these buffers is poisoned.
     fn objector(&self, ids: &[u64]) -> Option<&dyn Checker> {
         let is_poisoned = ids.iter().filter_map(|id| self.buffers.get(id)).any(Buffer::is_poisoned);
         self.checker.as_deref().filter(|_| is_poisoned)
@@ -238,7 +249,8 @@ impl Book {
         let Some(pause) = self.worst_case.as_mut().and_then(|it| it.delay(Delay::AtomicStore)) else {
             return span.memory.update(span.offset, change);
         };
-        // The ledger's lock keeps the device's other atomics out, and nothing keeps the processor's out.
+        // Like a card's, this is atomic against the device's other atomics (by the ledger's lock), but not
+        // against the CPU's.
         let old = span.memory.update(span.offset, &|old| old)?;
         let new = change(old);
         if new != old {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::memory::checker::addresses_of;
 use crate::memory::{Checker, Fault, Memory};
 
-/// Of a buffer that awaits data, only so many bytes get a checksum and garbage. Programs post huge receives for
+/// Only this much of a buffer that awaits data gets a checksum and garbage. Programs post huge receives for
 /// small messages, and each byte costs time at every post.
 const WATCHED_BYTES: u64 = 256 << 10;
 
@@ -22,7 +22,7 @@ pub(crate) enum Purpose {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Stage {
     Posted,
-    /// The device's writes to it are its own data.
+    /// The device's writes to the buffer are the data that it was posted for.
     Filling,
     Finished,
 }
@@ -36,12 +36,12 @@ pub(crate) struct Span {
 }
 
 impl Span {
-    /// Its addresses in the process, if it has any.
+    /// Returns the span's addresses in the process, if it has any.
     pub(super) fn addresses(&self) -> Option<Range<u64>> {
         self.memory.address().map(|base| base + self.offset..base + self.offset + self.len)
     }
 
-    /// Numbers that are the same for the same bytes, through whichever region they are reached.
+    /// Returns a range that is the same for the same bytes, through whichever region they are reached.
     pub(super) fn place(&self) -> Range<u128> {
         let own_space = || (Arc::as_ptr(&self.memory).addr() as u128) << 64;
         let start = self.memory.address().map_or_else(own_space, u128::from) + u128::from(self.offset);
@@ -49,11 +49,11 @@ impl Span {
     }
 }
 
-/// The true contents of a buffer's start, while the memory holds garbage.
+/// The true contents of the start of a buffer, saved while the memory holds garbage.
 struct Veil {
     garbage: u8,
     contents: Vec<u8>,
-    /// How much of it is new data.
+    /// How many leading bytes of `contents` are newly received data.
     filled: usize,
 }
 
@@ -62,7 +62,7 @@ pub(super) struct Buffer {
     pub purpose: Purpose,
     pub wr_id: u64,
     pub stage: Stage,
-    /// Whether a send reads it without waiting for its data. That send is to get the garbage.
+    /// True if a send was posted from this buffer before its data arrived. That send must get the garbage.
     pub is_raced: bool,
     checker: Option<Arc<dyn Checker>>,
     checksum: Option<u32>,
@@ -70,7 +70,7 @@ pub(super) struct Buffer {
     is_poisoned: bool,
 }
 
-/// Runs an access of the device's, which a checker must not take for the program's.
+/// Runs one of the device's own accesses, which the checker must not blame on the program.
 pub(super) fn excused(
     checker: Option<&dyn Checker>,
     mut access: impl FnMut() -> Result<(), Fault>,
@@ -114,7 +114,7 @@ impl Buffer {
         excused(self.checker.as_deref(), || self.span.memory.write(self.span.offset, from))
     }
 
-    /// Returns `None` if the memory has gone, which is reported in other ways.
+    /// Returns `None` if the memory is unmapped, which is reported elsewhere.
     fn current_checksum(&self) -> Option<u32> {
         let (mut hasher, mut chunk, len) = (crc32fast::Hasher::new(), [0; 4096], self.watched_len());
         for offset in (0..len).step_by(chunk.len()) {
@@ -129,12 +129,12 @@ impl Buffer {
         self.checksum = self.current_checksum();
     }
 
-    /// Compares the contents with their checksum, once.
+    /// Returns true if the contents no longer match their checksum. Only the first call compares.
     pub fn is_changed(&mut self) -> bool {
         self.checksum.take().is_some_and(|posted| self.current_checksum().is_some_and(|now| now != posted))
     }
 
-    /// Has a checker report the buffer if it has been freed. Returns whether it is sound.
+    /// Returns true if the buffer is still valid memory. Otherwise the checker reports it.
     pub fn check(&mut self) -> bool {
         let was_poisoned = self.is_poisoned;
         self.set_poisoned(false);
@@ -156,7 +156,7 @@ impl Buffer {
         }
     }
 
-    /// The memory that its true contents take.
+    /// Returns the memory that the saved contents use.
     pub fn veiled_bytes(&self) -> usize {
         self.veil.as_ref().map_or(0, |veil| veil.contents.len())
     }
@@ -168,7 +168,7 @@ impl Buffer {
         }
     }
 
-    /// Keeps as much as its veil covers of data for `place`, and returns how much that is.
+    /// Stores the part of `data` that the veil covers in the saved contents, and returns its length.
     pub fn fill(&mut self, place: u128, data: &[u8]) -> usize {
         let Some((veil, start)) = self.veil.as_mut().zip(place.checked_sub(self.span.place().start)) else {
             return 0;
@@ -180,7 +180,7 @@ impl Buffer {
         count
     }
 
-    /// Puts the true contents in place. Beyond the new data, what the program has written stays.
+    /// Writes the true contents back. Beyond the new data, bytes that the program has overwritten are kept.
     pub fn unveil(&mut self) {
         let Some(Veil { garbage, mut contents, filled }) = self.veil.take() else { return };
         let mut rest = vec![0; contents.len() - filled];
@@ -188,7 +188,7 @@ impl Buffer {
             for (byte, now) in contents[filled..].iter_mut().zip(rest).filter(|&(_, now)| now != garbage) {
                 *byte = now;
             }
-            // Memory that has gone is reported as a stale region.
+            // Unmapped memory is reported elsewhere, as a stale region.
             let _ = self.write(&contents);
         }
     }

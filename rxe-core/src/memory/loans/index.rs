@@ -5,8 +5,8 @@ use std::ops::Range;
 
 /// Numbered ranges, none of them empty or longer than 4 GiB, which may overlap.
 ///
-/// They are sorted by the logarithm of their length and then by their start. So a search of each class needs to look
-/// back only as far as that class's longest range could reach.
+/// Ranges are sorted by class, which is the logarithm of their length, and then by start. So a search of each
+/// class needs to look back only as far as that class's longest range could reach.
 #[derive(Default)]
 pub(super) struct Index {
     /// The end of each range, by its class, start and number.

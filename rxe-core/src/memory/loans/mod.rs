@@ -1,11 +1,13 @@
 //! The buffers that the program has lent to the device, from their posting until their completion is polled.
 //!
-//! A device keeps a [`Ledger`] of them only in strict mode or under a [`Checker`]. Each access of the device then
-//! passes through the ledger, which can therefore tell the program's writes from the device's own.
+//! A device keeps a [`Ledger`] of these buffers only in strict mode or under a [`Checker`]. Every access by
+//! the device then passes through the ledger, which can therefore tell the program's writes from the device's
+//! own.
 //!
-//! A buffer that awaits data is *hidden* from the program: it has a checksum in strict mode, is poisoned under a
-//! checker, and holds garbage in the worst case. Whenever the device has another use for the same bytes, the
-//! program may have a right to them, and so the buffer is *disclosed*.
+//! A buffer that awaits data is *hidden* from the program: it has a checksum in strict mode, is poisoned
+//! under a checker, and holds garbage with `--worst-case`. If the device uses the same bytes for anything
+//! else, the program may be entitled to read them, so the buffer is *disclosed*: restored and no longer
+//! watched.
 
 mod book;
 mod buffer;
@@ -31,14 +33,15 @@ pub struct Ledger {
     is_strict: bool,
 }
 
-/// The buffers of one work request. Dropping it gives them back as they are, and touches no memory.
+/// The buffers of one work request. Dropping this stops watching them, and touches no memory.
 pub(crate) struct Loan {
     ledger: Arc<Ledger>,
     buffers: Range<u64>,
 }
 
 impl Ledger {
-    /// Returns `None` if the device needs none. `sleep` lets other threads run in the middle of an atomic.
+    /// Returns `None` if the device needs no ledger. `sleep` lets other threads run in the middle of an
+    /// atomic.
     pub fn new(
         limits: &Limits,
         checker: Option<Arc<dyn Checker>>,
@@ -62,8 +65,9 @@ impl Ledger {
         Mapping { memory: Arc::new(watched), unwatched: Some(mapping.memory), ..mapping }
     }
 
-    /// Takes the buffers of a request. Also returns the `wr_id` of an earlier request that it clashes with:
-    /// for a send, a READ or atomic that is to fill its buffer; for a receive, another with the same buffers.
+    /// Takes the buffers of a request. Also returns the `wr_id` of an earlier request that clashes with it:
+    /// for a send, a READ or atomic that is still to fill its buffer; for a receive, another with the same
+    /// buffers.
     pub(super) fn lend(
         self: &Arc<Self>,
         spans: Vec<Span>,
@@ -77,19 +81,19 @@ impl Ledger {
         (Loan { ledger: self.clone(), buffers }, clash.filter(|_| self.is_strict))
     }
 
-    /// The memory is being deregistered, and must not be touched once this returns.
+    /// Called when `memory` is deregistered. The ledger never touches it after this returns.
     pub(super) fn forget(&self, memory: &Arc<dyn Memory>) {
         self.book.write(|book| book.forget(memory));
     }
 
-    /// The device has copied `bytes` from the program, as it does inline data.
+    /// Records that the device has copied `bytes` from the program, as it does for inline data.
     pub(crate) fn note_copy(&self, bytes: &[u8]) {
         if let Some(checker) = &self.checker {
             checker.define(addresses_of(bytes));
         }
     }
 
-    /// Whether a WRITE with relaxed ordering has left bytes for [`Self::land_late_writes`].
+    /// Returns true if a WRITE with relaxed ordering has left bytes for [`Self::land_late_writes`].
     pub(crate) fn has_late_writes(&self) -> bool {
         self.book.read(Book::has_late_writes)
     }
@@ -106,7 +110,7 @@ impl Loan {
         }
     }
 
-    /// Whether the program has written to a buffer since it was posted.
+    /// Returns true if the program has written to a buffer since it was posted.
     pub fn is_changed(&self) -> bool {
         let mut is_changed = false;
         self.each(|book, id| is_changed |= book.is_changed(id));
@@ -128,7 +132,8 @@ impl Loan {
         self.each(Book::disclose);
     }
 
-    /// The program has polled the request's completion, or a later one of its queue.
+    /// Returns the buffers to the program, which has polled the request's completion or a later one of its
+    /// queue.
     pub fn give_back(&self) {
         self.disclose();
         if let Some(checker) = &self.ledger.checker {
@@ -136,7 +141,7 @@ impl Loan {
         }
     }
 
-    /// The request has failed, so the contents of its buffers are undefined.
+    /// Stops watching the buffers of a failed request, whose contents are undefined.
     pub fn abandon(&self) {
         self.each(Book::remove);
     }

@@ -1,4 +1,4 @@
-//! The parts of WRITEs with relaxed ordering that later bytes have overtaken.
+//! Holds back parts of relaxed-ordering WRITEs with `--worst-case`, so that later bytes overtake them.
 
 use std::ops::Range;
 
@@ -20,7 +20,8 @@ impl LateWrites {
         self.index.overlapping(place).next().is_some()
     }
 
-    /// Keeps all of `data` for `span`, or all but its last word. Returns how much it has kept.
+    /// Holds back `data` for `span`, except its last word unless `keeps_last_word`. Returns how many bytes it
+    /// held.
     pub fn keep(&mut self, span: &Span, data: &[u8], keeps_last_word: bool) -> usize {
         let place = span.place();
         let last_word = ((place.end - 1) & !7).max(place.start);
@@ -33,10 +34,10 @@ impl LateWrites {
         count
     }
 
-    /// Writes them all, the newest first.
+    /// Writes all held data to memory, newest first.
     pub fn land(&mut self) {
         for (span, data) in std::mem::take(self).writes.into_iter().rev() {
-            // Memory that has gone is reported as a stale region.
+            // Unmapped memory is reported elsewhere, as a stale region.
             let _ = span.memory.write(span.offset, &data);
         }
     }

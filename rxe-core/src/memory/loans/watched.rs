@@ -8,7 +8,7 @@ use crate::memory::{Fault, Memory};
 pub(super) struct Watched {
     pub ledger: Arc<Ledger>,
     pub memory: Arc<dyn Memory>,
-    /// Whether the region was registered with relaxed ordering.
+    /// True if the region was registered with relaxed ordering.
     pub is_relaxed: bool,
 }
 

@@ -115,11 +115,11 @@ impl Completer {
     /// Returns the PSN that `probe` resends. This is never in or after a request that has failed.
     pub fn psn_of(&self, probe: Probe, sq: &SendQueue) -> u64 {
         let newest = self.scoreboard.newest().filter(|_| probe == Probe::Newest);
-        newest.map_or(self.unacked, |psn| sq.sound_end(psn + 1).saturating_sub(1).max(self.unacked))
+        newest.map_or(self.unacked, |psn| sq.end_before_failure(psn + 1).saturating_sub(1).max(self.unacked))
     }
 
     /// Returns the number of unanswered probes, and of consecutive RNR NAKs.
-    pub fn setbacks(&self) -> (u8, u8) {
+    pub fn retry_counts(&self) -> (u8, u8) {
         (self.recovery.probes(), self.rnr_naks)
     }
 

@@ -1,26 +1,27 @@
-//! When the responder sends an ACK, and what it adds to one for a urxe.
+//! Decides when the responder sends an ACK, and what report it attaches for a urxe peer.
 
 use super::{Expected, Responder};
 use crate::qp::{Cx, QpContext};
 use crate::wire::{Nak, Report, Syndrome};
 use crate::{Instant, Interval, Psn};
 
-/// How long at most the ACK of a message that has asked for none waits for others to cover.
+/// The longest that an unrequested ACK is delayed, so that it can cover later messages too.
 const ACK_DELAY: Interval = Interval::from_millis(2);
-/// Such ACKs fall due on ticks this far apart, so that those of many QPs share a GSO send.
+/// Delayed ACKs fall due on ticks this far apart, so that those of many QPs share a GSO send.
 const ACK_TICK: Interval = Interval::from_millis(1);
-/// A receive completes before its ACK only once the program has replied to this many in a row, as in
-/// TCP's ping-pong mode. Other programs gain little, and may be about to end with the ACK unsent.
+/// A receive may complete before its ACK is sent only once the program has replied to this many messages in a
+/// row, as in TCP's ping-pong mode. Other programs gain little, and may be about to exit with the ACK unsent.
 const PING_PONG: u8 = 16;
 
 /// A shorter wait in the socket is not worth a report: waking a thread can take that long.
 const NOTABLE_WAIT: Interval = Interval::from_micros(100);
-/// A READ's wait takes a packet of its own to report, so a QP does that no more often than this.
+/// Reporting a READ's wait takes an extra packet, so a QP does that no more often than this.
 const READ_REPORT_INTERVAL: Interval = Interval::from_micros(500);
-/// How far behind the PSN of such a packet may be. Twice as far, and it would look like a new one.
+/// How far an ACK's PSN may lag behind the expected one. At twice this distance it would look like a future
+/// PSN.
 const OLDEST_ACK: u64 = 1 << 22;
 
-/// Whether the program is exchanging requests and replies on a QP.
+/// Detects whether the program is exchanging requests and replies on a QP.
 #[derive(Default)]
 pub(super) struct PingPong {
     exchanges: u8,
@@ -44,7 +45,8 @@ impl PingPong {
 }
 
 impl Responder {
-    /// Whether a receive may complete now and have its ACK later. It must not overtake those that wait for theirs.
+    /// Returns true if a receive may complete now, with its ACK delayed. It must not overtake receives that
+    /// are held for their ACK.
     #[inline]
     pub(super) fn may_delay(&self, cx: &Cx<'_>) -> bool {
         cx.out.features.delays_acks
@@ -64,7 +66,8 @@ impl Responder {
         }
     }
 
-    /// Queues an ACK of all that has been executed. For a urxe, it is a NAK with a report while requests are lost.
+    /// Queues an ACK for everything that has been executed. For a urxe peer with lost requests, this is a NAK
+    /// with a report instead.
     ///
     /// An ACK never carries the PSN of a request that has a response of its own: kernel rxe would
     /// complete that request, a READ too, with no data.
@@ -98,7 +101,8 @@ impl Responder {
         report
     }
 
-    /// Comes before the responses to a READ, so that the requester does not take its wait for the path's delay.
+    /// Reports a READ's wait in the socket ahead of its responses, so that the requester does not mistake
+    /// that for path delay.
     #[inline]
     pub(super) fn report_wait(&mut self, qp: &QpContext, cx: &mut Cx<'_>) {
         if self.socket.wait >= NOTABLE_WAIT

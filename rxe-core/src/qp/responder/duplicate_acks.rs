@@ -1,9 +1,9 @@
-//! When a duplicate SEND or WRITE is acknowledged.
+//! Decides whether a duplicate SEND or WRITE is acknowledged.
 //!
-//! Kernel rxe loses its place in a READ if an ACK with an earlier PSN arrives between two of its responses. It then
-//! completes the READ with success and part of the data, and its QP fails. So behind a READ of several packets, a
-//! duplicate gets no ACK at first. A requester that goes back N repeats the READ too, whose response acknowledges
-//! all before it. One that does not gets its ACK when it tries again.
+//! Kernel rxe loses its place in a READ if an ACK with an earlier PSN arrives between two of its responses.
+//! It then completes the READ with success and part of the data, and its QP fails. So after a READ of several
+//! packets, a duplicate gets no ACK at first. A go-back-N requester repeats the READ too, whose response
+//! acknowledges everything before it. Any other requester gets its ACK when it tries again.
 
 use crate::{Instant, Interval};
 
@@ -33,7 +33,7 @@ impl DuplicateAcks {
         }
     }
 
-    /// Whether the duplicate at `psn` is acknowledged.
+    /// Returns true if the duplicate at `psn` should be acknowledged.
     pub fn allow(&mut self, psn: u64, now: Instant) -> bool {
         match *self {
             Self::Prompt => true,

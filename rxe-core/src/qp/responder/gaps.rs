@@ -1,12 +1,13 @@
-//! Requests that are not the expected one: those behind a gap, and duplicates.
+//! Handles requests that are not the expected one: those after a gap, and duplicates.
 
 use super::{Expected, Responder};
 use crate::qp::{Cx, Failed, Packet, QpContext};
 use crate::wire::{Body, Header, Nak, Syndrome};
 use crate::{Instant, Interval, Ping, Psn};
 
-/// Packets of a QP's last connection may still be on their way for this long. Held until their PSNs came
-/// up in the next one, they would be taken for its own. So meanwhile early requests are held only briefly.
+/// Packets of a QP's previous connection may still arrive for this long. If they were buffered until the new
+/// connection reached their PSNs, they would be executed as its own. So during this time out-of-order
+/// requests are buffered only briefly.
 pub(super) const QUIET_TIME: Interval = Interval::from_millis(1000);
 
 /// Early requests.
@@ -23,7 +24,8 @@ impl Responder {
         }
     }
 
-    /// Executes the early requests whose turn has come. `is_asked` says that the latest packet wants an answer.
+    /// Executes the buffered requests that are now in sequence. `is_asked` is true if the latest packet
+    /// requested an answer.
     #[inline(never)]
     pub(super) fn take_early(
         &mut self,
@@ -32,7 +34,7 @@ impl Responder {
         cx: &mut Cx<'_>,
     ) -> Result<(), Failed> {
         while let Some(early) = self.reorder.next(self.psn, cx) {
-            // A probe for the end of a READ is covered by the READ itself.
+            // Skip a request for the end of a READ, which the READ itself has covered.
             if early.header.psn == self.expected_psn() {
                 self.check_psn(&early.packet(), qp, cx)?;
             }
@@ -100,7 +102,7 @@ impl Responder {
         self.reorder.note_duplicate(place, cx);
         let (Header { psn, body, ack_request, .. }, msn) = (packet.header, self.executor.msn());
         match body {
-            // It must ask for no PSN that is new.
+            // A duplicate READ must not extend to PSNs that are new.
             Body::ReadRequest(reth)
                 if place + u64::from(qp.attr.path_mtu.packets(reth.length)) <= self.psn =>
             {
@@ -144,11 +146,12 @@ impl Responder {
         }
     }
 
-    /// Another stack asks again for the responses from `start` to `end`, and will ask for all that follow.
+    /// Handles another stack's repeated request for the responses from `start` to `end`. It will repeat all
+    /// later requests too.
     fn go_back_to(&mut self, start: u64, end: u64, qp: &QpContext, cx: &mut Cx<'_>) {
         self.duplicate_acks.note_repeated_read();
         self.responses.cancel_reads_from(Psn::new(start as u32), qp.attr.path_mtu);
-        // The later READs of one pass tell of no further loss.
+        // Later READs in the same go-back-N pass indicate no further loss.
         if start < std::mem::replace(&mut self.repeated_until, end) {
             slow_responses(qp, cx);
             greet(qp, cx);
@@ -170,7 +173,8 @@ fn slow_responses(qp: &QpContext, cx: &mut Cx<'_>) {
     }
 }
 
-/// A peer's hello is lost on a process that has no QP connected to it yet. So a responder says hello too, once that matters.
+/// Sends a hello if one is due. The peer's own hello is ignored if it arrives before we have a QP connected
+/// to it, so a responder sends one when loss makes it matter.
 fn greet(qp: &QpContext, cx: &mut Cx<'_>) {
     if !cx.path.is_selective() && cx.path.with_peer(|peer| peer.take_hello(cx.now)) == Some(true) {
         qp.send_hello(cx);

@@ -27,14 +27,14 @@ use crate::{EventKind, Instant, Interval, Psn, Status};
 /// The least time between two congestion notifications of one QP.
 const CNP_INTERVAL: Interval = Interval::from_micros(50);
 
-/// What has become of the request with the expected PSN.
+/// The state of the request with the expected PSN.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Expected {
     #[default]
     Awaited,
-    /// It has had an RNR NAK.
+    /// The request got an RNR NAK.
     Refused,
-    /// It is a FLUSH, whose memory is being written back.
+    /// The request is a FLUSH whose memory is being written back.
     Persisting,
 }
 
@@ -45,18 +45,20 @@ pub(super) struct Responder {
     last_placed: u64,
     duplicate_acks: DuplicateAcks,
     expected: Expected,
-    /// Requests that have overtaken the expected one: from a peer that goes back, or from one that resends selectively.
+    /// Requests that have overtaken the expected one. `reorder` buffers them for a go-back-N peer, and
+    /// `reassembly` for a peer that resends selectively.
     reorder: Reorder,
     reassembly: Option<Box<Reassembly>>,
-    /// The end of the [`gaps::QUIET_TIME`] after its last connection.
+    /// The end of the [`gaps::QUIET_TIME`] after the QP's previous connection.
     selective_from: Instant,
-    /// The latest hole that was reported, until one of its requests comes twice.
+    /// The latest hole that was reported, kept until one of its requests arrives twice.
     reported: Option<Range<u64>>,
-    /// Whether a SEND or WRITE has come twice since the last ACK.
+    /// True if a SEND or WRITE has arrived twice since the last ACK.
     has_had_duplicate: bool,
-    /// The end of the latest READ if that was a duplicate, the greatest number after a new one, and zero before any.
+    /// The end PSN of the latest READ if that was a duplicate, `u64::MAX` after a new READ, and zero before
+    /// any.
     repeated_until: u64,
-    /// Of the latest packet.
+    /// The state of the socket when the latest packet was read.
     socket: SocketState,
     executor: Executor,
     responses: Responses,
@@ -124,7 +126,7 @@ impl Responder {
                 let has_gap = self.reorder.has_gap() || self.reassembly.is_some();
                 if has_gap { self.take_early(packet.header.ack_request, qp, cx) } else { Ok(()) }
             }
-            // A datagram must bring the QP's Q_Key, or is dropped in silence.
+            // A datagram with the wrong Q_Key is silently dropped.
             Service::Ud { qkey, .. } if qkey != qp.attr.qkey => {
                 cx.out.counters.qkey_violations += 1;
                 tracing::info!(
@@ -204,7 +206,8 @@ impl Responder {
         Ok(())
     }
 
-    /// A SEND or WRITE packet has landed. `ack_at` is when the ACK of those before it was due.
+    /// Acknowledges a SEND or WRITE packet that has been placed, now or later. `ack_at` is when the delayed
+    /// ACK of earlier packets was due.
     #[inline]
     fn answer_placed(
         &mut self,
@@ -217,14 +220,14 @@ impl Responder {
         if filled.is_some() {
             self.ping_pong.received();
         }
-        // A request that asks for an ACK gets one, and its receive completes only behind that.
+        // A request that asks for an ACK gets one, and its receive completes only after that is sent.
         if packet.header.ack_request || filled.is_some() && !self.may_delay(cx) {
             if let Some(finished) = filled.and_then(|it| self.executor.finish_receive(it, packet, qp, cx)) {
                 if self.may_overtake() { cx.out.complete(finished) } else { self.responses.hold(finished) }
             }
             return self.acknowledge(qp, cx);
         }
-        // The responder may acknowledge any other message when it likes.
+        // The responder may delay the ACK of any other message.
         if let Some(filled) = filled {
             self.complete_receive(filled, packet, qp, cx);
         }
@@ -260,7 +263,7 @@ impl Responder {
         }
     }
 
-    /// The memory of the FLUSH at `psn` has been written back, or could not be.
+    /// Resumes after the memory of the FLUSH at `psn` has been written back, or has failed to be.
     pub fn persisted(
         &mut self,
         psn: Psn,
@@ -342,7 +345,7 @@ impl Responder {
         self.responses.are_due()
     }
 
-    /// Sends a burst of answers, and counts the packets.
+    /// Sends a burst of answers, and returns the number of packets.
     #[inline]
     pub fn respond(&mut self, qp: &QpContext, cx: &mut Cx<'_>) -> Result<u32, Failed> {
         self.responses.send(qp, cx).map_err(|violated| self.fail(&violated, qp, cx))
@@ -389,7 +392,7 @@ impl Responder {
         Failed
     }
 
-    /// Sends the answers that are owed, apart from the rest of any READ, and executes no more.
+    /// Sends the pending answers, except the rest of any READ, and drops buffered requests.
     pub fn stop(&mut self, qp: &QpContext, cx: &mut Cx<'_>) {
         self.end_ack_delay(Instant::NEVER, qp, cx);
         stalls::land_late_writes(cx);
@@ -404,7 +407,7 @@ impl Responder {
         Psn::new(self.psn as u32)
     }
 
-    /// Whether the peer has been told that no receive is posted, and has not got through since.
+    /// Returns true if the expected request got an RNR NAK and has not been executed since.
     pub fn is_not_ready(&self) -> bool {
         self.expected == Expected::Refused
     }

@@ -1,7 +1,7 @@
-//! The requests behind a gap, from a peer that resends only what was lost.
+//! Buffers the requests after a gap, from a peer that resends selectively.
 //!
-//! They are held until the gap is filled, and the peer is told which. A *hole* is reported only once
-//! it has outlasted the path's reorder window, so the requester takes each report at its word.
+//! These requests are held until the gap is filled, and are reported to the peer. A *hole* is reported only
+//! once it has outlasted the path's reorder window, so the requester can treat each reported hole as lost.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::iter::from_fn;
@@ -14,7 +14,7 @@ use crate::qp::{Cx, Packet};
 use crate::wire::{Body, Report};
 use crate::{Instant, Interval, Mtu, Psn};
 
-/// A request that has been held for this long is dropped. The requester learns of that and sends it again.
+/// A request that has been held for this long is dropped. The requester sees that in a report and resends it.
 const LIFETIME: Interval = Interval::from_millis(2000);
 
 /// PSNs that later ones have overtaken, and which may only be late.
@@ -27,21 +27,21 @@ struct Hole {
 #[derive(Default)]
 pub(super) struct Reassembly {
     early: BTreeMap<u64, Early>,
-    /// The PSNs of those.
+    /// The PSNs of the requests in `early`.
     held: RangeSet<u64>,
-    /// Whether one of them wants a response of its own.
+    /// True if a held request needs a response of its own.
     holds_reads: bool,
-    /// The end of all PSNs that have come.
+    /// The PSN after the highest one received.
     seen: u64,
-    /// The holes that are not reported yet, the lowest first.
+    /// The holes that have not been reported yet, lowest first.
     holes: VecDeque<Hole>,
     keep_until: Instant,
-    /// Whether the latest hole opened just after the socket had overflowed.
+    /// True if the latest hole opened just after the socket had overflowed.
     has_overflowed: bool,
 }
 
 impl Reassembly {
-    /// Takes a request at `psn`, which is beyond the `expected` one. Returns whether it had come before.
+    /// Buffers a request at `psn`, which is beyond the `expected` one. Returns true if it is a duplicate.
     pub fn keep(&mut self, psn: u64, expected: u64, packet: &Packet<'_>, mtu: Mtu, cx: &mut Cx<'_>) -> bool {
         let (count, wants_response) = match packet.header.body {
             Body::ReadRequest(reth) => (mtu.packets(reth.length), true),
@@ -56,8 +56,8 @@ impl Reassembly {
         }
         (self.seen, self.keep_until) = (self.seen.max(psns.end), cx.now + LIFETIME);
         let is_duplicate = self.early.contains_key(&psn);
-        // The responses to a round trip's worth of READs would all leave at once, and unpaced, when the
-        // gap is filled. The requester knows that such READs are dropped, and asks again.
+        // Drop READs after a reported loss. Otherwise a round trip's worth of responses would be sent at
+        // once, unpaced, when the gap is filled. The requester expects this, and requests them again.
         if !(wants_response && self.has_loss(expected))
             && let Some(early) = Early::hold(packet, SELECTIVE_BYTES, cx)
         {
@@ -68,7 +68,7 @@ impl Reassembly {
         is_duplicate
     }
 
-    /// Returns the held request with the `expected` PSN.
+    /// Takes the held request with the `expected` PSN.
     pub fn next(&mut self, expected: u64, now: Instant) -> Option<Early> {
         while let Some(entry) = self.early.first_entry().filter(|entry| *entry.key() <= expected) {
             let (psn, early) = entry.remove_entry();
@@ -79,7 +79,8 @@ impl Reassembly {
         None
     }
 
-    /// Follows each packet and all that [`Self::next`] then gives. Returns whether any gap is left.
+    /// Updates the holes. Call this after each packet, once [`Self::next`] returns no more. Returns true if a
+    /// gap is left.
     pub fn settle(&mut self, expected: u64, cx: &mut Cx<'_>) -> bool {
         if self.held.first().is_some_and(|first| first.start <= expected) {
             self.held.remove(0..expected + 1);
@@ -90,12 +91,12 @@ impl Reassembly {
         expected < self.seen
     }
 
-    /// The end of the PSNs that may be reported.
+    /// Returns the end of the PSNs that may be reported, which is where the first unreported hole starts.
     fn horizon(&self) -> u64 {
         self.holes.front().map_or(self.seen, |hole| hole.psns.start)
     }
 
-    /// Whether the `expected` request counts as lost.
+    /// Returns true if the `expected` request counts as lost.
     pub fn has_loss(&self, expected: u64) -> bool {
         expected < self.horizon()
     }
@@ -113,7 +114,7 @@ impl Reassembly {
         (report.horizon, report.is_partial) = (Some(psn(horizon)), horizon < self.seen);
     }
 
-    /// The wait so far was the responder's own doing, and does not count.
+    /// Restarts the lifetimes, after a delay that the responder itself caused.
     pub fn restart(&mut self, now: Instant) {
         self.keep_until = now + LIFETIME;
         self.early.values_mut().for_each(|early| early.arrival = now);

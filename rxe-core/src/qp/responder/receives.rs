@@ -16,7 +16,7 @@ pub(in crate::qp) enum ReceiveSource {
 
 pub(in crate::qp) struct Receives {
     pub source: ReceiveSource,
-    /// The receive in use, with its SRQ on XRC, and its buffers.
+    /// The receive in use, with its SRQ on XRC. Its buffers are in `taken`.
     current: Option<(RecvWqe, Option<Arc<Srq>>)>,
     taken: Taken,
 }
@@ -30,7 +30,7 @@ impl Receives {
         matches!(self.source, ReceiveSource::Shared(_) | ReceiveSource::Xrc(_))
     }
 
-    /// The receive in use, or else the next one, with the PD of its SRQ if it has one.
+    /// Returns the receive in use, or else takes the next one, with the PD of its SRQ if it has one.
     #[inline]
     pub(super) fn take(&mut self, xrc_srq: Option<Arc<Srq>>) -> Option<(RecvWqe, Option<PdId>)> {
         if self.current.is_none() {
@@ -50,7 +50,7 @@ impl Receives {
         if let ReceiveSource::Shared(srq) = &self.source { Some(srq) } else { None }
     }
 
-    /// Those of the receive in use.
+    /// Returns the scatter list of the receive in use.
     #[inline]
     pub(super) fn sges(&self) -> &[Sge] {
         &self.taken.sges
@@ -64,7 +64,7 @@ impl Receives {
         }
     }
 
-    /// Ends the receive in use with the completion that `describe` gives for its `wr_id`.
+    /// Ends the receive in use, with the completion that `describe` returns for its `wr_id`.
     #[inline]
     pub(super) fn finish(
         &mut self,
@@ -91,7 +91,7 @@ impl Receives {
         self.fail_current(Status::Flushed, qpn, now)
     }
 
-    /// The `wr_id` of an unfinished receive of the QP's whose scatter list `matches`.
+    /// Returns the `wr_id` of one of the QP's unfinished receives whose scatter list `matches`.
     pub fn find(&self, matches: impl Fn(&[Sge]) -> bool) -> Option<u64> {
         let filling = self.current.as_ref().filter(|_| matches(self.sges())).map(|(wqe, _)| wqe.wr_id);
         filling

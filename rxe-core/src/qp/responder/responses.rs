@@ -1,5 +1,5 @@
-//! The responder's answers, which leave in the order of their requests. A finished receive is kept
-//! here until its ACK has been made.
+//! The responder's queue of answers, which are sent in the order of their requests. A finished receive is
+//! held here until its ACK has been built.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -13,15 +13,15 @@ use crate::queue::Finished;
 use crate::wire::{Aeth, Body, Header, Nak, Position, Report, Reth, Service, Syndrome};
 use crate::{Access, Instant, Limits, Memory, Mtu, Psn};
 
-/// The most packets in one go. A READ from a peer that does not pace it must not starve the rest.
+/// The most packets in one burst, so that a READ from a peer that does not pace it cannot starve other QPs.
 const BURST: u32 = 256;
-/// Past this, requests are dropped. A peer that keeps to its read depth never gets here.
+/// With this many answers queued, requests are dropped. A peer that honours its read depth never reaches it.
 const MOST_QUEUED: usize = 4 * Limits::MOST_RD_ATOMIC as usize;
 
 enum Response {
     Packet(Answer),
     Read(Read),
-    /// The QP fails here, for the request that the packet before has refused.
+    /// The QP fails at this point, after the preceding NAK has been sent.
     Failure(Violated),
 }
 
@@ -30,12 +30,12 @@ struct Answer {
     psn: Psn,
     body: Body,
     report: Option<Report>,
-    /// How many held receives it acknowledges.
+    /// How many held receives this answer acknowledges.
     receives: usize,
 }
 
 impl Answer {
-    /// Whether the next ACK or NAK says all that it does.
+    /// Returns true if a later ACK or NAK makes this answer redundant.
     #[inline]
     fn is_superseded(&self) -> bool {
         self.report.is_some() || matches!(self.body, Body::Ack(Aeth { syndrome: Syndrome::Ack, .. }))
@@ -57,12 +57,13 @@ struct Read {
 pub(super) struct Responses {
     queue: VecDeque<Response>,
     held: VecDeque<Finished>,
-    /// How many of those no queued packet acknowledges yet.
+    /// How many of the held receives no queued answer acknowledges yet.
     uncovered: usize,
-    /// While responses are paced: how many have been booked with the peer, and until when they wait.
+    /// While responses are paced: how many have been booked with the peer. They may not be sent before
+    /// `wait_until`.
     booked: u32,
     wait_until: Option<Instant>,
-    /// Whether that wait is the worst case's instead.
+    /// True if the wait is a `--worst-case` stall instead of pacing.
     is_stalled: bool,
 }
 
@@ -83,7 +84,7 @@ impl Responses {
         self.is_stalled &= self.wait_until.is_some();
     }
 
-    /// Sends nothing before `until`. It is called only while nothing waits.
+    /// Sends nothing before `until`. Call this only while no wait is in progress.
     pub fn stall(&mut self, until: Instant) {
         (self.wait_until, self.is_stalled) = (Some(until), true);
     }
@@ -97,13 +98,13 @@ impl Responses {
         self.wait_until.is_some()
     }
 
-    /// Whether requests are dropped for now.
+    /// Returns true while new requests must be dropped.
     #[inline]
     pub fn is_closed(&self) -> bool {
         self.queue.len() >= MOST_QUEUED || matches!(self.queue.back(), Some(Response::Failure(_)))
     }
 
-    /// Whether a READ has responses left to send.
+    /// Returns true if a READ has responses left to send.
     pub fn owes_read(&self) -> bool {
         self.queue.iter().any(|response| matches!(response, Response::Read(_)))
     }
@@ -113,14 +114,14 @@ impl Responses {
         !self.held.is_empty()
     }
 
-    /// Keeps a receive until the next packet to be queued has been sent.
+    /// Holds a receive's completion until the next answer to be queued has been sent.
     #[inline]
     pub fn hold(&mut self, finished: Finished) {
         self.held.push_back(finished);
         self.uncovered += 1;
     }
 
-    /// Queues an ACK or a NAK. It takes the place of an ACK that has not left, which it covers.
+    /// Queues an ACK or a NAK, replacing an unsent ACK that it covers.
     #[inline]
     pub fn acknowledge(
         &mut self,
@@ -164,7 +165,7 @@ impl Responses {
         self.queue.push_back(Response::Read(Read::new(psn, reth, by, msn)));
     }
 
-    /// The requester has gone back to `psn`, so it will ask again for all that follows.
+    /// Cancels queued READ responses from `psn` on. The requester has gone back, and will request them again.
     pub fn cancel_reads_from(&mut self, psn: Psn, mtu: Mtu) {
         self.queue.retain(|response| match response {
             Response::Read(old) => (old.psn + (mtu.packets(old.reth.length) - 1)).since(psn) < 0,
@@ -183,7 +184,7 @@ impl Responses {
 
 /// Sending.
 impl Responses {
-    /// Sends a burst, and counts the packets.
+    /// Sends a burst, and returns the number of packets.
     #[inline]
     pub fn send(&mut self, qp: &QpContext, cx: &mut Cx<'_>) -> Result<u32, Violated> {
         let mut sent = 0;
@@ -203,7 +204,7 @@ impl Responses {
         Ok(sent)
     }
 
-    /// Sends all but the rest of any READ, and so lets go of every held receive.
+    /// Sends every queued answer except the rest of any READ, which releases every held receive.
     pub fn send_last(&mut self, qp: &QpContext, cx: &mut Cx<'_>) {
         (self.booked, self.wait_until, self.is_stalled) = (0, None, false);
         while let Some(response) = self.queue.pop_front() {
@@ -222,7 +223,9 @@ impl Responses {
     ) {
         let len = report.as_ref().map_or(0, Report::payload_len);
         let Ok(_) = cx.out.send(cx.wire, qp.qpn, &qp.route, &header(psn, body, qp), (len, 1), |_, room| {
-            report.iter().for_each(|report| report.write(room));
+            if let Some(report) = &report {
+                report.write(room);
+            }
             Ok::<_, Infallible>(())
         });
         from_fn(|| self.held.pop_front()).take(receives).for_each(|finished| cx.out.complete(finished));
@@ -259,7 +262,7 @@ impl Responses {
         Ok(())
     }
 
-    /// How many responses may leave now.
+    /// Returns how many responses may be sent now.
     fn allowance(&mut self, read: &Read, qp: &QpContext, cx: &mut Cx<'_>) -> u32 {
         if !cx.path.paces_responses() {
             return BURST;
@@ -280,13 +283,13 @@ impl Read {
         Self { psn, reth, by, msn, is_started: false, is_duplicate: false }
     }
 
-    /// Goes on until `sent` has reached `end`, and returns whether it is done.
+    /// Sends responses until `sent` reaches `end`. Returns true if the READ is complete.
     fn send(&mut self, sent: &mut u32, end: u32, qp: &QpContext, cx: &mut Cx<'_>) -> Result<bool, Violation> {
         while *sent < end {
             let Reth { remote, length } = self.reth;
             let len = length.min(qp.attr.path_mtu.bytes());
-            // A Middle response is shorter than the others, which would cut the GSO send twice for each
-            // READ. A urxe goes by the PSN alone, so to one every response is an Only.
+            // A Middle response has no AETH and is shorter than the others, which would split the GSO send
+            // twice for each READ. A urxe peer uses only the PSN, so it is sent Only responses throughout.
             let is_alike = cx.path.is_selective();
             let position = Position::new(!self.is_started || is_alike, len == length || is_alike);
             let aeth = (position != Position::Middle).then_some(Aeth::new(Syndrome::Ack, self.msn));

@@ -1,4 +1,4 @@
-//! The worst case at a responder: it holds its answers back, and meanwhile executes the requests that follow.
+//! `--worst-case` at a responder: it delays its answers, and meanwhile executes the requests that follow.
 //!
 //! So a READ returns what a later WRITE has put there, and a relaxed WRITE is acknowledged only once all of it has landed.
 
@@ -7,7 +7,7 @@ use crate::qp::Cx;
 use crate::worst_case::Delay;
 
 impl Responder {
-    /// May begin a stall. Returns whether there is one.
+    /// May begin a stall. Returns true if one is in progress.
     #[cold]
     pub(super) fn stall(&mut self, kind: Delay, cx: &mut Cx<'_>) -> bool {
         if !self.responses.is_waiting()
@@ -18,7 +18,8 @@ impl Responder {
         self.responses.is_stalled()
     }
 
-    /// Follows a packet that may have left bytes behind. Those land now, or at the end of a stall.
+    /// Called after a packet whose bytes a relaxed WRITE may have held back. They land now, or at the end of
+    /// a stall.
     #[cold]
     pub(super) fn stall_for_late_writes(&mut self, cx: &mut Cx<'_>) {
         if cx.keys.ledger().is_some_and(|ledger| ledger.has_late_writes())
@@ -28,7 +29,7 @@ impl Responder {
         }
     }
 
-    /// Whether a receive completes before the READs that came before it have been answered.
+    /// Returns true if a receive may complete before earlier READs have been answered.
     #[inline]
     pub(super) fn may_overtake(&self) -> bool {
         self.responses.is_stalled() && !self.responses.holds_receives() && self.responses.owes_read()

@@ -118,7 +118,7 @@ fn the_plain_host_answers_a_disconnect_request_and_drops_a_mad_of_an_unknown_cla
         mad[..4].copy_from_slice(&[1, class, 2, 3]);
         mad[17] = 0x15;
         let before = net.record().len();
-        host.hca.send_mad(&Route::new(host.ip, plain.ip), &mad);
+        host.adapter.send_mad(&Route::new(host.ip, plain.ip), &mad);
         net.settle();
         assert!(net.record().iter().all(|sent| sent.header.dest_qp == Qpn::GSI));
         assert_eq!((net.record().len() - before, host.mads.take().len()), (1 + answers, answers));

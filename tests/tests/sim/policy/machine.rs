@@ -9,16 +9,17 @@ pub const TICK: Interval = Interval::from_micros(1);
 enum State {
     /// In the program's own code.
     Running,
-    /// In a wait that serves the sockets. It does its next round when a packet comes, or at this time.
+    /// In a wait that serves the sockets. The thread does its next round when a packet comes, or at this
+    /// time.
     Serving(Instant),
-    /// In a wait that does not.
+    /// In a wait that does not serve the sockets.
     Asleep,
 }
 
 struct Thread {
     caller: Caller,
     state: State,
-    /// The packets that have been read for it, and that it has yet to see.
+    /// The packets that have been read for this thread, and that it has yet to see.
     events: usize,
 }
 
@@ -184,7 +185,7 @@ impl Machine {
         }
     }
 
-    /// Returns whether there was one.
+    /// Returns whether there was an event.
     pub fn read_event(&mut self, thread: usize) -> bool {
         let unread = self.unread();
         let Thread { caller, events: events @ 1.., .. } = &mut self.threads[thread] else { return false };

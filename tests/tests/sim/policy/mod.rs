@@ -1,4 +1,4 @@
-//! The runtime's rules, held against threads that poll, wait, stall and vanish.
+//! Checks the runtime's rules against threads that poll, wait, stall and vanish.
 
 mod machine;
 
@@ -14,10 +14,10 @@ fn micros(count: u64) -> Interval {
 #[derive(Clone, Copy)]
 enum Habit {
     Polls,
-    /// It arms its CQ before every poll, and never sleeps.
+    /// Arms its CQ before every poll, and never sleeps.
     ArmsAndPolls,
     Waits(WaitKind),
-    /// It sleeps in a call that the device does not see.
+    /// Sleeps in a call that the device does not see.
     WaitsElsewhere,
     OnlyPosts,
     Nothing,
@@ -133,7 +133,7 @@ fn serve_requests(kind: WaitKind, clients: usize) -> (u32, u32) {
         machine.pass(micros(30));
         (0..clients).for_each(|_| machine.packet_for(0));
         machine.pass(TICK);
-        // As Valkey does, it reads all events, and only then answers.
+        // Like Valkey, the server reads all events, and only then answers.
         for _ in 0..clients {
             assert!(machine.read_event(0));
             machine.arm(0);
@@ -198,7 +198,7 @@ fn a_thread_that_keeps_leaving_its_lease_loses_little_by_it() {
             machine.poll(0);
             machine.pass(TICK);
         }
-        // It spins on memory until a packet has been read for it.
+        // The thread spins on memory until a packet has been read for it.
         machine.packet_for(0);
         machine.pass(TICK);
         machine.packet_for(0);

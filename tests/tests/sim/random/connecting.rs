@@ -60,7 +60,7 @@ impl World {
                 self.on_manager_event(index, id, event);
             }
             while let Some(transmit) = self.managers[index].poll_transmit() {
-                host.hca.send_mad(&Route::new(transmit.local, transmit.remote), &transmit.mad);
+                host.adapter.send_mad(&Route::new(transmit.local, transmit.remote), &transmit.mad);
             }
         }
     }

@@ -101,7 +101,7 @@ fn random_programs_get_the_right_data_to_and_from_a_plain_host() {
             net.set_bottleneck(Bottleneck { buffer: pick(&mut rng, &[100, u32::MAX]), ..Bottleneck::SLOW });
         }
         if rng.bool() {
-            net.host(0).hca.allow_delayed_acks();
+            net.host(0).adapter.allow_delayed_acks();
         }
         let habits = Habits::random(&mut rng);
         let (plain, _trace) = (PlainHost::join(&net, habits), PacketTrace(net.clone(), habits));

@@ -134,7 +134,7 @@ impl World {
         request.data.clear();
         // A flushed request leaves the region as it was, which the model does not follow.
         (request.operation, request.kind) = if self.rng.bool() || end.is_excused {
-            let rkey = self.net.host(end.host).hca.keys().allocate_window(PD, WindowType::Two).next();
+            let rkey = self.net.host(end.host).adapter.keys().allocate_window(PD, WindowType::Two).next();
             let bind =
                 Bind { rkey, region: end.arena.key, addr: IOVA, length: 8, access: Access::REMOTE_READ };
             (Operation::Bind(bind), CompletionKind::Bind)

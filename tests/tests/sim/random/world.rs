@@ -100,7 +100,7 @@ impl World {
     fn equip(&mut self, index: usize) {
         let host = self.net.host(index).clone();
         if self.delays_acks {
-            host.hca.allow_delayed_acks();
+            host.adapter.allow_delayed_acks();
         }
         for _ in 0..self.rng.usize(1..=3) {
             let capacity = pick(&mut self.rng, &[1, 1, 2, 5, 64]);
@@ -222,7 +222,7 @@ impl World {
             end.life = Life::Connected;
             end.in_group = end.setup.kind == QpType::Ud && self.rng.bool();
             if end.in_group {
-                self.net.host(end.host).hca.attach(qp.id, self.group).unwrap();
+                self.net.host(end.host).adapter.attach(qp.id, self.group).unwrap();
             }
         }
     }

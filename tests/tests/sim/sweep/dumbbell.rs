@@ -174,7 +174,7 @@ impl Dumbbell {
                 None => self.dropped += 1,
             }
         }
-        self.wake(index, self.nodes[index].host.hca.deadline().max(self.now()));
+        self.wake(index, self.nodes[index].host.adapter.deadline().max(self.now()));
     }
 
     fn send_tcp(&mut self, index: usize, probe: Option<u64>) {
@@ -228,14 +228,14 @@ impl Dumbbell {
 impl Node {
     fn serve(&mut self, now: Instant) {
         self.wake_at = Instant::NEVER;
-        let mut batch = self.host.hca.receiving(now);
+        let mut batch = self.host.adapter.receiving(now);
         for (frame, arrival) in self.unread.drain(..) {
             batch.note_socket(now, now.since(arrival), false);
             batch.packets(&envelope(frame.route), Segments::one(0, &frame.bytes), |_| ());
         }
         drop(batch);
-        self.host.hca.caught_up(now);
-        self.host.hca.progress(now);
+        self.host.adapter.caught_up(now);
+        self.host.adapter.progress(now);
     }
 }
 

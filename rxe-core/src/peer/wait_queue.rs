@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 use super::{PathId, Size};
 
 #[derive(Default)]
-pub(super) struct Line {
+pub(super) struct WaitQueue {
     /// The paths that wait for room in the window, each with the size of a GSO send of its packets.
     waiting: VecDeque<(PathId, Size)>,
-    /// Room that is set aside for paths whose lanes have yet to run, or which wait for the pacer.
+    /// Room that is reserved for paths whose lanes have yet to run, or which are waiting for the pacer.
     reserved: Vec<(PathId, Size)>,
 }
 
-impl Line {
+impl WaitQueue {
     #[inline]
     pub fn has_waiting(&self) -> bool {
         !self.waiting.is_empty()
@@ -23,7 +23,7 @@ impl Line {
         self.reserved.iter().any(|&(owner, _)| owner == path)
     }
 
-    /// The room that is set aside before `path`'s own, or all of it.
+    /// Returns the room that is reserved ahead of `path`, or all reserved room if it has no reservation.
     #[inline]
     pub fn reserved_before(&self, path: Option<PathId>) -> Size {
         let before = self.reserved.iter().take_while(|&&(owner, _)| Some(owner) != path);

@@ -1,23 +1,23 @@
-//! A FIFO queue from which any entry can also be taken out, in logarithmic time.
+//! A FIFO queue from which any entry can also be removed, in logarithmic time.
 
 use std::collections::VecDeque;
 
-/// Names an entry for as long as it is in its queue. Later entries have higher tickets.
+/// Identifies an entry while it is in its queue. Later entries have higher tickets.
 pub type Ticket = u64;
 
-pub struct Line<T> {
-    /// An entry that is taken out leaves a hole, until the holes are the larger part.
+pub struct TicketQueue<T> {
+    /// A removed entry leaves a hole. Holes are compacted once they outnumber the entries.
     places: VecDeque<(Ticket, Option<T>)>,
     len: usize,
 }
 
-impl<T> Default for Line<T> {
+impl<T> Default for TicketQueue<T> {
     fn default() -> Self {
         Self { places: VecDeque::new(), len: 0 }
     }
 }
 
-impl<T> Line<T> {
+impl<T> TicketQueue<T> {
     pub fn len(&self) -> usize {
         self.len
     }
@@ -26,7 +26,7 @@ impl<T> Line<T> {
         self.len == 0
     }
 
-    /// No entry has a lower ticket than this.
+    /// Returns a lower bound on the tickets of all entries.
     pub fn front(&self) -> Option<Ticket> {
         self.places.front().map(|(ticket, _)| *ticket)
     }

@@ -7,7 +7,7 @@ use urxe::verbs::Qpn;
 use urxe_runtime::observe::recorder::{Blocked, Entry, Fate, History, Recording, Request, Wait};
 use urxe_runtime::observe::stat::{CqSnapshot, QpSnapshot, Queue, Report};
 
-pub struct Scene<'a> {
+pub struct TracedProcess<'a> {
     pub pid: u32,
     pub program: &'a str,
     pub recording: &'a Recording,
@@ -40,7 +40,7 @@ pub struct Missing<'a> {
     pub count: usize,
 }
 
-impl<'a> Scene<'a> {
+impl<'a> TracedProcess<'a> {
     /// Returns one value for each process in `reports` that sent a recording. Reports must be grouped by
     /// process.
     pub fn all(reports: &'a [Report]) -> impl Iterator<Item = Self> {
@@ -51,7 +51,7 @@ impl<'a> Scene<'a> {
         let running = || reports.iter().filter_map(|report| Some((report, report.details.as_ref()?)));
         let (report, details, recording) =
             running().find_map(|(report, details)| Some((report, details, details.recording.as_ref()?)))?;
-        let mut scene = Self {
+        let mut traced = Self {
             pid: report.pid,
             program: &report.program,
             recording,
@@ -65,22 +65,22 @@ impl<'a> Scene<'a> {
             let device = recording.devices.iter().position(|name| *name == report.name).unwrap_or(0) as u8;
             let id = |number: Option<u64>| number.map(|number| CqId::new(device, number)).unwrap_or_default();
             for qp in &details.snapshot.qps {
-                scene.qps.insert(Qpn::new(qp.qpn), qp);
-                scene.history.cqs.insert(Qpn::new(qp.qpn), [qp.send_cq, qp.recv_cq].map(id));
+                traced.qps.insert(Qpn::new(qp.qpn), qp);
+                traced.history.cqs.insert(Qpn::new(qp.qpn), [qp.send_cq, qp.recv_cq].map(id));
             }
-            scene.cqs.extend(details.snapshot.cqs.iter().map(|cq| (id(Some(cq.id)), cq)));
+            traced.cqs.extend(details.snapshot.cqs.iter().map(|cq| (id(Some(cq.id)), cq)));
         }
         for (at, entry) in recording.entries.iter().enumerate() {
             match entry.event.what {
-                What::Armed { cq, .. } => scene.latest.entry(cq).or_default().arming = Some(at),
-                What::Notified(cq) => scene.latest.entry(cq).or_default().event = Some(at),
+                What::Armed { cq, .. } => traced.latest.entry(cq).or_default().arming = Some(at),
+                What::Notified(cq) => traced.latest.entry(cq).or_default().event = Some(at),
                 What::Polled { cq, .. } | What::PolledInVain(cq) => {
-                    scene.latest.entry(cq).or_default().poll = Some(at)
+                    traced.latest.entry(cq).or_default().poll = Some(at)
                 }
                 _ => {}
             }
         }
-        Some(scene)
+        Some(traced)
     }
 
     pub fn entry(&self, at: usize) -> &'a Entry {

@@ -1,8 +1,8 @@
-//! Finds out that no device runs on a host that does not answer.
+//! Detects that a silent host runs no RDMA device.
 //!
-//! A kernel answers for ports with no listener and for connections that have gone. With urxe there
-//! may be no process at all to do that, and the only sign is an ICMP error, which the device's
-//! sockets do not ask for. So a silent host gets its MAD once more, from a socket that does.
+//! With kernel RDMA, a host rejects requests for unknown ports and connections. With urxe there may be no
+//! process at all to do that, and the only sign is an ICMP port-unreachable error, which the device's sockets
+//! do not receive. So a silent host is sent its MAD again from a socket that does.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -15,11 +15,12 @@ use rxe_core::Instant;
 use rxe_core::cm::{CommId, Manager, Transmit};
 use urxe_net::{Addressee, Port, Private};
 
-/// By then the MAD has been repeated once in the usual way.
+/// How long a MAD goes unanswered before its host is checked. By then it has been retransmitted once.
 const SILENCE: Duration = Duration::from_millis(700);
 const INTERVAL: Duration = Duration::from_millis(250);
 
-/// Unconnected and with DF set, so that it sends the IPv4 identification that the ICRC assumes.
+/// Opens a socket that reports ICMP errors. It is unconnected and sets DF, so that it sends the IPv4
+/// identification that the ICRC assumes.
 fn open(local: SocketAddr, ifindex: u32) -> io::Result<Private<UdpSocket>> {
     let socket = Private::open(|| UdpSocket::bind(local))?;
     socket.set_nonblocking(true)?;
@@ -38,14 +39,14 @@ fn open(local: SocketAddr, ifindex: u32) -> io::Result<Private<UdpSocket>> {
 }
 
 #[derive(Default)]
-struct Probe {
+struct PortCheck {
     socket: Option<Private<UdpSocket>>,
-    /// With the time from which each one's silence is suspect.
+    /// The connections that await an answer, each with the time from which its silence is suspicious.
     waiting: Vec<(CommId, Instant)>,
 }
 
-impl Probe {
-    /// Fails if the last one met with an error.
+impl PortCheck {
+    /// Sends a copy of the MAD. Fails if an ICMP error has come back for an earlier copy.
     fn send(&mut self, port: &Port, transmit: &Transmit) -> io::Result<()> {
         let at = |ip, number| port.link().scoped(SocketAddr::new(ip, number));
         let socket =
@@ -55,7 +56,7 @@ impl Probe {
         socket.send_to(&packet, at(transmit.remote, port.udp_port())).map(drop)
     }
 
-    /// Says whether it still has anything to watch.
+    /// Sends the next copy if one is due. Returns true while any connection still awaits an answer.
     fn advance(&mut self, now: Instant, port: &Port, manager: &mut Manager) -> bool {
         self.waiting.retain(|&(id, _)| manager.unheard(id).is_some());
         let suspects = self.waiting.partition_point(|&(_, since)| since <= now);
@@ -75,7 +76,8 @@ impl Probe {
     }
 }
 
-/// A client cannot tell a server on a default device from none at all, so the line gives both causes and no advice.
+/// Logs an unreachable port. A client cannot tell a server on a default device from no server, so the line
+/// names both causes.
 fn report(Transmit { remote, mad, .. }: &Transmit, port: u16) {
     match Addressee::of_mad(mad) {
         Addressee::Listener(_) if !remote.is_loopback() => {
@@ -89,22 +91,23 @@ fn report(Transmit { remote, mad, .. }: &Transmit, port: u16) {
     }
 }
 
-pub(super) struct Probes {
-    /// By local and remote address.
-    by_route: HashMap<(IpAddr, IpAddr), Probe>,
+pub(super) struct PortChecks {
+    /// Keyed by local and remote address.
+    by_route: HashMap<(IpAddr, IpAddr), PortCheck>,
     pub deadline: Instant,
 }
 
-impl Default for Probes {
+impl Default for PortChecks {
     fn default() -> Self {
         Self { by_route: HashMap::new(), deadline: Instant::NEVER }
     }
 }
 
-impl Probes {
-    /// `id` has just asked its peer something.
+impl PortChecks {
+    /// Starts watching `id`, which has just sent a message that needs an answer.
     pub fn watch(&mut self, now: Instant, id: CommId, manager: &Manager, port: &Port) {
-        // This device answers for its host, except at the address of another default device.
+        // No check is needed on this host, where this device itself answers, except for another default
+        // device's address.
         let may_be_vacant =
             |remote: IpAddr| !port.is_local(remote) || remote.is_loopback() && !port.link().has(remote);
         if let Some(&Transmit { local, remote, .. }) = manager.unheard(id)
@@ -117,7 +120,7 @@ impl Probes {
 
     pub fn handle_timeout(&mut self, now: Instant, port: &Port, manager: &mut Manager) {
         if now >= self.deadline {
-            self.by_route.retain(|_, probe| probe.advance(now, port, manager));
+            self.by_route.retain(|_, check| check.advance(now, port, manager));
             self.deadline = if self.by_route.is_empty() { Instant::NEVER } else { now + INTERVAL };
         }
     }
