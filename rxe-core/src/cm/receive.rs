@@ -204,11 +204,8 @@ impl Manager {
         let Some(connection) = self.addressed(at, ids) else { return };
         if connection.state == State::Established && rej.answers(Answers::Rep) {
             let peer = connection.peer();
-            match rej.reason() {
-                // urxe 0.1 answers a keepalive with this reason while it waits for the RTU.
-                Reason::STALE_CONNECTION => return self.outbox.stop(at.now, ids.local).map_or((), drop),
-                Reason::INVALID_COMM_ID => self.suspect(at.now, peer),
-                _ => {}
+            if rej.reason() == Reason::INVALID_COMM_ID {
+                self.suspect(at.now, peer);
             }
             return self.ended_by_peer(at.now, ids.local, rej.reason(), &rej.private_data);
         }
