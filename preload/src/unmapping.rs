@@ -24,38 +24,39 @@ unsafe extern "C" {
     safe static __curbrk: AtomicUsize;
 }
 
+// The pass-through must compile to a tail call: sanitizers take their caller for the program's code.
 // The optional last argument of `mremap` is passed on as it is: on Linux it travels like any other.
 interpose! {
-    munmap: fn(start: Pointer, len: usize) -> c_int = |next| match Unmapping::begin() {
-        Some(call) => unmap(call, range(start, len), move || next(start, len)),
-        None => next(start, len),
+    munmap: fn(start: Pointer, len: usize) -> c_int = |next| match Unmapping::is_needed() {
+        true => unmap(range(start, len), move || next(start, len)),
+        false => next(start, len),
     };
     mmap | mmap64: fn(start: Pointer, len: usize, protection: c_int, flags: c_int, fd: c_int, offset: off_t) -> Pointer =
-        |next| match Unmapping::begin() {
-            Some(call) => map(call, start, len, flags, move || next(start, len, protection, flags, fd, offset)),
-            None => next(start, len, protection, flags, fd, offset),
+        |next| match Unmapping::is_needed() {
+            true => map(start, len, flags, move || next(start, len, protection, flags, fd, offset)),
+            false => next(start, len, protection, flags, fd, offset),
         };
     mremap: fn(start: Pointer, old_len: usize, len: usize, flags: c_int, to: Pointer) -> Pointer =
-        |next| match Unmapping::begin() {
-            Some(call) => remap(call, start, old_len, len, flags, to, move || next(start, old_len, len, flags, to)),
-            None => next(start, old_len, len, flags, to),
+        |next| match Unmapping::is_needed() {
+            true => remap(start, old_len, len, flags, to, move || next(start, old_len, len, flags, to)),
+            false => next(start, old_len, len, flags, to),
         };
-    shmdt: fn(start: Pointer) -> c_int = |next| match Unmapping::begin() {
-        Some(call) => unmap(call, segment_at(start), move || next(start)),
-        None => next(start),
+    shmdt: fn(start: Pointer) -> c_int = |next| match Unmapping::is_needed() {
+        true => unmap(segment_at(start), move || next(start)),
+        false => next(start),
     };
     // glibc's allocator unmaps by internal calls. Any other allocator calls the functions above.
-    free: fn(block: Pointer) -> () = |next| match Unmapping::begin().filter(|_| NEXT.is_in_c_library()) {
-        Some(call) => reallocate(call, block, move || next(block), |()| 0),
-        None => next(block),
+    free: fn(block: Pointer) -> () = |next| match Unmapping::is_needed() && NEXT.is_in_c_library() {
+        true => reallocate(block, move || next(block), |()| 0),
+        false => next(block),
     };
-    realloc: fn(block: Pointer, size: usize) -> Pointer = |next| match Unmapping::begin().filter(|_| NEXT.is_in_c_library()) {
-        Some(call) => {
+    realloc: fn(block: Pointer, size: usize) -> Pointer = |next| match Unmapping::is_needed() && NEXT.is_in_c_library() {
+        true => {
             let stays = move |resized: Pointer| resized == block || resized.is_null() && size > 0;
             let kept = move |&resized: &_| if stays(resized) { libc::malloc_usable_size(block) } else { 0 };
-            reallocate(call, block, move || next(block, size), kept)
+            reallocate(block, move || next(block, size), kept)
         }
-        None => next(block, size),
+        false => next(block, size),
     };
 }
 
@@ -69,7 +70,8 @@ fn pages_after(address: usize, end: usize) -> Range<usize> {
 }
 
 #[inline(never)]
-fn unmap(mut call: Unmapping, range: Range<usize>, next: impl FnOnce() -> c_int) -> c_int {
+fn unmap(range: Range<usize>, next: impl FnOnce() -> c_int) -> c_int {
+    let mut call = Unmapping::begin();
     let is_registered = call.suspend(range.clone());
     let result = next();
     if result == 0 && is_registered {
@@ -79,13 +81,8 @@ fn unmap(mut call: Unmapping, range: Range<usize>, next: impl FnOnce() -> c_int)
 }
 
 #[inline(never)]
-fn map(
-    mut call: Unmapping,
-    start: Pointer,
-    len: usize,
-    flags: c_int,
-    next: impl FnOnce() -> Pointer,
-) -> Pointer {
+fn map(start: Pointer, len: usize, flags: c_int, next: impl FnOnce() -> Pointer) -> Pointer {
+    let mut call = Unmapping::begin();
     if flags & (libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE) == libc::MAP_FIXED {
         call.suspend(range(start, len));
     }
@@ -99,7 +96,6 @@ fn map(
 
 #[inline(never)]
 fn remap(
-    mut call: Unmapping,
     start: Pointer,
     old_len: usize,
     len: usize,
@@ -107,12 +103,12 @@ fn remap(
     to: Pointer,
     next: impl FnOnce() -> Pointer,
 ) -> Pointer {
+    let (mut call, mut target) = (Unmapping::begin(), Unmapping::begin());
     let old = range(start, old_len);
     let cut_off = pages_after(range(start, len).end, old.end);
     let may_move = flags & !libc::MREMAP_MAYMOVE != 0 || flags != 0 && len > old_len;
     call.suspend(if may_move { old.clone() } else { cut_off.clone() });
-    let mut target = Unmapping::begin().filter(|_| flags & libc::MREMAP_FIXED != 0);
-    if let Some(target) = &mut target {
+    if flags & libc::MREMAP_FIXED != 0 {
         target.suspend(range(to, len));
     }
     let mapped = next();
@@ -154,17 +150,13 @@ fn segment_len(maps: &str, start: usize) -> Option<usize> {
 /// # Safety
 /// `block` must be null or a block of glibc's allocator.
 #[inline(never)]
-unsafe fn reallocate<T>(
-    mut call: Unmapping,
-    block: Pointer,
-    next: impl FnOnce() -> T,
-    kept: impl FnOnce(&T) -> usize,
-) -> T {
+unsafe fn reallocate<T>(block: Pointer, next: impl FnOnce() -> T, kept: impl FnOnce(&T) -> usize) -> T {
     // SAFETY: the caller's promise.
     let Range { start, end } = range(block, unsafe { libc::malloc_usable_size(block) });
     // A block with a mapping of its own ends with it. One in a heap ends 8 bytes into the next block's header.
     let has_own_mapping = start < end && end % PAGE == 0;
     let pages = if has_own_mapping { start..end } else { pages_after(start, end - end % PAGE) };
+    let mut call = Unmapping::begin();
     let is_registered = (has_own_mapping || end - start >= LARGE_BLOCK) && call.suspend(pages.clone());
     let heap_end = __curbrk.load(SeqCst);
     let result = next();

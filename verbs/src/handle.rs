@@ -10,6 +10,7 @@
 use std::any::{Any, TypeId};
 use std::cell::{Cell, UnsafeCell};
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
@@ -253,12 +254,29 @@ pub fn publish<T: Object, C>(object: impl Into<Arc<T>>) -> *mut C {
 
 /// Hands C an object that raises events. `make` gets the tag for them, which is its future address.
 pub fn publish_tagged<T: Object, C>(make: impl FnOnce(u64) -> Result<T>) -> Result<*mut C> {
-    ensure_room(0)?;
-    let mut place = Arc::<T>::new_uninit();
-    let object = make(Arc::as_ptr(&place).addr() as u64)?;
-    Arc::get_mut(&mut place).expect("it is not shared yet").write(object);
-    // SAFETY: it has just been written.
-    Ok(publish::<T, C>(unsafe { place.assume_init() }))
+    let place = Place::new()?;
+    let tag = place.tag();
+    place.publish(|| make(tag))
+}
+
+/// The memory for an object that raises events. Its address is their tag.
+pub struct Place<T>(Arc<MaybeUninit<T>>);
+
+impl<T: Object> Place<T> {
+    pub fn new() -> Result<Self> {
+        ensure_room(0)?;
+        Ok(Self(Arc::new_uninit()))
+    }
+
+    pub fn tag(&self) -> u64 {
+        Arc::as_ptr(&self.0).addr() as u64
+    }
+
+    pub fn publish<C>(mut self, make: impl FnOnce() -> Result<T>) -> Result<*mut C> {
+        Arc::get_mut(&mut self.0).expect("it is not shared yet").write(make()?);
+        // SAFETY: it has just been written.
+        Ok(publish::<T, C>(unsafe { self.0.assume_init() }))
+    }
 }
 
 /// Counts an unacknowledged event for the object with this tag. Returns false if the object has been

@@ -85,10 +85,12 @@ fn create(pd: Arc<Pd>, init: &mut ibv_qp_init_attr, with_batch: bool, flags: u32
     wanted.signal_all = init.sq_sig_all != 0;
     wanted.block_own_multicast = flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB != 0;
 
-    handle::publish_tagged(|tag| {
-        wanted.tag = tag;
-        let qp = Arc::new(pd.pd.create_qp(&wanted)?);
-        init.cap = qp.query()?.capacity.into();
+    // The device's QP and ours are both large, so they are made one after the other to fit a small stack.
+    let place = handle::Place::new()?;
+    wanted.tag = place.tag();
+    let qp = Arc::new(pd.pd.create_qp(&wanted)?);
+    init.cap = qp.query()?.capacity.into();
+    place.publish(|| {
         let uses = Uses { pd: Some(pd), send_cq: Some(send_cq), recv_cq, srq, ..Uses::default() };
         let (signal_all, batch) = (wanted.signal_all, with_batch.then(Session::default));
         Ok(Qp { signal_all, batch, ..Qp::new(context, qp, kind, init.qp_context, uses)? })

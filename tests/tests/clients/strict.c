@@ -187,8 +187,8 @@ static struct ibv_mr *register_again(struct node *node, char *memory)
 }
 
 WRITE_AFTER(unmapped, IBV_WC_REM_ACCESS_ERR, EQUAL(munmap(memory + SIZE / 2, SIZE / 4), 0))
-WRITE_AFTER(remapped, IBV_WC_SUCCESS, REMAP(SIZE))
-WRITE_AFTER(remapped_and_registered, IBV_WC_SUCCESS, REMAP(SIZE); ibv_dereg_mr(register_again(node, memory)))
+WRITE_AFTER(remapped, IBV_WC_REM_ACCESS_ERR, REMAP(SIZE))
+WRITE_AFTER(remapped_and_registered, IBV_WC_REM_ACCESS_ERR, REMAP(SIZE); ibv_dereg_mr(register_again(node, memory)))
 WRITE_AFTER(discarded, IBV_WC_SUCCESS, EQUAL(madvise(memory, SIZE, MADV_DONTNEED), 0))
 WRITE_AFTER(not_discarded, IBV_WC_SUCCESS, EQUAL(madvise(memory + 1, SIZE - 1, MADV_DONTNEED), -1))
 WRITE_AFTER(remapped_elsewhere, IBV_WC_SUCCESS, REMAP(SIZE / 2))
@@ -196,7 +196,7 @@ WRITE_AFTER(overlapped, IBV_WC_SUCCESS, ibv_dereg_mr(register_again(node, memory
 WRITE_AFTER(locked_and_unlocked, IBV_WC_SUCCESS, EQUAL(mlock(memory, SIZE), 0); EQUAL(munlock(memory, SIZE), 0))
 WRITE_AFTER(forked, IBV_WC_SUCCESS, (void)memory; fork() ? (void)wait(NULL) : _exit(0))
 
-/* What a registration cache gets wrong. No call that could be interposed tells of the change. */
+/* What a registration cache gets wrong. */
 void freed_and_allocated_again(void)
 {
 	PAIR(a, b);
@@ -205,7 +205,7 @@ void freed_and_allocated_again(void)
 	struct ibv_mr *mr = ibv_reg_mr(b->pd, memory, MIB / 2, ALL_ACCESS);
 	free(memory);
 	CHECK((memory = malloc(MIB / 2)) == mr->addr);
-	EQUAL(reach(a, IBV_WR_RDMA_READ, memory, mr->rkey), IBV_WC_SUCCESS);
+	EQUAL(reach(a, IBV_WR_RDMA_READ, memory, mr->rkey), IBV_WC_REM_ACCESS_ERR);
 	EQUAL(ibv_dereg_mr(mr), 0);
 	close_node(a);
 	close_node(b);

@@ -194,11 +194,16 @@ pub struct Unmapping {
 }
 
 impl Unmapping {
-    /// Returns `None` if the process has no region to protect.
+    /// Returns whether the process has any region to protect.
     #[inline]
-    pub fn begin() -> Option<Self> {
-        let regions = REGIONS.existing().filter(|regions| regions.count.load(Relaxed) > 0)?;
-        Some(Self { regions, made: regions.made.load(SeqCst), in_doubt: 0..0 })
+    pub fn is_needed() -> bool {
+        REGIONS.existing().is_some_and(|regions| regions.count.load(Relaxed) > 0)
+    }
+
+    #[inline]
+    pub fn begin() -> Self {
+        let regions = REGIONS.get();
+        Self { regions, made: regions.made.load(SeqCst), in_doubt: 0..0 }
     }
 
     /// Keeps the device out of the pages that `range` touches, until the call has ended. Returns whether any is registered.
