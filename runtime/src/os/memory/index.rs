@@ -4,11 +4,19 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
 
 pub(super) use intrusive_collections::RBTreeAtomicLink as Link;
 use intrusive_collections::{Bound, KeyAdapter, RBTree, intrusive_adapter};
 
-use super::mapped::Region;
+pub(super) struct Region {
+    pub link: Link,
+    /// Later regions have higher numbers.
+    pub number: u64,
+    pub first_page: usize,
+    /// The state of each page.
+    pub pages: Box<[AtomicU8]>,
+}
 
 /// A region's size class, first page and number. The class is the logarithm of the length. So a search of one class
 /// needs to look back only as far as its longest region could reach.

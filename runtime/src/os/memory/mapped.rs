@@ -18,7 +18,7 @@ use rxe_core::{Fault, Interval};
 use urxe_net::ProcessStatic;
 use zerocopy::FromZeros;
 
-use super::index::{Index, Link};
+use super::index::{Index, Link, Region};
 use crate::Result;
 use crate::os::sleep;
 use crate::os::sync::Mutex;
@@ -48,14 +48,6 @@ struct Regions {
     made: AtomicU64,
     count: AtomicUsize,
     copies: [CachePadded<AtomicU32>; COUNTERS],
-}
-
-pub(super) struct Region {
-    pub link: Link,
-    /// Later regions have higher numbers.
-    pub number: u64,
-    pub first_page: usize,
-    pub pages: Box<[AtomicU8]>,
 }
 
 /// Pauses between looks at something that another thread is about to release. That thread may need this CPU.
