@@ -3,9 +3,9 @@
 //! A program that opens or enters such a directory really gets one of a tree, which never changes. So a relative path
 //! from there is redirected too, for the program to read the current state and counters.
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int};
+use std::ffi::{CStr, CString, OsString, c_char, c_int};
 use std::io::Write;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -26,10 +26,9 @@ static HAS_ENTERED_TREE: AtomicBool = AtomicBool::new(false);
 type Buffer = [u8; libc::PATH_MAX as usize];
 
 /// A path below one of [`sysfs::ROOTS`].
-struct RdmaPath<'a> {
-    root: &'static str,
-    /// Empty, or starts with a slash.
-    rest: &'a [u8],
+struct RdmaPath {
+    /// The absolute path, without its first slash.
+    relative: PathBuf,
     /// Whether the program's own path already leads into a tree, which may be out of date.
     is_in_tree: bool,
 }
@@ -68,14 +67,14 @@ pub fn has_entered_tree() -> bool {
 /// Whether `path`, relative to the working directory, leads to the RDMA files.
 #[cold]
 pub fn is_rdma(path: &CStr) -> bool {
-    unnoticed(|| RdmaPath::parse(libc::AT_FDCWD, path, &mut [0; _]).is_some()) == Some(true)
+    unnoticed(|| RdmaPath::parse(libc::AT_FDCWD, path).is_some()) == Some(true)
 }
 
 /// Returns the path to use instead of `path`, which is relative to the directory `at`. This allocates nothing unless
 /// the path leads to the RDMA files.
 #[cold]
 pub fn redirect(at: c_int, path: &CStr, writes: bool) -> Option<CString> {
-    unnoticed(|| RdmaPath::parse(at, path, &mut [0; _])?.current_file(writes))?
+    unnoticed(|| RdmaPath::parse(at, path)?.current_file(writes))?
 }
 
 /// Writes the path of the directory `at` to `buffer`, and returns its length.
@@ -90,8 +89,11 @@ fn directory(at: c_int, buffer: &mut Buffer) -> Option<usize> {
     fs::readlinkat_raw(fs::CWD, CStr::from_bytes_until_nul(&link).ok()?, &mut buffer[..]).ok()
 }
 
-impl<'a> RdmaPath<'a> {
-    fn parse(at: c_int, path: &'a CStr, buffer: &'a mut Buffer) -> Option<Self> {
+impl RdmaPath {
+    /// This is not inlined, so that its buffer has left the stack before the devices are asked.
+    #[inline(never)]
+    fn parse(at: c_int, path: &CStr) -> Option<Self> {
+        let buffer: &mut Buffer = &mut [0; _];
         let mut absolute = path.to_bytes();
         if !absolute.starts_with(b"/") {
             let start = directory(at, buffer)? + 1;
@@ -102,13 +104,12 @@ impl<'a> RdmaPath<'a> {
         }
         let in_tree = tree::strip(absolute, Store::Sysfs).filter(|_| HAS_ENTERED_TREE.load(Relaxed));
         let (root, rest) = split_at_root(in_tree.unwrap_or(absolute))?;
-        Some(Self { root, rest, is_in_tree: in_tree.is_some() })
+        let relative = OsString::from_vec([&root.as_bytes()[1..], rest].concat()).into();
+        Some(Self { relative, is_in_tree: in_tree.is_some() })
     }
 
     fn current_file(&self, writes: bool) -> Option<CString> {
-        let relative = [&self.root.as_bytes()[1..], self.rest].concat();
-        let relative = Path::new(OsStr::from_bytes(&relative));
-        let moved = current_tree(relative)?.join(relative);
+        let moved = current_tree(&self.relative)?.join(&self.relative);
         let moved = CString::new(moved.into_os_string().into_vec()).ok()?;
         // rustix makes the system call itself, and so does not come back to this library.
         let kind = fs::stat(&*moved).ok().map(|file| FileType::from_raw_mode(file.st_mode));
