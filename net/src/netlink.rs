@@ -83,7 +83,7 @@ pub(crate) struct Assigned {
     pub address: Address,
     /// The length of its subnet's prefix, in bits.
     pub prefix: u8,
-    /// It is still being checked for duplicates, and cannot be bound yet.
+    /// The address is still being checked for duplicates, and cannot be bound yet.
     pub is_tentative: bool,
 }
 

@@ -29,7 +29,7 @@ impl TimerFd {
         let delay = delay.map(|delay| delay.max(Duration::from_nanos(1)));
         let it_value = delay.and_then(|delay| Timespec::try_from(delay).ok()).unwrap_or_default();
         let setting = Itimerspec { it_interval: Timespec::default(), it_value };
-        // It fails only on a descriptor or a time that is not valid.
+        // The call fails only on a descriptor or a time that is not valid.
         let _ = time::timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &setting);
     }
 

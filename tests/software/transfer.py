@@ -11,7 +11,7 @@ import socket
 import sys
 
 SIZE = 32 << 20
-# As a cache of a language model is moved: in many blocks.
+# The data moves in many blocks, as a language model's cache does.
 BLOCK = 256 << 10
 OFFSETS = range(0, SIZE, BLOCK)
 

@@ -28,7 +28,7 @@ impl Buf {
         // SAFETY: it has no preconditions.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         let layout = Layout::from_size_align(size.max(1), page).ok()?;
-        // It is the program's memory, which the library's own allocator is not to keep a reserve for.
+        // The buffer is the program's, so it bypasses the library's allocator, which would keep a reserve for it.
         // SAFETY: the size is not zero.
         let start = unsafe { System.alloc(layout) }.expose_provenance();
         (start != 0).then(|| Self { start, layout, pd })

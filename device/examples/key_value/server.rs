@@ -50,7 +50,7 @@ async fn converse(request: urxe::Request, store: &Store) -> io::Result<()> {
     }
 }
 
-/// Gives the value's length.
+/// Returns the value's length.
 async fn execute(connection: &mut Connection, request: Request, store: &Store) -> io::Result<Option<usize>> {
     if request.is_put {
         let read = connection.read(request.value, vec![0; request.len as usize])?;

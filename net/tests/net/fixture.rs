@@ -188,7 +188,7 @@ pub struct Node {
     pub port: Arc<Port>,
     pub qp: u32,
     pub got: VecDeque<Got>,
-    /// Its network namespace, if that is not the test's.
+    /// The network namespace, if that is not the test's.
     pub home: Option<File>,
 }
 

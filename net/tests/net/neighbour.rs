@@ -22,7 +22,7 @@ impl Neighbour {
         Neighbour::with(io, "", 0)
     }
 
-    /// It claims `service`, and serves the default device if `netdev` is empty.
+    /// Starts a neighbour that claims `service`, and serves the default device if `netdev` is empty.
     pub fn with(io: Io, netdev: &str, service: u32) -> Neighbour {
         let mut command = this_test(Command::new(std::env::current_exe().unwrap()));
         command.env(ROLE, format!("{io},{netdev},{service}")).stdout(Stdio::null()).stderr(Stdio::piped());

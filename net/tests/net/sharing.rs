@@ -227,7 +227,7 @@ fn no_coming_or_going_costs_a_packet_on_one_host() {
 fn steering_is_repaired_after_each_death_without_a_stopped_neighbours_help() {
     on_each_back_end(|io| {
         let mut site = Site::two_hosts(io);
-        // They would swallow their share of whatever is not steered.
+        // Stopped processes would swallow their share of whatever is not steered.
         let stopped = [(); 3].map(|()| site.start(0));
         stopped.iter().for_each(Neighbour::stop);
         let mut neighbours: Vec<_> = (0..6).map(|_| site.start(0)).collect();

@@ -70,7 +70,7 @@ static inline struct rdma_cm_id *resolved(struct rdma_cm_id *id)
 	return id;
 }
 
-/* Gives it a QP, and CQs of the library's making unless `cq` is given. */
+/* Gives the id a QP, and CQs of the library's making unless `cq` is given. */
 static inline struct rdma_cm_id *with_qp(struct rdma_cm_id *id, struct ibv_cq *cq)
 {
 	struct ibv_qp_init_attr attributes = {

@@ -69,7 +69,7 @@ void client_that_calls_quick_exit(void)
 	quick_exit(0);
 }
 
-/* Its child uses the library afresh and exits. */
+/* The client's child uses the library afresh and exits. */
 void forking_client(void)
 {
 	struct rdma_cm_id *id = connected();

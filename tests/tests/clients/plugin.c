@@ -16,10 +16,10 @@ int ibv_fork_init(void)
 
 void look_around(void)
 {
-	/* It was loaded with RTLD_LOCAL, so nobody else has these in scope. */
+	/* The plugin was loaded with RTLD_LOCAL, so nobody else has these in scope. */
 	assert(dlsym(RTLD_DEFAULT, "look_around") == (void *)look_around);
 	assert(dlsym(RTLD_NEXT, "cos") && dlvsym(RTLD_NEXT, "cos", FIRST_GLIBC));
 	assert(!dlsym(RTLD_NEXT, "look_around"));
-	/* Its RUNPATH is $ORIGIN/beside. */
+	/* The plugin's RUNPATH is $ORIGIN/beside. */
 	assert(dlopen("libbeside.so", RTLD_NOW));
 }

@@ -137,7 +137,7 @@ void wall_clock_timestamps_never_go_back(void)
 	join(a, b);
 	struct ibv_send_wr write = { .opcode = IBV_WR_RDMA_WRITE, .wr.rdma = { (uintptr_t)b->memory, b->mr->rkey } };
 	uint64_t last = wall_clock() - 1000000000;
-	/* It goes on past the device's first second, which must not show in `tv_sec`. */
+	/* The loop goes on past the device's first second, which must not show in `tv_sec`. */
 	for (int i = 0; i % DEPTH || device_clock(a) < 1100000000; i++) {
 		for (int j = 0; i % DEPTH == 0 && j < DEPTH; j++)
 			EQUAL(post(a, write, 8), 0);

@@ -93,7 +93,7 @@ static void sleep_until_message(struct node *node)
 	}
 }
 
-/* Gives the end of a connection whose other end, in another process, answers every message. */
+/* Returns the end of a connection whose other end, in another process, answers every message. */
 static struct node *start_echo(void)
 {
 	share();

@@ -181,7 +181,7 @@ void sending_to_no_receive(void)
 	success(a);
 }
 
-/* Its CQ is armed ahead, and a signaled request has stood for the unsignaled one. */
+/* The program's CQ is armed ahead, and a signaled request has stood for the unsignaled one. */
 void resting_with_an_armed_cq(void)
 {
 	PAIR(a, b);
