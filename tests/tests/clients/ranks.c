@@ -1,4 +1,5 @@
 /* An MPI job that checks every byte that it moves. */
+#include <malloc.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -49,20 +50,33 @@ static void transpose(int count)
 		expect("alltoall", at, pattern(at / count, rank * count + at % count));
 }
 
-int main(int argc, char **argv)
+/* The old buffers go back to the system, and the new ones get their addresses. A registration cache must notice. */
+static void renew_buffers(void)
 {
-	MPI_Init(&argc, &argv);
-	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+	free(out);
+	free(in);
 	out = calloc(MOST, sizeof(int));
 	in = calloc(MOST, sizeof(int));
 	for (int at = 0; at < MOST; at++)
 		out[at] = pattern(rank, at);
+}
+
+int main(int argc, char **argv)
+{
+	MPI_Init(&argc, &argv);
+	mallopt(M_MMAP_THRESHOLD, MOST);
+	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+	MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+	renew_buffers();
 	/* From inline sends, through eager ones, to rendezvous. */
 	for (int count = 1; count <= MOST; count *= 64) {
 		exchange_with_each(count);
 		reduce(count);
 		transpose(count / ranks);
+	}
+	for (int round = 0; round < 4; round++) {
+		renew_buffers();
+		exchange_with_each(MOST);
 	}
 	MPI_Barrier(MPI_COMM_WORLD);
 	printf("rank %d of %d verified\n", rank, ranks);
